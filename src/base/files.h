@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace pd {
+
+// The most that is read into memory from a prompt, a config or a tokenizer file.
+inline constexpr std::size_t kMaxReadBytes = std::size_t{256} << 20;
+
+// The file's bytes; "-" is standard input. Throws Error naming the file.
+std::string read_file(const std::filesystem::path& path);
+
+// Text as an editor saved it (UTF-8 with or without a BOM, or UTF-16 with one), as plain UTF-8.
+// Line ends are kept. Throws Error, naming `source`, for any other encoding.
+std::string decode_text(std::string bytes, std::string_view source);
+
+// read_file and decode_text, with CRLF turned into LF.
+std::string read_text_file(const std::filesystem::path& path);
+
+// Throws Error if `head`, the first bytes of `path`, is a Git LFS pointer and not the content.
+void refuse_lfs_pointer(std::string_view head, const std::filesystem::path& path);
+
+// Writes under a temporary name, then renames: readers see the old file or the new one.
+void write_file(const std::filesystem::path& path, std::string_view bytes);
+
+}  // namespace pd

@@ -1,0 +1,61 @@
+#include "base/json.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/files.h"
+
+namespace pd {
+namespace {
+
+// The parser does not recurse, but copying, comparing and printing a value do.
+void check_depth(std::string_view text, std::string_view source) {
+  int depth = 0;
+  bool quoted = false;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      at += c == '\\';
+    } else if (c == ']' || c == '}') {
+      --depth;
+    } else if ((c == '[' || c == '{') && ++depth > kMaxJsonDepth) {
+      fail("{} nests deeper than the limit of {} levels", source, kMaxJsonDepth);
+    }
+  }
+}
+
+template <class J>
+J parse(std::string_view text, std::string_view source) {
+  check_depth(text, source);
+  try {
+    return J::parse(text);
+  } catch (const nlohmann::json::exception& error) {
+    // Drop the library's error code, and its echo of the input, which can be of any length.
+    std::string_view cause = error.what();
+    cause.remove_prefix(cause.find("] ") + 2);
+    cause = cause.substr(0, std::min<std::size_t>(cause.find("; last read"), 200));
+    fail("{} is not valid JSON ({}); mend it or get a fresh copy", source, cause);
+  }
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view source) {
+  return parse<Json>(text, source);
+}
+
+OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
+  return parse<OrderedJson>(text, source);
+}
+
+Json read_json_object(const std::filesystem::path& path) {
+  const std::string text = decode_text(read_file(path), path.string());
+  refuse_lfs_pointer(text, path);
+  Json value = parse_json(text, path.string());
+  if (!value.is_object()) fail("{} must hold a JSON object; get a fresh copy", path.string());
+  return value;
+}
+
+}  // namespace pd

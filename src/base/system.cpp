@@ -1,0 +1,140 @@
+#include "base/system.h"
+
+#include <fmt/format.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <set>
+#include <sstream>
+#include <thread>
+#include <vector>
+
+#include "base/types.h"
+
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#else
+#include <sched.h>
+#endif
+
+namespace pd {
+
+#ifdef __APPLE__
+
+namespace {
+
+template <class T>
+T sysctl_value(const char* name) {
+  T value = 0;
+  std::size_t size = sizeof(value);
+  return ::sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
+}
+
+constexpr std::size_t kMaxRssUnit = 1;
+
+}  // namespace
+
+int usable_cores() {
+  const int performance = sysctl_value<int>("hw.perflevel0.physicalcpu");
+  return std::max(1, performance > 0 ? performance : sysctl_value<int>("hw.physicalcpu"));
+}
+
+// macOS compresses and evicts on demand, so its count of free pages says little.
+std::size_t available_memory() { return sysctl_value<std::uint64_t>("hw.memsize") / 4 * 3; }
+
+#else
+
+namespace {
+
+constexpr std::size_t kMaxRssUnit = 1024;
+
+// The number that follows `key` at the start of a line.
+std::optional<std::int64_t> number_in(const std::filesystem::path& path, std::string_view key = "") {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    std::int64_t value = 0;
+    if (line.starts_with(key) && std::istringstream(line.substr(key.size())) >> value) return value;
+  }
+  return std::nullopt;
+}
+
+// This process's cgroup (version 2) and its ancestors, each of which may set a limit.
+std::vector<std::filesystem::path> cgroups() {
+  std::vector<std::filesystem::path> groups = {"/sys/fs/cgroup"};
+  std::ifstream file("/proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {
+    if (!line.starts_with("0::/")) continue;
+    for (const auto& part : std::filesystem::path(line.substr(4))) {
+      groups.push_back(groups.back() / part);
+    }
+  }
+  return groups;
+}
+
+}  // namespace
+
+int usable_cores() {
+  std::set<std::int64_t> cores;  // each by its first hardware thread
+  cpu_set_t allowed;
+  if (::sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+      if (!CPU_ISSET(cpu, &allowed)) continue;
+      const auto path = fmt::format("/sys/devices/system/cpu/cpu{}/topology/core_cpus_list", cpu);
+      cores.insert(number_in(path).value_or(cpu));
+    }
+  }
+  std::int64_t count = cores.empty() ? std::thread::hardware_concurrency() : cores.size();
+  for (const auto& group : cgroups()) {
+    std::int64_t quota = 0;
+    std::int64_t period = 0;
+    if (std::ifstream(group / "cpu.max") >> quota >> period && period > 0) {
+      count = std::min(count, ceil_div(quota, period));
+    }
+  }
+  return static_cast<int>(std::max<std::int64_t>(count, 1));
+}
+
+std::size_t available_memory() {
+  const std::int64_t physical = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+  std::int64_t bytes = number_in("/proc/meminfo", "MemAvailable:").value_or(physical / 1024) * 1024;
+  for (const auto& group : cgroups()) {
+    if (const auto limit = number_in(group / "memory.max")) {
+      bytes = std::min(bytes, *limit - number_in(group / "memory.stat", "anon ").value_or(0));
+    }
+  }
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    const std::int64_t used = number_in("/proc/self/status", "VmSize:").value_or(0) * 1024;
+    bytes = std::min(bytes, static_cast<std::int64_t>(limit.rlim_cur) - used);
+  }
+  return std::max<std::int64_t>(bytes, 0);
+}
+
+#endif
+
+std::size_t peak_resident_memory() {
+  rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss * kMaxRssUnit;
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+std::string format_bytes(std::size_t bytes) {
+  const auto size = static_cast<double>(bytes);
+  if (bytes >> 30) return fmt::format("{:.1f} GiB", size / (1 << 30));
+  if (bytes >> 20) return fmt::format("{:.1f} MiB", size / (1 << 20));
+  if (bytes >> 10) return fmt::format("{:.1f} KiB", size / (1 << 10));
+  return fmt::format("{} bytes", bytes);
+}
+
+}  // namespace pd

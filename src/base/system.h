@@ -1,0 +1,31 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <string>
+
+namespace pd {
+
+// The physical cores this process may use, within its affinity mask and its cgroup's quota.
+// On Apple silicon, the performance cores.
+int usable_cores();
+
+// The memory this process could still take without swapping, within its cgroup's limit and its
+// address-space limit. Cached files count as free.
+std::size_t available_memory();
+
+std::size_t peak_resident_memory();
+
+// The variable's value, or "" if it is not set.
+std::string environment(const char* name);
+
+// Such as "1.5 GiB".
+std::string format_bytes(std::size_t bytes);
+
+using Clock = std::chrono::steady_clock;
+
+inline double milliseconds(Clock::duration duration) {
+  return std::chrono::duration<double, std::milli>(duration).count();
+}
+
+}  // namespace pd

@@ -1,0 +1,28 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+# Tests are left out of the default build; this target builds them all.
+add_custom_target(tests)
+set_directory_properties(PROPERTIES EXCLUDE_FROM_ALL ON)
+
+pd_library(pd_test_support SOURCES support/support.cpp PUBLIC pd_base GTest::gtest GTest::gmock)
+target_include_directories(pd_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(pd_test_support PRIVATE PD_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+
+# pd_test(NAME SOURCES ... LIBRARIES ...)
+function(pd_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} pd_test_support GTest::gtest_main)
+  # Optimising GoogleTest's macros takes longer than it saves.
+  target_compile_options(${name} PRIVATE -O0)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  add_dependencies(tests ${name})
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES TIMEOUT 600)
+endfunction()
+
+add_subdirectory(base)
+add_subdirectory(model/hub)
+add_subdirectory(text/tokenizer)
+add_subdirectory(text/chat)

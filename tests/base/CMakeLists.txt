@@ -1,0 +1,1 @@
+pd_test(base_test SOURCES files_test.cpp numbers_test.cpp thread_pool_test.cpp LIBRARIES pd_base)
