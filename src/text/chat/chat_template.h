@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/json.h"
+
+namespace pd {
+
+// A model's own Jinja chat template, evaluated as transformers' apply_chat_template does it.
+// Immutable and cheap to copy; any number of threads may render at once.
+class ChatTemplate {
+ public:
+  // The template in `replacement` if that is given, else the one in `folder`, else nullopt.
+  // Throws Error for a file that cannot be read, or a replacement that does not parse. If the
+  // model's own template does not parse, render() says so, and the model still serves raw prompts.
+  static std::optional<ChatTemplate> load(const std::filesystem::path& folder,
+                                          const std::filesystem::path& replacement = {});
+
+  // `conversation` is an array of messages, or an object with `messages`, optional `tools`, and
+  // further keys that become template variables. The result holds any BOS that the model wants:
+  // tokenize it without adding one. Throws Error if the conversation is malformed, or if the
+  // template refuses it, fails or passes a limit.
+  std::string render(const OrderedJson& conversation, bool add_generation_prompt = true) const;
+
+ private:
+  struct State;
+  explicit ChatTemplate(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace pd
