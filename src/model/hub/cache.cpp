@@ -1,0 +1,149 @@
+#include "model/hub/cache.h"
+
+#include <cerrno>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "base/files.h"
+#include "base/json.h"
+#include "model/hub/names.h"
+
+namespace pd::hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+void make_folder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (error) fail_writing(path, error);
+}
+
+void write_note(const fs::path& path, std::string_view text) {
+  make_folder(path.parent_path());
+  try {
+    write_file(path, text);
+  } catch (const Error& error) {
+    fail("{}; free some space, or set HF_HUB_CACHE to a folder you can write to", error.what());
+  }
+}
+
+// The keys of the object under "files".
+std::optional<FileNames> read_listing(const fs::path& path) {
+  try {
+    const Json listing = read_json_object(path);
+    const auto files = listing.find("files");
+    if (files == listing.end() || !files->is_object()) return std::nullopt;
+    FileNames names;
+    for (const auto& file : files->items()) names.insert(file.key());
+    return names;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+Cache::Cache(fs::path root, const std::string& id)
+    : root_(std::move(root)), name_("models--" + std::string(id).replace(id.find('/'), 1, "--")) {}
+
+std::vector<Cache> Cache::find(const fs::path& root, const std::string& id) {
+  const Cache exact(root, id);
+  std::vector<Cache> found;
+  std::error_code error;
+  for (fs::directory_iterator entry(root, error), end; !error && entry != end;
+       entry.increment(error)) {
+    Cache other = exact;
+    other.name_ = entry->path().filename();
+    if (lower_case(other.name_) != lower_case(exact.name_)) continue;
+    found.insert(other.name_ == exact.name_ ? found.begin() : found.end(), other);
+  }
+  return found;
+}
+
+fs::path Cache::snapshot(const std::string& commit) const {
+  return folder() / "snapshots" / commit;
+}
+
+fs::path Cache::blob(const RemoteFile& file) const { return folder() / "blobs" / file.etag; }
+
+fs::path Cache::partial_blob(const RemoteFile& file) const { return blob(file) += ".incomplete"; }
+
+fs::path Cache::lock(const RemoteFile& file) const {
+  return root_ / ".locks" / name_ / (file.etag + ".lock");
+}
+
+// Not in trees/: the Python tools expect each file's digest there, which we do not ask for.
+fs::path Cache::own_listing(const std::string& commit) const {
+  return folder() / "pd-engine" / (commit + ".json");
+}
+
+bool Cache::has(const std::string& commit, const std::string& name) const {
+  std::error_code ignored;
+  return fs::is_regular_file(snapshot(commit) / name, ignored);
+}
+
+std::optional<std::string> Cache::main_commit() const {
+  std::string commit;
+  std::ifstream(folder() / "refs" / "main") >> commit;
+  if (!is_sha1(commit)) return std::nullopt;
+  return commit;
+}
+
+std::optional<FileNames> Cache::listing(const std::string& commit) const {
+  if (auto names = read_listing(own_listing(commit))) return names;
+  return read_listing(folder() / "trees" / (commit + ".json"));
+}
+
+void Cache::prepare(const Revision& revision) const {
+  make_folder(folder() / "blobs");
+  make_folder(root_ / ".locks" / name_);
+  make_folder(snapshot(revision.commit));
+  Json files = Json::object();
+  for (const std::string& name : revision.files) files[name] = Json::object();
+  write_note(own_listing(revision.commit), Json{{"files", files}}.dump());
+}
+
+void Cache::link(const RemoteFile& file) const {
+  const fs::path path = snapshot(file.commit) / file.name;
+  make_folder(path.parent_path());
+  std::error_code error;
+  fs::remove(path, error);  // a link whose blob was deleted
+  fs::create_symlink(blob(file).lexically_relative(path.parent_path()), path, error);
+  // On a file system without links, the snapshot holds the files themselves.
+  if (error) fs::rename(blob(file), path, error);
+  if (error) fail_writing(path, error);
+}
+
+void Cache::set_main_commit(const std::string& commit) const {
+  if (main_commit() != commit) write_note(folder() / "refs" / "main", commit);
+}
+
+FileNames read_shard_names(const fs::path& index) {
+  const Json content = read_json_object(index);
+  const auto map = content.find("weight_map");
+  if (map == content.end() || !map->is_object() || map->empty()) {
+    fail("{} names no shards; choose another copy of the model", index.string());
+  }
+  FileNames shards;
+  for (const Json& shard : *map) {
+    const std::string name = shard.is_string() ? shard.get<std::string>() : "";
+    if (!is_plain_name(name) || !name.ends_with(".safetensors")) {
+      fail(
+          "{} names a shard that is not a safetensors file beside it; choose another copy of the "
+          "model",
+          index.string());
+    }
+    shards.insert(name);
+  }
+  return shards;
+}
+
+void fail_writing(const fs::path& path, std::error_code cause) {
+  const bool full = cause.value() == ENOSPC || cause.value() == EDQUOT;
+  fail("cannot write {}: {}; {}", path.string(), cause.message(),
+       full ? "free some space and run again to resume, or set HF_HUB_CACHE to a larger disk"
+            : "set HF_HUB_CACHE to a folder you can write to");
+}
+
+}  // namespace pd::hub

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/hub/cache.h"
+#include "model/hub/hub.h"
+#include "model/hub/repository.h"
+
+namespace pd::hub {
+
+// Brings files from a repository into its cache, trying again after transient failures.
+// All four arguments must outlive it.
+class Downloader {
+ public:
+  Downloader(Repository& repository, const Cache& cache, const HubSettings& settings,
+             const DownloadProgress& progress);
+
+  // Fetches those of `names` that the snapshot lacks, having checked that they all fit on the
+  // disk. A file appears in the snapshot only when it is whole and verified. Throws Error.
+  void fetch(const std::string& commit, const std::vector<std::string>& names);
+
+ private:
+  void check_space(const std::vector<RemoteFile>& files) const;
+  void install(const RemoteFile& file);
+  void download(const RemoteFile& file);
+  void report_unfinished(const RemoteFile& file, std::uint64_t done) const;
+
+  Repository& repository_;
+  const Cache& cache_;
+  const HubSettings& settings_;
+  const DownloadProgress& progress_;
+};
+
+// Calls `action` until it gets past TransientError, a few times at most.
+void retry(const HubSettings& settings, const std::function<void()>& action);
+
+}  // namespace pd::hub

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace pd {
+
+struct HubSettings {
+  std::string endpoint = "https://huggingface.co";  // without a final slash
+  std::filesystem::path cache;
+  std::string token;  // sent to `endpoint` and nowhere else
+  bool offline = false;
+  std::filesystem::path ca_bundle;  // empty for libcurl's own
+  std::chrono::milliseconds stall_timeout = std::chrono::seconds(30);
+  std::chrono::milliseconds retry_delay{500};  // doubles with each failure in a row
+
+  // Reads the variables that the Python tools read; docs/downloads.md lists them.
+  static HubSettings from_environment();
+};
+
+// Each includes the one before it.
+enum class ModelFiles {
+  kTokenizer,  // tokenizer.json, its configs and the chat templates
+  kConfig,     // config.json and generation_config.json
+  kAll,        // model.safetensors, or the index and its shards
+};
+
+// Called on the caller's thread for each file that is downloaded: first with the bytes already
+// held, then as more arrive (and about once a second while none do), and exactly once with
+// done == total, when the file is verified. It may be empty. It may throw to stop the download,
+// which a later call resumes.
+using DownloadProgress =
+    std::function<void(std::string_view file, std::uint64_t done, std::uint64_t total)>;
+
+// The folder that holds the model `name`: an existing folder as it is, or for a hub id
+// ("owner/name") its snapshot in the cache, after downloading those of `files` that are missing.
+// If none is, the network is not touched. Threads and processes may share a cache, with each
+// other and with the Python tools. Throws Error.
+std::filesystem::path find_model(const std::string& name, ModelFiles files,
+                                 const HubSettings& settings, const DownloadProgress& progress);
+
+}  // namespace pd
