@@ -29,7 +29,7 @@ class Tokenizer {
 
   // Added tokens in the text are always recognised. `add_special` puts the model's BOS and EOS, if
   // it uses any, around the result: pass false for a chat template's output, which has its own.
-  // Throws Error if the text is not valid UTF-8.
+  // Throws Error if the text is not valid UTF-8 or is over 32 MiB.
   std::vector<Token> encode(std::string_view text, bool add_special) const;
 
   // One more than the highest id. A model's embedding table may be longer.

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <bitset>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "text/tokenizer/description.h"
+
+namespace pd::bpe {
+
+// Finds added tokens in text: the leftmost first, and there the longest.
+class AddedTokenFinder {
+ public:
+  using AddedToken = TokenizerDescription::AddedToken;
+
+  explicit AddedTokenFinder(std::vector<AddedToken> tokens);
+
+  // Walks valid UTF-8 `text`. Appends each added token to `ids`, and calls visit(stretch, is_first)
+  // for each stretch of other text, where `is_first` says that it starts `text`.
+  void split(std::string_view text, std::vector<Token>& ids,
+             const std::function<void(std::string_view, bool)>& visit) const;
+
+ private:
+  const AddedToken* longest_prefix_of(std::string_view text) const;
+
+  std::vector<AddedToken> tokens_;  // sorted by content
+  std::bitset<256> first_bytes_;
+};
+
+}  // namespace pd::bpe

@@ -1,0 +1,131 @@
+#include "text/tokenizer/bpe.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <queue>
+#include <utility>
+
+#include "text/tokenizer/byte_alphabet.h"
+#include "text/tokenizer/refusals.h"
+#include "text/tokenizer/unicode.h"
+
+namespace pd::bpe {
+
+Merger::Merger(Vocabulary vocabulary, const TokenizerDescription& description)
+    : vocabulary_(std::move(vocabulary)),
+      merges_(std::bit_ceil(description.merges.size() * 3 / 2 + 1)),
+      fuse_unknown_(description.fuse_unknown),
+      ignore_merges_(description.ignore_merges) {
+  int rank = 0;
+  std::string joined;
+  for (const auto& [first, second] : description.merges) {
+    const Token left = require(first, "a merge");
+    const Token right = require(second, "a merge");
+    const Token result = require(joined.assign(first).append(second), "a merge");
+    merges_[slot_of(left, right)] = {left, right, result, rank++};
+  }
+  if (description.unknown) unknown_ = require(*description.unknown, "unk_token");
+  if (description.byte_fallback) {
+    for (int byte = 0; byte < 256; ++byte)
+      byte_tokens_[byte] = vocabulary_.find(to_byte_token(byte));
+  }
+}
+
+void Merger::encode(std::string_view word, std::vector<Token>& tokens) const {
+  if (const auto whole = ignore_merges_ ? vocabulary_.find(word) : std::nullopt) {
+    tokens.push_back(*whole);
+    return;
+  }
+  const std::size_t begin = tokens.size();
+  append_characters(word, tokens);
+  if (tokens.size() > begin + 1) merge(tokens, begin);
+}
+
+std::size_t Merger::slot_of(Token left, Token right) const {
+  const std::uint64_t pair = static_cast<std::uint64_t>(left) << 21 | right;
+  const std::size_t mask = merges_.size() - 1;
+  for (std::size_t slot = pair * 0x9E3779B97F4A7C15 >> 36;; ++slot) {
+    const Merge& found = merges_[slot & mask];
+    if (found.rank == kNone || (found.left == left && found.right == right)) return slot & mask;
+  }
+}
+
+Token Merger::require(std::string_view spelling, std::string_view user) const {
+  const auto token = vocabulary_.find(spelling);
+  if (!token) {
+    malformed(fmt::format("{} needs {}, which is not in the vocabulary", user, excerpt(spelling)));
+  }
+  return *token;
+}
+
+void Merger::append_characters(std::string_view word, std::vector<Token>& tokens) const {
+  const auto has_token = [&](unsigned char byte) { return byte_tokens_[byte].has_value(); };
+  // As in `tokenizers`, the unknown token is written late, even after byte tokens that follow it.
+  bool owes_unknown = false;
+  for (std::size_t at = 0; at < word.size();) {
+    const std::string_view character = word.substr(at, character_at(word, at).length);
+    at += character.size();
+    if (const auto token = vocabulary_.find(character)) {
+      if (std::exchange(owes_unknown, false)) tokens.push_back(*unknown_);
+      tokens.push_back(*token);
+    } else if (std::ranges::all_of(character, has_token)) {
+      for (const unsigned char byte : character) tokens.push_back(*byte_tokens_[byte]);
+    } else if (unknown_) {
+      if (owes_unknown && !fuse_unknown_) tokens.push_back(*unknown_);
+      owes_unknown = true;
+    }
+  }
+  if (owes_unknown) tokens.push_back(*unknown_);
+}
+
+void Merger::merge(std::vector<Token>& tokens, std::size_t begin) const {
+  // A linked list. `rank` and `result` tell of merging a symbol with the next.
+  struct Symbol {
+    Token token;
+    int previous;
+    int next;
+    int rank = kNone;
+    Token result = 0;
+  };
+  const int count = static_cast<int>(tokens.size() - begin);
+  std::vector<Symbol> symbols;
+  symbols.reserve(count);
+  for (int at = 0; at < count; ++at) {
+    symbols.push_back({tokens[begin + at], at - 1, at + 1 < count ? at + 1 : kNone});
+  }
+
+  // The rank above the position, so that the best pair comes first, and the leftmost of equals.
+  std::vector<std::uint64_t> storage;
+  storage.reserve(count);
+  std::priority_queue queue(std::greater<>(), std::move(storage));
+  const auto offer = [&](int at) {
+    Symbol& symbol = symbols[at];
+    symbol.rank = kNone;
+    if (symbol.next == kNone) return;
+    const Merge& found = merges_[slot_of(symbol.token, symbols[symbol.next].token)];
+    symbol.rank = found.rank;
+    symbol.result = found.result;
+    if (found.rank != kNone) queue.push(static_cast<std::uint64_t>(found.rank) << 32 | at);
+  };
+  for (int at = 0; at < count; ++at) offer(at);
+
+  while (!queue.empty()) {
+    const auto rank = static_cast<int>(queue.top() >> 32);
+    const auto at = static_cast<int>(queue.top() & 0xFFFFFFFF);
+    queue.pop();
+    Symbol& symbol = symbols[at];
+    if (symbol.rank != rank) continue;  // One of the pair has merged with another since.
+    symbols[symbol.next].rank = kNone;
+    symbol.next = symbols[symbol.next].next;
+    symbol.token = symbol.result;
+    if (symbol.next != kNone) symbols[symbol.next].previous = at;
+    if (symbol.previous != kNone) offer(symbol.previous);
+    offer(at);
+  }
+
+  tokens.resize(begin);
+  for (int at = 0; at != kNone; at = symbols[at].next) tokens.push_back(symbols[at].token);
+}
+
+}  // namespace pd::bpe
