@@ -10,5 +10,12 @@ if(PD_ENV_CXX)
   set(CMAKE_CUDA_HOST_COMPILER "${PD_ENV_CXX}")
 endif()
 
-set(CMAKE_CXX_COMPILER_LAUNCHER "${PD_ENV}/bin/ccache")
-set(CMAKE_CUDA_COMPILER_LAUNCHER "${PD_ENV}/bin/ccache")
+# With relative paths, and the compiler known by its package and not by its date, checkouts in
+# different folders share their objects.
+get_filename_component(PD_ROOT "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
+set(CMAKE_CXX_COMPILER_LAUNCHER "${PD_ENV}/bin/ccache" "base_dir=${PD_ROOT}" hash_dir=false)
+set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+file(GLOB PD_ENV_CXX_PACKAGE RELATIVE "${PD_ENV}" "${PD_ENV}/conda-meta/gxx_impl_*.json")
+if(PD_ENV_CXX_PACKAGE)
+  list(APPEND CMAKE_CXX_COMPILER_LAUNCHER "compiler_check=string:${PD_ENV_CXX_PACKAGE}")
+endif()

@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# build.sh PRESET [TARGET...]: sets up, configures if need be, and builds the targets.
+# $CMAKE_FLAGS holds further options for the configure step.
+
+source "$(dirname "$0")/common.sh"
+
+preset=$1
+shift
+folder=build
+[ "$preset" = release ] || folder=build/$preset
+cmake=.deps/env/bin/cmake
+
+# Looks where cmake/Cuda.cmake looks.
+find_nvcc() {
+  local candidate
+  for candidate in "${CUDACXX:-nvcc}" nvcc /usr/local/cuda/bin/nvcc .deps/cuda/bin/nvcc; do
+    if command -v "$candidate"; then return; fi
+  done
+}
+
+has_nvidia_card() {
+  [ -e /dev/nvidiactl ] || nvidia-smi -L >/dev/null 2>&1 ||
+    grep -qs '^pci:v000010DE.*bc03' /sys/bus/pci/devices/*/modalias
+}
+
+bash scripts/setup.sh build
+# An interrupted `make cuda-toolkit` may have left an nvcc that cannot compile.
+if [ -d .deps/cuda ]; then bash scripts/setup.sh cuda; fi
+
+# Installed files keep their old dates, so Ninja cannot see that the environment has changed.
+packages=$(cat .deps/env/.installed)
+if [ -f "$folder/.packages" ] && ! holds "$folder/.packages" "$packages"; then rm -rf "$folder"; fi
+
+nvcc=$(find_nvcc)
+settings="$(cat CMakePresets.json cmake/Toolchain.cmake | cksum) $nvcc ${CMAKE_FLAGS:-}"
+if [ ! -f "$folder/build.ninja" ] || ! holds "$folder/.settings" "$settings"; then
+  mkdir -p "$folder"
+  rm -f "$folder/.settings"
+  echo "$packages" >"$folder/.packages"
+  "$cmake" --preset "$preset" --fresh ${CMAKE_FLAGS:-} >&2
+  echo "$settings" >"$folder/.settings"
+fi
+
+# With no target, this only brings the configuration up to date.
+"$cmake" --build "$folder" ${JOBS:+--parallel "$JOBS"} --target "${@:-build.ninja}" >&2
+
+# Last, so that the build's output does not scroll it away.
+if [ -z "$nvcc" ] && grep -qx 'PD_CUDA:BOOL=ON' "$folder/CMakeCache.txt" && has_nvidia_card; then
+  cat >&2 <<'NOTICE'
+
+*******************************************************************************
+WARNING: this machine has an NVIDIA card but no CUDA toolkit, so this build
+cannot use the card. To install the toolkit inside the checkout (1.2 GB):
+
+    make cuda-toolkit
+
+Then run make again. If you have a toolkit, set CUDACXX to its nvcc.
+*******************************************************************************
+
+NOTICE
+fi
