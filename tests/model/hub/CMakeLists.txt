@@ -1,0 +1,7 @@
+# Only the header: the package's CMake target would switch on TLS and compression.
+find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
+
+pd_test(hub_test
+  SOURCES cache_test.cpp download_test.cpp find_model_test.cpp mock_hub.cpp settings_test.cpp
+  LIBRARIES pd_hub OpenSSL::Crypto)
+target_include_directories(hub_test SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
