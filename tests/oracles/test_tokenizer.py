@@ -150,6 +150,11 @@ def test_every_character_has_the_same_class(check, tmp_path, name):
     check(save(byte_level_document(vocab, merges, [], name), tmp_path), text)
 
 
+def test_added_tokens_see_the_same_words_and_spaces(check, tmp_path):
+    codes = [*range(0xD800), *range(0xF900, 0x20000)]
+    check(stand_in("gpt2", tmp_path), "".join(f"<R>{chr(code)}word" for code in codes))
+
+
 def test_nfc(check, tmp_path):
     characters = [chr(code) for code in [*range(0xD800), *range(0xF900, 0x1F000)]]
     characters += map(chr, range(0x2F800, 0x2FA20))

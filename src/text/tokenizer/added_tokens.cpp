@@ -8,10 +8,11 @@
 namespace pd::bpe {
 namespace {
 
-bool touches_word(std::string_view text, std::size_t begin, std::size_t end) {
-  return (begin > 0 && is_word_character(character_before(text, begin).code)) ||
-         (end < text.size() && is_word_character(character_at(text, end).code));
-}
+// The \w of `tokenizers`, joiners and enclosed letters included. PCRE2 has the same version of
+// Unicode as it has, while utf8proc's is newer.
+constexpr std::string_view kWordCharacter =
+    R"([\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc}\x{200C}\x{200D}\x{24B6}-\x{24E9})"
+    R"(\x{1F130}-\x{1F149}\x{1F150}-\x{1F169}\x{1F170}-\x{1F189}])";
 
 std::size_t skip_spaces_back(std::string_view text, std::size_t at, std::size_t limit) {
   while (at > limit) {
@@ -33,7 +34,8 @@ std::size_t skip_spaces(std::string_view text, std::size_t at) {
 
 }  // namespace
 
-AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
+AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens)
+    : tokens_(std::move(tokens)), word_character_(kWordCharacter) {
   std::erase_if(tokens_, [](const AddedToken& token) { return token.content.empty(); });
   std::ranges::stable_sort(tokens_, {}, &AddedToken::content);
   for (const AddedToken& token : tokens_) {
@@ -61,6 +63,17 @@ void AddedTokenFinder::split(std::string_view text, std::vector<Token>& ids,
     done = token->rstrip ? skip_spaces(text, std::max(at, done)) : at;
   }
   if (done < text.size()) visit(text.substr(done), done == 0);
+}
+
+bool AddedTokenFinder::touches_word(std::string_view text, std::size_t begin,
+                                    std::size_t end) const {
+  const std::size_t before = begin > 0 ? character_before(text, begin).length : 0;
+  const std::size_t after = end < text.size() ? character_at(text, end).length : 0;
+  bool found = false;
+  for (const auto neighbour : {text.substr(begin - before, before), text.substr(end, after)}) {
+    word_character_.split(neighbour, [&](std::string_view, bool is_match) { found |= is_match; });
+  }
+  return found;
 }
 
 const AddedTokenFinder::AddedToken* AddedTokenFinder::longest_prefix_of(

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "text/tokenizer/description.h"
+#include "text/tokenizer/regex.h"
 
 namespace pd::bpe {
 
@@ -23,9 +24,11 @@ class AddedTokenFinder {
 
  private:
   const AddedToken* longest_prefix_of(std::string_view text) const;
+  bool touches_word(std::string_view text, std::size_t begin, std::size_t end) const;
 
   std::vector<AddedToken> tokens_;  // sorted by content
   std::bitset<256> first_bytes_;
+  Regex word_character_;
 };
 
 }  // namespace pd::bpe

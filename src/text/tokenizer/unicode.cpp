@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
 #include <vector>
 
 #include "base/utf8.h"
@@ -27,13 +26,9 @@ constexpr auto kNewerThanNfc = std::to_array<CodeRange>(
      {0x11D00, 0x11F5F}, {0x16100, 0x1613F}, {0x16D40, 0x16D7F}, {0x16FF0, 0x16FF1},
      {0x1E030, 0x1E7FF}});
 
-// Letters in circles and squares: symbols by category, yet alphabetic.
-constexpr auto kEnclosedLetters = std::to_array<CodeRange>(
-    {{0x24B6, 0x24E9}, {0x1F130, 0x1F149}, {0x1F150, 0x1F169}, {0x1F170, 0x1F189}});
-
-bool contains(std::span<const CodeRange> sorted, char32_t code) {
-  const auto range = std::ranges::lower_bound(sorted, code, {}, &CodeRange::last);
-  return range != sorted.end() && range->first <= code;
+bool is_newer_than_nfc(char32_t code) {
+  const auto range = std::ranges::lower_bound(kNewerThanNfc, code, {}, &CodeRange::last);
+  return range != kNewerThanNfc.end() && range->first <= code;
 }
 
 utf8proc_category_t category_of(char32_t code) {
@@ -92,14 +87,6 @@ bool is_number(char32_t code) {
   return category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO;
 }
 
-bool is_word_character(char32_t code) {
-  const auto category = category_of(code);
-  const bool joiner = code == 0x200C || code == 0x200D;
-  // The range holds the letters, the marks, and the decimal and letter numbers.
-  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
-         category == UTF8PROC_CATEGORY_PC || joiner || contains(kEnclosedLetters, code);
-}
-
 std::string to_nfc(std::string_view text) {
   // Nothing below U+0300 changes.
   const auto is_plain = [](unsigned char byte) { return byte < 0xCC; };
@@ -109,7 +96,7 @@ std::string to_nfc(std::string_view text) {
   std::vector<utf8proc_int32_t> codes;
   for (std::size_t at = 0; at < text.size();) {
     const auto [code, length] = character_at(text, at);
-    const bool newer = contains(kNewerThanNfc, code);
+    const bool newer = is_newer_than_nfc(code);
     if (newer || code < 0x80) compose(codes, result);
     if (newer) {
       result += text.substr(at, length);

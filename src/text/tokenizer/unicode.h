@@ -18,7 +18,6 @@ Character character_before(std::string_view text, std::size_t at);
 
 bool is_white_space(char32_t code);
 bool is_number(char32_t code);
-bool is_word_character(char32_t code);
 
 // Normalization form C as of Unicode 9, which is what `tokenizers` has.
 std::string to_nfc(std::string_view text);

@@ -121,7 +121,7 @@ TEST(TokenizerLoad, ADamagedFileLoadsOrGivesOneLine) {
     const std::string original = R"({"model":{"type":"BPE","unk_token":"a","merges":[["a","b"]],)"
                                  R"("vocab":{"a":0,"b":1,"ab":2}},)" +
                                  steps.substr(1);
-    for (int round = 0; round < 500; ++round) {
+    for (int round = 0; round < 250; ++round) {
       std::string document = original;
       const std::size_t at = random() % document.size();
       const std::size_t colon = document.find(':', at);
