@@ -7,7 +7,7 @@ CONVERSATION = {
         {"role": "assistant", "content": None, "tool_calls": [{"f": {"name": "find", "n": 2}}]},
         {"role": "user", "content": "東京"},
     ],
-    "data": {"z": 1, "a": [1.0, None, True, "é\"\n\x01\x7f🦉"], "items": {}, "e": []},
+    "data": {"z": 1, "a": [1.0, None, True, 'é"\n\x01\x7f🦉'], "items": {}, "e": []},
     "huge": 2**64 - 1,
     "padded": "\u3000\xa0 a  b\u2003c\x1c\n",
 }
@@ -50,13 +50,14 @@ data.get('z'), data.get('q'), data.get('q', 2), data.keys() | list, data.values(
 '%(a)s' % {'a': 1}, '%s' % [1], '%s-%s' | format(1, 2), '%(k)s' | format(k=3), '%g' % 1e-5
 '{} {{}} {}'.format(1, 'a'), '{1}{0}{k}'.format('a', 'b', k=none)
 missing | default('d'), none | default('d'), '' | d('d', true), 0 | default(boolean=true)
-'12' | int, ' 1.9 ' | int, 'x' | int(7), -2.7 | int, none | int, '0xff' | int(base=16), '1e2' | float
-2.5 | round, 2.675 | round(2), 3 | round, 2.1 | round(0, 'ceil'), 2.99 | round(1, 'floor')
+'12' | int, ' 1.9 ' | int, 'x' | int(7), -2.7 | int, none | int, '0xff' | int(base=16)
+'1e2' | float, 2.5 | round, 2.675 | round(2), 3 | round, 2.1 | round(0, 'ceil')
+2.99 | round(1, 'floor'), -0.1 | round(0, 'ceil')
 'a\n\nb\n' | indent, 'a\n\nb' | indent(2, true), 'a\n\nb' | indent('> ', blank=true)
 '"' + '<' | safe + '&', ('<' | safe) ~ '<', '<a href="x">' | e | e, [1] | string
 messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | join('/')
 messages | rejectattr('content') | list | length, messages | selectattr('tool_calls') | first
-messages | map(attribute='tool_calls.0.f', default={'n': 0}) | map(attribute='n') | map('d') | first
+messages | map(attribute='tool_calls.0.f', default={'n': 0}) | map(attribute='n') | first
 [0, 1, 2, 3] | select | list, [1, 2, 3] | reject('odd') | list, [1, 2] | select('>', 1) | list
 none | select | list, ['a'] | map('replace', 'a', 'b') | list, 'yes' if [] | select else 'no'
 messages | join(',', attribute='role'), [1, none] | join, 'añb' | list, 'añb' | reverse, 'añ' | last
@@ -73,7 +74,8 @@ strftime_now('%Y-%m-%d %b %% %f%z') | length, documents, add_generation_prompt
 """
 
 STATEMENTS = [
-    "a\n  {% if true %}\n  b\n  {% endif %}\n\t{# note #}\n  {{ 'c' }}\nd {% if 1 %} e{% endif %}\n\n",
+    "a\n  {% if true %}\n  b\n  {% endif %}\n\t{# note #}\n  {{ 'c' }}\n"
+    "d {% if 1 %} e{% endif %}\n\n",
     "a \n {%- if true -%} \n b \u3000{{- 'c' -}}\xa0\n d {#- note -#} e {%- endif %}",
     "  {%+ if true +%}\n a {{+ 1 }}  {% endif %}\n  {#+ note +#}\nb\r\nc\rd { } %} #}",
     " {% raw %}\n{{ a }} {% if %}\n  {% endraw %}\nb {%- raw -%} c {%- endraw -%} d",
@@ -83,7 +85,8 @@ STATEMENTS = [
     "{% for c in 'abcd' if c != 'b' %}{{ loop.index, loop.index0, loop.revindex, loop.revindex0,"
     " loop.first, loop.last, loop.length, loop.previtem, loop.nextitem, loop.depth }}{% endfor %}",
     "{% for n in 1, 1, 2 %}{{ loop.cycle('a', 'b') }}{{ loop.changed(n) }}{% endfor %}",
-    "{% for a, (b, c) in [(1, 'xy')] %}{{ a, b, c }}{% endfor %}{% for k in data %}{{ k }}{% endfor %}",
+    "{% for a, (b, c) in [(1, 'xy')] %}{{ a, b, c }}{% endfor %}"
+    "{% for k in data %}{{ k }}{% endfor %}",
     "{% for a in missing %}x{% else %}empty{% endfor %}{% for a in [1] %}x{% else %}y{% endfor %}",
     "{% for n in range(9) %}{% if n is odd %}{% continue %}{% elif n > 4 %}{% break %}{% endif %}"
     "{{ n }}{% endfor %}{% for n in [1] %}{% break %}{% else %}else{% endfor %}",
@@ -95,14 +98,16 @@ STATEMENTS = [
     "{% set ns.sum = ns.sum + n %}{% endfor %}{{ ns.sum, ns['sum'], ns.other }}",
     "{% set ns = namespace() %}{% set ns.me = [ns] %}{{ ns.me[0].me[0] == ns }}",
     "{% set odd = [1, 2, 3] | select('odd') %}{{ odd | first }}{{ odd | list }}{{ odd | list }}",
-    "{% set a, b = 1, 2 %}{% set t | trim | upper %} x{% set a = 3 %}{{ a }} {% endset %}{{ t, a }}",
+    "{% set a, b = 1, 2 %}{% set t | trim | upper %} x{% set a = 3 %}{{ a }} {% endset %}"
+    "{{ t, a }}",
     "{% filter replace('a', 'b') | upper %}a{{ 'a' }}{% endfilter %}",
     "{% set a = 1 %}{% with a = 2, b = a %}{{ a, b }}{% endwith %}{{ a, b }}",
     "{% generation %}\n{% set a = 1 %}{{ messages[1].role }}{% endgeneration %}{{ a }}",
     "{% macro m(a, b=a ~ '!', c=none) %}{{ a, b, c }}{% endmacro %}{{ m(1) + m(c=3, a=2) + m() }}",
     "{% macro m() %}{{ late, n }}{% set late = 0 %}{% endmacro %}{% set late = 1 %}"
     "{% for n in [2] %}{{ m() }}{% endfor %}{{ late }}",
-    "{% macro down(n) %}{% if n %}{{ n }}{{ down(n - 1) | trim }}{% endif %}{% endmacro %}{{ down(60) }}",
+    "{% macro down(n) %}{% if n %}{{ n }}{{ down(n - 1) | trim }}{% endif %}{% endmacro %}"
+    "{{ down(60) }}",
     "{% if false %}{{ 1 | no_such_filter }}{% endif %}ok",
 ]
 
@@ -128,6 +133,9 @@ FAILURES = r"""
 {{ messages | select | length }}
 {{ data.items() | tojson }}
 {{ 'a'.split('') }}
+{{ '' | trim(1) }}
+{{ messages | unique | list }}
+{{ (1, 2).copy() }}
 {{ '%s %s' % 1 }}
 {{ '%s' % (1, 2) }}
 {{ range(100001) | length }}

@@ -11,6 +11,9 @@ from template_cases import CONVERSATION, FAILING, WORKING
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+# Python warns of the unknown escape that one template has on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore:invalid escape sequence")
+
 
 def turn(role, content, **more):
     return {"role": role, "content": content, **more}

@@ -181,6 +181,7 @@ Value unique(const FilterCall& call) {
   const Values keys = keys_of(items, slots[0], slots[1], call.budget);
   Values kept;
   for (std::size_t at = 0; at < items.size(); ++at) {
+    if (keys[at].is(Kind::kList) || keys[at].is(Kind::kDict)) keys[at].refuse("a key");
     const auto same = [&](const Value& key) { return equal(key, keys[at], call.budget); };
     if (std::none_of(keys.begin(), keys.begin() + at, same)) kept.push_back(items[at]);
   }

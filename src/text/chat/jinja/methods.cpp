@@ -31,10 +31,11 @@ struct Call {
 
 Value strip(const Call& call) {
   const auto slots = call.bind({"chars"});
+  const std::string* chars = given(slots[0]) ? &slots[0]->as_string() : nullptr;
   const auto unwanted = [&](char32_t character) {
-    if (!given(slots[0])) return is_space(character);
-    call.budget.spend_bytes(slots[0]->text_size());
-    return slots[0]->as_string().find(encode(character)) != kNotFound;
+    if (!chars) return is_space(character);
+    call.budget.spend_bytes(chars->size());
+    return chars->find(encode(character)) != kNotFound;
   };
   std::string_view text = call.text();
   if (call.name != "rstrip") {
@@ -276,6 +277,8 @@ constexpr Method kMethods[] = {
     {Kind::kList, "copy", copy},
     {Kind::kList, "count", search_sequence},
     {Kind::kList, "index", search_sequence},
+    {Kind::kTuple, "count", search_sequence},
+    {Kind::kTuple, "index", search_sequence},
     {Kind::kDict, "copy", copy},
     {Kind::kDict, "get", get},
     {Kind::kDict, "items", view},
@@ -284,9 +287,7 @@ constexpr Method kMethods[] = {
 };
 
 const Method* find_method(const Value& receiver, std::string_view name) {
-  const Kind kind = receiver.is_string()     ? Kind::kString
-                    : receiver.is_sequence() ? Kind::kList
-                                             : receiver.kind();
+  const Kind kind = receiver.is_string() ? Kind::kString : receiver.kind();
   for (const Method& method : kMethods) {
     if (method.receiver == kind && method.name == name) return &method;
   }
