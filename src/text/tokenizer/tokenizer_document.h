@@ -8,8 +8,8 @@
 namespace pd::bpe {
 
 // Parses a tokenizer.json. A BPE model's vocabulary and merges, which are nearly all of the file,
-// go straight into `description`; they are left empty in the JSON object that is returned. That is
-// several times faster than building them as JSON. Throws Error naming the file.
+// go straight into `description`, which saves a JSON node for each; they are left empty in the JSON
+// that is returned. Throws Error naming the file.
 Json read_tokenizer_document(const std::filesystem::path& path, TokenizerDescription& description);
 
 }  // namespace pd::bpe
