@@ -24,7 +24,7 @@ mypy() { find_in "bench scripts" -name '*.py' | xargs -0 "$tools/mypy"; }
 
 clang_tidy() {
   if [ "$(uname -s)" = Darwin ]; then export SDKROOT=${SDKROOT:-$(xcrun --show-sdk-path)}; fi
-  bash scripts/build.sh release && "$tools/python" scripts/tidy.py "$@"
+  bash scripts/build.sh release && "$tools/python" scripts/tidy.py ${1:+--since "$1"}
 }
 
 if [ "${1:-}" = --fix ]; then
@@ -41,5 +41,5 @@ clang_format --dry-run --Werror || failed+=" clang-format"
 "$tools/ruff" format --check . || failed+=" ruff-format"
 "$tools/ruff" check . || failed+=" ruff"
 mypy || failed+=" mypy"
-clang_tidy ${1:+--since "$1"} || failed+=" clang-tidy"
+clang_tidy "${1:-}" || failed+=" clang-tidy"
 [ -z "$failed" ] || die "these checks failed:$failed; 'make format' mends the formatting"
