@@ -1,8 +1,14 @@
 # Points CMake at the environment that scripts/setup.sh creates. On macOS the compiler is Apple's.
 
-get_filename_component(PD_ENV "${CMAKE_CURRENT_LIST_DIR}/../.deps/env" ABSOLUTE)
+get_filename_component(PD_ROOT "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
+set(PD_ENV "${PD_ROOT}/.deps/env")
 list(PREPEND CMAKE_PREFIX_PATH "${PD_ENV}")
 set(CMAKE_BUILD_RPATH "${PD_ENV}/lib")
+
+# Otherwise FindCUDAToolkit pairs our nvcc with any CUDA libraries in the system's folders.
+if(EXISTS "${PD_ROOT}/.deps/cuda" AND "$ENV{CUDACXX}" STREQUAL "")
+  list(APPEND CMAKE_PREFIX_PATH "${PD_ROOT}/.deps/cuda")
+endif()
 
 file(GLOB PD_ENV_CXX "${PD_ENV}/bin/*-conda-linux-gnu-g++")
 if(PD_ENV_CXX)
@@ -12,7 +18,6 @@ endif()
 
 # With relative paths, and the compiler known by its package and not by its date, checkouts in
 # different folders share their objects.
-get_filename_component(PD_ROOT "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
 set(CMAKE_CXX_COMPILER_LAUNCHER "${PD_ENV}/bin/ccache" "base_dir=${PD_ROOT}" hash_dir=false)
 set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 file(GLOB PD_ENV_CXX_PACKAGE RELATIVE "${PD_ENV}" "${PD_ENV}/conda-meta/gxx_impl_*.json")

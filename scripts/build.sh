@@ -10,11 +10,11 @@ folder=build
 [ "$preset" = release ] || folder=build/$preset
 cmake=.deps/env/bin/cmake
 
-# Looks where cmake/Cuda.cmake looks.
-find_nvcc() {
-  local candidate
-  for candidate in "${CUDACXX:-nvcc}" nvcc /usr/local/cuda/bin/nvcc .deps/cuda/bin/nvcc; do
-    if command -v "$candidate"; then return; fi
+# Every nvcc that cmake/Cuda.cmake could choose. When the list changes, it has to choose again.
+list_toolkits() {
+  local nvcc
+  for nvcc in "${CUDACXX:-nvcc}" .deps/cuda/bin/nvcc nvcc {/usr/local,/opt}/cuda/bin/nvcc; do
+    command -v "$nvcc" || true
   done
 }
 
@@ -31,8 +31,7 @@ if [ -d .deps/cuda ]; then bash scripts/setup.sh cuda; fi
 packages=$(cat .deps/env/.installed)
 if [ -f "$folder/.packages" ] && ! holds "$folder/.packages" "$packages"; then rm -rf "$folder"; fi
 
-nvcc=$(find_nvcc)
-settings="$(cat CMakePresets.json cmake/Toolchain.cmake | cksum) $nvcc ${CMAKE_FLAGS:-}"
+settings="$(cat CMakePresets.json cmake/Toolchain.cmake | cksum) $(list_toolkits) ${CMAKE_FLAGS:-}"
 if [ ! -f "$folder/build.ninja" ] || ! holds "$folder/.settings" "$settings"; then
   mkdir -p "$folder"
   rm -f "$folder/.settings"
@@ -45,12 +44,13 @@ fi
 "$cmake" --build "$folder" ${JOBS:+--parallel "$JOBS"} --target "${@:-build.ninja}" >&2
 
 # Last, so that the build's output does not scroll it away.
-if [ -z "$nvcc" ] && grep -qx 'PD_CUDA:BOOL=ON' "$folder/CMakeCache.txt" && has_nvidia_card; then
+if grep -qx 'PD_CUDA:BOOL=ON' "$folder/CMakeCache.txt" &&
+  ! grep -q '\.cu"' "$folder/compile_commands.json" && has_nvidia_card; then
   cat >&2 <<'NOTICE'
 
 *******************************************************************************
-WARNING: this machine has an NVIDIA card but no CUDA toolkit, so this build
-cannot use the card. To install the toolkit inside the checkout (1.2 GB):
+WARNING: this machine has an NVIDIA card but no working CUDA toolkit, so this
+build cannot use the card. To install one inside the checkout (1.2 GB):
 
     make cuda-toolkit
 

@@ -39,18 +39,16 @@ lock_is_current() { [ -f "$lock" ] && [ "$(head -n 1 "$lock")" = "$(lock_heading
 take_turn() {
   local turn=$root/.deps/setup.turn holder told=
   mkdir -p .deps
+  ln -sf $$ "$turn.$$" || die "cannot create links in $root/.deps; move the checkout"
+  rm "$turn.$$"
   until ln -s $$ "$turn" 2>/dev/null; do
-    if ! holder=$(readlink "$turn"); then
-      # Either the holder has just left, or no link can be made here.
-      ln -s $$ "$turn" && break
-      die "cannot create $turn; use a checkout that you can write to"
-    elif kill -0 "$holder" 2>/dev/null; then
+    if holder=$(readlink "$turn") && kill -0 "$holder" 2>/dev/null; then
       [ -n "$told" ] || say "Waiting for process $holder, which holds .deps/setup.turn"
       told=yes
-      sleep 1
-    else
+    elif [ -n "$holder" ] && [ "$(readlink "$turn")" = "$holder" ]; then
       rm -f "$turn"
     fi
+    sleep 1
   done
   trap 'rm -f "$root/.deps/setup.turn"' EXIT
 }
