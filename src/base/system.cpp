@@ -55,7 +55,8 @@ namespace {
 constexpr std::size_t kMaxRssUnit = 1024;
 
 // The number that follows `key` at the start of a line.
-std::optional<std::int64_t> number_in(const std::filesystem::path& path, std::string_view key = "") {
+std::optional<std::int64_t> number_in(const std::filesystem::path& path,
+                                      std::string_view key = "") {
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
     std::int64_t value = 0;

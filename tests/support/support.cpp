@@ -34,7 +34,7 @@ std::filesystem::path fixture(const std::string& relative) {
 }
 
 std::optional<std::filesystem::path> public_data() {
-  const std::string folder = environment("PD_TEST_DATA");
+  std::string folder = environment("PD_TEST_DATA");
   if (folder.empty()) return std::nullopt;
   return folder;
 }

@@ -1,0 +1,57 @@
+"""What the comparisons with other engines share."""
+
+import argparse
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Shape:
+    folder: Path
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    theta: float
+    tied: bool
+
+    @staticmethod
+    def named(name: str) -> "Shape":
+        folder = HERE / "shapes" / name
+        config = json.loads((folder / "config.json").read_text())
+        if config["model_type"] != "llama":
+            raise SystemExit(f"the peers here run only Llama shapes, and {name} is not one")
+        keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
+        keys += " num_key_value_heads head_dim vocab_size rope_theta tie_word_embeddings"
+        return Shape(folder, *(config[key] for key in keys.split()))
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--engine", type=Path, default=HERE.parent / "build/bin/pd-engine")
+    parser.add_argument("--shape", type=Shape.named, default="tinyllama", help="in bench/shapes")
+    return parser
+
+
+def json_from(*command: object) -> Any:
+    return json.loads(subprocess.check_output([str(word) for word in command]))
+
+
+def bench(engine: Path, model: Path, *flags: object) -> dict[str, float]:
+    """The one row that `pd-engine bench` gives for a single prompt length."""
+    [row] = json_from(engine, "bench", model, "--json", *flags)["results"]
+    return dict(row)
+
+
+def print_table(peer: str, rows: list[tuple[str, float, float]]) -> None:
+    print(f"| | PD-Engine | {peer} | Ratio |\n|---|---:|---:|---:|")
+    for name, ours, theirs in rows:
+        print(f"| {name} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.2f} |")

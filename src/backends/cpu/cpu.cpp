@@ -1,0 +1,189 @@
+#include "backends/cpu/cpu.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <deque>
+#include <map>
+
+#include "backends/cpu/forward.h"
+#include "base/error.h"
+#include "base/system.h"
+#include "device/paged_runner.h"
+
+namespace pd::cpu {
+namespace {
+
+// Enough tokens to hide the widening of the weights, few enough to stay in the caches.
+constexpr int kStepTokens = 256;
+
+class HostPages : public PageMemory {
+ public:
+  explicit HostPages(std::size_t bytes) : bytes_(bytes) {}
+  std::size_t page_bytes() const override { return bytes_; }
+  std::byte* allocate() override { return static_cast<std::byte*>(std::aligned_alloc(64, bytes_)); }
+  void free(std::byte* page) override { std::free(page); }
+  void copy(const std::byte* from, std::byte* to) override { std::copy_n(from, bytes_, to); }
+
+ private:
+  std::size_t bytes_;
+};
+
+// Half of what is free beside the weights, since a second runner may want as much. Weights that do
+// not fit are paged from their file, and KV still gets a share.
+std::size_t spare_memory(const Model& model) {
+  const std::size_t free = available_memory();
+  return std::max((free - std::min(free, model.bytes())) / 2, free / 8);
+}
+
+// A step runs within submit: the caller's thread is one of the pool's.
+class CpuRunner : public PagedRunner {
+ public:
+  CpuRunner(const std::shared_ptr<const Model>& model, const RunnerOptions& options,
+            const Kernels& kernels)
+      : PagedRunner(model, options, std::make_unique<HostPages>(KvLayout(model->spec).page_bytes()),
+                    spare_memory(*model), kStepTokens),
+        spec_(model->spec),
+        layout_(spec_),
+        forward_(*model, kernels, options.threads) {}
+
+  void submit(Step step) override {
+    std::vector<ItemResult> results = admit(step);
+    keep_ok_items(step, results);
+    merge_results(results, run(step.items, step.layers));
+    done_.push_back(std::move(results));
+  }
+
+  bool finished() override { return true; }
+
+  std::vector<ItemResult> collect() override {
+    if (done_.empty()) fail("there is no step to collect");
+    std::vector<ItemResult> results = std::move(done_.front());
+    done_.pop_front();
+    return results;
+  }
+
+ private:
+  struct Sequence {
+    Token sampled = 0;
+    std::map<int, std::vector<float>> paused;  // an item's hidden state, by its start
+  };
+
+  KvSlab read_kv(SeqId seq, int layer, Range tokens) override {
+    return layout_.load(table(seq), layer, tokens);
+  }
+
+  void write_kv(SeqId seq, const KvSlab& slab) override {
+    for (int at = slab.tokens.begin; at < slab.tokens.end; ++at) {
+      if (!layout_.store(table(seq), slab.layer, at, slab.key(at), slab.value(at), slab.type)) {
+        throw Error(ItemResult::not_finite().error);
+      }
+    }
+  }
+
+  void forget(SeqId seq) override { sequences_.erase(seq); }
+
+  std::vector<ItemResult> run(std::span<Item> items, Range layers) {
+    if (items.empty()) return {};
+    std::vector<Segment> segments;
+    for (Item& item : items) {
+      if (item.tokens.empty()) item.tokens = {sequences_[item.seq].sampled};
+      segments.push_back({&table(item.seq), {item.start, item.end()}, item.outputs});
+    }
+    float* hidden = forward_.begin(segments);
+    load_hidden(items, layers, hidden);
+    for (int layer = layers.begin; layer < layers.end; ++layer) {
+      forward_.run_layer(layer);
+      for (const Item& item : items) {
+        if (item.tee) item.tee(read_kv(item.seq, layer, {item.start, item.end()}));
+      }
+    }
+
+    std::span<const float> logits;
+    if (layers.end == spec_.layers) {
+      logits = forward_.logits();
+    } else {
+      pause(items, hidden);
+    }
+    std::vector<ItemResult> results;
+    for (const Item& item : items) {
+      const std::size_t count = static_cast<std::size_t>(item.outputs) * spec_.vocab;
+      results.push_back(forward_.kv_is_finite(static_cast<int>(results.size()))
+                            ? sample_on_host(item, item.tokens, logits.first(count))
+                            : ItemResult::not_finite());
+      logits = logits.subspan(count);
+      if (!results.back().tokens.empty())
+        sequences_[item.seq].sampled = results.back().tokens.back();
+    }
+    return results;
+  }
+
+  void load_hidden(std::span<const Item> items, Range layers, float* hidden) {
+    for (const Item& item : items) {
+      if (layers.begin > 0) {
+        const auto paused = sequences_[item.seq].paused.extract(item.start);
+        hidden = std::ranges::copy(paused.mapped(), hidden).out;
+        continue;
+      }
+      for (const Token token : item.tokens) {
+        model().embedding.read_row(token, hidden);
+        hidden += spec_.hidden;
+      }
+    }
+  }
+
+  void pause(std::span<const Item> items, const float* hidden) {
+    for (const Item& item : items) {
+      const std::size_t count = item.tokens.size() * spec_.hidden;
+      sequences_[item.seq].paused[item.start].assign(hidden, hidden + count);
+      hidden += count;
+    }
+  }
+
+  const ModelSpec& spec_;
+  KvLayout layout_;
+  Forward forward_;
+  std::map<SeqId, Sequence> sequences_;
+  std::deque<std::vector<ItemResult>> done_;
+};
+
+class CpuBackend : public Backend {
+ public:
+  explicit CpuBackend(const Kernels& kernels) : kernels_(kernels) {}
+
+  std::string name() const override { return "cpu"; }
+  bool uses_host_threads() const override { return true; }
+  std::vector<DeviceInfo> devices() const override {
+    return {{name(), true,
+             fmt::format("{} kernels, {} cores, {} free", kernels_.name, usable_cores(),
+                         format_bytes(available_memory()))}};
+  }
+  std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
+                               const RunnerOptions& options) const override {
+    return std::make_unique<CpuRunner>(model, options, kernels_);
+  }
+
+ private:
+  Kernels kernels_;
+};
+
+}  // namespace
+}  // namespace pd::cpu
+
+namespace pd {
+
+std::vector<std::string> cpu_instruction_sets() {
+  std::vector<std::string> names;
+  for (const cpu::Kernels& kernels : cpu::supported_kernels()) names.emplace_back(kernels.name);
+  return names;
+}
+
+std::unique_ptr<Backend> make_cpu_backend(const std::string& instruction_set) {
+  for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
+    if (instruction_set.empty() || kernels.name == instruction_set) {
+      return std::make_unique<cpu::CpuBackend>(kernels);
+    }
+  }
+  fail<UsageError>("this processor has no {} kernels", instruction_set);
+}
+
+}  // namespace pd

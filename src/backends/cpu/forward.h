@@ -1,0 +1,73 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/kv_layout.h"
+#include "base/buffer.h"
+#include "base/thread_pool.h"
+#include "model/model.h"
+
+namespace pd::cpu {
+
+// One sequence's rows of a batch.
+struct Segment {
+  const KvPages::Table* pages = nullptr;
+  Range positions;
+  int outputs = 0;  // trailing positions that need logits
+};
+
+// The forward pass over a ragged batch: begin, run_layer for some layers in order, then logits if
+// the last was among them. It cuts each stage into tasks for its threads; activations are fp32.
+class Forward {
+ public:
+  Forward(const Model& model, const Kernels& kernels, int threads);
+
+  // Returns the hidden state, [rows][hidden], for the caller to fill. It is valid until the next
+  // begin. The model's last layer keeps only the rows that need logits.
+  float* begin(std::span<const Segment> segments);
+  void run_layer(int layer);
+  std::span<const float> logits();  // [outputs][vocab]
+
+  // Whether all of a segment's KV so far has fitted f16.
+  bool kv_is_finite(int segment) const;
+
+ private:
+  struct Row {
+    int segment = 0;
+    int position = 0;
+  };
+
+  int rows() const { return static_cast<int>(rows_.size()); }
+  bool tiled() const { return 2 * rows() > kernels_.tile_tokens; }
+  int block_rows(int total) const;
+
+  const float* prepare(const float* input, int cols, const std::vector<float>& norm = {});
+  void multiply(const Matrix& weight, Range block, const float* input, float* out, bool accumulate,
+                int thread);
+  void project(const Matrix& weight, const float* input, float* out, bool accumulate);
+
+  void project_qkv(const LayerWeights& w);
+  void rotate_and_store(int layer);
+  void keep_output_rows();
+  void attend(int layer);
+  void run_mlp(const LayerWeights& w);
+
+  const Model& model_;
+  const ModelSpec& spec_;
+  Kernels kernels_;
+  KvLayout layout_;
+  ThreadPool pool_;
+
+  std::vector<Segment> segments_;
+  std::vector<Row> rows_;
+  std::vector<char> kv_overflowed_;  // [segments' rows, as at begin]
+  std::vector<Attention> attention_tasks_;
+
+  // Each [rows][its own width], grown as needed.
+  Buffer hidden_, normed_, packed_, angles_, q_, k_, v_, attended_, gate_, up_, logits_;
+  std::vector<Buffer> scratch_;  // [threads]
+};
+
+}  // namespace pd::cpu

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <vector>
+
+#include "base/types.h"
+#include "device/kv_pages.h"
+#include "model/matrix.h"
+
+namespace pd::cpu {
+
+// out[token][row] = (or +=) the dot product of a weight row with a token's input.
+struct Product {
+  Matrix weight;
+  Range rows;
+  const float* input = nullptr;  // [tokens][cols] for stream, as pack leaves it for multiply
+  int tokens = 0;
+  float* out = nullptr;  // [tokens][out_stride], indexed by the weight's own row numbers
+  std::size_t out_stride = 0;
+  bool accumulate = false;
+};
+
+// Causal attention for consecutive tokens and some of the query heads that share one KV head.
+struct Attention {
+  const float* queries = nullptr;  // [tokens][stride], at the first of the heads
+  float* out = nullptr;            // likewise
+  std::size_t stride = 0;
+  Range positions;
+  int heads = 0;  // positions.size() * heads <= kAttentionRows
+  int head_dim = 0;
+  int window = 0;  // 0 for none
+  const KvPages::Table* pages = nullptr;
+  std::size_t keys_offset = 0;  // see KvLayout
+  std::size_t values_offset = 0;
+  int value_stride = 0;
+};
+
+inline constexpr int kProductRows = 96;    // the most that multiply takes at once
+inline constexpr int kProductDepth = 256;  // columns that it widens at a time
+inline constexpr int kAttentionRows = 48;
+
+// The kernels for one instruction set. Each runs on the calling thread and takes any size.
+struct Kernels {
+  std::string_view name;
+  int tile_tokens = 0;  // tokens that multiply works on at once
+
+  // For a few tokens: bound by reading the weights.
+  void (*stream)(const Product&) = nullptr;
+
+  // Turns up to tile_tokens inputs, [tokens][cols], into one tile, [cols][tile_tokens].
+  void (*pack)(const float* input, int tokens, int cols, float* tile) = nullptr;
+  // For many tokens: bound by arithmetic.
+  // Scratch: kProductRows * (kProductDepth + round_up(tokens, tile_tokens)) floats.
+  void (*multiply)(const Product&, float* scratch) = nullptr;
+
+  // Scratch: kAttentionRows * (2 * value_stride + kPageTokens) floats.
+  void (*attend)(const Attention&, float* scratch) = nullptr;
+
+  // `out` may be `x`.
+  void (*rms_norm)(const float* x, const float* weight, int size, float eps, float* out) = nullptr;
+  // `angles` as Rope::angles writes them.
+  void (*rotate)(float* head, const float* angles, int head_dim) = nullptr;
+  // gate = silu(gate) * up
+  void (*swiglu)(float* gate, const float* up, int size) = nullptr;
+};
+
+// Those that this processor can run, best first; never empty.
+std::vector<Kernels> supported_kernels();
+
+}  // namespace pd::cpu

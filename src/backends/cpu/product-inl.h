@@ -1,0 +1,200 @@
+// Products with weights, read where the file put them. Included once for each instruction set.
+
+#if defined(PD_CPU_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PD_CPU_PRODUCT_INL_H
+#undef PD_CPU_PRODUCT_INL_H
+#else
+#define PD_CPU_PRODUCT_INL_H
+#endif
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pd::cpu::HWY_NAMESPACE {
+
+constexpr int kLineBytes = 64;
+
+// One core cannot fill the memory bus from a single address, so it reads several far apart.
+constexpr int kStreams = 4;
+constexpr int kStreamAheadBytes = 512;
+
+// One row of each stream, times kTokens inputs.
+template <DType kType, int kTokens>
+HWY_INLINE void stream_rows(const Product& p, const std::array<int, kStreams>& rows, int token) {
+  const int cols = p.weight.cols;
+  const float* input = p.input + static_cast<std::size_t>(token) * cols;
+  const std::byte* weights[kStreams];
+  Vec sums[kStreams][kTokens];
+  HWY_UNROLL(8)
+  for (int s = 0; s < kStreams; ++s) {
+    weights[s] = p.weight.row(rows[s]);
+    HWY_UNROLL(4)
+    for (int t = 0; t < kTokens; ++t) sums[s][t] = splat(0);
+  }
+  const auto add = [&](int col, int count) HWY_ATTR {
+    HWY_UNROLL(8)
+    for (int s = 0; s < kStreams; ++s) {
+      const Vec w = widen<kType>(weights[s] + col * size_of(kType), count);
+      HWY_UNROLL(4)
+      for (int t = 0; t < kTokens; ++t) {
+        sums[s][t] = hn::MulAdd(w, load(input + t * cols + col, count), sums[s][t]);
+      }
+    }
+  };
+
+  constexpr int kLine = kLineBytes / size_of(kType);
+  int col = 0;
+  for (; col + kLine <= cols; col += kLine) {
+    HWY_UNROLL(8)
+    for (const std::byte* row : weights)
+      hwy::Prefetch(row + col * size_of(kType) + kStreamAheadBytes);
+    HWY_UNROLL(4)
+    for (int i = 0; i < kLine; i += kLanes) add(col + i, kLanes);
+  }
+  for (; col < cols; col += kLanes) add(col, std::min(kLanes, cols - col));
+
+  HWY_UNROLL(8)
+  for (int s = 0; s < kStreams; ++s) {
+    if (s > 0 && rows[s] == rows[s - 1]) break;
+    HWY_UNROLL(4)
+    for (int t = 0; t < kTokens; ++t) {
+      float& out = p.out[(token + t) * p.out_stride + rows[s]];
+      out = hn::ReduceSum(kFloats, sums[s][t]) + (p.accumulate ? out : 0);
+    }
+  }
+}
+
+template <DType kType>
+HWY_FLATTEN void stream_as(const Product& p) {
+  const int each = ceil_div(p.rows.size(), kStreams);
+  for (int first = p.rows.begin; first < p.rows.begin + each; ++first) {
+    // A stream that has run out repeats its neighbour's row, and is not stored.
+    std::array<int, kStreams> rows = {first};
+    for (int s = 1; s < kStreams; ++s) {
+      rows[s] = first + s * each < p.rows.end ? first + s * each : rows[s - 1];
+    }
+    int token = 0;
+    for (; token + 2 <= p.tokens; token += 2) stream_rows<kType, 2>(p, rows, token);
+    if (token < p.tokens) stream_rows<kType, 1>(p, rows, token);
+  }
+}
+
+inline void stream(const Product& p) {
+  switch (p.weight.type) {
+    case DType::kF32:
+      return stream_as<DType::kF32>(p);
+    case DType::kF16:
+      return stream_as<DType::kF16>(p);
+    case DType::kBF16:
+      return stream_as<DType::kBF16>(p);
+  }
+}
+
+// to[col][row] = (or +=) from[row][col], in blocks of four by four.
+HWY_INLINE void transpose(const float* from, std::size_t from_stride, int rows, int cols, float* to,
+                          std::size_t to_stride, bool accumulate) {
+  const hn::FixedTag<float, 4> four;
+  const auto put = [&](auto values, float* at) HWY_ATTR {
+    hn::StoreU(accumulate ? hn::Add(values, hn::LoadU(four, at)) : values, four, at);
+  };
+  for (int row = 0; row + 4 <= rows; row += 4) {
+    for (int col = 0; col + 4 <= cols; col += 4) {
+      const float* in = from + row * from_stride + col;
+      const auto a = hn::LoadU(four, in);
+      const auto b = hn::LoadU(four, in + from_stride);
+      const auto c = hn::LoadU(four, in + 2 * from_stride);
+      const auto d = hn::LoadU(four, in + 3 * from_stride);
+      const auto ac_low = hn::InterleaveLower(four, a, c);
+      const auto ac_high = hn::InterleaveUpper(four, a, c);
+      const auto bd_low = hn::InterleaveLower(four, b, d);
+      const auto bd_high = hn::InterleaveUpper(four, b, d);
+      float* out = to + col * to_stride + row;
+      put(hn::InterleaveLower(four, ac_low, bd_low), out);
+      put(hn::InterleaveUpper(four, ac_low, bd_low), out + to_stride);
+      put(hn::InterleaveLower(four, ac_high, bd_high), out + 2 * to_stride);
+      put(hn::InterleaveUpper(four, ac_high, bd_high), out + 3 * to_stride);
+    }
+  }
+  for (int row = 0; row < rows; ++row) {
+    for (int col = row < rows / 4 * 4 ? cols / 4 * 4 : 0; col < cols; ++col) {
+      float& out = to[col * to_stride + row];
+      out = from[row * from_stride + col] + (accumulate ? out : 0);
+    }
+  }
+}
+
+inline void pack(const float* input, int tokens, int cols, float* tile) {
+  if (tokens < kTileWidth) std::fill_n(tile, static_cast<std::size_t>(cols) * kTileWidth, 0.0F);
+  constexpr int kBlock = 128;  // keeps what is being written in the first-level cache
+  for (int col = 0; col < cols; col += kBlock) {
+    transpose(input + col, cols, tokens, std::min(kBlock, cols - col),
+              tile + static_cast<std::size_t>(col) * kTileWidth, kTileWidth, false);
+  }
+}
+
+// panel[rows, rounded up to whole tiles][kProductDepth] = weight[rows][columns]
+template <DType kType>
+void widen_panel(const Product& p, Range columns, float* panel) {
+  for (int row = p.rows.begin; row < p.rows.end; ++row, panel += kProductDepth) {
+    const std::byte* from = p.weight.row(row) + columns.begin * size_of(kType);
+    for (int i = 0; i < columns.size(); i += kLanes) {
+      store(widen<kType>(from + i * size_of(kType), std::min(kLanes, columns.size() - i)),
+            panel + i);
+    }
+  }
+  std::fill_n(panel, (round_up(p.rows.size(), kTileRows) - p.rows.size()) * kProductDepth, 0.0F);
+}
+
+// Tokens lie along the vectors and each weight is broadcast, so weights need widening but no
+// reordering, and can stay in the mapped file.
+inline void multiply(const Product& p, float* scratch) {
+  const int cols = p.weight.cols;
+  const int tiles = ceil_div(p.tokens, kTileWidth);
+  const int depth = round_up(ceil_div(cols, ceil_div(cols, kProductDepth)), kLanes);
+  const auto widen_next = p.weight.type == DType::kF32   ? widen_panel<DType::kF32>
+                          : p.weight.type == DType::kF16 ? widen_panel<DType::kF16>
+                                                         : widen_panel<DType::kBF16>;
+  float* panel = scratch;
+  float* sums = scratch + kProductRows * kProductDepth;  // [tiles][kProductRows][kTileWidth]
+
+  for (int col = 0; col < cols; col += depth) {
+    const Range columns = {col, std::min(col + depth, cols)};
+    widen_next(p, columns, panel);
+
+    // The next panel is fetched from memory a few rows at a time, behind the arithmetic.
+    const std::size_t ahead = columns.end * size_of(p.weight.type);
+    const std::size_t ahead_bytes = std::min(depth, cols - columns.end) * size_of(p.weight.type);
+    int ahead_row = p.rows.begin;
+    const int ahead_rows = ceil_div(kTileRows, tiles);
+
+    for (int tile = 0; tile < tiles; ++tile) {
+      const float* inputs = p.input + (static_cast<std::size_t>(tile) * cols + col) * kTileWidth;
+      for (int row = 0; row < p.rows.size(); row += kTileRows) {
+        for (int i = 0; i < ahead_rows && ahead_row < p.rows.end; ++i, ++ahead_row) {
+          for (std::size_t at = 0; at < ahead_bytes; at += kLineBytes) {
+            hwy::Prefetch(p.weight.row(ahead_row) + ahead + at);
+          }
+        }
+        multiply_tile<kTileRows, DType::kF32>(
+            {panel + row * kProductDepth, kProductDepth, inputs, kTileWidth,
+             sums + (tile * kProductRows + row) * kTileWidth, kTileWidth, columns.size(), col > 0});
+      }
+    }
+  }
+  for (int token = 0; token < p.tokens; token += kTileWidth) {
+    transpose(sums + token * kProductRows, kTileWidth, p.rows.size(),
+              std::min(kTileWidth, p.tokens - token), p.out + token * p.out_stride + p.rows.begin,
+              p.out_stride, p.accumulate);
+  }
+}
+
+}  // namespace pd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

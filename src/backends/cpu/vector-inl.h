@@ -1,0 +1,160 @@
+// Loads, the register tile and the element-wise kernels. Included once for each instruction set.
+
+#if defined(PD_CPU_VECTOR_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PD_CPU_VECTOR_INL_H
+#undef PD_CPU_VECTOR_INL_H
+#else
+#define PD_CPU_VECTOR_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "base/numbers.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pd::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Vec = hn::Vec<Floats>;
+constexpr Floats kFloats;
+constexpr int kLanes = hn::MaxLanes(kFloats);
+
+// The register tile: its sums take three quarters of the vector registers.
+constexpr int kTileVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;
+constexpr int kTileWidth = kTileVectors * kLanes;
+
+// `count` numbers of a stored type, from any address, as floats; the other lanes are zero.
+template <DType kType>
+HWY_INLINE Vec widen(const std::byte* from, int count = kLanes) {
+  const hn::FixedTag<std::uint8_t, kLanes * size_of(kType)> bytes;
+  const auto* source = reinterpret_cast<const std::uint8_t*>(from);
+  const auto raw =
+      count == kLanes ? hn::LoadU(bytes, source) : hn::LoadN(bytes, source, count * size_of(kType));
+  if constexpr (kType == DType::kF32) {
+    return hn::BitCast(kFloats, raw);
+  } else if constexpr (kType == DType::kF16) {
+    return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), raw));
+  } else {
+    return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::bfloat16_t, Floats>(), raw));
+  }
+}
+
+HWY_INLINE Vec load(const float* from, int count = kLanes) {
+  return count == kLanes ? hn::LoadU(kFloats, from) : hn::LoadN(kFloats, from, count);
+}
+
+HWY_INLINE void store(Vec value, float* to, int count = kLanes) {
+  count == kLanes ? hn::StoreU(value, kFloats, to) : hn::StoreN(value, kFloats, to, count);
+}
+
+HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
+
+// e^x to 2e-7 for x <= 88; 0 below -87. Unlike Highway's Exp it keeps a NaN, which must surface.
+HWY_INLINE Vec exp(Vec x) {
+  const Vec round = splat(0x1.8p23F);  // adding it leaves a whole number in the low bits
+  const Vec shifted = hn::MulAdd(x, splat(1.442695041F), round);
+  const Vec power = hn::Sub(shifted, round);
+  Vec rest = hn::NegMulAdd(power, splat(0.693359375F), x);  // ln 2, in two parts
+  rest = hn::NegMulAdd(power, splat(-2.12194440e-4F), rest);
+  Vec series = splat(1.0F / 720);
+  HWY_UNROLL(6)
+  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = hn::MulAdd(series, rest, splat(term));
+  }
+  const hn::RebindToUnsigned<Floats> bits;
+  const auto scale = hn::ShiftLeft<23>(hn::Add(hn::BitCast(bits, shifted), hn::Set(bits, 127)));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, hn::BitCast(kFloats, scale)));
+}
+
+// c[rows][kTileWidth] = (or +=) a[rows][depth] * b[depth][kTileWidth]. Strides count numbers.
+struct Tile {
+  const float* a;
+  std::size_t a_stride;
+  const void* b;
+  std::size_t b_stride;
+  float* c;
+  std::size_t c_stride;
+  int depth;
+  bool accumulate;
+};
+
+template <int kRows, DType kTypeOfB>
+HWY_INLINE void multiply_tile(const Tile& tile) {
+  Vec sums[kRows][kTileVectors];
+  HWY_UNROLL(12)
+  for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kTileVectors; ++v) {
+      sums[r][v] = tile.accumulate ? load(tile.c + r * tile.c_stride + v * kLanes) : splat(0);
+    }
+  }
+  const auto* b = static_cast<const std::byte*>(tile.b);
+  HWY_UNROLL(4)
+  for (int k = 0; k < tile.depth; ++k, b += tile.b_stride * size_of(kTypeOfB)) {
+    Vec columns[kTileVectors];
+    HWY_UNROLL(4)
+    for (int v = 0; v < kTileVectors; ++v) {
+      columns[v] = widen<kTypeOfB>(b + v * kLanes * size_of(kTypeOfB));
+    }
+    HWY_UNROLL(12)
+    for (int r = 0; r < kRows; ++r) {
+      const Vec factor = splat(tile.a[r * tile.a_stride + k]);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kTileVectors; ++v)
+        sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
+    }
+  }
+  HWY_UNROLL(12)
+  for (int r = 0; r < kRows; ++r) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < kTileVectors; ++v)
+      store(sums[r][v], tile.c + r * tile.c_stride + v * kLanes);
+  }
+}
+
+inline void rms_norm(const float* x, const float* weight, int size, float eps, float* out) {
+  Vec squares = splat(0);
+  for (int i = 0; i < size; i += kLanes) {
+    const Vec value = load(x + i, std::min(kLanes, size - i));
+    squares = hn::MulAdd(value, value, squares);
+  }
+  const Vec scale = splat(1 / std::sqrt(hn::ReduceSum(kFloats, squares) / size + eps));
+  for (int i = 0; i < size; i += kLanes) {
+    const int count = std::min(kLanes, size - i);
+    store(hn::Mul(hn::Mul(load(x + i, count), scale), load(weight + i, count)), out + i, count);
+  }
+}
+
+inline void rotate(float* head, const float* angles, int head_dim) {
+  const int half = head_dim / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int count = std::min(kLanes, half - i);
+    const Vec cos = load(angles + i, count);
+    const Vec sin = load(angles + half + i, count);
+    const Vec a = load(head + i, count);
+    const Vec b = load(head + half + i, count);
+    store(hn::NegMulAdd(b, sin, hn::Mul(a, cos)), head + i, count);
+    store(hn::MulAdd(a, sin, hn::Mul(b, cos)), head + half + i, count);
+  }
+}
+
+inline void swiglu(float* gate, const float* up, int size) {
+  for (int i = 0; i < size; i += kLanes) {
+    const int count = std::min(kLanes, size - i);
+    const Vec x = load(gate + i, count);
+    const Vec silu = hn::Div(x, hn::Add(splat(1), exp(hn::Min(hn::Neg(x), splat(88)))));
+    store(hn::Mul(silu, load(up + i, count)), gate + i, count);
+  }
+}
+
+}  // namespace pd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

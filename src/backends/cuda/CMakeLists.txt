@@ -1,0 +1,16 @@
+if(NOT PD_HAVE_CUDA)
+  pd_library(pd_cuda SOURCES card.cpp not_built.cpp PUBLIC pd_device)
+  return()
+endif()
+
+pd_library(pd_cuda
+  SOURCES batch_writer.cpp blas.cpp card.cpp cuda.cpp forward.cpp resources.cpp runner.cpp
+          weights.cpp kernels/decode_attention.cu kernels/elementwise.cu kernels/matvec.cu
+          kernels/prefill_attention.cu kernels/sampling.cu
+  PUBLIC pd_device
+  PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_compile_definitions(pd_cuda PRIVATE PD_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+# Kernels call our constexpr helpers. Flushing subnormals makes exp2f a single instruction.
+target_compile_options(pd_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=true;-lineinfo>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${PD_WERROR}>>:--Werror=all-warnings>")

@@ -1,0 +1,107 @@
+#include "backends/cuda/batch_writer.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace pd::cuda {
+namespace {
+
+constexpr std::size_t kAlignment = 8;
+
+class Writer {
+ public:
+  Writer(std::byte* host, std::byte* device) : host_(host), device_(device) {}
+
+  std::size_t size() const { return size_; }
+
+  // Returns where the values will be on the device.
+  template <class T>
+  T* append(const std::vector<T>& values) {
+    const std::size_t at = size_;
+    if (!values.empty())
+      std::memcpy(host_ + at, static_cast<const void*>(values.data()), values.size() * sizeof(T));
+    size_ += round_up(values.size() * sizeof(T), kAlignment);
+    return reinterpret_cast<T*>(device_ + at);
+  }
+
+ private:
+  std::byte* host_;
+  std::byte* device_;
+  std::size_t size_ = sizeof(Batch);
+};
+
+void add_outputs(const Placed& placed, int vocab, Writer& writer, std::vector<Output>& outputs) {
+  const Item& item = *placed.item;
+  const Token* seen = nullptr;
+  if (item.outputs > 0 && item.sampling.repeat_penalty != 1) {
+    std::vector<Token> tokens = item.history;
+    tokens.insert(tokens.end(), item.tokens.begin(), item.tokens.end());
+    seen = writer.append(tokens);
+  }
+  for (int i = 0; i < item.outputs; ++i) {
+    outputs.push_back(
+        {.row = placed.first_row + item.size() - item.outputs + i,
+         .sampling = item.sampling,
+         .seen = seen,
+         .keep = i == item.outputs - 1 ? placed.last_sample : nullptr,
+         .token = placed.tokens + i,
+         .logits = placed.logits ? placed.logits + static_cast<std::size_t>(i) * vocab : nullptr});
+  }
+}
+
+}  // namespace
+
+std::size_t batch_bytes(std::span<const Placed> items) {
+  std::size_t bytes = sizeof(Batch);
+  for (const Placed& placed : items) {
+    const Item& item = *placed.item;
+    bytes += item.size() * (sizeof(Row) + sizeof(Tile) + sizeof(Token)) +
+             item.outputs * sizeof(Output) + item.history.size() * sizeof(Token) +
+             placed.pages->size() * sizeof(std::byte*) + kAlignment;
+  }
+  return bytes;
+}
+
+std::size_t write_batch(std::span<Placed> items, int vocab, std::byte* host, std::byte* device) {
+  Writer writer(host, device);
+  std::vector<Row> rows;
+  std::vector<Tile> tiles;
+  std::vector<Output> outputs;
+  const auto add = [&](Placed& placed) {
+    const Item& item = *placed.item;
+    std::vector<std::byte*> table(ceil_div(item.end(), kPageTokens));
+    for (std::size_t i = 0; i < table.size(); ++i) table[i] = (*placed.pages)[i].get();
+    std::byte* const* pages = writer.append(table);
+
+    placed.first_row = static_cast<int>(rows.size());
+    if (item.tokens.empty()) rows.push_back({0, item.start, placed.last_sample, pages});
+    int position = item.start;
+    for (const Token token : item.tokens) rows.push_back({token, position++, nullptr, pages});
+    for (int i = 0; item.size() > 1 && i < item.size(); i += kTileTokens) {
+      tiles.push_back({placed.first_row + i, std::min(kTileTokens, item.size() - i)});
+    }
+    add_outputs(placed, vocab, writer, outputs);
+  };
+  for (Placed& placed : items) {
+    if (placed.item->size() == 1) add(placed);
+  }
+  const int singles = static_cast<int>(rows.size());
+  for (Placed& placed : items) {
+    if (placed.item->size() > 1) add(placed);
+  }
+  // The longest contexts start first, so that the GPU does not end on them.
+  std::ranges::stable_sort(tiles, std::greater(),
+                           [&](const Tile& tile) { return rows[tile.row].position; });
+
+  const Batch batch = {static_cast<int>(rows.size()),
+                       singles,
+                       static_cast<int>(tiles.size()),
+                       static_cast<int>(outputs.size()),
+                       writer.append(rows),
+                       writer.append(tiles),
+                       writer.append(outputs)};
+  std::memcpy(host, &batch, sizeof(batch));
+  return writer.size();
+}
+
+}  // namespace pd::cuda

@@ -1,0 +1,113 @@
+#include "backends/cuda/cuda.h"
+
+#include "backends/cuda/blas.h"
+#include "backends/cuda/card.h"
+#include "backends/cuda/kernels/kernels.h"
+#include "backends/cuda/resources.h"
+#include "backends/cuda/runner.h"
+#include "base/error.h"
+#include "base/system.h"
+
+namespace pd::cuda {
+namespace {
+
+std::string why_none(cudaError_t status) {
+  const int needed = CUDART_VERSION / 1000;
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (!card_is_present()) return "this machine has no NVIDIA GPU";
+  if (driver == 0) return fmt::format("there is no NVIDIA driver; install one for CUDA {}", needed);
+  if (driver / 1000 < needed) {
+    return fmt::format("the driver is for CUDA {} and this build needs {}; update it",
+                       driver / 1000, needed);
+  }
+  return fmt::format("{}; check `nvidia-smi` and CUDA_VISIBLE_DEVICES", cudaGetErrorString(status));
+}
+
+DeviceInfo describe(int index) {
+  DeviceInfo info = {.name = index == 0 ? "cuda" : fmt::format("cuda:{}", index)};
+  cudaDeviceProp card = {};
+  if (const cudaError_t status = cudaGetDeviceProperties(&card, index); status != cudaSuccess) {
+    info.detail = why_none(status);
+  } else if (card.major < 8) {
+    info.detail = fmt::format("{} is sm_{}{}, and sm_80 or newer is needed", card.name, card.major,
+                              card.minor);
+  } else {
+    info.detail = Blas::obstacle();
+  }
+  info.available = info.detail.empty();
+  info.wasted = !info.available;
+  if (info.available) {
+    info.detail = fmt::format("{}, sm_{}{}, {} SMs, {}", card.name, card.major, card.minor,
+                              card.multiProcessorCount, format_bytes(card.totalGlobalMem));
+  }
+  return info;
+}
+
+class CudaBackend : public Backend {
+ public:
+  explicit CudaBackend(CudaOptions options) : options_(options) {}
+
+  std::string name() const override { return "cuda"; }
+  bool uses_host_threads() const override { return false; }
+
+  std::vector<DeviceInfo> devices() const override {
+    int count = 0;
+    if (const cudaError_t status = cudaGetDeviceCount(&count);
+        status != cudaSuccess || count == 0) {
+      return {{name(), false, why_none(status), card_is_present()}};
+    }
+    std::vector<DeviceInfo> found(count);
+    for (int index = 0; index < count; ++index) found[index] = describe(index);
+    return found;
+  }
+
+  std::string obstacle(const Model& model, int index) const override {
+    const ModelSpec& spec = model.spec;
+    if (spec.head_dim > Heads::kMaxDim) {
+      return fmt::format("its head size is {}, and the kernels go up to {}", spec.head_dim,
+                         Heads::kMaxDim);
+    }
+    int shared = 0;
+    std::size_t free = 0;
+    std::size_t total = 0;
+    cudaError_t status =
+        cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
+    if (status == cudaSuccess) status = cudaSetDevice(index);
+    if (status == cudaSuccess) status = cudaMemGetInfo(&free, &total);
+    if (status != cudaSuccess) return cudaGetErrorString(status);
+    if (shared < tile_shared_bytes({spec.heads, spec.kv_heads, spec.head_dim})) {
+      return "the GPU has too little shared memory for its head size";
+    }
+    // Activations for a full step, logits, and the first KV.
+    const std::size_t working =
+        (std::size_t{512} << 20) + (std::size_t{32} << 10) * (spec.hidden + spec.intermediate);
+    if (model.bytes() + working > free) {
+      return fmt::format("it needs {} of GPU memory, and {} is free",
+                         format_bytes(model.bytes() + working), format_bytes(free));
+    }
+    return "";
+  }
+
+  std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
+                               const RunnerOptions& options) const override {
+    if (const std::string why = obstacle(*model, options.index); !why.empty()) {
+      fail("cuda cannot run this model: {}; use --device cpu", why);
+    }
+    return make_runner(model, options, !options_.baseline_only);
+  }
+
+ private:
+  CudaOptions options_;
+};
+
+}  // namespace
+}  // namespace pd::cuda
+
+namespace pd {
+
+std::unique_ptr<Backend> make_cuda_backend(CudaOptions options) {
+  return std::make_unique<cuda::CudaBackend>(options);
+}
+
+}  // namespace pd

@@ -1,0 +1,168 @@
+#include "backends/cuda/forward.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace pd::cuda {
+namespace {
+
+constexpr std::size_t kMaxGraphs = 128;
+
+// Rounds up by at most a quarter, or to eight; 0 and 1 stay as they are.
+int bucket(int count) {
+  if (count <= 1) return count;
+  return round_up(count, std::clamp<int>(std::bit_floor<unsigned>(count) / 4, 8, 128));
+}
+
+}  // namespace
+
+Forward::Forward(const Model& model, int device, int max_rows, int max_outputs, bool overlap)
+    : spec_(model.spec),
+      type_(model.type()),
+      heads_{spec_.heads, spec_.kv_heads, spec_.head_dim},
+      in_order_{stream()},
+      overlapped_{stream(), overlap},
+      weights_(model),
+      blas_(stream()) {
+  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device));
+  const std::size_t rows = bucket(max_rows);
+  const std::size_t outputs = bucket(max_outputs);
+  const std::size_t row_bytes = rows * size_of(type_);
+  const int hidden = weights_.embedding.cols;
+  const int intermediate = weights_.layers.front().down.cols;
+  hidden_ = device_zeros<float>(rows * hidden);
+  angles_ = device_zeros<float>(rows * spec_.head_dim);
+  qkv_ = device_zeros<float>(rows * heads_.qkv_width());
+  partials_ = device_zeros<float>(multiprocessors_ * kBlockHeads * (heads_.padded_dim() + 2));
+  arrivals_ = device_zeros<unsigned>(multiprocessors_);
+  logits_ = device_zeros<float>(outputs * weights_.head.rows);
+  scratch_ = device_zeros<float>(outputs * weights_.head.rows);
+  attended_row_ = device_zeros<float>(heads_.q_width());
+  activated_row_ = device_zeros<float>(intermediate);
+  normed_ = device_zeros(row_bytes * hidden);
+  attended_ = device_zeros(row_bytes * heads_.q_width());
+  gate_up_ = device_zeros(row_bytes * 2 * intermediate);
+  activated_ = device_zeros(row_bytes * intermediate);
+  queries_ = device_zeros(rows * spec_.heads * heads_.padded_dim() * size_of(DType::kF16));
+}
+
+std::byte* Forward::hidden(int row) const {
+  return reinterpret_cast<std::byte*>(hidden_.get()) + row * hidden_row_bytes();
+}
+
+Grids Forward::grids_for(const Batch* batch, const Batch& counts, int longest) const {
+  Grids grids = {batch, bucket(counts.row_count),  bucket(counts.single_count),
+                 1,     bucket(counts.tile_count), bucket(counts.output_count)};
+  if (grids.singles > 0) {
+    // Split the context only as far as there are idle SMs, which also bounds the scratch.
+    const int wanted = std::bit_ceil<unsigned>(ceil_div(longest, positions_per_split(heads_)));
+    grids.splits = std::clamp(multiprocessors_ / (grids.singles * heads_.head_blocks()), 1, wanted);
+  }
+  return grids;
+}
+
+void Forward::run_whole(const Grids& grids) {
+  if (!graphs_.contains(grids)) {
+    if (graphs_.size() == kMaxGraphs) graphs_.clear();  // one that is running ends first
+    graphs_.emplace(grids, capture(stream(), [&] {
+                      embed(grids);
+                      for (int layer = 0; layer < spec_.layers; ++layer)
+                        run_layer(grids, layer, layer > 0);
+                      sample(grids);
+                    }));
+  }
+  check(cudaGraphLaunch(graphs_.at(grids).get(), stream()));
+}
+
+void Forward::embed(const Grids& grids) {
+  cuda::embed(in_order_,
+              {grids.batch, weights_.embedding, weights_.frequencies, spec_.rope.scale,
+               spec_.head_dim, hidden_.get(), angles_.get()},
+              grids.rows);
+}
+
+void Forward::run_layer(const Grids& grids, int layer, bool follows_layer) {
+  if (grids.rows == 1) {
+    run_fused(grids, layer, follows_layer);
+  } else {
+    run_batched(grids, layer);
+  }
+}
+
+void Forward::sample(const Grids& grids) {
+  if (grids.outputs == 0) return;
+  const bool fused = grids.rows == 1;
+  if (fused) {
+    matvec(overlapped_, normed_product(weights_.head, weights_.final_norm, logits_.get()));
+  } else {
+    norm_rows(weights_.final_norm, grids.outputs, grids.batch);
+    blas_.multiply(weights_.head, normed_.get(), grids.outputs, logits_.get(), DType::kF32, false);
+  }
+  cuda::sample(fused ? overlapped_ : in_order_,
+               {grids.batch, logits_.get(), scratch_.get(), spec_.vocab}, grids.outputs);
+}
+
+Attention Forward::attention(const Grids& grids, int layer) const {
+  const DeviceWeights::Layer& w = weights_.layers[layer];
+  const bool fused = grids.rows == 1;
+  return {.batch = grids.batch,
+          .heads = heads_,
+          .layer = layer,
+          .window = spec_.windows[layer],
+          .eps = spec_.norm_eps,
+          .qkv = qkv_.get(),
+          .angles = angles_.get(),
+          .bias = w.bias,
+          .q_norm = w.q_norm,
+          .k_norm = w.k_norm,
+          .out = fused ? static_cast<void*>(attended_row_.get()) : attended_.get(),
+          .out_type = fused ? DType::kF32 : type_,
+          .queries = queries_.get(),
+          .partials = partials_.get(),
+          .arrivals = arrivals_.get()};
+}
+
+Matvec Forward::normed_product(const DeviceMatrix& weight, const float* norm, float* out) const {
+  return {weight, hidden_.get(), norm, spec_.norm_eps, spec_.hidden, out};
+}
+
+void Forward::norm_rows(const float* weight, int rows, const Batch* outputs_of) {
+  rms_norm(in_order_,
+           {outputs_of, hidden_.get(), weight, spec_.norm_eps, spec_.hidden, normed_.get(), type_},
+           rows);
+}
+
+void Forward::run_fused(const Grids& grids, int layer, bool follows_layer) {
+  const DeviceWeights::Layer& w = weights_.layers[layer];
+  // Later kernels read what embed wrote before they wait, so it must be complete by now.
+  matvec(follows_layer ? overlapped_ : in_order_,
+         normed_product(w.qkv, w.attention_norm, qkv_.get()));
+  attend_singles(overlapped_, attention(grids, layer), 1, grids.splits);
+  matvec(overlapped_,
+         {.weight = w.out, .x = attended_row_.get(), .out = hidden_.get(), .then = Matvec::kAdd});
+  Matvec gate_up = normed_product(w.gate_up, w.mlp_norm, activated_row_.get());
+  gate_up.then = Matvec::kSwiglu;
+  matvec(overlapped_, gate_up);
+  matvec(overlapped_,
+         {.weight = w.down, .x = activated_row_.get(), .out = hidden_.get(), .then = Matvec::kAdd});
+}
+
+void Forward::run_batched(const Grids& grids, int layer) {
+  const DeviceWeights::Layer& w = weights_.layers[layer];
+  const int rows = grids.rows;
+  norm_rows(w.attention_norm, rows);
+  blas_.multiply(w.qkv, normed_.get(), rows, qkv_.get(), DType::kF32, false);
+  if (grids.singles > 0)
+    attend_singles(in_order_, attention(grids, layer), grids.singles, grids.splits);
+  if (grids.tiles > 0) attend_tiles(in_order_, attention(grids, layer), rows, grids.tiles);
+  if (layer == spec_.layers - 1 && grids.outputs == 0) return;  // only its KV was needed
+
+  blas_.multiply(w.out, attended_.get(), rows, hidden_.get(), DType::kF32, true);
+  norm_rows(w.mlp_norm, rows);
+  blas_.multiply(w.gate_up, normed_.get(), rows, gate_up_.get(), type_, false);
+  swiglu(in_order_, gate_up_.get(), activated_.get(), type_,
+         static_cast<std::size_t>(rows) * w.down.cols);
+  blas_.multiply(w.down, activated_.get(), rows, hidden_.get(), DType::kF32, true);
+}
+
+}  // namespace pd::cuda

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/numbers.h"
+#include "device/kv_pages.h"
+#include "device/sampling.h"
+
+// What the host tells the kernels. All that changes from step to step is in a Batch in device
+// memory, so that one captured graph serves every step of the same size.
+namespace pd::cuda {
+
+// Rows and columns of every matrix are padded with zeros to a multiple of this.
+inline constexpr int kPad = 8;
+inline constexpr int kTileTokens = 64;  // queries in one block of prefill attention
+inline constexpr int kBlockHeads = 8;   // query heads in one block of decode attention
+
+struct DeviceMatrix {
+  const void* data = nullptr;
+  DType type = DType::kF32;
+  int rows = 0;
+  int cols = 0;
+};
+
+// A page is f16 [layer][kv_head][keys, values][kPageTokens][padded_dim], padded with zeros.
+struct Heads {
+  int heads = 0;
+  int kv_heads = 0;
+  int dim = 0;
+
+  static constexpr int kMaxDim = 128;
+  constexpr int padded_dim() const { return dim <= 64 ? 64 : 128; }
+  constexpr int group() const { return heads / kv_heads; }
+  constexpr int head_blocks() const { return kv_heads * ceil_div(group(), kBlockHeads); }
+  constexpr int q_width() const { return round_up(heads * dim, kPad); }
+  constexpr int qkv_width() const { return round_up((heads + 2 * kv_heads) * dim, kPad); }
+  // In numbers. The values follow the keys.
+  constexpr std::size_t keys_offset(int layer, int kv_head) const {
+    return (static_cast<std::size_t>(layer) * kv_heads + kv_head) * 2 * kPageTokens * padded_dim();
+  }
+};
+
+struct Row {
+  Token token = 0;
+  int position = 0;
+  const Token* fed_from = nullptr;  // if set, embed fetches `token` from here
+  std::byte* const* pages = nullptr;
+};
+
+// Consecutive rows of one sequence.
+struct Tile {
+  int row = 0;
+  int count = 0;
+};
+
+struct Output {
+  int row = 0;
+  Sampling sampling;
+  const Token* seen = nullptr;  // the sequence before this row, if there is a penalty
+  Token* keep = nullptr;        // on the device, for the next step; may be null
+  Token* token = nullptr;       // on the host
+  float* logits = nullptr;      // on the host; may be null
+};
+
+// Rows that are alone in their sequence come first, and need no tile.
+struct Batch {
+  int row_count = 0;
+  int single_count = 0;
+  int tile_count = 0;
+  int output_count = 0;
+  Row* rows = nullptr;
+  const Tile* tiles = nullptr;
+  const Output* outputs = nullptr;
+};
+
+}  // namespace pd::cuda

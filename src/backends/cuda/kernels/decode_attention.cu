@@ -1,0 +1,283 @@
+// Attention for one new token. A block takes up to eight query heads of one KV head as the rows of
+// a tensor-core product, so each key and value is read once, straight into registers. Its warps
+// share out the context; a long one is also split over blocks, and the last to finish joins them.
+
+#include "backends/cuda/kernels/attention.cuh"
+
+namespace pd::cuda {
+namespace {
+
+constexpr int kWarps = kBlockHeads + 2;  // one to finish each query, the key and the value
+
+__host__ __device__ constexpr int chunk_keys(int padded_dim) { return 2048 / padded_dim; }
+
+// The keys and values that a warp works on at once. A sum does not care for the order of its
+// terms, so each lane takes 16 adjacent bytes instead of the scattered ones that mma suggests.
+template <int kDim>
+struct KvChunk {
+  static constexpr int kKeys = chunk_keys(kDim);
+  uint4 keys[kKeys / 8][kDim / 32];
+  uint4 values[kKeys / 4][kDim / 64];
+
+  // Calls visit(register, is_value, key within the chunk, first number within the head).
+  template <class Visit>
+  __device__ void each(const Visit& visit) {
+    const int g = threadIdx.x % 32 / 4;
+    const int t = threadIdx.x % 4;
+#pragma unroll
+    for (int j = 0; j < kKeys / 8; ++j) {
+#pragma unroll
+      for (int s = 0; s < kDim / 32; ++s) visit(keys[j][s], 0, j * 8 + g, s * 32 + t * 8);
+    }
+#pragma unroll
+    for (int j = 0; j < kKeys / 4; ++j) {
+#pragma unroll
+      for (int s = 0; s < kDim / 64; ++s)
+        visit(values[j][s], 1, j / 2 * 8 + 2 * t + j % 2, s * 64 + g * 8);
+    }
+  }
+
+  __device__ void load(const half* first_key, int stored) {
+    each([&](uint4& to, int is_value, int key, int i) {
+      const half* from = first_key + (is_value * kPageTokens + key) * kDim + i;
+      to = key < stored ? *reinterpret_cast<const uint4*>(from) : uint4();
+    });
+  }
+
+  __device__ void insert(int new_key, const half (&key_and_value)[2][kDim]) {
+    each([&](uint4& to, int is_value, int key, int i) {
+      if (key == new_key) to = *reinterpret_cast<const uint4*>(&key_and_value[is_value][i]);
+    });
+  }
+};
+
+__device__ inline unsigned word(const uint4& words, int i) {
+  return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+}
+
+// A warp's running softmax. Lane (g, t) works for head g.
+template <int kDim>
+struct Running {
+  float largest = kNoScore;
+  float total = 0;
+  float sums[kDim / 8][4] = {};  // [n][e] is number n / 8 * 64 + (2t + e) * 8 + n % 8, for e < 2
+
+  // `visible` counts from the chunk's first key.
+  __device__ void add(const KvChunk<kDim>& kv, const uint4 (&query)[kDim / 32], Range visible,
+                      float scale) {
+    constexpr int kTiles = KvChunk<kDim>::kKeys / 8;
+    float scores[kTiles][4] = {};
+    float peak = largest;
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j) {
+#pragma unroll
+      for (int s = 0; s < kDim / 32; ++s) {
+        mma(scores[j], query[s].x, 0, query[s].y, 0, kv.keys[j][s].x, kv.keys[j][s].y);
+        mma(scores[j], query[s].z, 0, query[s].w, 0, kv.keys[j][s].z, kv.keys[j][s].w);
+      }
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const int key = j * 8 + threadIdx.x % 4 * 2 + e;
+        scores[j][e] = key >= visible.begin && key < visible.end ? scores[j][e] * scale : -INFINITY;
+        peak = fmaxf(peak, scores[j][e]);
+      }
+    }
+    peak = row_max(peak);
+    const float shrink = exp2f(largest - peak);
+    largest = peak;
+    total *= shrink;
+    unsigned weights[kTiles];
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j) {
+      const float low = exp2f(scores[j][0] - peak);
+      const float high = exp2f(scores[j][1] - peak);
+      total += low + high;
+      weights[j] = pack_halves(low, high);
+    }
+#pragma unroll
+    for (int n = 0; n < kDim / 8; ++n) {
+      float c[4] = {sums[n][0] * shrink, sums[n][1] * shrink};
+      const auto column = [&](int j) {
+        return __byte_perm(word(kv.values[2 * j][n / 8], n % 8 / 2),
+                           word(kv.values[2 * j + 1][n / 8], n % 8 / 2), n % 2 ? 0x7632 : 0x5410);
+      };
+#pragma unroll
+      for (int j = 0; j < kTiles; j += 2)
+        mma(c, weights[j], 0, weights[j + 1], 0, column(j), column(j + 1));
+      sums[n][0] = c[0];
+      sums[n][1] = c[1];
+    }
+  }
+
+  // A partial result is a head's kDim sums, its largest score and its total weight.
+  __device__ void write(float* partial) const {
+    const int t = threadIdx.x % 4;
+#pragma unroll
+    for (int n = 0; n < kDim / 8; n += 4) {
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        *reinterpret_cast<float4*>(partial + n / 8 * 64 + (2 * t + e) * 8 + n % 8) = {
+            sums[n][e], sums[n + 1][e], sums[n + 2][e], sums[n + 3][e]};
+      }
+    }
+    const float all = row_sum(total);
+    if (t == 0) *reinterpret_cast<float2*>(partial + kDim) = {largest, all};
+  }
+};
+
+// Two adjacent numbers of one head, joined over partial results.
+struct Joined {
+  float2 sums = {0, 0};
+  float largest = kNoScore;
+  float total = 0;
+
+  // `read(part, i)` gives numbers i and i + 1 of that partial result.
+  template <int kDim, class Read>
+  __device__ static Joined of(int parts, int i, const Read& read) {
+    Joined joined;
+    constexpr int kAtOnce = kWarps;  // loads in flight
+    for (int first = 0; first < parts; first += kAtOnce) {
+      float2 stats[kAtOnce];
+      float2 values[kAtOnce];
+      float peak = joined.largest;
+#pragma unroll
+      for (int p = 0; p < kAtOnce; ++p) {
+        stats[p] = first + p < parts ? read(first + p, kDim) : float2{kNoScore, 0};
+        values[p] = first + p < parts ? read(first + p, i) : float2{0, 0};
+        peak = fmaxf(peak, stats[p].x);
+      }
+      const float shrink = exp2f(joined.largest - peak);
+      joined = {{joined.sums.x * shrink, joined.sums.y * shrink}, peak, joined.total * shrink};
+#pragma unroll
+      for (int p = 0; p < kAtOnce; ++p) {
+        const float weight = exp2f(stats[p].x - peak);
+        joined.sums.x += weight * values[p].x;
+        joined.sums.y += weight * values[p].y;
+        joined.total += weight * stats[p].y;
+      }
+    }
+    return joined;
+  }
+};
+
+// The grid is [splits][head blocks][rows].
+template <int kDim>
+__global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const Attention args) {
+  constexpr int kKeys = KvChunk<kDim>::kKeys;
+  __shared__ alignas(16) half queries[kBlockHeads][kDim + 32];
+  __shared__ alignas(16) half key_and_value[2][kDim];
+  __shared__ alignas(16) float of_warps[kWarps][kBlockHeads][kDim + 4];
+
+  let_next_start();
+  if (blockIdx.z >= args.batch->single_count) return;
+  const Row row = args.batch->rows[blockIdx.z];
+  const Heads& shape = args.heads;
+  const int warp = threadIdx.x / 32;
+  const int g = threadIdx.x % 32 / 4;
+
+  const int first = first_visible(row.position, args.window);
+  const int chunks = row.position / kKeys - first / kKeys + 1;
+  const int splits = min(ceil_div(chunks, kWarps), static_cast<int>(gridDim.x));
+  if (blockIdx.x >= splits) return;
+
+  const int blocks_per_kv_head = gridDim.y / shape.kv_heads;
+  const int kv_head = blockIdx.y / blocks_per_kv_head;
+  const int skipped = blockIdx.y % blocks_per_kv_head * kBlockHeads;
+  const int first_head = kv_head * shape.group() + skipped;
+  const int heads = min(shape.group() - skipped, +kBlockHeads);
+
+  // Earlier positions are fetched while the projection before this kernel is still running.
+  KvChunk<kDim> kv;
+  int base = (first / kKeys + blockIdx.x * kWarps + warp) * kKeys;
+  const auto fetch = [&] {
+    if (base <= row.position) kv.load(key_at(args, row, kv_head, base), row.position - base);
+  };
+  fetch();
+  half* new_key = key_at(args, row, kv_head, row.position);
+  const int is_value = warp - kBlockHeads;  // negative for a query
+  const HeadFinisher<kDim> finisher(args, blockIdx.z,
+                                    is_value < 0
+                                        ? first_head + min(warp, heads - 1)
+                                        : shape.heads + is_value * shape.kv_heads + kv_head);
+  wait_for_previous();
+
+  finisher.write(is_value < 0 ? queries[warp] : key_and_value[is_value]);
+  __syncthreads();
+  if (is_value >= 0 && blockIdx.x == 0 && skipped == 0 && threadIdx.x % 32 < kDim / 8) {
+    reinterpret_cast<uint4*>(new_key + is_value * kPageTokens * kDim)[threadIdx.x % 32] =
+        reinterpret_cast<const uint4*>(key_and_value[is_value])[threadIdx.x % 32];
+  }
+
+  if (base <= row.position) {
+    uint4 query[kDim / 32];
+#pragma unroll
+    for (int s = 0; s < kDim / 32; ++s) {
+      query[s] = *reinterpret_cast<const uint4*>(&queries[g][s * 32 + threadIdx.x % 4 * 8]);
+    }
+    Running<kDim> running;
+    while (base <= row.position) {
+      if (row.position - base < kKeys) kv.insert(row.position - base, key_and_value);
+      running.add(kv, query, {first - base, row.position + 1 - base}, score_scale(shape.dim));
+      base += splits * kWarps * kKeys;
+      fetch();
+    }
+    running.write(of_warps[warp][g]);
+  }
+  __syncthreads();
+
+  const auto each_pair = [&](const auto& use) {
+    for (int at = 2 * threadIdx.x; at < heads * kDim; at += 2 * blockDim.x)
+      use(at / kDim, at % kDim);
+  };
+  const auto finish = [&](int head, int i, const Joined& joined) {
+    if (i >= shape.dim) return;
+    const std::size_t at =
+        std::size_t{blockIdx.z} * shape.q_width() + (first_head + head) * shape.dim + i;
+    const float share = __frcp_rn(joined.total);
+    store_pair(args.out_type, args.out, at, joined.sums.x * share, joined.sums.y * share);
+  };
+  const int group = blockIdx.z * gridDim.y + blockIdx.y;
+  const auto partial = [&](int split, int head, int i) {
+    return reinterpret_cast<float2*>(
+        args.partials + ((group * gridDim.x + split) * kBlockHeads + head) * (kDim + 2) + i);
+  };
+
+  const int busy_warps = min(chunks - static_cast<int>(blockIdx.x) * kWarps, +kWarps);
+  each_pair([&](int head, int i) {
+    const Joined joined = Joined::of<kDim>(busy_warps, i, [&](int part, int at) {
+      return *reinterpret_cast<const float2*>(&of_warps[part][head][at]);
+    });
+    if (splits == 1) return finish(head, i, joined);
+    *partial(blockIdx.x, head, i) = joined.sums;
+    if (i == 0) *partial(blockIdx.x, head, kDim) = {joined.largest, joined.total};
+  });
+  if (splits == 1) return;
+
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    // The count wraps to zero as the last block arrives.
+    last = atomicInc(args.arrivals + group, splits - 1) == splits - 1;
+    __threadfence();
+  }
+  if (!__syncthreads_or(last)) return;
+  each_pair([&](int head, int i) {
+    finish(head, i, Joined::of<kDim>(splits, i, [&](int part, int at) {
+             return __ldcg(partial(part, head, at));
+           }));
+  });
+}
+
+}  // namespace
+
+int positions_per_split(const Heads& heads) { return kWarps * chunk_keys(heads.padded_dim()); }
+
+void attend_singles(const Launch& launch, const Attention& args, int rows, int splits) {
+  const auto kernel =
+      args.heads.padded_dim() == 64 ? decode_attention_kernel<64> : decode_attention_kernel<128>;
+  share_sms(kernel);
+  start(launch, kernel, dim3(splits, args.heads.head_blocks(), rows), kWarps * 32, 0, args);
+}
+
+}  // namespace pd::cuda

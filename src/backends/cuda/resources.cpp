@@ -1,0 +1,132 @@
+#include "backends/cuda/resources.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/error.h"
+
+namespace pd::cuda {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  if (status == cudaErrorMemoryAllocation) {
+    fail(
+        "the GPU is out of memory; close other programs that use it, or use a smaller model or "
+        "--device cpu");
+  }
+  fail("CUDA failed: {}; try again, or use --device cpu", cudaGetErrorString(status));
+}
+
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return Stream(stream);
+}
+
+Event record(cudaStream_t stream) {
+  cudaEvent_t handle = nullptr;
+  check(cudaEventCreateWithFlags(&handle, cudaEventDisableTiming));
+  Event event(handle);
+  check(cudaEventRecord(handle, stream));
+  return event;
+}
+
+bool has_happened(const Event& event) {
+  const cudaError_t status = cudaEventQuery(event.get());
+  if (status == cudaErrorNotReady) return false;
+  check(status);
+  return true;
+}
+
+Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) {
+  Owned<cudaGraph_t, cudaGraphDestroy> graph;
+  const auto end_capture = [&] {
+    cudaGraph_t handle = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(stream, &handle);
+    graph.reset(handle);
+    return status;
+  };
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  try {
+    enqueue();
+  } catch (...) {
+    end_capture();
+    throw;
+  }
+  check(end_capture());
+  cudaGraphExec_t ready = nullptr;
+  check(cudaGraphInstantiate(&ready, graph.get(), 0));
+  return Graph(ready);
+}
+
+void* allocate_zeros(std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes));
+  Owned<void*, cudaFree> owned(memory);
+  check(cudaMemsetAsync(memory, 0, bytes, cudaStreamPerThread));
+  check(cudaStreamSynchronize(cudaStreamPerThread));
+  return owned.release();
+}
+
+StreamMemory allocate_on(cudaStream_t stream, std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMallocAsync(&memory, bytes, stream));
+  return {static_cast<std::byte*>(memory), {stream}};
+}
+
+std::shared_ptr<std::byte> PinnedPool::take(std::size_t bytes) {
+  constexpr std::size_t kMaxIdleBytes = std::size_t{1} << 30;
+  const std::size_t size = std::bit_ceil(std::max<std::size_t>(bytes, 4096));
+  void* memory = nullptr;
+  {
+    const std::lock_guard lock(mutex_);
+    if (auto idle = idle_.extract(size)) {
+      memory = idle.mapped().release();
+      idle_bytes_ -= size;
+    }
+  }
+  if (!memory) check(cudaHostAlloc(&memory, size, cudaHostAllocPortable | cudaHostAllocMapped));
+  return {static_cast<std::byte*>(memory), [pool = shared_from_this(), size](std::byte* unused) {
+            Pinned pinned(unused);
+            const std::lock_guard lock(pool->mutex_);
+            if (pool->idle_bytes_ + size > kMaxIdleBytes) return;
+            pool->idle_bytes_ += size;
+            pool->idle_.emplace(size, std::move(pinned));
+          }};
+}
+
+DevicePages::DevicePages(int device, cudaStream_t stream, std::size_t page_bytes,
+                         std::size_t chunk_bytes)
+    : device_(device),
+      stream_(stream),
+      page_bytes_(page_bytes),
+      chunk_pages_(ceil_div(chunk_bytes, page_bytes)) {
+  grow(chunk_pages_);  // now, so that the first request does not wait for it
+}
+
+bool DevicePages::grow(std::size_t pages) {
+  void* memory = nullptr;
+  check(cudaSetDevice(device_));
+  if (cudaMalloc(&memory, pages * page_bytes_) != cudaSuccess) {
+    cudaGetLastError();
+    return false;
+  }
+  std::byte* chunk = chunks_.emplace_back(static_cast<std::byte*>(memory)).get();
+  while (pages-- > 0) free_.push_back(chunk + pages * page_bytes_);
+  return true;
+}
+
+std::byte* DevicePages::allocate() {
+  if (free_.empty() && !grow(chunk_pages_) && !grow(1)) return nullptr;
+  std::byte* page = free_.back();
+  free_.pop_back();
+  return page;
+}
+
+void DevicePages::copy(const std::byte* from, std::byte* to) {
+  check(cudaSetDevice(device_));
+  check(cudaMemcpyAsync(to, from, page_bytes_, cudaMemcpyDeviceToDevice, stream_));
+}
+
+}  // namespace pd::cuda

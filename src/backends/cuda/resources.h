@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <type_traits>
+#include <vector>
+
+#include "device/kv_pages.h"
+
+// Owners of CUDA's resources. Whatever makes one throws Error, and uses the thread's current
+// device.
+namespace pd::cuda {
+
+void check(cudaError_t status);
+
+template <auto kDestroy>
+struct Destroy {
+  void operator()(auto* handle) const { kDestroy(handle); }
+};
+template <class Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+template <class T = std::byte>
+using DeviceArray = Owned<T*, cudaFree>;
+
+Stream make_stream();
+// An event for all the work now on `stream`.
+Event record(cudaStream_t stream);
+bool has_happened(const Event& event);
+// Records the work that `enqueue` puts on `stream`, without running it.
+Graph capture(cudaStream_t stream, const std::function<void()>& enqueue);
+
+// Zeroed before it returns.
+void* allocate_zeros(std::size_t bytes);
+template <class T = std::byte>
+DeviceArray<T> device_zeros(std::size_t count) {
+  return DeviceArray<T>(static_cast<T*>(allocate_zeros(count * sizeof(T))));
+}
+
+// Memory that comes and goes in a stream's order, so that neither waits for the device.
+struct FreeOnStream {
+  cudaStream_t stream = nullptr;
+  void operator()(std::byte* memory) const { cudaFreeAsync(memory, stream); }
+};
+using StreamMemory = std::unique_ptr<std::byte, FreeOnStream>;
+StreamMemory allocate_on(cudaStream_t stream, std::size_t bytes);
+
+// Host memory that kernels can address. Pinning is slow, so buffers are reused; they may be
+// dropped on any thread, and may outlive the runner that asked for them.
+class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
+ public:
+  std::shared_ptr<std::byte> take(std::size_t bytes);
+
+ private:
+  using Pinned = Owned<std::byte*, cudaFreeHost>;
+
+  std::mutex mutex_;
+  std::multimap<std::size_t, Pinned> idle_;  // by size
+  std::size_t idle_bytes_ = 0;
+};
+
+// Equal pieces of device memory, taken from the driver a chunk at a time as they are needed.
+// A freed piece may be reused at once, because all that writes to one is queued on `stream`.
+class DevicePages : public PageMemory {
+ public:
+  DevicePages(int device, cudaStream_t stream, std::size_t page_bytes, std::size_t chunk_bytes);
+
+  std::size_t page_bytes() const override { return page_bytes_; }
+  std::byte* allocate() override;
+  void free(std::byte* page) override { free_.push_back(page); }
+  void copy(const std::byte* from, std::byte* to) override;
+
+ private:
+  bool grow(std::size_t pages);
+
+  int device_;
+  cudaStream_t stream_;
+  std::size_t page_bytes_;
+  std::size_t chunk_pages_;
+  std::vector<DeviceArray<>> chunks_;
+  std::vector<std::byte*> free_;
+};
+
+}  // namespace pd::cuda

@@ -1,0 +1,260 @@
+#include "backends/cuda/runner.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+
+#include "backends/cuda/batch_writer.h"
+#include "backends/cuda/forward.h"
+#include "base/error.h"
+#include "device/paged_runner.h"
+
+namespace pd::cuda {
+namespace {
+
+constexpr int kStepTokens = 2048;
+constexpr std::size_t kChunkBytes = std::size_t{128} << 20;
+
+std::unique_ptr<PageMemory> make_pages(const ModelSpec& spec, const Forward& forward, int device) {
+  const std::size_t bytes = forward.heads().keys_offset(spec.layers, 0) * size_of(DType::kF16);
+  return std::make_unique<DevicePages>(device, forward.stream(), bytes, kChunkBytes);
+}
+
+// Graphs and cuBLASLt's kernels are loaded as they are needed, and want room too.
+std::size_t spare_memory() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total));
+  return free - std::min(free / 2, std::size_t{512} << 20);
+}
+
+// All computing and every write to a page is queued on the forward pass's stream. A second stream
+// copies KV out while later layers run.
+class CudaRunner : public PagedRunner {
+ public:
+  CudaRunner(const std::shared_ptr<const Model>& model, const RunnerOptions& options,
+             std::unique_ptr<Forward> forward, std::size_t spare_bytes)
+      : PagedRunner(model, options, make_pages(model->spec, *forward, options.index), spare_bytes,
+                    kStepTokens),
+        spec_(model->spec),
+        device_(options.index),
+        forward_(std::move(forward)),
+        stream_(forward_->stream()),
+        sample_slots_(device_, stream_, sizeof(Token), 4096) {}
+
+  ~CudaRunner() override {
+    cudaSetDevice(device_);
+    cudaStreamSynchronize(copy_stream_.get());
+    cudaStreamSynchronize(stream_);
+  }
+
+  void submit(Step step) override {
+    check(cudaSetDevice(device_));
+    InFlight flight = {.results = admit(step)};
+    keep_ok_items(step, flight.results);
+    flight.items = std::move(step.items);
+    if (!flight.items.empty()) enqueue(flight, step.layers);
+    flight.done = record(stream_);
+    in_flight_.push_back(std::move(flight));
+  }
+
+  bool finished() override {
+    if (in_flight_.empty()) return true;
+    InFlight& flight = in_flight_.front();
+    while (!flight.copies.empty() && has_happened(flight.copies.front().done)) deliver(flight);
+    return has_happened(flight.done);
+  }
+
+  std::vector<ItemResult> collect() override {
+    if (in_flight_.empty()) fail("there is no step to collect");
+    InFlight flight = std::move(in_flight_.front());
+    in_flight_.pop_front();
+    while (!flight.copies.empty()) deliver(flight);
+    check(cudaEventSynchronize(flight.done.get()));
+    drop_finished_imports();
+
+    std::vector<ItemResult> computed;
+    for (const Placed& placed : flight.placed) {
+      const std::size_t outputs = placed.item->outputs;
+      computed.push_back(ItemResult::sampled(
+          {placed.tokens, placed.tokens + outputs},
+          {placed.logits, placed.logits + (placed.logits ? outputs * spec_.vocab : 0)}));
+    }
+    merge_results(flight.results, std::move(computed));
+    return std::move(flight.results);
+  }
+
+ private:
+  struct Sequence {
+    std::byte* last_sample = nullptr;
+    std::map<int, StreamMemory> paused;  // an item's hidden state, by its start
+  };
+
+  // A slab that a kernel is still reading or writing.
+  struct Copy {
+    KvSlab slab;
+    Event done;
+    const KvSink* sink = nullptr;
+  };
+
+  struct InFlight {
+    std::vector<ItemResult> results;
+    std::vector<Item> items;  // those that were admitted
+    std::vector<Placed> placed;
+    std::vector<std::shared_ptr<std::byte>> pinned;
+    std::deque<Copy> copies;
+    Event done;
+  };
+
+  void enqueue(InFlight& flight, Range layers) {
+    const Grids grids = upload_batch(flight);
+    const bool tees =
+        std::ranges::any_of(flight.items, [](const Item& item) { return item.tee != nullptr; });
+    if (!tees && layers.size() == spec_.layers) return forward_->run_whole(grids);
+
+    forward_->embed(grids);
+    if (layers.begin > 0) move_hidden(flight.placed, false);
+    for (int layer = layers.begin; layer < layers.end; ++layer) {
+      forward_->run_layer(grids, layer, layer > layers.begin);
+      if (tees) start_tees(flight, layer);
+    }
+    if (layers.end < spec_.layers) move_hidden(flight.placed, true);
+    forward_->sample(grids);
+    // Later steps may reuse these pages.
+    if (tees) check(cudaStreamWaitEvent(stream_, flight.copies.back().done.get()));
+  }
+
+  Grids upload_batch(InFlight& flight) {
+    const auto take = [&](std::size_t bytes) {
+      return flight.pinned.emplace_back(pinned_->take(bytes)).get();
+    };
+    auto* tokens = reinterpret_cast<Token*>(take(capacity().step_outputs * sizeof(Token)));
+    int longest = 1;
+    for (const Item& item : flight.items) {
+      std::byte*& slot = sequences_[item.seq].last_sample;
+      if (!slot) slot = sample_slots_.allocate();
+      if (!slot) check(cudaErrorMemoryAllocation);
+      std::byte* logits =
+          item.want_logits ? take(sizeof(float) * item.outputs * spec_.vocab) : nullptr;
+      flight.placed.push_back({&item, &table(item.seq), reinterpret_cast<Token*>(slot), tokens,
+                               reinterpret_cast<float*>(logits)});
+      tokens += item.outputs;
+      if (item.size() == 1) longest = std::max(longest, item.end());
+    }
+
+    const std::size_t room = batch_bytes(flight.placed);
+    if (room > batch_room_) {
+      check(cudaStreamSynchronize(stream_));
+      batch_ = device_zeros(2 * room);
+      batch_room_ = 2 * room;
+    }
+    std::byte* host = take(room);
+    const std::size_t bytes = write_batch(flight.placed, spec_.vocab, host, batch_.get());
+    check(cudaMemcpyAsync(batch_.get(), host, bytes, cudaMemcpyHostToDevice, stream_));
+    return forward_->grids_for(reinterpret_cast<const Batch*>(batch_.get()),
+                               *reinterpret_cast<const Batch*>(host), longest);
+  }
+
+  // Between the forward pass's rows and the sequences' own copies.
+  void move_hidden(std::span<const Placed> items, bool pausing) {
+    for (const Placed& placed : items) {
+      const std::size_t bytes = placed.item->size() * forward_->hidden_row_bytes();
+      auto& paused = sequences_[placed.item->seq].paused;
+      std::byte* rows = forward_->hidden(placed.first_row);
+      if (pausing) paused[placed.item->start] = allocate_on(stream_, bytes);
+      std::byte* kept = paused.at(placed.item->start).get();
+      check(cudaMemcpyAsync(pausing ? kept : rows, pausing ? rows : kept, bytes,
+                            cudaMemcpyDeviceToDevice, stream_));
+      if (!pausing) paused.erase(placed.item->start);
+    }
+  }
+
+  void start_tees(InFlight& flight, int layer) {
+    check(cudaStreamWaitEvent(copy_stream_.get(), record(stream_).get()));
+    for (const Item& item : flight.items) {
+      if (!item.tee) continue;
+      Copy copy = start_copy(item.seq, pinned_slab(layer, {item.start, item.end()}),
+                             copy_stream_.get(), false);
+      copy.sink = &item.tee;
+      flight.copies.push_back(std::move(copy));
+    }
+  }
+
+  static void deliver(InFlight& flight) {
+    check(cudaEventSynchronize(flight.copies.front().done.get()));
+    Copy copy = std::move(flight.copies.front());
+    flight.copies.pop_front();
+    (*copy.sink)(std::move(copy.slab));
+  }
+
+  // With room after its data for the list of pages that the copy kernel needs.
+  KvSlab pinned_slab(int layer, Range tokens) {
+    KvSlab slab = {layer, tokens, DType::kF16, spec_.kv_dim()};
+    slab.data =
+        pinned_->take(slab.bytes() + (tokens.size() / kPageTokens + 2) * sizeof(std::byte*));
+    return slab;
+  }
+
+  Copy start_copy(SeqId seq, KvSlab slab, cudaStream_t stream, bool into_pages) {
+    auto* pages = reinterpret_cast<std::byte**>(slab.data.get() + slab.bytes());
+    const int first = slab.tokens.begin / kPageTokens;
+    for (int page = first; page * kPageTokens < slab.tokens.end; ++page)
+      pages[page - first] = table(seq)[page].get();
+    copy_kv({stream},
+            {forward_->heads(), slab.layer, slab.tokens, pages, slab.data.get(), into_pages});
+    return {std::move(slab), record(stream)};
+  }
+
+  KvSlab read_kv(SeqId seq, int layer, Range tokens) override {
+    check(cudaSetDevice(device_));
+    const Copy copy = start_copy(seq, pinned_slab(layer, tokens), stream_, false);
+    check(cudaEventSynchronize(copy.done.get()));
+    return copy.slab;
+  }
+
+  void write_kv(SeqId seq, const KvSlab& slab) override {
+    check(cudaSetDevice(device_));
+    drop_finished_imports();
+    KvSlab pinned = pinned_slab(slab.layer, slab.tokens);
+    convert(slab.data.get(), slab.type, pinned.data.get(), pinned.type,
+            slab.bytes() / size_of(slab.type));
+    imports_.push_back(start_copy(seq, std::move(pinned), stream_, true));
+  }
+
+  void drop_finished_imports() {
+    while (!imports_.empty() && has_happened(imports_.front().done)) imports_.pop_front();
+  }
+
+  void forget(SeqId seq) override {
+    const auto sequence = sequences_.extract(seq);
+    if (sequence && sequence.mapped().last_sample)
+      sample_slots_.free(sequence.mapped().last_sample);
+  }
+
+  const ModelSpec& spec_;
+  int device_;
+  std::unique_ptr<Forward> forward_;
+  cudaStream_t stream_;
+  Stream copy_stream_ = make_stream();
+  std::shared_ptr<PinnedPool> pinned_ = std::make_shared<PinnedPool>();
+  DevicePages sample_slots_;
+  // Graphs hold this address, so growing it means capturing them anew.
+  std::size_t batch_room_ = std::size_t{1} << 20;
+  DeviceArray<> batch_ = device_zeros(batch_room_);
+  std::map<SeqId, Sequence> sequences_;
+  std::deque<InFlight> in_flight_;
+  std::deque<Copy> imports_;
+};
+
+}  // namespace
+
+std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
+                                    const RunnerOptions& options, bool allow_overlap) {
+  check(cudaSetDevice(options.index));
+  const Capacity most = fit_capacity(model->spec, options, SIZE_MAX, kStepTokens);
+  auto forward = std::make_unique<Forward>(*model, options.index, most.step_tokens,
+                                           most.step_outputs, allow_overlap && can_overlap());
+  return std::make_unique<CudaRunner>(model, options, std::move(forward), spare_memory());
+}
+
+}  // namespace pd::cuda

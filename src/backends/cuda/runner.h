@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "device/backend.h"
+
+namespace pd::cuda {
+
+// Uploads the model to GPU `options.index`. Throws Error.
+std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
+                                    const RunnerOptions& options, bool allow_overlap);
+
+}  // namespace pd::cuda

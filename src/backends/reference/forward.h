@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "model/model.h"
+
+// The model's arithmetic, in plain fp32. It is held to transformers, and every
+// other back end is held to it.
+namespace pd::reference {
+
+// Holds one row for each token.
+using Vector = std::vector<float>;
+
+// One layer's keys and values, each [position][kv_head][head_dim].
+struct LayerKv {
+  Vector keys;
+  Vector values;
+};
+
+Vector embed(const Model& model, const std::vector<Token>& tokens);
+
+// Takes the hidden state `x` of the next positions through a layer, and appends their KV.
+void run_layer(const Model& model, int layer, Vector& x, LayerKv& kv);
+
+Vector logits(const Model& model, const Vector& x);
+
+}  // namespace pd::reference

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+namespace pd {
+
+// The `index`th output of the SplitMix64 generator that starts from `key`. Having no state, it
+// gives the same number in any order and on any device.
+constexpr std::uint64_t random_bits(std::uint64_t key, std::uint64_t index) {
+  std::uint64_t z = key + (index + 1) * 0x9E3779B97F4A7C15;
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+  z = (z ^ z >> 27) * 0x94D049BB133111EB;
+  return z ^ z >> 31;
+}
+
+// Strictly between 0 and 1.
+constexpr float random_unit(std::uint64_t key, std::uint64_t index) {
+  return (static_cast<float>(static_cast<std::int32_t>(random_bits(key, index) >> 41)) + 0.5F) *
+         0x1p-23F;
+}
+
+}  // namespace pd

@@ -1,0 +1,196 @@
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+#include <random>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "cli/commands.h"
+#include "text/tokenizer/stop_filter.h"
+
+namespace pd::cli {
+namespace {
+
+constexpr int kMaxTokens = 1 << 30;
+
+CLI::Validator between(int low, int high) { return CLI::Range(low, high).description(""); }
+
+// Flags that are resolved once all are known.
+struct Pending {
+  std::optional<std::string> device, prefill, decode;
+  std::string weights = "auto";
+};
+
+void add_model(CLI::App& command, Arguments& out, Pending& pending) {
+  EngineOptions& engine = out.engine;
+  command
+      .add_option("model", engine.model, "A Hugging Face folder, or a hub id such as owner/name")
+      ->required();
+  CLI::App& group = *command.add_option_group("Model and devices");
+  group.add_option("--prefill", pending.prefill, "Device that reads the prompt (auto)")
+      ->type_name("DEV");
+  group.add_option("--decode", pending.decode, "Device that writes the answer (auto)")
+      ->type_name("DEV");
+  group.add_option("--device", pending.device, "Both: auto, cpu, cpu:N, cuda, cuda:N or reference")
+      ->type_name("DEV");
+  group.add_option("--weights", pending.weights, "auto (as stored), f32, f16 or bf16");
+  group.add_option("--context", engine.context, "Tokens for one sequence (the model's own)")
+      ->check(between(1, kMaxTokens));
+  group.add_option("--threads", engine.threads, "Threads in all (the usable cores)")
+      ->check(between(1, 1024));
+  group.add_option("--chat-template", engine.chat_template, "Replaces the model's Jinja template")
+      ->type_name("FILE");
+  group.add_flag("--random-weights", engine.weights.random,
+                 "Seeded weights and a byte tokenizer; needs only config.json");
+}
+
+void add_text(CLI::App& command, PromptArguments& out, const std::string& name) {
+  CLI::Option* text =
+      command.add_option(name, out.text, "Put -- before one that starts with a dash");
+  command.add_option("--file", out.file, "Read it from a file; - is standard input")
+      ->type_name("FILE")
+      ->excludes(text);
+}
+
+CLI::Option* add_system(CLI::App& command, PromptArguments& out) {
+  return command.add_option("--system", out.system, "The system message");
+}
+
+void add_prompt(CLI::App& command, PromptArguments& out) {
+  add_text(command, out, "prompt");
+  CLI::Option* system = add_system(command, out);
+  command.add_flag("--raw", out.raw, "Continue the text, without the chat template")
+      ->excludes(system);
+  command.add_option("--ids", out.ids, "A prompt of token ids, such as 1,2,3")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->excludes("prompt", "--file", "--system");
+}
+
+void add_sampling(CLI::App& command, SamplingArguments& out) {
+  CLI::App& group = *command.add_option_group("Sampling");
+  group.add_option("--temperature", out.temperature, "0 is greedy");
+  group.add_option("--top-k", out.top_k, "Keep the K likeliest tokens; 0 keeps all");
+  group.add_option("--top-p", out.top_p, "Keep the likeliest tokens that add up to this");
+  group.add_option("--min-p", out.min_p, "Drop tokens below this share of the likeliest");
+  group.add_option("--repeat-penalty", out.repeat_penalty, "Above 1 discourages repeats");
+  group.add_option("--seed", out.seed, "Makes the draws repeatable (random)");
+}
+
+void add_answer(CLI::App& command, AnswerArguments& out) {
+  command
+      .add_option("-n,--max-tokens", out.max_tokens, "Longest answer (until EOS or the context)")
+      ->check(between(1, kMaxTokens));
+  command.add_option("--stop", out.stops, "End the answer before this text; repeatable")
+      ->allow_extra_args(false);
+  command.add_flag("--ignore-eos", out.ignore_eos, "Go on past the model's end tokens");
+  command
+      .add_option("--logprobs", out.logprobs, "With --json, the K likeliest tokens at each step")
+      ->check(between(0, kMaxTokens));
+}
+
+void add_bench(CLI::App& command, BenchArguments& out) {
+  command.add_option("-p,--prompt-tokens", out.prompt_lengths, "Prompt lengths (128,512)")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(between(1, kMaxTokens));
+  command.add_option("-n,--max-tokens", out.output_tokens, "Tokens out (128)")
+      ->check(between(1, kMaxTokens));
+  command.add_option("--batch", out.batch, "Sequences at once (1)")->check(between(1, 128));
+  command.add_option("--repeat", out.repeat, "Timed runs after the warm-up (3)")
+      ->check(between(1, 10000));
+  command.add_option("--cached", out.cached, "How much of each prompt is already held (0)")
+      ->check(between(0, kMaxTokens));
+}
+
+std::optional<DType> weight_type(const std::string& name) {
+  if (name == "auto") return std::nullopt;
+  for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
+    if (name == name_of(type)) return type;
+  }
+  fail<UsageError>("--weights {} is not supported; use auto, f32, f16 or bf16", name);
+}
+
+// Finds what is wrong before a model is downloaded or loaded.
+void resolve(const Pending& pending, Arguments& out) {
+  out.engine.prefill = pending.prefill.value_or(pending.device.value_or("auto"));
+  out.engine.decode = pending.decode.value_or(pending.device.value_or("auto"));
+  out.engine.weights.type = weight_type(pending.weights);
+  check_sampling(out.sampling.applied_to({}));
+  const StopFilter checked(out.answer.stops);
+  if (out.prompt.system) out.prompt.system = decode_text(*out.prompt.system, "--system");
+}
+
+}  // namespace
+
+Sampling SamplingArguments::applied_to(const Sampling& defaults) const {
+  return {.repeat_penalty = repeat_penalty.value_or(defaults.repeat_penalty),
+          .temperature = temperature.value_or(defaults.temperature),
+          .top_k = top_k.value_or(defaults.top_k),
+          .top_p = top_p.value_or(defaults.top_p),
+          .min_p = min_p.value_or(defaults.min_p),
+          .seed = seed ? *seed : std::random_device()()};
+}
+
+std::optional<Arguments> parse_arguments(int argc, char** argv) {
+  Arguments out;
+  Pending pending;
+  CLI::App app("Runs a language model with prefill on one device and decode on another.",
+               "pd-engine");
+  app.set_version_flag("--version", "pd-engine " PD_VERSION);
+  app.require_subcommand(0, 1);
+  const auto add_command = [&](const std::string& name, const std::string& about,
+                               const std::string& example,
+                               decltype(out.command) function) -> CLI::App& {
+    CLI::App& command = *app.add_subcommand(name, about);
+    command.footer(fmt::format("Example: pd-engine {} {}", name, example));
+    command.callback([&out, function] { out.command = function; });
+    command.add_flag("--json", out.json, "Print one JSON document");
+    if (function != devices_command) add_model(command, out, pending);
+    return command;
+  };
+
+  CLI::App& run =
+      add_command("run", "Answer a prompt", "MODEL \"Why is the sky blue?\"", run_command);
+  add_prompt(run, out.prompt);
+  add_answer(run, out.answer);
+  add_sampling(run, out.sampling);
+
+  CLI::App& chat =
+      add_command("chat", "Hold a conversation", "MODEL --system \"Be brief.\"", chat_command);
+  add_system(chat, out.prompt);
+  add_answer(chat, out.answer);
+  add_sampling(chat, out.sampling);
+
+  CLI::App& tokenize =
+      add_command("tokenize", "Print a text's token ids", "MODEL \"Hello\"", tokenize_command);
+  add_text(tokenize, out.prompt, "text");
+  tokenize.add_flag("--no-special", out.tokenize.no_special, "Add no BOS or EOS");
+  tokenize.add_flag("--chat", out.tokenize.chat, "The text is a conversation in JSON");
+
+  CLI::App& bench =
+      add_command("bench", "Measure prefill and decode", "MODEL -p 128,512 -n 128", bench_command);
+  add_bench(bench, out.bench);
+  add_sampling(bench, out.sampling);
+
+  add_prompt(add_command("verify", "Compare devices with the fp32 reference", "MODEL --device cpu",
+                         verify_command),
+             out.prompt);
+  add_command("devices", "List the devices", "--json", devices_command);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    const auto chosen = app.get_subcommands();
+    fail<UsageError>("{}; see `pd-engine {}--help`", error.what(),
+                     chosen.empty() ? "" : chosen.front()->get_name() + " ");
+  }
+  if (!out.command) fail<UsageError>("name a command, such as run or chat; see `pd-engine --help`");
+  resolve(pending, out);
+  return out;
+}
+
+}  // namespace pd::cli

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+namespace pd::cli {
+
+// Results go to standard output and everything else to standard error. Control characters from a
+// model or a file never reach a terminal as they are.
+class Console {
+ public:
+  Console();
+  ~Console();
+
+  // Throws Error if standard output cannot be written.
+  void print(std::string_view text);
+  // Ends the line that print left open, if there is one.
+  void end_line();
+
+  // One line each.
+  void info(std::string_view line);
+  void warn(std::string_view line);
+  void error(std::string_view line);
+
+  // A bar on a terminal; elsewhere a line for each file.
+  void show_download(std::string_view file, std::uint64_t done, std::uint64_t total);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace pd::cli

@@ -1,0 +1,44 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <exception>
+#include <new>
+
+#include "base/error.h"
+#include "cli/arguments.h"
+#include "cli/console.h"
+
+namespace {
+
+// There is nothing to save: every file is renamed into place only once it is whole.
+void exit_interrupted(int /*signal*/) {
+  if (::isatty(STDERR_FILENO)) {
+    [[maybe_unused]] const auto written = ::write(STDERR_FILENO, "\n", 1);
+  }
+  ::_exit(130);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  std::signal(SIGINT, exit_interrupted);
+  pd::cli::Console console;
+  try {
+    std::optional<pd::cli::Arguments> arguments = pd::cli::parse_arguments(argc, argv);
+    if (!arguments) return 0;
+    arguments->engine.warn = [&](const std::string& line) { console.warn(line); };
+    arguments->engine.on_download = [&](std::string_view file, std::uint64_t done,
+                                        std::uint64_t total) {
+      console.show_download(file, done, total);
+    };
+    return arguments->command(*arguments, console);
+  } catch (const pd::UsageError& error) {
+    console.error(error.what());
+    return 2;
+  } catch (const std::bad_alloc&) {
+    console.error("out of memory; close other programs or use a smaller model");
+  } catch (const std::exception& error) {
+    console.error(error.what());
+  }
+  return 1;
+}

@@ -1,0 +1,23 @@
+#include "device/backend.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace pd {
+
+Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::size_t positions,
+                      int step_tokens) {
+  constexpr int kMaxOutputs = 128;  // each costs a row of logits
+  if (positions == 0) {
+    fail("no memory is left for the KV cache; close other programs or use a smaller model");
+  }
+  Capacity capacity;
+  const int wanted = options.context > 0 ? options.context : spec.context;
+  capacity.context = static_cast<int>(std::min<std::size_t>(wanted, positions));
+  capacity.step_tokens = options.step_tokens > 0 ? options.step_tokens : step_tokens;
+  capacity.step_outputs = std::min(capacity.step_tokens, kMaxOutputs);
+  return capacity;
+}
+
+}  // namespace pd

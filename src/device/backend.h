@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/runner.h"
+#include "model/model.h"
+
+namespace pd {
+
+struct DeviceInfo {
+  std::string name;
+  bool available = false;
+  std::string detail;   // what it is, or why it cannot be used and what to do about that
+  bool wasted = false;  // the hardware is there but not available, which its owner should be told
+};
+
+struct RunnerOptions {
+  int index = 0;  // the N of "cuda:N"
+  int threads = 1;
+  int context = 0;           // the most positions wanted for a sequence; 0 for the model's own
+  std::size_t kv_bytes = 0;  // a limit on KV memory; 0 for what the device can spare
+  int step_tokens = 0;       // 0 for what suits the device
+};
+
+// The capacity of a runner whose KV memory holds `positions`, and which would take steps of
+// `step_tokens` if the options leave that open. Throws Error if it holds nothing.
+Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::size_t positions,
+                      int step_tokens);
+
+// A kind of device. Its functions may be called from any thread.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string name() const = 0;
+  // Whether its runners use RunnerOptions::threads. If so, each index is one more runner on the
+  // same device, and they share the threads out.
+  virtual bool uses_host_threads() const = 0;
+  // Device N at index N; never empty. A missing driver is a reason here, never an exception.
+  virtual std::vector<DeviceInfo> devices() const = 0;
+  // Why an available device cannot run the model, such as a feature that it lacks, or "".
+  virtual std::string obstacle(const Model& /*model*/, int /*index*/) const { return ""; }
+  // Call it on the thread that will use the runner. Throws Error.
+  virtual std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
+                                       const RunnerOptions& options) const = 0;
+};
+
+}  // namespace pd

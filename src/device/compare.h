@@ -1,0 +1,38 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "device/runner.h"
+
+// Running a prompt straight on runners, and measuring how far two such runs are apart.
+namespace pd {
+
+struct Trace {
+  std::vector<KvSlab> kv;     // [layers]: the whole prompt, as the decode runner holds it
+  std::vector<float> logits;  // after the last token
+};
+
+// Reads all but the last token on `prefill` and hands the KV to `decode`, which may be the same
+// runner. Leaves `seq` open on `decode`. Both must be idle. Throws Error if either fails.
+Trace trace_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
+                   std::span<const Token> prompt);
+
+struct Disagreement {
+  struct Layer {
+    double keys = 0;  // each |difference| / |expected|, over all positions
+    double values = 0;
+  };
+  std::vector<Layer> layers;
+  double logprob = 0;  // the largest difference among the expected five likeliest tokens
+  bool same_top_token = false;
+
+  double worst_kv() const;
+};
+
+// A NaN on either side counts as an infinite difference.
+Disagreement compare(const Trace& actual, const Trace& expected);
+double logprob_difference(std::span<const float> actual_logits,
+                          std::span<const float> expected_logits);
+
+}  // namespace pd

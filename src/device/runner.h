@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/types.h"
+#include "device/kv_slab.h"
+#include "device/sampling.h"
+
+namespace pd {
+
+using SeqId = std::uint64_t;
+
+// The first `length` positions of an open sequence.
+struct Prefix {
+  SeqId seq = 0;
+  int length = 0;
+};
+
+// One sequence's part of a step: consecutive tokens, from position `start`.
+struct Item {
+  SeqId seq = 0;
+  int start = 0;
+  // Empty means one token: the last that this runner sampled for the sequence, which may still be
+  // on its way. That lets a step be queued before the one ahead of it has been read.
+  std::vector<Token> tokens;
+
+  int outputs = 0;  // how many trailing positions get logits and a sample; 0 for a prefill chunk
+  Sampling sampling;
+  std::vector<Token> history;  // the tokens before `start`; needed only with a repeat penalty
+  bool want_logits = false;
+
+  KvSink tee;  // if set, gets each layer's new KV as that layer finishes
+
+  int size() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
+  int end() const { return start + size(); }
+};
+
+// A ragged batch, with at most one item for each sequence.
+struct Step {
+  // Usually all of them. After a range that stops short, the runner keeps each item's hidden state
+  // until the same item comes with the next range. Outputs come only with the last layer.
+  Range layers;
+  std::vector<Item> items;
+};
+
+struct ItemResult {
+  enum class Status {
+    kOk,
+    kOutOfMemory,  // no room for the KV; nothing changed
+    kFailed,       // see `error`; truncate the sequence to the item's start, or close it
+  };
+  Status status = Status::kOk;
+  std::string error;
+  std::vector<Token> tokens;  // [outputs]
+  std::vector<float> logits;  // [outputs][vocab], before any sampling rule, if wanted
+
+  bool ok() const { return status == Status::kOk; }
+  static ItemResult failure(std::string error) { return {Status::kFailed, std::move(error)}; }
+  static ItemResult out_of_memory();
+  static ItemResult not_finite();
+  // not_finite() if any token is kNoToken.
+  static ItemResult sampled(std::vector<Token> tokens, std::vector<float> logits);
+};
+
+// What one runner can take, fixed when it loads.
+struct Capacity {
+  int context = 0;      // positions in one sequence, as far as its memory allows
+  int step_tokens = 0;  // tokens in one step, over all its items
+  int step_outputs = 0;
+};
+
+// A model loaded on a device, and the KV of its sequences.
+//
+// One thread makes, calls and destroys a runner. Calls take effect in the order they are made,
+// whether or not earlier steps have finished. A fault in one item is reported in its result; a
+// call that breaks this contract, or a fault of the whole device, throws Error.
+class Runner {
+ public:
+  static constexpr int kMaxStepsInFlight = 2;
+
+  virtual ~Runner() = default;  // Waits for work in flight.
+
+  virtual Capacity capacity() const = 0;
+  virtual std::size_t free_kv_bytes() const = 0;
+
+  // Starts a sequence, empty or with the KV of a prefix. The two are independent afterwards.
+  virtual void open(SeqId seq, std::optional<Prefix> from) = 0;
+  // Sets memory aside for `length` positions, or returns false and changes nothing.
+  // Optional: submit and import_kv take what they need.
+  virtual bool reserve(SeqId seq, int length) = 0;
+  // The positions that every layer holds, counting steps in flight.
+  virtual int length(SeqId seq) const = 0;
+  // Forgets positions from `length` on, in every layer, and frees what was set aside for them.
+  virtual void truncate(SeqId seq, int length) = 0;
+  // Steps in flight still give their results. Never throws, even for an unknown sequence.
+  virtual void close(SeqId seq) = 0;
+
+  // May return before the step is done. Each item must start where its layers' KV ends.
+  virtual void submit(Step step) = 0;
+  // Whether collect would return without waiting. Tees are fed during this call too.
+  virtual bool finished() = 0;
+  // Waits for the oldest step, and for its tees. One result for each item, in order.
+  virtual std::vector<ItemResult> collect() = 0;
+
+  // Gives `sink` one slab for each layer before it returns; none for an empty range.
+  virtual void export_kv(SeqId seq, Range tokens, const KvSink& sink) = 0;
+  // Appends to one layer; the slab must start where that layer's KV ends. Any DType will do.
+  // Returns false, and changes nothing, if there is no room.
+  virtual bool import_kv(SeqId seq, const KvSlab& slab) = 0;
+};
+
+// For running only some of a step's items. The first removes those whose result is already a
+// failure; the second puts the results of the rest in their places.
+void keep_ok_items(Step& step, std::span<const ItemResult> results);
+void merge_results(std::span<ItemResult> results, std::vector<ItemResult> of_ok_items);
+
+// Samples an item's outputs from their logits, [outputs][vocab], for runners that do so on the
+// host. `tokens` are the item's own, with a fed-back token filled in.
+ItemResult sample_on_host(const Item& item, std::span<const Token> tokens,
+                          std::span<const float> logits);
+
+}  // namespace pd

@@ -1,0 +1,105 @@
+#include "engine/devices.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "backends/cpu/cpu.h"
+#include "backends/cuda/cuda.h"
+#include "backends/reference/reference.h"
+#include "base/error.h"
+#include "base/system.h"
+
+namespace pd {
+namespace {
+
+// In the order that `auto` tries them. `cpu` runs everything, so it never gets to `reference`.
+std::vector<std::shared_ptr<const Backend>> all_backends() {
+  return {make_cuda_backend(), make_cpu_backend(), make_reference_backend()};
+}
+
+Placement named(const std::string& name) {
+  const std::size_t colon = std::min(name.find(':'), name.size());
+  Placement placement = {name};
+  std::string known = "auto";
+  for (const auto& backend : all_backends()) {
+    if (backend->name() == name.substr(0, colon)) placement.backend = backend;
+    known += ", " + backend->name();
+  }
+  int& index = placement.options.index;
+  if (colon < name.size()) {
+    const char* end = name.data() + name.size();
+    const auto parsed = std::from_chars(name.data() + colon + 1, end, index);
+    if (parsed.ec != std::errc() || parsed.ptr != end) index = -1;
+  }
+  if (!placement.backend || index < 0) {
+    fail<UsageError>("{:?} is not a device; use one of {}, or a numbered one such as cpu:1", name,
+                     known);
+  }
+
+  const std::vector<DeviceInfo> devices = placement.backend->devices();
+  const std::size_t slot = placement.backend->uses_host_threads() ? 0 : index;
+  const DeviceInfo& device = devices[std::min(slot, devices.size() - 1)];
+  if (!device.available) fail("{} is not available: {}", name, device.detail);
+  if (slot >= devices.size()) {
+    fail("there is no {}; `pd-engine devices` lists what this machine has", name);
+  }
+  return placement;
+}
+
+Placement best(const Model& model, const Warn& warn) {
+  for (const auto& backend : all_backends()) {
+    const DeviceInfo device = backend->devices().front();
+    const std::string obstacle = device.available ? backend->obstacle(model, 0) : device.detail;
+    if (obstacle.empty()) return {backend->name(), backend};
+    if (device.available || device.wasted) {
+      warn(fmt::format("not using {}: {}", backend->name(), obstacle));
+    }
+  }
+  fail("no device can run this model");
+}
+
+Placement resolve(const std::string& name, const Model& model, const Warn& warn) {
+  if (name == "auto") return best(model, warn);
+  Placement placement = named(name);
+  const std::string obstacle = placement.backend->obstacle(model, placement.options.index);
+  if (!obstacle.empty()) fail("{} cannot run this model: {}; use --device cpu", name, obstacle);
+  return placement;
+}
+
+}  // namespace
+
+std::vector<DeviceInfo> list_devices() {
+  std::vector<DeviceInfo> devices;
+  for (const auto& backend : all_backends()) {
+    for (DeviceInfo& device : backend->devices()) devices.push_back(std::move(device));
+  }
+  return devices;
+}
+
+void check_device_names(const EngineOptions& options) {
+  for (const std::string& name : {options.prefill, options.decode}) {
+    if (name != "auto") named(name);
+  }
+}
+
+Placements place(const EngineOptions& options, const Model& model) {
+  const int threads = options.threads > 0 ? options.threads : usable_cores();
+  Placement decode = resolve(options.decode, model, options.warn);
+  Placement prefill =
+      options.prefill == options.decode ? decode : resolve(options.prefill, model, options.warn);
+  for (Placement* placement : {&decode, &prefill}) {
+    placement->options.threads = threads;
+    placement->options.context = options.context;
+  }
+  if (prefill.backend->name() == decode.backend->name() &&
+      prefill.options.index == decode.options.index) {
+    return {decode};
+  }
+  if (prefill.backend->uses_host_threads() && decode.backend->uses_host_threads()) {
+    decode.options.threads = std::max(threads / 2, 1);
+    prefill.options.threads = std::max(threads - decode.options.threads, 1);
+  }
+  return {decode, prefill};
+}
+
+}  // namespace pd

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "engine/generation.h"
+#include "engine/model_text.h"
+#include "engine/options.h"
+#include "model/model.h"
+#include "scheduler/scheduler.h"
+
+namespace pd {
+
+// A model's files, found or downloaded and read, but not yet on a device.
+struct OpenModel {
+  explicit OpenModel(const EngineOptions& options);  // Throws Error.
+
+  std::filesystem::path folder;
+  Config config;
+  std::shared_ptr<const Model> model;
+  ModelText text;
+
+  // Throws Error for an id that the model has no embedding for.
+  void check_tokens(std::span<const Token> tokens) const;
+};
+
+// A model loaded on its devices. start may be called from any thread, the rest from one.
+class Engine {
+ public:
+  explicit Engine(const EngineOptions& options);  // Throws Error.
+
+  const Model& model() const { return *open_.model; }
+  ModelText& text() { return open_.text; }
+  const std::string& prefill_device() const { return prefill_device_; }
+  const std::string& decode_device() const { return decode_device_; }
+  int context() const { return scheduler_->context(); }
+
+  // A request with the model's own sampling settings and every one of its EOS ids, and no prompt.
+  Request default_request();
+
+  // Requests that are under way together are batched. Throws Error if this one cannot run.
+  std::unique_ptr<Generation> start(Request request);
+
+ private:
+  OpenModel open_;
+  std::string prefill_device_;
+  std::string decode_device_;
+  std::unique_ptr<Scheduler> scheduler_;
+};
+
+}  // namespace pd

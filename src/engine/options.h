@@ -1,0 +1,28 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+
+#include "model/hub/hub.h"
+#include "model/model.h"
+
+namespace pd {
+
+using Warn = std::function<void(const std::string& line)>;
+
+struct EngineOptions {
+  std::string model;  // a folder or a hub id
+  std::string prefill = "auto";
+  std::string decode = "auto";
+  WeightOptions weights;
+  int context = 0;  // 0 for the model's own, as far as memory allows
+  int threads = 0;  // in all; 0 for the cores this process may use
+  std::filesystem::path chat_template;
+
+  // Both are called on the thread that is loading.
+  DownloadProgress on_download;
+  Warn warn = [](const std::string&) {};
+};
+
+}  // namespace pd

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "base/numbers.h"
+#include "base/types.h"
+#include "model/spec.h"
+
+namespace pd {
+
+// How the model's makers ask for it to be sampled.
+struct GenerationDefaults {
+  std::vector<Token> eos;  // from both files
+  float temperature = 0;   // 0 unless they ask for sampling
+  int top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  float repeat_penalty = 1;
+};
+
+struct Config {
+  ModelSpec spec;
+  DType dtype = DType::kBF16;  // as config.json declares it; stored tensors carry their own
+  float initializer_range = 0;
+  GenerationDefaults generation;
+};
+
+// Reads config.json and, if it is there, generation_config.json. Throws Error, naming the key, for
+// a family or a feature that ModelSpec cannot express.
+Config read_config(const std::filesystem::path& folder);
+
+}  // namespace pd

@@ -1,0 +1,58 @@
+#include "model/random_weights.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+#include <numbers>
+
+#include "base/buffer.h"
+#include "base/random.h"
+#include "base/system.h"
+#include "base/thread_pool.h"
+#include "base/types.h"
+
+namespace pd {
+namespace {
+
+class RandomWeights : public TensorSource {
+ public:
+  RandomWeights(DType type, float deviation)
+      : type_(type), width_(2 * std::numbers::sqrt3_v<float> * deviation) {}
+
+  bool has(const std::string& /*name*/) const override { return true; }
+
+  Matrix get(const std::string& name, const std::vector<int>& shape) override {
+    Matrix matrix = {type_, shape.size() == 1 ? 1 : shape[0], shape.back()};
+    std::byte* data = tensors_.emplace_back(matrix.bytes()).data();
+    matrix.data = data;
+    const std::uint64_t key = XXH64(name.data(), name.size(), 0);
+    const float centre = name.ends_with("norm.weight") ? 1 : 0;
+    constexpr std::size_t kBlock = 4096;
+    const std::size_t count = matrix.bytes() / size_of(type_);
+    pool_.run(static_cast<int>(ceil_div(count, kBlock)), [&](int block, int /*thread*/) {
+      std::array<float, kBlock> values;
+      const std::size_t first = block * kBlock;
+      const std::size_t n = std::min(kBlock, count - first);
+      for (std::size_t i = 0; i < n; ++i) {
+        values[i] = centre + (random_unit(key, first + i) - 0.5F) * width_;
+      }
+      convert(values.data(), DType::kF32, data + first * size_of(type_), type_, n);
+    });
+    return matrix;
+  }
+
+ private:
+  DType type_;
+  float width_;
+  std::vector<Buffer> tensors_;
+  ThreadPool pool_{usable_cores()};
+};
+
+}  // namespace
+
+std::unique_ptr<TensorSource> make_random_weights(DType type, float deviation) {
+  return std::make_unique<RandomWeights>(type, deviation);
+}
+
+}  // namespace pd

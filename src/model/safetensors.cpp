@@ -1,0 +1,152 @@
+#include "model/safetensors.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/mapped_file.h"
+
+namespace pd {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+
+[[noreturn]] void damaged(const fs::path& path, std::string_view how) {
+  fail("{} {}; download it again", path.string(), how);
+}
+
+// The numbers of a header entry's list, such as its shape.
+std::vector<std::uint64_t> sizes_in(const Json& entry, const char* key, const fs::path& path) {
+  const auto list = entry.find(key);
+  if (list == entry.end() || !list->is_array() ||
+      !std::ranges::all_of(*list, &Json::is_number_unsigned)) {
+    damaged(path, fmt::format("has a tensor without a valid \"{}\"", key));
+  }
+  return list->get<std::vector<std::uint64_t>>();
+}
+
+class Safetensors : public TensorSource {
+ public:
+  explicit Safetensors(fs::path folder) : folder_(std::move(folder)) {}
+
+  void add_file(const fs::path& path) {
+    const MappedFile& file = files_.emplace_back(path);
+    const std::string_view text(reinterpret_cast<const char*>(file.bytes().data()),
+                                file.bytes().size());
+    refuse_lfs_pointer(text, path);
+    std::uint64_t header_size = 0;
+    if (text.size() <= sizeof(header_size)) damaged(path, "is empty or truncated");
+    std::memcpy(&header_size, text.data(), sizeof(header_size));
+    if (text[8] != '{' || header_size > kMaxHeaderBytes) damaged(path, "is not a safetensors file");
+    if (header_size > text.size() - 8) damaged(path, "is truncated inside its header");
+
+    const Json header = parse_json(text.substr(8, header_size), "the header of " + path.string());
+    const std::span<const std::byte> data = file.bytes().subspan(8 + header_size);
+    for (const auto& [name, entry] : header.items()) {
+      if (name == "__metadata__") continue;
+      const std::vector<std::uint64_t> offsets = sizes_in(entry, "data_offsets", path);
+      const auto dtype = entry.find("dtype");
+      if (offsets.size() != 2 || offsets[0] > offsets[1] || dtype == entry.end() ||
+          !dtype->is_string()) {
+        damaged(path, fmt::format("has a malformed entry for {:?}", name));
+      }
+      if (offsets[1] > data.size()) {
+        damaged(path, fmt::format("is truncated: it has {} bytes of data, and {:?} ends at {}",
+                                  data.size(), name, offsets[1]));
+      }
+      entries_[name] = {dtype->get<std::string>(), sizes_in(entry, "shape", path),
+                        data.subspan(offsets[0], offsets[1] - offsets[0]), &file};
+    }
+  }
+
+  bool has(const std::string& name) const override { return entries_.contains(name); }
+
+  Matrix get(const std::string& name, const std::vector<int>& shape) override {
+    const auto found = entries_.find(name);
+    if (found == entries_.end()) {
+      fail("{} lacks the tensor {}, which its config.json calls for; get a complete copy",
+           folder_.string(), name);
+    }
+    const Entry& entry = found->second;
+    if (!std::ranges::equal(entry.shape, shape)) {
+      fail("{}: the tensor {} has shape {}, but config.json implies {}; use the matching config",
+           folder_.string(), name, entry.shape, shape);
+    }
+    const Matrix matrix = {type_of(name, entry.dtype), shape.size() == 1 ? 1 : shape[0],
+                           shape.back(), entry.bytes.data()};
+    if (matrix.bytes() != entry.bytes.size()) {
+      damaged(folder_, fmt::format("has {} bytes for {}, whose shape needs {}", entry.bytes.size(),
+                                   name, matrix.bytes()));
+    }
+    return matrix;
+  }
+
+  void release(const std::string& name) override {
+    const Entry& entry = entries_.at(name);
+    entry.file->release(entry.bytes);
+  }
+
+ private:
+  struct Entry {
+    std::string dtype;
+    std::vector<std::uint64_t> shape;
+    std::span<const std::byte> bytes;
+    const MappedFile* file = nullptr;
+  };
+
+  DType type_of(const std::string& name, const std::string& dtype) const {
+    if (dtype == "F32") return DType::kF32;
+    if (dtype == "F16") return DType::kF16;
+    if (dtype == "BF16") return DType::kBF16;
+    fail("{}: the tensor {} has type {:?}; use the model's f32, f16 or bf16 release",
+         folder_.string(), name, dtype);
+  }
+
+  fs::path folder_;
+  std::list<MappedFile> files_;
+  std::map<std::string, Entry> entries_;
+};
+
+std::set<std::string> shards_listed_in(const fs::path& index_path) {
+  const Json index = read_json_object(index_path);
+  const auto map = index.find("weight_map");
+  if (map == index.end() || !map->is_object()) damaged(index_path, "has no weight_map");
+  std::set<std::string> shards;
+  for (const Json& shard : *map) {
+    const std::string name = shard.is_string() ? shard.get<std::string>() : "";
+    if (name.empty() || name.find_first_of("/\n") != std::string::npos) {
+      damaged(index_path, "lists a shard that is not a file in its folder");
+    }
+    shards.insert(name);
+  }
+  return shards;
+}
+
+}  // namespace
+
+std::unique_ptr<TensorSource> open_safetensors(const fs::path& folder) {
+  auto source = std::make_unique<Safetensors>(folder);
+  if (const fs::path single = folder / "model.safetensors"; fs::exists(single)) {
+    source->add_file(single);
+  } else if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index)) {
+    for (const std::string& shard : shards_listed_in(index)) source->add_file(folder / shard);
+  } else {
+    fail(
+        "{} has no model.safetensors or index of shards; get the model's safetensors release, "
+        "or pass --random-weights to measure speed alone",
+        folder.string());
+  }
+  return source;
+}
+
+}  // namespace pd

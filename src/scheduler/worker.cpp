@@ -1,0 +1,166 @@
+#include "scheduler/worker.h"
+
+#include <algorithm>
+#include <future>
+
+#include "base/error.h"
+#include "base/system.h"
+
+namespace pd {
+
+using namespace std::chrono_literals;
+
+Worker::Worker(std::string name, const Load& load) : name_(std::move(name)) {
+  std::packaged_task<void()> start([&] {
+    runner_ = load();
+    capacity_ = runner_->capacity();
+  });
+  std::future<void> started = start.get_future();
+  thread_ = std::thread([this, task = std::move(start)]() mutable {
+    task();
+    if (runner_) serve();
+  });
+  try {
+    started.get();
+  } catch (...) {
+    thread_.join();
+    throw;
+  }
+}
+
+void Worker::stop() {
+  if (!thread_.joinable()) return;
+  queue_.push(nullptr);
+  thread_.join();
+}
+
+// Waiting inside collect would hold back the next step and let the device run dry, so while a step
+// is in flight the thread watches both the runner and the queue: eagerly at first, then in naps.
+void Worker::serve() {
+  auto last_event = Clock::now();
+  while (true) {
+    std::optional<std::function<void()>> next;
+    if (in_flight_.empty()) {
+      next = queue_.pop();
+    } else if (step_is_finished()) {
+      finish_step();
+    } else if (next = queue_.pop_within(Clock::now() - last_event < 10ms ? 0us : 100us); !next) {
+      std::this_thread::yield();
+      continue;
+    }
+    if (next && !*next) break;
+    if (next) (*next)();
+    last_event = Clock::now();
+  }
+  while (!in_flight_.empty()) finish_step();
+  runner_.reset();
+}
+
+// `action` returns false if it ran out of memory.
+void Worker::call(SeqId seq, std::function<bool()> action) {
+  queue_.push([this, seq, run = std::move(action)] {
+    if (!state_of(seq).ok()) return;
+    try {
+      if (!run()) sequences_[seq] = ItemResult::out_of_memory();
+    } catch (const std::exception& error) {
+      sequences_[seq] = ItemResult::failure(error.what());
+    }
+  });
+}
+
+ItemResult Worker::state_of(SeqId seq) {
+  const auto found = sequences_.find(seq);
+  return found != sequences_.end() ? found->second : ItemResult::failure("the sequence is closed");
+}
+
+void Worker::open(SeqId seq, std::optional<Prefix> from) {
+  queue_.push([this, seq] { sequences_[seq] = {}; });
+  call(seq, [this, seq, from] {
+    runner_->open(seq, from);
+    return true;
+  });
+}
+
+void Worker::reserve(SeqId seq, int length) {
+  call(seq, [this, seq, length] { return runner_->reserve(seq, length); });
+}
+
+void Worker::export_kv(SeqId seq, Range tokens, KvSink sink) {
+  call(seq, [this, seq, tokens, to = std::move(sink)] {
+    runner_->export_kv(seq, tokens, to);
+    return true;
+  });
+}
+
+void Worker::import_kv(SeqId seq, KvSlab slab) {
+  call(seq, [this, seq, kv = std::move(slab)] { return runner_->import_kv(seq, kv); });
+}
+
+void Worker::sync(SeqId seq, int length, std::function<void(ItemResult)> done) {
+  call(seq, [this, seq, length] {
+    if (const int held = runner_->length(seq); held < length) {
+      fail("only {} of {} positions arrived in every layer", held, length);
+    }
+    return true;
+  });
+  queue_.push([this, seq, report = std::move(done)] { report(state_of(seq)); });
+}
+
+void Worker::close(SeqId seq) {
+  {
+    const std::lock_guard lock(closing_mutex_);
+    closing_.insert(seq);
+  }
+  queue_.push([this, seq] {
+    runner_->close(seq);
+    sequences_.erase(seq);
+    const std::lock_guard lock(closing_mutex_);
+    closing_.erase(seq);
+  });
+}
+
+void Worker::submit(Step step, StepDone done) {
+  queue_.push([this, work = std::move(step), report = std::move(done)]() mutable {
+    begin_step(std::move(work), std::move(report));
+  });
+}
+
+void Worker::begin_step(Step step, StepDone done) {
+  std::vector<ItemResult> results;
+  {
+    const std::lock_guard lock(closing_mutex_);
+    for (const Item& item : step.items) {
+      results.push_back(closing_.contains(item.seq) ? ItemResult::failure("the sequence is closed")
+                                                    : state_of(item.seq));
+    }
+  }
+  keep_ok_items(step, results);
+  try {
+    runner_->submit(std::move(step));
+    in_flight_.push_back({std::move(results), std::move(done)});
+  } catch (const std::exception& error) {
+    while (!in_flight_.empty()) finish_step();  // so that steps are reported in order
+    done(std::vector(results.size(), ItemResult::failure(error.what())));
+  }
+}
+
+bool Worker::step_is_finished() {
+  try {
+    return runner_->finished();
+  } catch (const std::exception&) {
+    return true;  // collect will meet the same fault, and report it
+  }
+}
+
+void Worker::finish_step() {
+  InFlight step = std::move(in_flight_.front());
+  in_flight_.pop_front();
+  try {
+    merge_results(step.results, runner_->collect());
+  } catch (const std::exception& error) {
+    std::ranges::fill(step.results, ItemResult::failure(error.what()));
+  }
+  step.done(std::move(step.results));
+}
+
+}  // namespace pd

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <thread>
+
+#include "base/channel.h"
+#include "device/runner.h"
+
+namespace pd {
+
+// A runner on a thread of its own. Any thread may call these functions; they queue their work, in
+// order, and return at once. Callbacks run on the worker's thread and must not block.
+//
+// Nothing here throws once the runner is loaded. A call that fails leaves a fault on its sequence:
+// later calls for it are skipped, and sync and submit report the fault, until it is closed.
+class Worker {
+ public:
+  using Load = std::function<std::unique_ptr<Runner>()>;
+  using StepDone = std::function<void(std::vector<ItemResult>)>;
+
+  // Runs `load` on the new thread, waits for it, and throws what it throws.
+  Worker(std::string name, const Load& load);
+  ~Worker() { stop(); }
+
+  const std::string& name() const { return name_; }
+  const Capacity& capacity() const { return capacity_; }
+
+  void open(SeqId seq, std::optional<Prefix> from);
+  void reserve(SeqId seq, int length);
+  void export_kv(SeqId seq, Range tokens, KvSink sink);
+  void import_kv(SeqId seq, KvSlab slab);
+  // Once all earlier calls are through, reports whether the sequence holds `length` positions.
+  void sync(SeqId seq, int length, std::function<void(ItemResult)> done);
+  // Also drops the sequence's items from steps that have not begun; they come back as failed.
+  void close(SeqId seq);
+
+  // The caller keeps to Runner::kMaxStepsInFlight.
+  void submit(Step step, StepDone done);
+
+  // Finishes what is queued and destroys the runner. Later calls are ignored.
+  void stop();
+
+ private:
+  struct InFlight {
+    std::vector<ItemResult> results;  // those that are ok await the runner's
+    StepDone done;
+  };
+
+  void serve();
+  void call(SeqId seq, std::function<bool()> action);
+  ItemResult state_of(SeqId seq);
+  void begin_step(Step step, StepDone done);
+  void finish_step();
+  bool step_is_finished();
+
+  std::string name_;
+  Capacity capacity_;
+  Channel<std::function<void()>> queue_;  // an empty function stops the thread
+
+  std::mutex closing_mutex_;
+  std::set<SeqId> closing_;
+
+  // Only the thread touches these.
+  std::unique_ptr<Runner> runner_;
+  std::map<SeqId, ItemResult> sequences_;  // the open ones, each with its fault or ok
+  std::deque<InFlight> in_flight_;
+
+  std::thread thread_;
+};
+
+}  // namespace pd

@@ -1,0 +1,209 @@
+// The program itself, through its arguments, output and exit status.
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/files.h"
+#include "base/json.h"
+#include "support/support.h"
+
+namespace pd {
+namespace {
+
+using testing::HasSubstr;
+using Words = std::vector<std::string>;
+
+Words operator+(Words a, const Words& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+class Cli : public testing::Test {
+ protected:
+  struct Done {
+    int status = -1;
+    std::string out;
+    std::string err;
+  };
+
+  // 256 tokens, so that each is a byte.
+  Cli() { dir.write("model/config.json", read_file(test::fixture("families/wide/config.json"))); }
+
+  Done spawn(Words words, const std::string& input = "") const {
+    const std::array files = {dir.write("in", input), dir.write("out", ""), dir.write("err", "")};
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    for (int fd = 0; fd < 3; ++fd)
+      posix_spawn_file_actions_addopen(&actions, fd, files[fd].c_str(), O_RDWR, 0);
+    words.insert(words.begin(), PD_ENGINE);
+    std::vector<char*> argv;
+    for (std::string& word : words) argv.push_back(word.data());
+    argv.push_back(nullptr);
+    std::string offline = "HF_HUB_OFFLINE=1";
+    std::string home = "HF_HOME=" + dir.path().string();
+    std::string no_gpu = "CUDA_VISIBLE_DEVICES=";
+    std::array<char*, 4> env = {offline.data(), home.data(), no_gpu.data(), nullptr};
+    pid_t child = 0;
+    int status = -1;
+    if (posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), env.data()) == 0)
+      waitpid(child, &status, 0);
+    posix_spawn_file_actions_destroy(&actions);
+    return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(files[1]), read_file(files[2])};
+  }
+
+  Words command(const std::string& name) const {
+    return {name, dir.path() / "model", "--random-weights"};
+  }
+
+  Json json(const std::string& name, const Words& words, const std::string& input = "") const {
+    const Done done = spawn(command(name) + words + Words{"--json"}, input);
+    EXPECT_EQ(done.status, 0) << done.err;
+    return Json::parse(done.out);
+  }
+
+  void expect_error(const Words& words, int status, const std::string& cause) const {
+    const Done done = spawn(words);
+    EXPECT_EQ(done.status, status) << done.err;
+    EXPECT_EQ(done.out, "");
+    EXPECT_THAT(done.err, HasSubstr(cause));
+    EXPECT_EQ(std::ranges::count(done.err, '\n'), 1) << done.err;
+  }
+
+  std::string chat_template() const {
+    return dir.write("t.jinja",
+                     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:");
+  }
+
+  const Words split = {"--prefill", "cpu:0", "--decode", "cpu:1"};
+  test::TempDir dir;
+};
+
+TEST_F(Cli, RunReportsWhatRan) {
+  const Words words = {"--ids", "5,6,7", "-n", "4", "--logprobs", "2"};
+  const Json result = json("run", words + split);
+  EXPECT_EQ(result["prompt_ids"], Json({5, 6, 7}));
+  EXPECT_EQ(result["finish_reason"], "length");
+  EXPECT_EQ(result["plan"], Json::parse(R"([{"device": "cpu:0", "start": 0, "end": 2},
+                                           {"device": "cpu:1", "start": 2, "end": 3}])"));
+  EXPECT_EQ(result["decode_device"], "cpu:1");
+  EXPECT_EQ(result["timings"]["kv_bytes"], 2 * 2 * 2 * 160 * 2);  // tokens, layers, K and V, width
+  EXPECT_EQ(result["top_logprobs"][3][0]["id"], result["output_ids"][3]);
+
+  const Json unsplit = json("run", words);
+  EXPECT_EQ(unsplit["output_ids"], result["output_ids"]);
+  EXPECT_EQ(unsplit["plan"], Json::parse(R"([{"device": "cpu", "start": 0, "end": 3}])"));
+  EXPECT_EQ(unsplit["timings"]["kv_bytes"], 0);
+}
+
+TEST_F(Cli, StreamedTextIsTheJsonTextAndSeedsRepeat) {
+  const Words words = {"hi", "--raw", "-n", "60", "--temperature", "1", "--seed", "9"};
+  const Done streamed = spawn(command("run") + words + split);
+  EXPECT_EQ(streamed.out, json("run", words)["text"].get<std::string>() + "\n");
+  EXPECT_THAT(streamed.err, HasSubstr("60 tokens on cpu:1"));
+}
+
+TEST_F(Cli, StopStringsAndEveryEosEndTheAnswer) {
+  const Words words = {"hi", "--raw", "-n", "60", "--temperature", "1", "--seed", "9"};
+  const Json whole = json("run", words);
+  const std::string text = whole["text"];
+  const auto letter =
+      std::find_if(text.begin() + 10, text.end(), [](char c) { return c >= 'A' && c <= 'z'; });
+  const Json stopped =
+      json("run", words + Words{"--stop", "never", "--stop", std::string(1, *letter)});
+  EXPECT_EQ(stopped["text"], text.substr(0, text.find(*letter)));
+  EXPECT_EQ(stopped["finish_reason"], "stop");
+
+  dir.write("model/generation_config.json",
+            Json{{"eos_token_id", {999, whole["output_ids"][0]}}}.dump());
+  const Json ended = json("run", words);
+  EXPECT_EQ(ended["text"], "");
+  EXPECT_EQ(ended["finish_reason"], "stop");
+  EXPECT_EQ(json("run", words + Words{"--ignore-eos"})["text"], text);
+}
+
+TEST_F(Cli, SamplingDefaultsComeFromTheModel) {
+  const Words words = {"hi", "--raw", "-n", "9", "--seed", "1"};
+  const Json asked = json("run", words + Words{"--temperature", "3", "--top-k", "20"});
+  dir.write("model/generation_config.json",
+            R"({"do_sample": true, "temperature": 3, "top_k": 20})");
+  EXPECT_EQ(json("run", words)["output_ids"], asked["output_ids"]);
+}
+
+TEST_F(Cli, PromptFilesAreReadHoweverTheyWereSaved) {
+  const Words words = {"--raw", "-n", "1"};
+  const std::string saved = "\xEF\xBB\xBFx\r\ny";
+  const Json expected = {'x', '\n', 'y'};
+  EXPECT_EQ(json("run", words + Words{"--file", dir.write("my é.txt", saved)})["prompt_ids"],
+            expected);
+  EXPECT_EQ(json("run", words + Words{"--file", "-"}, saved)["prompt_ids"], expected);
+  EXPECT_EQ(json("run", words, saved)["prompt_ids"], expected);
+  EXPECT_EQ(json("tokenize", {"--file", "-"}, saved)["text"], saved);
+}
+
+TEST_F(Cli, ChatKeepsKvBetweenTurns) {
+  const Words words = {"--chat-template", chat_template(), "--system", "S", "-n", "1"};
+  const Json turns =
+      json("chat", words + split, "one\\\nline\r\n\ntwo\n/reset\nx\n/exit\nunread\n")["turns"];
+  ASSERT_EQ(turns.size(), 3);
+  const std::string first = "s:S;u:one\nline;a:";
+  EXPECT_EQ(turns[0]["prompt_ids"], Json(std::vector(first.begin(), first.end())));
+  EXPECT_EQ(turns[1]["plan"][0], Json({{"device", "cache"}, {"start", 0}, {"end", first.size()}}));
+  EXPECT_EQ(turns[2]["prompt_ids"].size(), std::string("s:S;u:x;a:").size());
+}
+
+TEST_F(Cli, TokenizeRendersAConversation) {
+  const Words words = {"--chat", "--chat-template", chat_template(),
+                       R"([{"role": "user", "content": "é"}])"};
+  EXPECT_EQ(json("tokenize", words)["text"], "u:é;a:");
+}
+
+TEST_F(Cli, BenchVerifyAndDevices) {
+  const Json rows =
+      json("bench", split + Words{"-p", "9,70", "-n", "12", "--batch", "2", "--cached", "4",
+                                  "--repeat", "1", "--weights", "f16"})["results"];
+  ASSERT_EQ(rows.size(), 2);
+  EXPECT_EQ(rows[1]["weights"], "f16");
+  EXPECT_NEAR(rows[1]["prefill_tok_s"].get<double>() * rows[1]["ttft_ms"].get<double>(), 2 * 70e3,
+              1);
+  EXPECT_GT(rows[1]["decode_tok_s"], 0);
+
+  const Json verdict = json("verify", split);
+  EXPECT_EQ(verdict["passed"], true);
+  EXPECT_GT(verdict["layers"][1]["k_error"], 0);
+
+  const Json devices = Json::parse(spawn({"devices", "--json"}).out)["devices"];
+  EXPECT_EQ(devices[0]["name"], "cuda");
+  EXPECT_EQ(devices[0]["available"], false);
+  EXPECT_EQ(devices[1]["available"], true);
+}
+
+TEST_F(Cli, BadInputGetsOneLine) {
+  const Words run = command("run") + Words{"--raw"};
+  expect_error({}, 2, "name a command");
+  expect_error({"run"}, 2, "model is required");
+  expect_error(run, 2, "no prompt");
+  expect_error(run + Words{"hi", "--bogus"}, 2, "--bogus");
+  expect_error(run + Words{"hi", "--device", "tpu"}, 2, "not a device");
+  expect_error(run + Words{"hi", "--device", "cpu:x"}, 2, "not a device");
+  expect_error(run + Words{"hi", "--top-p", "2"}, 2, "top-p");
+  expect_error(run + Words{"hi", "-n", "0"}, 2, "max-tokens");
+  expect_error(run + Words{"hi", "--weights", "f8"}, 2, "f8");
+  expect_error(run + Words{"hi", "--decode", "cuda"}, 1, "cuda is not available");
+  expect_error(run + Words{"--ids", "1,256"}, 1, "256 is outside");
+  expect_error(run + Words{"--file", "no\nsuch"}, 1, "No such file");
+  expect_error(run + Words{"caf\xE9"}, 1, "UTF-8");
+  expect_error(run + Words{std::string(200, 'x'), "--context", "128"}, 1,
+               "200 tokens and the context holds 128");
+  expect_error(run + Words{"hi", "--context", "1024", "--ids", "1"}, 2, "excludes");
+  expect_error(command("chat"), 1, "no chat template");
+  expect_error({"run", dir.path() / "model", "hi"}, 1, "no model.safetensors");
+  expect_error({"run", dir.path(), "hi"}, 1, "no config.json");
+  expect_error({"run", "nobody/nothing", "hi"}, 1, "HF_HUB_OFFLINE");
+}
+
+}  // namespace
+}  // namespace pd

@@ -1,0 +1,185 @@
+// Every (prefill, decode) pair of devices, on every family, against `reference`.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include "conformance/devices.h"
+#include "device/compare.h"
+#include "scheduler/scheduler.h"
+#include "support/answers.h"
+#include "support/models.h"
+
+namespace pd::test {
+namespace {
+
+class Pair : public testing::TestWithParam<std::tuple<Device, Device>> {
+ protected:
+  void SetUp() override {
+    for (const Device& device : {prefill_device, decode_device}) {
+      if (!device.unavailable().empty()) GTEST_SKIP() << device.unavailable();
+    }
+  }
+
+  void for_each_family(const std::function<void()>& check) {
+    for (const char* family : kFamilies) {
+      SCOPED_TRACE(family);
+      model = family_model(family);
+      layers = model->spec.layers;
+      check();
+    }
+  }
+
+  std::vector<Token> tokens(int seed, int count) const {
+    return random_tokens(seed, count, model->spec.vocab);
+  }
+
+  void expect_close(const Trace& trace, const Truth& truth, int length) const {
+    const Disagreement found = compare(trace, {truth.kv_before(length), truth.logits[length - 1]});
+    EXPECT_LE(found.worst_kv(), tolerance.kv) << length << " tokens";
+    EXPECT_LE(found.logprob, tolerance.logprob) << length << " tokens";
+  }
+
+  // Each step of the answer must agree with `reference` reading the same tokens.
+  void expect_close(std::vector<Token> prompt, const Collected& answer) const {
+    ASSERT_EQ(answer.outcome.error, "");
+    EXPECT_TRUE(answer.outcome.notes.empty()) << answer.outcome.notes.front();
+    std::size_t position = prompt.size() - 1;
+    for (const Token token : answer.ids()) prompt.push_back(token);
+    const Truth truth(model, prompt);
+    for (const OutputToken& token : answer.tokens) {
+      const std::vector<float> expected = log_softmax(truth.logits[position++]);
+      EXPECT_EQ(token.id, token.top.at(0).id);
+      for (const auto [id, logprob] : token.top)
+        EXPECT_NEAR(logprob, expected[id], tolerance.logprob);
+    }
+  }
+
+  Scheduler make_scheduler() const {
+    return {layers, std::make_unique<Worker>("decode", [&] { return decode_device.load(model); }),
+            std::make_unique<Worker>("prefill", [&] { return prefill_device.load(model); })};
+  }
+
+  const Device prefill_device = std::get<0>(GetParam());
+  const Device decode_device = std::get<1>(GetParam());
+  const Tolerance tolerance = {
+      std::max(prefill_device.tolerance.kv, decode_device.tolerance.kv),
+      std::max(prefill_device.tolerance.logprob, decode_device.tolerance.logprob)};
+  std::shared_ptr<const Model> model;
+  int layers = 0;
+};
+
+// Pages hold 64 positions and steps 80; the prefill device gets all but the last token.
+TEST_P(Pair, PromptsAroundPageAndChunkEdges) {
+  for_each_family([&] {
+    const auto prefill = prefill_device.load(model);
+    const auto decode = decode_device.load(model);
+    const std::vector<Token> prompt = tokens(1, 162);
+    const Truth truth(model, prompt);
+    for (const int length : {1, 2, 3, 64, 65, 66, 80, 81, 82, 162}) {
+      expect_close(trace_prompt(*prefill, *decode, 1, layers, std::span(prompt).first(length)),
+                   truth, length);
+      decode->close(1);
+    }
+  });
+}
+
+TEST_P(Pair, TruncatesWhatItWasHanded) {
+  for_each_family([&] {
+    const auto prefill = prefill_device.load(model);
+    const auto decode = decode_device.load(model);
+    std::vector<Token> sequence = tokens(2, 90);
+    trace_prompt(*prefill, *decode, 1, layers, sequence);
+    for (const int kept : {70, 64, 9, 0}) {
+      decode->truncate(1, kept);
+      const std::vector<Token> more = tokens(kept, 5);
+      sequence.resize(kept);
+      sequence.insert(sequence.end(), more.begin(), more.end());
+      Trace trace;
+      trace.logits =
+          run_item(*decode, {0, layers},
+                   {.seq = 1, .start = kept, .tokens = more, .outputs = 1, .want_logits = true})
+              .logits;
+      ASSERT_EQ(decode->length(1), kept + 5);
+      decode->export_kv(1, {0, kept + 5},
+                        [&](KvSlab slab) { trace.kv.push_back(std::move(slab)); });
+      expect_close(trace, Truth(model, sequence), kept + 5);
+    }
+  });
+}
+
+TEST_P(Pair, AnswersARaggedBatch) {
+  for_each_family([&] {
+    Scheduler scheduler = make_scheduler();
+    const std::array lengths = {1, 61, 2, 100, 7, 30};
+    std::vector<Scheduler::Events> running;
+    running.reserve(lengths.size());
+    for (const int length : lengths) {
+      running.push_back(scheduler.submit(
+          {.prompt = tokens(length, length), .max_tokens = 4 + length % 7, .logprobs = 5}));
+    }
+    for (std::size_t i = 0; i < lengths.size(); ++i) {
+      const int length = lengths[i];
+      const Collected answer = collect(running[i]);
+      std::vector<PlanPart> plan = {{"prefill", {0, length - 1}}, {"decode", {length - 1, length}}};
+      if (length == 1) plan.erase(plan.begin());
+      EXPECT_EQ(answer.outcome.plan, plan);
+      EXPECT_EQ(answer.tokens.size(), 4 + length % 7);
+      expect_close(tokens(length, length), answer);
+    }
+  });
+}
+
+// The first answer's KV goes back to the prefill device, and only the new turn's comes forward.
+TEST_P(Pair, ContinuesAConversation) {
+  for_each_family([&] {
+    Scheduler scheduler = make_scheduler();
+    Request request = {.prompt = tokens(3, 60), .max_tokens = 8, .logprobs = 5, .keep_kv = true};
+    for (const Token token : collect(scheduler.submit(request)).ids())
+      request.prompt.push_back(token);
+    for (const Token token : tokens(4, 12)) request.prompt.push_back(token);
+    const Collected answer = collect(scheduler.submit(request));
+    const std::vector<PlanPart> plan = {
+        {"cache", {0, 67}}, {"prefill", {67, 79}}, {"decode", {79, 80}}};
+    EXPECT_EQ(answer.outcome.plan, plan);
+    expect_close(request.prompt, answer);
+  });
+}
+
+// Both devices read the prompt at once, the second one layer behind the first.
+TEST_P(Pair, SharesAPromptLayerByLayer) {
+  for_each_family([&] {
+    const auto first = prefill_device.load(model);
+    const auto second = decode_device.load(model);
+    const std::vector<Token> prompt = tokens(5, 100);
+    const auto part = [&](int begin, int end) {
+      return Item{
+          .seq = 1, .start = begin, .tokens = {prompt.begin() + begin, prompt.begin() + end}};
+    };
+    first->open(1, std::nullopt);
+    second->open(1, std::nullopt);
+    Trace trace;
+    for (int layer = 0; layer < layers; ++layer) {
+      Item head = part(0, 50);
+      head.tee = [&](const KvSlab& slab) { EXPECT_TRUE(second->import_kv(1, slab)); };
+      Item last = part(99, 100);
+      last.outputs = layer == layers - 1 ? 1 : 0;
+      last.want_logits = true;
+      ASSERT_EQ(run_item(*first, {layer, layer + 1}, head).error, "");
+      ASSERT_EQ(run_item(*second, {layer, layer + 1}, part(50, 99)).error, "");
+      trace.logits = run_item(*second, {layer, layer + 1}, last).logits;
+    }
+    second->export_kv(1, {0, 100}, [&](KvSlab slab) { trace.kv.push_back(std::move(slab)); });
+    expect_close(trace, Truth(model, prompt), 100);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    All, Pair, testing::Combine(testing::ValuesIn(all_devices()), testing::ValuesIn(all_devices())),
+    [](const auto& test) {
+      return std::get<0>(test.param).name + "_to_" + std::get<1>(test.param).name;
+    });
+
+}  // namespace
+}  // namespace pd::test

@@ -1,0 +1,1 @@
+pd_test(device_test SOURCES sampling_test.cpp LIBRARIES pd_device)

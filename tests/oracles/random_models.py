@@ -1,0 +1,46 @@
+"""Builds in transformers the very model that `--random-weights` makes of a config.json."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from transformers import AutoConfig, AutoModelForCausalLM
+
+FAMILIES = sorted(p.parent for p in (Path(__file__).parents[1] / "families").glob("*/config.json"))
+
+
+def random_bits(key, count):
+    z = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+def random_tokens(seed, count, vocab):
+    return (random_bits(seed, count) % np.uint64(vocab)).tolist()
+
+
+def stored_type(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return getattr(torch, config.get("dtype") or config["torch_dtype"])
+
+
+def random_model(folder):
+    """In fp32, with weights rounded to the type that the config declares."""
+    config = AutoConfig.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    width = 2 * np.float32(3**0.5) * np.float32(config.initializer_range)
+    for name, parameter in model.named_parameters():
+        bits = random_bits(xxhash.xxh64_intdigest(name.encode()), parameter.numel())
+        unit = ((bits >> np.uint64(41)).astype(np.float32) + 0.5) * 2.0**-23
+        values = np.float32(name.endswith("norm.weight")) + (unit - 0.5) * width
+        parameter.data.copy_(torch.from_numpy(values).view_as(parameter).to(stored_type(folder)))
+    return model
+
+
+@torch.no_grad()
+def logprobs(model, ids):
+    """[position][token]"""
+    return model(torch.tensor([ids])).logits[0].log_softmax(-1)

@@ -1,0 +1,178 @@
+#include "scheduler/scheduler.h"
+
+#include <future>
+#include <random>
+
+#include "scheduler/fake_runner.h"
+#include "support/answers.h"
+#include "support/support.h"
+
+namespace pd::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+std::unique_ptr<Worker> worker_on(const std::string& name, FakeDevice* device) {
+  if (!device) return nullptr;
+  return std::make_unique<Worker>(name, [&] { return std::make_unique<FakeRunner>(*device); });
+}
+
+Scheduler scheduler_on(FakeDevice& decode, FakeDevice* prefill = nullptr) {
+  return {kFakeLayers, worker_on("decode", &decode), worker_on("prefill", prefill)};
+}
+
+Request request_of(int length, int max_tokens, int variant = 0) {
+  Request request = {.max_tokens = max_tokens};
+  for (int i = 0; i < length; ++i) request.prompt.push_back(i < 10 ? i : i + variant);
+  return request;
+}
+
+// What a request gets with a sound device to itself.
+std::vector<Token> alone(const Request& request) {
+  FakeDevice device;
+  return collect(scheduler_on(device).submit(request)).ids();
+}
+
+TEST(Scheduler, SplitRunsEachTokenOnceAndGivesTheSameAnswer) {
+  FakeDevice decode;
+  FakeDevice prefill;
+  const Collected answer = collect(scheduler_on(decode, &prefill).submit(request_of(50, 7)));
+  EXPECT_EQ(answer.ids(), alone(request_of(50, 7)));
+  EXPECT_THAT(answer.outcome.plan,
+              ElementsAre(PlanPart{"prefill", {0, 49}}, PlanPart{"decode", {49, 50}}));
+  EXPECT_EQ(answer.outcome.finish, Finish::kLength);
+  EXPECT_EQ(answer.outcome.kv_bytes, 49 * kFakeLayers * 16);
+  EXPECT_EQ(prefill.tokens_run, 49);
+  EXPECT_EQ(decode.tokens_run, 7);
+}
+
+TEST(Scheduler, AnyEosEndsTheAnswer) {
+  Request request = request_of(5, 20);
+  const std::vector<Token> all = alone(request);
+  request.eos = {all[9], all[3]};
+  EXPECT_EQ(alone(request), std::vector(all.begin(), all.begin() + 4));
+}
+
+TEST(Scheduler, ContextEndsAnAnswerAndRefusesAPrompt) {
+  FakeDevice device = {.context = 128};
+  Scheduler scheduler = scheduler_on(device);
+  EXPECT_EQ(collect(scheduler.submit(request_of(120, 50))).tokens.size(), 8);
+  EXPECT_EQ(collect(scheduler.submit(request_of(128, 50))).tokens.size(), 1);
+  EXPECT_THAT(error_of([&] { scheduler.submit(request_of(200, 1)); }),
+              HasSubstr("200 tokens and the context holds 128"));
+  EXPECT_THAT(error_of([&] { scheduler.submit(request_of(0, 1)); }), HasSubstr("empty"));
+}
+
+TEST(Scheduler, TokensPastThePrefillContextGoToDecode) {
+  FakeDevice decode;
+  FakeDevice prefill = {.context = 20};
+  const Collected answer = collect(scheduler_on(decode, &prefill).submit(request_of(50, 3)));
+  EXPECT_THAT(answer.outcome.plan,
+              ElementsAre(PlanPart{"prefill", {0, 20}}, PlanPart{"decode", {20, 50}}));
+  EXPECT_EQ(answer.ids(), alone(request_of(50, 3)));
+}
+
+TEST(Scheduler, ALostLayerIsRecomputedAndReported) {
+  FakeDevice decode;
+  FakeDevice prefill = {.loses_slab = [count = 0]() mutable { return ++count == kFakeLayers + 2; }};
+  const Collected answer = collect(scheduler_on(decode, &prefill).submit(request_of(60, 5)));
+  EXPECT_THAT(answer.outcome.plan,
+              ElementsAre(PlanPart{"prefill", {0, 16}}, PlanPart{"decode", {16, 60}}));
+  EXPECT_THAT(answer.outcome.notes, ElementsAre(HasSubstr("from token 16")));
+  EXPECT_EQ(answer.ids(), alone(request_of(60, 5)));
+}
+
+TEST(Scheduler, ADecodeFaultOrTooLittleMemoryFailsTheRequest) {
+  FakeDevice broken = {.step_fails = [] { return true; }};
+  EXPECT_THAT(collect(scheduler_on(broken).submit(request_of(5, 5))).outcome.error,
+              HasSubstr("fire"));
+  FakeDevice small = {.positions = 30};
+  EXPECT_THAT(collect(scheduler_on(small).submit(request_of(20, 50))).outcome.error,
+              HasSubstr("out of memory"));
+}
+
+TEST(Scheduler, DecodesWhilePrefillIsBusyAndCancelDropsQueuedWork) {
+  std::promise<void> entered;
+  std::promise<void> release;
+  FakeDevice decode;
+  FakeDevice prefill = {.step_fails = [&, first = true]() mutable {
+    if (std::exchange(first, false)) {
+      entered.set_value();
+      release.get_future().wait();
+    }
+    return false;
+  }};
+  {
+    Scheduler scheduler = scheduler_on(decode, &prefill);
+    const Scheduler::Events stuck = scheduler.submit(request_of(150, 5));
+    entered.get_future().wait();
+    EXPECT_EQ(collect(scheduler.submit(request_of(1, 30))).tokens.size(), 30);
+    scheduler.cancel(stuck);
+    EXPECT_EQ(collect(stuck).outcome.finish, Finish::kCancelled);
+    release.set_value();
+  }
+  EXPECT_EQ(prefill.tokens_run, 16);
+}
+
+TEST(Scheduler, BatchesRequests) {
+  std::promise<void> release;
+  FakeDevice device = {.step_fails = [ready = release.get_future().share()] {
+    ready.wait();
+    return false;
+  }};
+  Scheduler scheduler = scheduler_on(device);
+  std::vector<Scheduler::Events> running(8);
+  for (Scheduler::Events& events : running) events = scheduler.submit(request_of(3, 40));
+  release.set_value();
+  for (const Scheduler::Events& events : running) collect(events);
+  EXPECT_EQ(device.widest_batch, 8);
+}
+
+std::function<bool()> now_and_then(unsigned seed) {
+  return [random = std::mt19937(seed)]() mutable { return random() % 40 == 0; };
+}
+
+// Arrivals, shared prefixes, cancels, tight memory and faults on the way between the runners.
+TEST(Scheduler, EveryRequestGetsTheTokensItWouldGetAlone) {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+    FakeDevice decode = {.positions = 100 + below(400),
+                         .step_tokens = 2 + below(30),
+                         .import_fails = now_and_then(seed)};
+    FakeDevice prefill = {.positions = 40 + below(400),
+                          .step_tokens = 1 + below(30),
+                          .step_fails = now_and_then(seed + 100),
+                          .loses_slab = now_and_then(seed + 200)};
+    const bool split = seed % 4 != 0;
+    const bool keep = seed % 2 == 0;
+    {
+      Scheduler scheduler = scheduler_on(decode, split ? &prefill : nullptr);
+      std::vector<std::pair<Request, Scheduler::Events>> running;
+      for (int i = 0; i < 25; ++i) {
+        Request request = request_of(1 + below(60), 1 + below(40), below(3));
+        request.sampling.seed = i;
+        request.keep_kv = keep;
+        running.emplace_back(request, scheduler.submit(request));
+        if (below(6) == 0) scheduler.cancel(running[below(i + 1)].second);
+        if (below(4) == 0) std::this_thread::sleep_for(std::chrono::microseconds(below(500)));
+      }
+      for (const auto& [request, events] : running) {
+        const Collected answer = collect(events);
+        std::vector<Token> expected = alone(request);
+        if (answer.outcome.finish == Finish::kCancelled) expected.resize(answer.tokens.size());
+        ASSERT_EQ(answer.outcome.error, "");
+        ASSERT_EQ(answer.ids(), expected);
+      }
+    }
+    EXPECT_LE(decode.sequences_left_open, keep ? PrefixCache::kMaxEntries : 0);
+    if (split) {
+      EXPECT_LE(prefill.sequences_left_open, keep ? PrefixCache::kMaxEntries : 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace pd::test

@@ -1,0 +1,62 @@
+#include "support/models.h"
+
+#include <algorithm>
+
+#include "backends/reference/reference.h"
+#include "base/error.h"
+#include "support/support.h"
+
+namespace pd::test {
+
+std::shared_ptr<Model> family_model(const std::string& name) {
+  const std::filesystem::path folder = fixture("families/" + name);
+  return std::const_pointer_cast<Model>(load_model(folder, read_config(folder), {.random = true}));
+}
+
+std::vector<Token> random_tokens(std::uint64_t seed, int count, int vocab) {
+  std::vector<Token> tokens(count);
+  for (int i = 0; i < count; ++i) tokens[i] = static_cast<Token>(random_bits(seed, i) % vocab);
+  return tokens;
+}
+
+ItemResult run_item(Runner& runner, Range layers, Item item) {
+  Step step = {layers};
+  step.items.push_back(std::move(item));
+  runner.submit(std::move(step));
+  return runner.collect().front();
+}
+
+Truth::Truth(const std::shared_ptr<const Model>& model, const std::vector<Token>& tokens) {
+  const auto runner = make_reference_backend()->load(model, {});
+  const int length = static_cast<int>(tokens.size());
+  const int vocab = model->spec.vocab;
+  runner->open(1, std::nullopt);
+  for (int start = 0; start < length; start += runner->capacity().step_outputs) {
+    const int count = std::min(length - start, runner->capacity().step_outputs);
+    const auto first = tokens.begin() + start;
+    const ItemResult result = run_item(*runner, {0, model->spec.layers},
+                                       {.seq = 1,
+                                        .start = start,
+                                        .tokens = {first, first + count},
+                                        .outputs = count,
+                                        .want_logits = true});
+    if (!result.ok()) throw Error(result.error);
+    for (auto row = result.logits.begin(); row != result.logits.end(); row += vocab) {
+      logits.emplace_back(row, row + vocab);
+    }
+  }
+  runner->export_kv(1, {0, length}, [&](KvSlab slab) { kv.push_back(std::move(slab)); });
+}
+
+std::vector<KvSlab> Truth::kv_before(int position) const {
+  std::vector<KvSlab> parts;
+  for (const KvSlab& whole : kv) {
+    const KvSlab& part =
+        parts.emplace_back(KvSlab::allocate(whole.layer, {0, position}, whole.type, whole.width));
+    std::copy_n(whole.key(0), part.bytes() / 2, part.key(0));
+    std::copy_n(whole.value(0), part.bytes() / 2, part.value(0));
+  }
+  return parts;
+}
+
+}  // namespace pd::test
