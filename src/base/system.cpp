@@ -36,8 +36,6 @@ T sysctl_value(const char* name) {
   return ::sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
 }
 
-constexpr std::size_t kMaxRssUnit = 1;
-
 }  // namespace
 
 int usable_cores() {
@@ -48,11 +46,15 @@ int usable_cores() {
 // macOS compresses and evicts on demand, so its count of free pages says little.
 std::size_t available_memory() { return sysctl_value<std::uint64_t>("hw.memsize") / 4 * 3; }
 
+std::size_t peak_resident_memory() {
+  rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss;
+}
+
 #else
 
 namespace {
-
-constexpr std::size_t kMaxRssUnit = 1024;
 
 // The number that follows `key` at the start of a line.
 std::optional<std::int64_t> number_in(const std::filesystem::path& path,
@@ -117,13 +119,12 @@ std::size_t available_memory() {
   return std::max<std::int64_t>(bytes, 0);
 }
 
-#endif
-
+// Not getrusage, whose figure starts from that of the parent process.
 std::size_t peak_resident_memory() {
-  rusage usage{};
-  ::getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss * kMaxRssUnit;
+  return number_in("/proc/self/status", "VmHWM:").value_or(0) * 1024;
 }
+
+#endif
 
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
