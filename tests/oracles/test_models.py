@@ -5,7 +5,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from random_models import FAMILIES, logprobs, random_model, random_tokens, stored_type
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPLIT = ["--prefill", "cpu:0", "--decode", "cpu:1"]
@@ -66,11 +66,15 @@ def test_published_model_after_a_long_prompt(pd, name):
         if name == SMOLLM2:
             raise
         pytest.skip(f"the hub does not serve {name}: {type(error).__name__}")
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    # This class follows tokenizer.json; AutoTokenizer may not (see docs/tokenizer.md).
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     text = logbook(tokenizer, 1000)
     chat = [{"role": "user", "content": text}]
     expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    if name == SMOLLM2:
+        usual = AutoTokenizer.from_pretrained(name)
+        assert usual.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] == expected
 
     for devices in (["--device", "cpu"], SPLIT):
         result = pd("run", name, text, "-n", 8, "--logprobs", 5, *GREEDY, *devices)
