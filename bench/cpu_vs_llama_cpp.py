@@ -152,10 +152,9 @@ def main() -> int:
     print_table("llama.cpp", rows)
     s = args.shape
     kv = max(map(sum, CASES)) * s.layers * s.kv_heads * s.head_dim * 4 / MIB
-    print(
-        f"peak memory {peak:.0f} MiB: {(peak - kv) / weights:.3f} x {weights:.0f} of weights + {kv:.0f} of KV"
-    )
-    return int(any(a < b for _, a, b in rows) or peak > 1.15 * weights + kv)
+    share = (peak - kv) / weights
+    print(f"peak memory {peak:.0f} MiB: {share:.3f} x {weights:.0f} of weights + {kv:.0f} of KV")
+    return int(any(a < b for _, a, b in rows) or share > 1.15)
 
 
 if __name__ == "__main__":

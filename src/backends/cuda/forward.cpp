@@ -44,6 +44,10 @@ Forward::Forward(const Model& model, int device, int max_rows, int max_outputs, 
   gate_up_ = device_zeros(row_bytes * 2 * intermediate);
   activated_ = device_zeros(row_bytes * intermediate);
   queries_ = device_zeros(rows * spec_.heads * heads_.padded_dim() * size_of(DType::kF16));
+
+  // cuBLASLt takes a fifth of a second to wake, which belongs to loading and not to a request.
+  run_batched({.rows = std::min(bucket(max_rows), 32)}, 0);
+  check(cudaStreamSynchronize(stream()));
 }
 
 std::byte* Forward::hidden(int row) const {
