@@ -10,5 +10,8 @@ build/bundle/pd-engine devices --json | grep -q '"name":"cuda","available":true'
 
 suite=(build/bundle/conformance_test --gtest_brief=1)
 [ $# -gt 0 ] || exec "${suite[@]}" --gtest_filter='*cuda*'
-compute-sanitizer --tool "$1" --error-exitcode 1 --target-processes all \
+# racecheck reports hazards inside cuBLASLt's own kernels, so it is kept to ours (pd::cuda).
+only_ours=
+[ "$1" != racecheck ] || only_ours="--kernel-name kns=2pd4cuda"
+compute-sanitizer --tool "$1" $only_ours --error-exitcode 1 --target-processes all \
   "${suite[@]}" --gtest_filter='*/cuda:*/cuda_to_cuda:*/cuda_to_cpu:*/cpu_to_cuda'
