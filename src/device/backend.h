@@ -39,6 +39,8 @@ class Backend {
   // Whether its runners use RunnerOptions::threads. If so, each index is one more runner on the
   // same device, and they share the threads out.
   virtual bool uses_host_threads() const = 0;
+  // False if its runners only prefill: they then take no item with outputs.
+  virtual bool decodes() const { return true; }
   // Device N at index N; never empty. A missing driver is a reason here, never an exception.
   virtual std::vector<DeviceInfo> devices() const = 0;
   // Why an available device cannot run the model, such as a feature that it lacks, or "".

@@ -75,6 +75,10 @@ std::vector<ItemResult> Progress::check(const Step& step) const {
     fail("layers [{}, {}) are not among the model's {}", step.layers.begin, step.layers.end,
          spec_.layers);
   }
+  if (const int group = capacity_.layer_group;
+      step.layers.begin % group != 0 || (step.layers.end % group != 0 && step.layers.end < spec_.layers)) {
+    fail("layers [{}, {}) are not whole groups of {}", step.layers.begin, step.layers.end, group);
+  }
   std::vector<ItemResult> results;
   std::set<SeqId> seen;
   int tokens = 0;

@@ -31,4 +31,10 @@ inline void PrintTo(const Device& device, std::ostream* out) { *out << device.na
 
 std::vector<Device> all_devices();
 
+inline std::vector<Device> decode_devices() {
+  std::vector<Device> devices = all_devices();
+  std::erase_if(devices, [](const Device& device) { return !device.backend->decodes(); });
+  return devices;
+}
+
 }  // namespace pd::test

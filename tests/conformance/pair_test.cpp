@@ -147,7 +147,7 @@ TEST_P(Pair, ContinuesAConversation) {
   });
 }
 
-// Both devices read the prompt at once, the second one layer behind the first.
+// Both devices read the prompt at once, the second one layer group behind the first.
 TEST_P(Pair, SharesAPromptLayerByLayer) {
   for_each_family([&] {
     const auto first = prefill_device.load(model);
@@ -160,15 +160,17 @@ TEST_P(Pair, SharesAPromptLayerByLayer) {
     first->open(1, std::nullopt);
     second->open(1, std::nullopt);
     Trace trace;
-    for (int layer = 0; layer < layers; ++layer) {
+    const int group = first->capacity().layer_group;
+    for (int layer = 0; layer < layers; layer += group) {
+      const Range range = {layer, std::min(layer + group, layers)};
       Item head = part(0, 50);
       head.tee = [&](const KvSlab& slab) { EXPECT_TRUE(second->import_kv(1, slab)); };
       Item last = part(99, 100);
-      last.outputs = layer == layers - 1 ? 1 : 0;
+      last.outputs = range.end == layers ? 1 : 0;
       last.want_logits = true;
-      ASSERT_EQ(run_item(*first, {layer, layer + 1}, head).error, "");
-      ASSERT_EQ(run_item(*second, {layer, layer + 1}, part(50, 99)).error, "");
-      trace.logits = run_item(*second, {layer, layer + 1}, last).logits;
+      ASSERT_EQ(run_item(*first, range, head).error, "");
+      ASSERT_EQ(run_item(*second, range, part(50, 99)).error, "");
+      trace.logits = run_item(*second, range, last).logits;
     }
     second->export_kv(1, {0, 100}, [&](KvSlab slab) { trace.kv.push_back(std::move(slab)); });
     expect_close(trace, Truth(model, prompt), 100);
@@ -176,7 +178,7 @@ TEST_P(Pair, SharesAPromptLayerByLayer) {
 }
 
 INSTANTIATE_TEST_SUITE_P(
-    All, Pair, testing::Combine(testing::ValuesIn(all_devices()), testing::ValuesIn(all_devices())),
+    All, Pair, testing::Combine(testing::ValuesIn(all_devices()), testing::ValuesIn(decode_devices())),
     [](const auto& test) {
       return std::get<0>(test.param).name + "_to_" + std::get<1>(test.param).name;
     });

@@ -1,4 +1,4 @@
-// The contract of Runner, on each device alone.
+// The contract of Runner, on each device that decodes, alone.
 
 #include <gtest/gtest.h>
 
@@ -234,7 +234,7 @@ TEST_P(Alone, ResidualBeyondF16IsRightOrRefused) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(All, Alone, testing::ValuesIn(all_devices()),
+INSTANTIATE_TEST_SUITE_P(All, Alone, testing::ValuesIn(decode_devices()),
                          [](const auto& test) { return test.param.name; });
 
 }  // namespace
