@@ -1,0 +1,17 @@
+# Sets PD_HAVE_MLX, and defines the target mlx, if MLX is there: the wheel that `make` installs in
+# .deps/mlx, or the folder that MLX_ROOT names.
+
+set(PD_HAVE_MLX OFF)
+if(NOT PD_MLX)
+  return()
+endif()
+
+if(EXISTS ${PROJECT_SOURCE_DIR}/.deps/mlx/.pip-installed)
+  file(GLOB wheels ${PROJECT_SOURCE_DIR}/.deps/mlx/lib/python3.??/site-packages/mlx)
+endif()
+find_package(MLX 0.32 CONFIG QUIET HINTS ${MLX_ROOT} ${wheels} NO_DEFAULT_PATH)
+if(NOT MLX_FOUND)
+  message(STATUS "No MLX: building without the mlx device")
+  return()
+endif()
+set(PD_HAVE_MLX ON)

@@ -1,0 +1,6 @@
+pd_library(pd_mlx SOURCES mlx.cpp PUBLIC pd_device PRIVATE ${CMAKE_DL_LIBS})
+if(NOT PD_HAVE_MLX)
+  target_compile_definitions(pd_mlx PRIVATE PD_MLX_MODULE="")
+  return()
+endif()
+target_compile_definitions(pd_mlx PRIVATE PD_MLX_MODULE="libpd_mlx_module.so")
