@@ -20,6 +20,9 @@ class LoadedPackage {
 
   // Takes every input and fills every output. Throws Error, and may be called again afterwards.
   virtual void predict(const Inputs& inputs, const Outputs& outputs) = 0;
+
+  // The largest finite magnitude inside the last prediction, or 0 if that cannot be seen.
+  virtual float largest_activation() const { return 0; }
 };
 
 // What runs packages for the prefill driver: Core ML, or the simulator.

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <span>
+
+#include "backends/coreml/package/program.h"
+#include "base/mapped_file.h"
+
+namespace pd::coreml {
+
+// An .mlpackage folder as it is on disk, with its weight file mapped.
+class Package {
+ public:
+  // Checks every size and offset, and that the model's description agrees with its program.
+  // Whether the ops make sense is left to what runs them. Throws Error naming the package.
+  explicit Package(const std::filesystem::path& folder);
+
+  const Program& program() const { return program_; }
+
+  // The numbers of one of the program's f16 or int8 constants, aligned for their type.
+  std::span<const std::byte> data(const Value& value) const;
+
+ private:
+  Program program_;
+  std::unique_ptr<MappedFile> weights_;
+};
+
+}  // namespace pd::coreml
