@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # build.sh PRESET [TARGET...]: sets up, configures if need be, and builds the targets.
 # $CMAKE_FLAGS holds further options for the configure step.
+# $PD_QUICK, if set, skips installing what this machine does not need for a first answer.
 
 source "$(dirname "$0")/common.sh"
 
@@ -23,7 +24,31 @@ has_nvidia_card() {
     grep -qs '^pci:v000010DE.*bc03' /sys/bus/pci/devices/*/modalias
 }
 
+# Whether MLX's makers have a wheel for this system.
+mlx_runs_here() {
+  local version
+  if [ "$(uname -s)" = Darwin ]; then
+    version=$(sw_vers -productVersion)
+    [ "$(uname -m)" = arm64 ] && [ "${version%%.*}" -ge 14 ]
+  else
+    version=$(getconf GNU_LIBC_VERSION 2>/dev/null) && [ "$(echo "$version" | cut -d. -f2)" -ge 35 ]
+  fi
+}
+
+wants_mlx() {
+  [ "$preset" = release ] && [[ ${CMAKE_FLAGS:-} != *-DPD_MLX=OFF* ]] &&
+    { [ "$(uname -s)" = Darwin ] || [ -z "${PD_QUICK:-}" ]; }
+}
+
 bash scripts/setup.sh build
+no_mlx=
+if wants_mlx; then
+  if ! mlx_runs_here; then
+    no_mlx="MLX needs macOS 14 on Apple silicon, or Linux with glibc 2.35"
+  elif ! bash scripts/setup.sh mlx; then
+    no_mlx="MLX could not be installed, for the reason above; the next make tries again"
+  fi
+fi
 # An interrupted `make cuda-toolkit` may have left an nvcc that cannot compile.
 if [ -d .deps/cuda ]; then bash scripts/setup.sh cuda; fi
 
@@ -32,6 +57,7 @@ packages=$(cat .deps/env/.installed)
 if [ -f "$folder/.packages" ] && ! holds "$folder/.packages" "$packages"; then rm -rf "$folder"; fi
 
 settings="$(cat CMakePresets.json cmake/Toolchain.cmake | cksum) $(list_toolkits) ${CMAKE_FLAGS:-}"
+settings+=" $(cat .deps/mlx/.pip-installed 2>/dev/null || true)"
 if [ ! -f "$folder/build.ninja" ] || ! holds "$folder/.settings" "$settings"; then
   mkdir -p "$folder"
   rm -f "$folder/.settings"
@@ -44,6 +70,9 @@ fi
 "$cmake" --build "$folder" ${JOBS:+--parallel "$JOBS"} --target "${@:-build.ninja}" >&2
 
 # Last, so that the build's output does not scroll it away.
+if [ -n "$no_mlx" ] && ! grep -q mlx/module/ "$folder/compile_commands.json"; then
+  say "note: this build has no mlx device: $no_mlx. CMAKE_FLAGS=-DPD_MLX=OFF hides this note."
+fi
 if grep -qx 'PD_CUDA:BOOL=ON' "$folder/CMakeCache.txt" &&
   ! grep -q '\.cu"' "$folder/compile_commands.json" && has_nvidia_card; then
   cat >&2 <<'NOTICE'

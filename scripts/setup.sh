@@ -63,7 +63,7 @@ create() {
     --prefix "${@:2}" "${wanted[@]}" </dev/null >&2
 }
 
-install() {
+install_conda_packages() {
   local source=$list stamp=$prefix/.installed state
   if lock_is_current; then source=$lock; fi
   # An environment does not survive a move, so its path is part of its state.
@@ -85,6 +85,28 @@ install() {
   create "$source" "$prefix" || die "the installation failed; check the network and the free" \
     "disk space, then run make again"
   echo "$state" >"$stamp"
+}
+
+# A list's "pip:" lines are exact pins, with all that they need beyond the conda packages.
+install_pip_packages() {
+  local stamp=$prefix/.pip-installed pins python=$prefix/bin/python
+  pins=$(sed -n 's/^pip: *//p' "$list")
+  if [ -z "$pins" ] || holds "$stamp" "$pins"; then return; fi
+  take_turn
+  if holds "$stamp" "$pins"; then return; fi
+
+  say "Installing the PyPI packages of $list in ${prefix#"$root"/}"
+  rm -f "$stamp"
+  echo "$pins" >"$prefix/pins.txt"
+  PYTHONNOUSERSITE=1 PYTHONPATH= "$python" -m pip install --quiet --no-user --no-deps \
+    --only-binary :all: --root-user-action ignore --requirement "$prefix/pins.txt" </dev/null >&2 ||
+    die "cannot install the PyPI packages of $list; check the network, and the message above"
+  echo "$pins" >"$stamp"
+}
+
+install() {
+  (install_conda_packages)
+  (install_pip_packages)
 }
 
 # Prints the lock for what is installed in the prefix given, from its records' names.
