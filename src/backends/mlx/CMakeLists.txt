@@ -3,4 +3,19 @@ if(NOT PD_HAVE_MLX)
   target_compile_definitions(pd_mlx PRIVATE PD_MLX_MODULE="")
   return()
 endif()
-target_compile_definitions(pd_mlx PRIVATE PD_MLX_MODULE="libpd_mlx_module.so")
+
+# All that touches MLX is in a module, so that the program starts where MLX is missing. Symbols keep
+# their default visibility: that is what lets the program catch the module's Error by its type.
+pd_library(pd_mlx_device
+  SOURCES module/kv_cache.cpp module/mlx_thread.cpp module/runner.cpp module/sampler.cpp
+          module/session.cpp module/transformer.cpp
+  PUBLIC pd_device mlx)
+add_library(pd_mlx_module MODULE module/backend.cpp)
+target_link_libraries(pd_mlx_module PRIVATE pd_mlx_device)
+set_target_properties(pd_mlx_module PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+add_dependencies(pd_mlx pd_mlx_module)
+target_compile_definitions(pd_mlx PRIVATE PD_MLX_MODULE="$<TARGET_FILE_NAME:pd_mlx_module>")
+
+# The programs in tests/bin look in ../lib too.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+file(CREATE_LINK ../lib ${PROJECT_BINARY_DIR}/tests/lib SYMBOLIC)

@@ -34,8 +34,9 @@ fs::path program_folder() {
 
 fs::path find_module() {
   if (kModuleName.empty()) {
-    fail("this build has no MLX back end; `make` adds it on macOS 14 or newer with Apple silicon, "
-         "and on Linux with glibc 2.35 or newer");
+    fail(
+        "this build has no MLX back end; `make` adds it on macOS 14 or newer with Apple silicon, "
+        "and on Linux with glibc 2.35 or newer");
   }
   const fs::path folder = program_folder();
   for (const fs::path& path : {folder / kModuleName, folder.parent_path() / "lib" / kModuleName}) {
@@ -67,7 +68,7 @@ class LazyBackend : public Backend {
   std::vector<DeviceInfo> devices() const override {
     if (opened()) return backend_->devices();
 #if defined(__APPLE__) && defined(__aarch64__)
-    return {{.name = name(), .detail = why_not_, .wasted = true}};
+    return {{.name = name(), .detail = why_not_, .wasted = true }};
 #else
     return {{.name = name(), .detail = why_not_}};
 #endif

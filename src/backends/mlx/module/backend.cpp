@@ -1,0 +1,114 @@
+// The module's entry: MLX's device, and what it can hold.
+
+#include <mlx/device.h>
+#include <mlx/memory.h>
+#include <mlx/transforms.h>
+#include <mlx/version.h>
+
+#include <algorithm>
+
+#include "backends/mlx/entry.h"
+#include "backends/mlx/module/runner.h"
+#include "backends/mlx/module/session.h"
+#include "base/error.h"
+#include "base/system.h"
+
+namespace pd::mlx {
+namespace {
+
+struct Hardware {
+  bool gpu = false;
+  std::string name = "the CPU";
+  std::size_t working_set = 0;  // what Metal recommends that a process keep to; 0 elsewhere
+};
+
+template <class T>
+T fact(const char* key, T fallback) {
+  const auto& facts = mx::device_info(mx::default_device());
+  const auto found = facts.find(key);
+  const T* value = found == facts.end() ? nullptr : std::get_if<T>(&found->second);
+  return value ? *value : fallback;
+}
+
+// Also runs a kernel, so that a GPU that is listed but does not work is found out here.
+Hardware probe() {
+  mx::eval(mx::array(1.0F) + mx::array(1.0F));
+  if (mx::default_device() == mx::Device::cpu) return {};
+  return {true, fact<std::string>("device_name", "a GPU"),
+          fact<std::size_t>("max_recommended_working_set_size", 0)};
+}
+
+class MlxBackend : public Backend {
+ public:
+  explicit MlxBackend(const MlxOptions& options) : own_type_on_cpu_(options.own_type_on_cpu) {
+    try {
+      hardware_ = MlxThread::instance().call(probe);
+    } catch (const std::exception& error) {
+      throw Error(describe_fault(error));
+    }
+  }
+
+  std::string name() const override { return "mlx"; }
+  bool uses_host_threads() const override { return false; }
+
+  std::vector<DeviceInfo> devices() const override {
+    std::string detail = fmt::format("MLX {} on {}", mx::version(), hardware_.name);
+    if (hardware_.working_set > 0) detail += ", " + format_bytes(hardware_.working_set);
+    if (!hardware_.gpu) detail += ", where it is far slower than the cpu device";
+    return {{name(), true, detail}};
+  }
+
+  std::string obstacle(const Model& model, int /*index*/) const override {
+    const std::size_t needed = weight_bytes(model) + kWorkingBytes;
+    if (const std::size_t free = free_bytes(); needed > free) {
+      return fmt::format("it needs {} of memory as {}, and {} is free", format_bytes(needed),
+                         name_of(compute_type(model)), format_bytes(free));
+    }
+    return "";
+  }
+
+  std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
+                               const RunnerOptions& options) const override {
+    if (const std::string why = obstacle(*model, options.index); !why.empty()) {
+      fail("mlx cannot run this model: {}; use a smaller model, or --device cpu", why);
+    }
+    // Otherwise macOS may page the weights out between steps.
+    if (hardware_.working_set > 0) {
+      MlxThread::instance().call([&] { mx::set_wired_limit(hardware_.working_set); });
+    }
+    // Half, since growing a cache holds the old one and the new for a moment.
+    const std::size_t free = free_bytes();
+    const std::size_t spare = (free - std::min(free, weight_bytes(*model))) / 2;
+    const DType type = compute_type(*model);
+    return make_runner(std::move(model), options, type, spare, hardware_.gpu ? 2048 : 256);
+  }
+
+ private:
+  static constexpr std::size_t kWorkingBytes = std::size_t{256} << 20;  // activations and logits
+
+  DType compute_type(const Model& model) const {
+    return hardware_.gpu || own_type_on_cpu_ ? model.type() : DType::kF32;
+  }
+
+  std::size_t weight_bytes(const Model& model) const {
+    const ModelSpec& spec = model.spec;
+    const std::size_t tables = spec.embedding_parameters() * (spec.tied_embeddings ? 1 : 2);
+    return (spec.layer_parameters() + tables) * size_of(compute_type(model));
+  }
+
+  std::size_t free_bytes() const {
+    if (hardware_.working_set == 0) return available_memory();
+    const std::size_t used = MlxThread::instance().call(mx::get_active_memory);
+    return hardware_.working_set - std::min(hardware_.working_set, used);
+  }
+
+  bool own_type_on_cpu_;
+  Hardware hardware_;
+};
+
+}  // namespace
+}  // namespace pd::mlx
+
+pd::Backend* pd_new_mlx_backend(const pd::MlxOptions* options) {
+  return new pd::mlx::MlxBackend(*options);
+}

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "backends/mlx/module/arrays.h"
+#include "device/kv_slab.h"
+#include "model/spec.h"
+
+namespace pd::mlx {
+
+// One layer's keys and values for one sequence, each [1, kv_heads, positions, head_dim].
+//
+// MLX writes into an array's own memory if nothing else holds it, and into a copy otherwise. So a
+// copy of this object shares the memory until one of the two is written to.
+class KvCache {
+ public:
+  static constexpr int kGrowth = 256;  // positions added at a time
+
+  KvCache(const ModelSpec& spec, DType type);
+
+  mx::array keys(Range positions) const { return part(keys_, kPositionAxis, positions); }
+  mx::array values(Range positions) const { return part(values_, kPositionAxis, positions); }
+  // What to evaluate for the writes so far to happen.
+  std::vector<mx::array> arrays() const { return {keys_, values_}; }
+
+  void write(int start, const mx::array& keys, const mx::array& values);
+  void write(const KvSlab& slab);
+  // Gives back the memory that `length` positions do not need.
+  void shrink(int length);
+
+  // The positions in a slab's layout, for `unpack` to copy out once it is computed.
+  mx::array pack(Range positions) const;
+
+ private:
+  static constexpr int kPositionAxis = 2;
+
+  DType type_;
+  mx::array keys_;
+  mx::array values_;
+};
+
+KvSlab unpack(const mx::array& packed, int layer, Range positions, DType type);
+
+}  // namespace pd::mlx

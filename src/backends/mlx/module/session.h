@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/mlx/module/mlx_thread.h"
+#include "backends/mlx/module/sampler.h"
+#include "backends/mlx/module/transformer.h"
+#include "device/runner.h"
+
+namespace pd::mlx {
+
+// An Error's message for an exception of MLX's.
+std::string describe_fault(const std::exception& error);
+
+// The half of a runner that lives on the MlxThread: its arrays, and the queueing of its work.
+// The other half has checked every call. Functions may throw whatever MLX throws.
+class Session {
+ public:
+  // Gets a step's results, or else a fault of the whole device.
+  using Done = std::function<void(std::vector<ItemResult>, std::string fault)>;
+
+  // `model` must outlive this.
+  Session(const Model& model, DType type, MlxThread& thread);
+
+  void open(SeqId seq, std::optional<Prefix> from);
+  void truncate(SeqId seq, int length);
+  void close(SeqId seq) { sequences_.erase(seq); }
+
+  // Queues the step. Its tees, and then `done`, are called as the device gets there. Never throws.
+  void submit(const Step& step, Done done);
+
+  KvSlab read_kv(SeqId seq, int layer, Range tokens) const;
+  void write_kv(SeqId seq, const KvSlab& slab);
+
+  // Runs `action` unless there has been a fault. One that it throws is kept, and fails every later
+  // step, since the KV can no longer be trusted.
+  void guard(const std::function<void()>& action);
+
+ private:
+  struct Sequence {
+    std::vector<KvCache> kv;          // [layers]
+    std::map<int, mx::array> paused;  // an item's hidden state, by its start
+    std::optional<mx::array> sampled;
+  };
+  struct Output {
+    Samples samples;
+    std::optional<mx::array> logits;
+  };
+  using Outputs = std::vector<std::optional<Output>>;  // [items]
+
+  // These add what must be computed before the step counts as done to `wanted`.
+  Outputs queue(const Step& step, std::vector<mx::array>& wanted);
+  mx::array queue_layer(const Step& step, int layer, const mx::array& x,
+                        std::span<const Segment> segments, std::vector<mx::array>& wanted);
+  Outputs sample(const Step& step, const mx::array& x, std::span<const Segment> segments,
+                 std::span<const mx::array> tokens, std::vector<mx::array>& wanted);
+  static ItemResult read(const Output& output);
+
+  const ModelSpec& spec_;
+  DType type_;
+  MlxThread& thread_;
+  Transformer transformer_;
+  std::map<SeqId, Sequence> sequences_;
+  std::string fault_;
+};
+
+}  // namespace pd::mlx

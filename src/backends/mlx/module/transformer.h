@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "backends/mlx/module/arrays.h"
+#include "backends/mlx/module/kv_cache.h"
+#include "model/model.h"
+
+namespace pd::mlx {
+
+// One sequence's rows in a ragged batch.
+struct Segment {
+  Range rows;
+  int start = 0;                       // the position of the first row
+  std::vector<KvCache>* kv = nullptr;  // [layers]
+
+  Range positions() const { return {start, start + rows.size()}; }
+};
+
+// A model's weights in MLX's memory, and its forward pass. The functions only build graphs.
+// Hidden states are [rows, hidden]: the matrix products take all of a batch's rows at once, and
+// attention takes a segment at a time.
+class Transformer {
+ public:
+  // Weights, activations and KV all have `type`. `model.spec` must outlive this.
+  Transformer(const Model& model, DType type);
+
+  mx::array embed(const mx::array& tokens) const;
+  // Also appends to each segment's KV.
+  mx::array run_layer(int layer, const mx::array& x, std::span<const Segment> segments) const;
+  // [rows, vocab], in f32.
+  mx::array logits(const mx::array& x) const;
+
+ private:
+  // Matrices are [in, out] views. Those with the same input are stacked, to make one product.
+  struct Layer {
+    mx::array attention_norm;
+    mx::array qkv;
+    std::optional<mx::array> qkv_bias, q_norm, k_norm;
+    mx::array out;
+    mx::array mlp_norm;
+    mx::array gate_up;
+    mx::array down;
+  };
+
+  mx::array norm(const mx::array& x, const mx::array& weight) const;
+  mx::array rotate(const mx::array& heads, int start) const;
+  mx::array attend(int layer, const mx::array& qkv, const Segment& segment) const;
+
+  const ModelSpec& spec_;
+  mx::array embedding_;  // [vocab, hidden]
+  std::vector<Layer> layers_;
+  mx::array final_norm_;
+  mx::array head_;
+  mx::array periods_;  // RoPE's, in positions to a radian
+  std::function<std::vector<mx::array>(const std::vector<mx::array>&)> swiglu_;
+};
+
+}  // namespace pd::mlx
