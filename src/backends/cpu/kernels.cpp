@@ -50,7 +50,7 @@ std::vector<Kernels> supported_kernels() {
   std::vector<Kernels> supported;
   for (const Target target :
        {Target{HWY_AVX3, HWY_CHOOSE_AVX3(kernels)}, Target{HWY_AVX2, HWY_CHOOSE_AVX2(kernels)}}) {
-    if (target.make && (hwy::SupportedTargets() & target.bit) && target.bit != HWY_STATIC_TARGET) {
+    if (target.make && (HWY_SUPPORTED_TARGETS & target.bit) && target.bit != HWY_STATIC_TARGET) {
       supported.push_back(target.make());
     }
   }

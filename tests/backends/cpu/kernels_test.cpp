@@ -1,0 +1,230 @@
+// Each kernel of each instruction set against a plain loop in double precision, at sizes on either
+// side of every vector, tile and page.
+
+#include "backends/cpu/kernels.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "backends/cpu/kv_layout.h"
+#include "base/buffer.h"
+#include "base/random.h"
+
+namespace pd::cpu {
+
+void PrintTo(const Kernels& kernels, std::ostream* out) { *out << kernels.name; }
+
+namespace {
+
+// Far above fp32's rounding of a sum whose terms are of size 1, far below one term of it.
+constexpr double kTolerance = 2e-4;
+
+// Between -1 and 1, and exact in `type`.
+std::vector<float> random_numbers(std::uint64_t seed, std::size_t count, DType type = DType::kF32) {
+  std::vector<float> numbers(count);
+  for (std::size_t i = 0; i < count; ++i) numbers[i] = 2 * random_unit(seed, i) - 1;
+  std::vector<std::byte> stored(count * size_of(type));
+  convert(numbers.data(), DType::kF32, stored.data(), type, count);
+  convert(stored.data(), type, numbers.data(), DType::kF32, count);
+  return numbers;
+}
+
+testing::AssertionResult close(const std::vector<float>& actual,
+                               const std::vector<double>& expected) {
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    if (!(std::abs(actual[i] - expected[i]) <= kTolerance)) {
+      return testing::AssertionFailure() << i << ": " << actual[i] << " is not " << expected[i];
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+class CpuKernels : public testing::TestWithParam<Kernels> {
+ protected:
+  // The weights start at an odd address, and the rows on either side must stay as they were.
+  static void check_product(bool tiled, DType type, int rows, int cols, int tokens) {
+    const Kernels& kernels = GetParam();
+    const int stride = rows + 3;
+    const std::vector<float> weights = random_numbers(1, stride * cols, type);
+    std::vector<std::byte> stored(1 + weights.size() * size_of(type));
+    convert(weights.data(), DType::kF32, &stored[1], type, weights.size());
+    const std::vector<float> input = random_numbers(2, tokens * cols);
+
+    const int padded = round_up(tokens, kernels.tile_tokens);
+    Buffer packed(sizeof(float) * padded * cols);
+    for (int first = 0; first < tokens; first += kernels.tile_tokens) {
+      kernels.pack(&input[first * cols], std::min(kernels.tile_tokens, tokens - first), cols,
+                   packed.as<float>() + first * cols);
+    }
+    const Buffer scratch(sizeof(float) * kProductRows * (kProductDepth + padded));
+
+    for (const bool accumulate : {false, true}) {
+      std::vector<float> out = random_numbers(3, tokens * stride);
+      std::vector<double> expected(out.begin(), out.end());
+      for (int token = 0; token < tokens; ++token) {
+        for (int row = 1; row <= rows; ++row) {
+          double& sum = expected[token * stride + row];
+          if (!accumulate) sum = 0;
+          for (int i = 0; i < cols; ++i) sum += weights[row * cols + i] * input[token * cols + i];
+        }
+      }
+      const Product product = {.weight = {type, stride, cols, &stored[1]},
+                               .rows = {1, rows + 1},
+                               .input = tiled ? packed.as<float>() : input.data(),
+                               .tokens = tokens,
+                               .out = out.data(),
+                               .out_stride = static_cast<std::size_t>(stride),
+                               .accumulate = accumulate};
+      tiled ? kernels.multiply(product, scratch.as<float>()) : kernels.stream(product);
+      EXPECT_TRUE(close(out, expected)) << name_of(type) << ", " << rows << " by " << cols << ", "
+                                        << tokens << " tokens, accumulate " << accumulate;
+    }
+  }
+
+  static void check_attention(int head_dim, int heads, Range positions, int window) {
+    ModelSpec spec;
+    spec.layers = spec.kv_heads = 1;
+    spec.head_dim = head_dim;
+    const KvLayout layout(spec);
+    const std::vector<float> keys = random_numbers(4, positions.end * head_dim, DType::kF16);
+    const std::vector<float> values = random_numbers(5, positions.end * head_dim, DType::kF16);
+    KvPages::Table pages;
+    for (int position = 0; position < positions.end; ++position) {
+      if (position % kPageTokens == 0) {
+        const auto page = std::make_shared<Buffer>(layout.page_bytes());
+        // NaNs, since a fresh page may hold anything.
+        std::fill_n(page->data(), page->size(), std::byte{0xFF});
+        pages.emplace_back(page, page->data());
+      }
+      ASSERT_TRUE(layout.store(pages, 0, position, &keys[position * head_dim],
+                               &values[position * head_dim], DType::kF32));
+    }
+
+    const std::size_t stride = (heads + 1) * head_dim;
+    const std::vector<float> queries = random_numbers(6, positions.size() * stride);
+    std::vector<double> expected(queries.size());
+    for (int position = positions.begin; position < positions.end; ++position) {
+      for (int head = 0; head < heads; ++head) {
+        const std::size_t at = (position - positions.begin) * stride + head * head_dim;
+        double total = 0;
+        for (int key = window ? std::max(0, position - window + 1) : 0; key <= position; ++key) {
+          double score = 0;
+          for (int i = 0; i < head_dim; ++i) score += queries[at + i] * keys[key * head_dim + i];
+          const double weight = std::exp(score / std::sqrt(head_dim));
+          total += weight;
+          for (int i = 0; i < head_dim; ++i)
+            expected[at + i] += weight * values[key * head_dim + i];
+        }
+        for (int i = 0; i < head_dim; ++i) expected[at + i] /= total;
+      }
+    }
+
+    std::vector<float> out(queries.size());
+    const Buffer scratch(sizeof(float) * kAttentionRows *
+                         (2 * layout.value_stride() + kPageTokens));
+    GetParam().attend({.queries = queries.data(),
+                       .out = out.data(),
+                       .stride = stride,
+                       .positions = positions,
+                       .heads = heads,
+                       .head_dim = head_dim,
+                       .window = window,
+                       .pages = &pages,
+                       .keys_offset = layout.keys_offset(0, 0),
+                       .values_offset = layout.values_offset(0, 0),
+                       .value_stride = layout.value_stride()},
+                      scratch.as<float>());
+    EXPECT_TRUE(close(out, expected)) << heads << " heads of " << head_dim << " from position "
+                                      << positions.begin << ", window " << window;
+  }
+};
+
+TEST_P(CpuKernels, StreamTakesAnySize) {
+  for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
+    for (const int rows : {1, 3, 4, 13}) {
+      for (const int cols : {1, 3, 8, 17, 64, 259}) {
+        for (const int tokens : {1, 2, 3, 5}) check_product(false, type, rows, cols, tokens);
+      }
+    }
+  }
+}
+
+TEST_P(CpuKernels, MultiplyTakesAnySize) {
+  const int tile = GetParam().tile_tokens;
+  for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
+    for (const int rows : {1, 7, 25, kProductRows}) {
+      for (const int cols : {1, 19, kProductDepth + 5}) {
+        for (const int tokens : {1, tile, tile + 3}) check_product(true, type, rows, cols, tokens);
+      }
+    }
+  }
+}
+
+TEST_P(CpuKernels, AttentionCrossesPagesAndWindows) {
+  for (const int head_dim : {2, 10, 64, 80}) {
+    for (const int window : {0, 1, 37}) {
+      check_attention(head_dim, 1, {0, 1}, window);
+      check_attention(head_dim, 7, {kPageTokens, kPageTokens + 1}, window);
+      check_attention(head_dim, 3, {kPageTokens - 9, kPageTokens + 7}, window);
+      check_attention(head_dim, 1, {2 * kPageTokens - 3, 2 * kPageTokens + 40}, window);
+    }
+  }
+}
+
+TEST_P(CpuKernels, RmsNormTakesAnySize) {
+  for (const int size : {1, 3, 4, 17, 83, 576}) {
+    std::vector<float> x = random_numbers(7, size + 1);
+    const std::vector<float> weight = random_numbers(8, size);
+    std::vector<double> expected(x.begin(), x.end());
+    double squares = 0;
+    for (int i = 0; i < size; ++i) squares += x[i] * x[i];
+    for (int i = 0; i < size; ++i) expected[i] *= weight[i] / std::sqrt(squares / size + 0.01);
+    GetParam().rms_norm(x.data(), weight.data(), size, 0.01F, x.data());
+    EXPECT_TRUE(close(x, expected)) << size;
+  }
+}
+
+TEST_P(CpuKernels, RotateTurnsHalfSplitPairs) {
+  for (const int half : {1, 5, 16, 40, 67}) {
+    std::vector<float> head = random_numbers(9, 2 * half + 1);
+    const std::vector<float> angles = random_numbers(10, 2 * half);
+    std::vector<double> expected(head.begin(), head.end());
+    for (int i = 0; i < half; ++i) {
+      expected[i] = head[i] * angles[i] - head[half + i] * angles[half + i];
+      expected[half + i] = head[half + i] * angles[i] + head[i] * angles[half + i];
+    }
+    GetParam().rotate(head.data(), angles.data(), 2 * half);
+    EXPECT_TRUE(close(head, expected)) << half;
+  }
+}
+
+TEST_P(CpuKernels, SwigluSurvivesLargeGates) {
+  for (const int size : {1, 3, 4, 17, 133}) {
+    for (const float scale : {4.0F, 150.0F}) {
+      std::vector<float> gate = random_numbers(11, size + 1);
+      for (float& value : gate) value *= scale;
+      const std::vector<float> up = random_numbers(12, size);
+      std::vector<double> expected(gate.begin(), gate.end());
+      for (int i = 0; i < size; ++i) expected[i] *= up[i] / (1 + std::exp(-expected[i]));
+      GetParam().swiglu(gate.data(), up.data(), size);
+      EXPECT_TRUE(close(gate, expected)) << size << " gates up to " << scale;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuKernels, testing::ValuesIn(supported_kernels()),
+                         [](const testing::TestParamInfo<Kernels>& set) {
+                           std::string name(set.param.name);
+                           std::erase(name, '-');
+                           return name;
+                         });
+
+}  // namespace
+}  // namespace pd::cpu
