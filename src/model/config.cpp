@@ -106,6 +106,7 @@ void refuse_missing_features(const Fields& config, const Family& family) {
     config.refuse(fmt::format("hidden_act {:?}", act), kRemedy);
   }
   if (config.flag("mlp_bias")) config.refuse("mlp_bias", kRemedy);
+  if (config.flag("rope_traditional")) config.refuse("rope_traditional", kRemedy);  // mlx-lm's key
   if (config.flag("attention_bias") && !family.qkv_bias) config.refuse("attention_bias", kRemedy);
   if (config.number("partial_rotary_factor", 0, 1, 1) != 1) {
     config.refuse("partial_rotary_factor", kRemedy);

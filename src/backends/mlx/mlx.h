@@ -8,9 +8,9 @@
 namespace pd {
 
 struct MlxOptions {
-  // Compute in the weights' own type, as on a GPU, even where MLX has only the CPU. Otherwise the
-  // CPU computes in f32, since MLX's 16-bit products are many times slower there.
-  bool own_type_on_cpu = false;
+  // Keep 16-bit weights in 16 bits, as on a GPU, even where MLX has only the CPU. Otherwise the CPU
+  // computes in f32, since MLX's 16-bit products are slower there.
+  bool narrow_on_cpu = false;
   // The module that holds the MLX code; by default it is beside the program or in ../lib.
   std::filesystem::path module;
 };

@@ -40,7 +40,7 @@ Hardware probe() {
 
 class MlxBackend : public Backend {
  public:
-  explicit MlxBackend(const MlxOptions& options) : own_type_on_cpu_(options.own_type_on_cpu) {
+  explicit MlxBackend(const MlxOptions& options) : narrow_on_cpu_(options.narrow_on_cpu) {
     try {
       hardware_ = MlxThread::instance().call(probe);
     } catch (const std::exception& error) {
@@ -87,7 +87,7 @@ class MlxBackend : public Backend {
   static constexpr std::size_t kWorkingBytes = std::size_t{256} << 20;  // activations and logits
 
   DType compute_type(const Model& model) const {
-    return hardware_.gpu || own_type_on_cpu_ ? model.type() : DType::kF32;
+    return hardware_.gpu || narrow_on_cpu_ ? model.type() : DType::kF32;
   }
 
   std::size_t weight_bytes(const Model& model) const {
@@ -102,7 +102,7 @@ class MlxBackend : public Backend {
     return hardware_.working_set - std::min(hardware_.working_set, used);
   }
 
-  bool own_type_on_cpu_;
+  bool narrow_on_cpu_;
   Hardware hardware_;
 };
 

@@ -14,7 +14,7 @@ std::string describe_fault(const std::exception& error) {
 }
 
 Session::Session(const Model& model, DType type, MlxThread& thread)
-    : spec_(model.spec), type_(type), thread_(thread), transformer_(model, type) {}
+    : spec_(model.spec), kv_type_(inner_type(type)), thread_(thread), transformer_(model, type) {}
 
 void Session::guard(const std::function<void()>& action) {
   if (!fault_.empty()) return;
@@ -27,7 +27,7 @@ void Session::guard(const std::function<void()>& action) {
 
 void Session::open(SeqId seq, std::optional<Prefix> from) {
   sequences_[seq].kv =
-      from ? sequences_.at(from->seq).kv : std::vector(spec_.layers, KvCache(spec_, type_));
+      from ? sequences_.at(from->seq).kv : std::vector(spec_.layers, KvCache(spec_, kv_type_));
   if (from) truncate(seq, from->length);
 }
 
@@ -43,7 +43,7 @@ void Session::truncate(SeqId seq, int length) {
 
 KvSlab Session::read_kv(SeqId seq, int layer, Range tokens) const {
   if (!fault_.empty()) throw Error(fault_);
-  return unpack(sequences_.at(seq).kv[layer].pack(tokens), layer, tokens, type_);
+  return unpack(sequences_.at(seq).kv[layer].pack(tokens), layer, tokens, kv_type_);
 }
 
 void Session::write_kv(SeqId seq, const KvSlab& slab) {
@@ -124,7 +124,7 @@ mx::array Session::queue_layer(const Step& step, int layer, const mx::array& x,
     const mx::array& kv = *packed++;
     thread_.when_done({kv},
                       [this, kv, layer, at = segments[i].positions(), tee = step.items[i].tee] {
-                        guard([&] { tee(unpack(kv, layer, at, type_)); });
+                        guard([&] { tee(unpack(kv, layer, at, kv_type_)); });
                       });
   }
   thread_.poll();

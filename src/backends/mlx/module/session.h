@@ -61,7 +61,7 @@ class Session {
   static ItemResult read(const Output& output);
 
   const ModelSpec& spec_;
-  DType type_;
+  DType kv_type_;
   MlxThread& thread_;
   Transformer transformer_;
   std::map<SeqId, Sequence> sequences_;

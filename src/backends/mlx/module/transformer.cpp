@@ -35,9 +35,30 @@ mx::array periods_of(const Rope& rope) {
   return upload_vector(periods, DType::kF32);
 }
 
-std::vector<mx::array> swiglu(const std::vector<mx::array>& gate_and_up) {
-  const mx::array& gate = gate_and_up[0];
-  return {gate * mx::sigmoid(gate) * gate_and_up[1]};
+// MLX's fused attention works in f32 inside. Where it has none, on the CPU and for unusual head
+// sizes, it would round the scores to 16 bits, or overflow, unless it is given f32.
+mx::Dtype attention_type(const ModelSpec& spec, DType type) {
+  const bool fused = mx::default_device() == mx::Device::gpu && spec.head_dim % 64 == 0;
+  return fused ? dtype_of(type) : mx::float32;
+}
+
+// Makes one kernel of an elementwise function. Not on the CPU, where MLX would do that by running
+// whichever C++ compiler is on the user's PATH.
+Elementwise fuse(Elementwise function) {
+  if (mx::default_device() == mx::Device::cpu) return function;
+  const std::function graph = [run = std::move(function)](const std::vector<mx::array>& in) {
+    return std::vector{run(in[0], in[1])};
+  };
+  return [kernel = mx::compile(graph, /*shapeless=*/true)](const mx::array& a, const mx::array& b) {
+    return kernel({a, b})[0];
+  };
+}
+
+Elementwise swiglu(DType result) {
+  return [result](const mx::array& gate, const mx::array& up) {
+    const mx::array wide = mx::astype(gate, mx::float32);
+    return mx::astype(wide * mx::sigmoid(wide) * up, dtype_of(result));
+  };
 }
 
 // [queries, keys]: whether the query sees the key, in a layer with a window.
@@ -51,44 +72,45 @@ mx::array window_mask(Range queries, Range keys, int window) {
 
 Transformer::Transformer(const Model& model, DType type)
     : spec_(model.spec),
-      embedding_(upload({model.embedding}, type)),
-      final_norm_(upload_vector(model.final_norm, type)),
-      head_(mx::transpose(spec_.tied_embeddings ? embedding_ : upload({model.head}, type))),
+      inner_(inner_type(type)),
+      attention_type_(attention_type(spec_, inner_)),
+      embedding_(upload({model.embedding}, inner_)),
+      final_norm_(upload_vector(model.final_norm, DType::kF32)),
+      head_(mx::transpose(spec_.tied_embeddings ? embedding_ : upload({model.head}, inner_))),
       periods_(periods_of(spec_.rope)),
-      swiglu_(swiglu) {
-  // On the CPU, compiling would run whichever C++ compiler is on the user's PATH.
-  if (mx::default_device() == mx::Device::gpu) swiglu_ = mx::compile(swiglu, /*shapeless=*/true);
-
+      swiglu_(fuse(swiglu(type))),
+      add_(fuse([](const mx::array& a, const mx::array& b) { return a + b; })) {
   for (const LayerWeights& w : model.layers) {
-    Layer layer = {.attention_norm = upload_vector(w.attention_norm, type),
-                   .qkv = mx::transpose(upload({w.q, w.k, w.v}, type)),
-                   .out = mx::transpose(upload({w.out}, type)),
-                   .mlp_norm = upload_vector(w.mlp_norm, type),
-                   .gate_up = mx::transpose(upload({w.gate, w.up}, type)),
+    Layer layer = {.attention_norm = upload_vector(w.attention_norm, DType::kF32),
+                   .qkv = mx::transpose(upload({w.q, w.k, w.v}, inner_)),
+                   .out = mx::transpose(upload({w.out}, inner_)),
+                   .mlp_norm = upload_vector(w.mlp_norm, DType::kF32),
+                   .gate_up = mx::transpose(upload({w.gate, w.up}, inner_)),
                    .down = mx::transpose(upload({w.down}, type))};
     if (spec_.qkv_bias) {
       layer.qkv_bias =
-          mx::concatenate({upload_vector(w.q_bias, type), upload_vector(w.k_bias, type),
-                           upload_vector(w.v_bias, type)});
+          mx::concatenate({upload_vector(w.q_bias, inner_), upload_vector(w.k_bias, inner_),
+                           upload_vector(w.v_bias, inner_)});
     }
     if (spec_.qk_norm) {
-      layer.q_norm = upload_vector(w.q_norm, type);
-      layer.k_norm = upload_vector(w.k_norm, type);
+      layer.q_norm = upload_vector(w.q_norm, inner_);
+      layer.k_norm = upload_vector(w.k_norm, inner_);
     }
     layers_.push_back(std::move(layer));
   }
 }
+
+mx::array Transformer::narrow(const mx::array& x) const { return mx::astype(x, dtype_of(inner_)); }
 
 mx::array Transformer::norm(const mx::array& x, const mx::array& weight) const {
   return mx::fast::rms_norm(x, weight, spec_.norm_eps);
 }
 
 mx::array Transformer::rotate(const mx::array& heads, int start) const {
-  mx::array turned = mx::fast::rope(heads, spec_.head_dim, /*traditional=*/false,
-                                    /*base=*/std::nullopt, /*scale=*/1, start, periods_);
-  if (spec_.rope.scale == 1) return turned;
-  // In f32, since the scale itself would round badly to bf16.
-  return mx::astype(turned * mx::array(spec_.rope.scale), heads.dtype());
+  // The scale would round badly to 16 bits, so it stays an f32.
+  const mx::array scaled = spec_.rope.scale == 1 ? heads : heads * mx::array(spec_.rope.scale);
+  return mx::fast::rope(scaled, spec_.head_dim, /*traditional=*/false, /*base=*/std::nullopt,
+                        /*scale=*/1, start, periods_);
 }
 
 mx::array Transformer::attend(int layer, const mx::array& qkv, const Segment& segment) const {
@@ -98,14 +120,14 @@ mx::array Transformer::attend(int layer, const mx::array& qkv, const Segment& se
   const mx::array heads =
       mx::swapaxes(mx::reshape(part(qkv, 0, segment.rows), {1, rows, -1, spec_.head_dim}), 1, 2);
   const Range key_heads = {spec_.heads, spec_.heads + spec_.kv_heads};
-  mx::array q = part(heads, 1, {0, key_heads.begin});
-  mx::array k = part(heads, 1, key_heads);
+  mx::array q = mx::astype(part(heads, 1, {0, key_heads.begin}), attention_type_);
+  mx::array k = mx::astype(part(heads, 1, key_heads), attention_type_);
   if (spec_.qk_norm) {
     q = norm(q, *w.q_norm);
     k = norm(k, *w.k_norm);
   }
   KvCache& kv = (*segment.kv)[layer];
-  kv.write(segment.start, rotate(k, segment.start),
+  kv.write(segment.start, narrow(rotate(k, segment.start)),
            part(heads, 1, {key_heads.end, heads.shape(1)}));
 
   const Range queries = segment.positions();
@@ -115,30 +137,33 @@ mx::array Transformer::attend(int layer, const mx::array& qkv, const Segment& se
     mask = window_mask(queries, visible, spec_.windows[layer]);
   }
   const mx::array attended = mx::fast::scaled_dot_product_attention(
-      rotate(q, segment.start), kv.keys(visible), kv.values(visible),
+      mx::astype(rotate(q, segment.start), attention_type_), kv.keys(visible), kv.values(visible),
       1 / std::sqrt(static_cast<float>(spec_.head_dim)), mask || rows == 1 ? "" : "causal", mask);
-  return mx::reshape(mx::swapaxes(attended, 1, 2), {rows, spec_.q_dim()});
+  return mx::reshape(mx::swapaxes(narrow(attended), 1, 2), {rows, spec_.q_dim()});
 }
 
 mx::array Transformer::embed(const mx::array& tokens) const {
-  return mx::take(embedding_, tokens, 0);
+  return mx::astype(mx::take(embedding_, tokens, 0), mx::float32);
 }
 
 mx::array Transformer::run_layer(int layer, const mx::array& x,
                                  std::span<const Segment> segments) const {
   const Layer& w = layers_[layer];
-  mx::array qkv = mx::matmul(norm(x, w.attention_norm), w.qkv);
-  if (w.qkv_bias) qkv = qkv + *w.qkv_bias;
+  const mx::array normed = narrow(norm(x, w.attention_norm));
+  const mx::array qkv =
+      w.qkv_bias ? mx::addmm(*w.qkv_bias, normed, w.qkv) : mx::matmul(normed, w.qkv);
   std::vector<mx::array> attended;
+  attended.reserve(segments.size());
   for (const Segment& segment : segments) attended.push_back(attend(layer, qkv, segment));
-  const mx::array y = x + mx::matmul(mx::concatenate(std::move(attended), 0), w.out);
+  const mx::array y = add_(x, mx::matmul(mx::concatenate(std::move(attended), 0), w.out));
 
-  const mx::array gate_up = mx::matmul(norm(y, w.mlp_norm), w.gate_up);
-  return y + mx::matmul(swiglu_(mx::split(gate_up, 2, 1))[0], w.down);
+  const std::vector<mx::array> gate_up =
+      mx::split(mx::matmul(narrow(norm(y, w.mlp_norm)), w.gate_up), 2, 1);
+  return add_(y, mx::matmul(swiglu_(gate_up[0], gate_up[1]), w.down));
 }
 
 mx::array Transformer::logits(const mx::array& x) const {
-  return mx::astype(mx::matmul(norm(x, final_norm_), head_), mx::float32);
+  return mx::astype(mx::matmul(narrow(norm(x, final_norm_)), head_), mx::float32);
 }
 
 }  // namespace pd::mlx

@@ -20,12 +20,19 @@ struct Segment {
   Range positions() const { return {start, start + rows.size()}; }
 };
 
+// The type of the KV, and of all that a layer computes from normalised numbers. Those stay far
+// inside f16's range, and its steps are eight times finer than bf16's.
+constexpr DType inner_type(DType type) { return type == DType::kBF16 ? DType::kF16 : type; }
+
+using Elementwise = std::function<mx::array(const mx::array&, const mx::array&)>;
+
 // A model's weights in MLX's memory, and its forward pass. The functions only build graphs.
-// Hidden states are [rows, hidden]: the matrix products take all of a batch's rows at once, and
-// attention takes a segment at a time.
+// Hidden states are [rows, hidden] in f32: the matrix products take all of a batch's rows at once,
+// and attention takes a segment at a time.
 class Transformer {
  public:
-  // Weights, activations and KV all have `type`. `model.spec` must outlive this.
+  // The MLP's last product has `type`, and the others inner_type(type). `model.spec` must outlive
+  // this.
   Transformer(const Model& model, DType type);
 
   mx::array embed(const mx::array& tokens) const;
@@ -46,17 +53,21 @@ class Transformer {
     mx::array down;
   };
 
+  mx::array narrow(const mx::array& x) const;
   mx::array norm(const mx::array& x, const mx::array& weight) const;
   mx::array rotate(const mx::array& heads, int start) const;
   mx::array attend(int layer, const mx::array& qkv, const Segment& segment) const;
 
   const ModelSpec& spec_;
+  DType inner_;
+  mx::Dtype attention_type_;
   mx::array embedding_;  // [vocab, hidden]
   std::vector<Layer> layers_;
   mx::array final_norm_;
   mx::array head_;
   mx::array periods_;  // RoPE's, in positions to a radian
-  std::function<std::vector<mx::array>(const std::vector<mx::array>&)> swiglu_;
+  Elementwise swiglu_;
+  Elementwise add_;
 };
 
 }  // namespace pd::mlx

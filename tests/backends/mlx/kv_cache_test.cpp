@@ -1,0 +1,48 @@
+#include "backends/mlx/module/kv_cache.h"
+
+#include <gtest/gtest.h>
+#include <mlx/transforms.h>
+
+namespace pd::mlx {
+namespace {
+
+// Writes `value` at the positions, and gives the address of the keys.
+const float* fill(KvCache& cache, Range positions, float value) {
+  const mx::array fresh = mx::full({1, 2, positions.size(), 4}, value);
+  cache.write(positions.begin, fresh, fresh);
+  mx::eval(cache.arrays());
+  mx::synchronize();
+  return cache.arrays()[0].data<float>();
+}
+
+int room(const KvCache& cache) { return cache.arrays()[0].shape(2); }
+
+float key_at(const KvCache& cache, int position) {
+  return mx::max(cache.keys({position, position + 1})).item<float>();
+}
+
+TEST(MlxKvCache, GrowsInStepsAndIsWrittenInPlace) {
+  KvCache cache({.kv_heads = 2, .head_dim = 4}, DType::kF32);
+  const float* memory = fill(cache, {0, 250}, 1);
+  for (int at = 250; at < 256; ++at) EXPECT_EQ(fill(cache, {at, at + 1}, 2), memory);
+  EXPECT_EQ(room(cache), 256);
+  fill(cache, {256, 257}, 3);
+  EXPECT_EQ(room(cache), 512);
+  EXPECT_EQ(key_at(cache, 255), 2);
+  cache.shrink(100);
+  EXPECT_EQ(room(cache), 256);
+  EXPECT_EQ(key_at(cache, 99), 1);
+}
+
+TEST(MlxKvCache, ACopySharesMemoryUntilItIsWritten) {
+  KvCache cache({.kv_heads = 2, .head_dim = 4}, DType::kF32);
+  const float* memory = fill(cache, {0, 10}, 1);
+  KvCache copy = cache;
+  EXPECT_EQ(copy.arrays()[0].data<float>(), memory);
+  EXPECT_NE(fill(copy, {5, 6}, 2), memory);
+  EXPECT_EQ(key_at(cache, 5), 1);
+  EXPECT_EQ(key_at(copy, 5), 2);
+}
+
+}  // namespace
+}  // namespace pd::mlx
