@@ -22,7 +22,7 @@ struct Export {
   Layout layout;
 };
 
-// What Export::bytes will be. Reads no weights.
+// What Export::bytes will be. Reads no matrix.
 std::uint64_t export_bytes(const Model& model, const ExportOptions& options);
 
 // Writes the packages and export.json under a temporary name, then renames that to `folder`.

@@ -10,6 +10,9 @@
 // What the exporter and the driver agree on: the packages' sizes and their features' names.
 namespace pd::coreml {
 
+// The Neural Engine pads the last axis of a tensor to a multiple of this.
+inline constexpr int kRowElements = 32;
+
 // ExportOptions for one model, with nothing left open.
 struct Layout {
   int chunk = 0;

@@ -1,0 +1,92 @@
+#include <xxhash.h>
+
+#include <utility>
+
+#include "backends/coreml/export.h"
+#include "backends/coreml/exporter.h"
+#include "backends/coreml/staging.h"
+#include "base/error.h"
+#include "base/system.h"
+
+namespace pd::coreml {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Covers all that goes into the packages. The embedding and RoPE's frequencies stay on the host.
+std::string cache_key(const Model& model, const std::string& settings) {
+  const ModelSpec& spec = model.spec;
+  std::string summary =
+      settings + fmt::format("{} {} {} {} {} {} {} {} {}", spec.hidden, spec.intermediate,
+                             spec.layers, spec.heads, spec.kv_heads, spec.head_dim, spec.norm_eps,
+                             spec.qkv_bias, spec.qk_norm);
+  const auto add = [&](const void* data, std::size_t bytes, DType type) {
+    const XXH128_hash_t hash = XXH3_128bits(data, bytes);
+    summary += fmt::format(" {}:{:x}:{:x}", name_of(type), hash.high64, hash.low64);
+  };
+  for (const int window : spec.windows) summary += fmt::format(" {}", window);
+  for (const LayerWeights& w : model.layers) {
+    for (const Matrix* matrix : {&w.q, &w.k, &w.v, &w.out, &w.gate, &w.up, &w.down}) {
+      add(matrix->data, matrix->bytes(), matrix->type);
+    }
+    for (const std::vector<float>* vector :
+         {&w.attention_norm, &w.q_bias, &w.k_bias, &w.v_bias, &w.q_norm, &w.k_norm, &w.mlp_norm}) {
+      add(vector->data(), vector->size() * sizeof(float), DType::kF32);
+    }
+  }
+  const XXH128_hash_t key = XXH3_128bits(summary.data(), summary.size());
+  return fmt::format("{:016x}{:016x}", key.high64, key.low64);
+}
+
+void write_entry(const Exporter& exporter, const Export& entry, const CoreMlReports& reports) {
+  bool waited = false;
+  Staging staging(entry.folder, [&] {
+    if (!std::exchange(waited, true))
+      reports.info("waiting for another Core ML export of this model");
+    reports.progress(0, entry.bytes);
+  });
+  if (exporter.intact(entry.folder)) {
+    if (waited) reports.progress(entry.bytes, entry.bytes);
+    return;
+  }
+  if (fs::exists(entry.folder)) {
+    reports.warn(fmt::format("the Core ML export in {} is damaged, and is being replaced",
+                             entry.folder.string()));
+    fs::remove_all(entry.folder);
+  }
+  Staging::sweep(entry.folder.parent_path());
+  reports.info(fmt::format("exporting the model for Core ML, once: {} of disk in {}",
+                           format_bytes(entry.bytes), entry.folder.string()));
+  exporter.write(staging.folder(), reports);
+  staging.commit();
+}
+
+}  // namespace
+
+fs::path default_cache() {
+  if (const fs::path xdg = environment("XDG_CACHE_HOME"); xdg.is_absolute())
+    return xdg / "pd-engine";
+  const fs::path home = environment("HOME");
+  if (home.empty()) fail("there is no folder for the Core ML cache; set HOME or XDG_CACHE_HOME");
+#ifdef __APPLE__
+  return home / "Library/Caches/pd-engine";
+#else
+  return home / ".cache/pd-engine";
+#endif
+}
+
+Export cached_export(const Model& model, const CoreMlOptions& options) {
+  const Exporter exporter(model, options.shape);
+  const fs::path cache = options.cache.empty() ? default_cache() : options.cache;
+  try {
+    Export entry = exporter.at(fs::absolute(cache) / fmt::format("coreml-v{}", kExportVersion) /
+                               cache_key(model, exporter.settings()));
+    if (!exporter.intact(entry.folder)) write_entry(exporter, entry, options.reports);
+    return entry;
+  } catch (const fs::filesystem_error& error) {
+    fail("cannot use the Core ML cache in {}: {}; set XDG_CACHE_HOME to a writable folder",
+         cache.string(), error.code().message());
+  }
+}
+
+}  // namespace pd::coreml
