@@ -14,4 +14,6 @@ if(NOT MLX_FOUND)
   message(STATUS "No MLX: building without the mlx device")
   return()
 endif()
+# The Mac wheel names frameworks by their paths in its builder's Xcode. libmlx links them itself.
+set_target_properties(mlx PROPERTIES INTERFACE_LINK_LIBRARIES "")
 set(PD_HAVE_MLX ON)
