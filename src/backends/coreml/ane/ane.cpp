@@ -1,0 +1,133 @@
+#include "backends/coreml/ane/ane.h"
+
+#include <unistd.h>
+
+#include <vector>
+
+#include "backends/coreml/ane/compiled_model.h"
+#include "backends/coreml/ane/core_ml_package.h"
+#include "backends/coreml/ane/kv_check.h"
+#include "backends/coreml/ane/placement.h"
+#include "backends/coreml/ane/probe.h"
+#include "backends/coreml/driver.h"
+
+namespace pd::ane {
+namespace {
+
+// With less of the cost there, the rest is likely to take most of the time.
+constexpr double kExpectedShare = 0.9;
+
+// What loading one runner finds out.
+struct Findings {
+  std::filesystem::path folder;          // of the export
+  std::vector<AnePlacement> placements;  // [packages]
+  bool loaded = false;
+};
+
+class CoreMlExecutor : public coreml::Executor {
+ public:
+  CoreMlExecutor(std::shared_ptr<const ObjC> objc, AneOptions options, CoreMlReports reports,
+                 std::shared_ptr<Findings> findings)
+      : objc_(std::move(objc)),
+        options_(std::move(options)),
+        reports_(std::move(reports)),
+        findings_(std::move(findings)) {}
+
+  std::unique_ptr<coreml::LoadedPackage> load(const std::filesystem::path& package) override {
+    findings_->folder = package.parent_path();
+    findings_->placements.push_back(probe(*objc_, package, options_, reports_));
+    return std::make_unique<CoreMlPackage>(objc_, package);
+  }
+
+ private:
+  std::shared_ptr<const ObjC> objc_;
+  AneOptions options_;
+  CoreMlReports reports_;
+  std::shared_ptr<Findings> findings_;
+};
+
+class AneBackend : public Backend {
+ public:
+  AneBackend(CoreMlOptions options, AneOptions ane)
+      : options_(std::move(options)), ane_(std::move(ane)) {}
+
+  std::string name() const override { return "ane"; }
+  bool uses_host_threads() const override { return false; }
+  bool decodes() const override { return false; }
+
+  std::vector<DeviceInfo> devices() const override {
+    try {
+      return {inspect(ObjC(ane_.runtime))};
+    } catch (const Error& error) {
+      return {{.name = name(), .detail = error.what()}};
+    }
+  }
+
+  std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
+                               const RunnerOptions& runner_options) const override {
+    const DeviceInfo device = devices().front();
+    if (!device.available) fail("ane is unavailable: {}", device.detail);
+    const auto objc = std::make_shared<const ObjC>(ane_.runtime);
+    const auto findings = std::make_shared<Findings>();
+    // The check's steps are none of the caller's.
+    CoreMlOptions options = options_;
+    options.reports.step = [findings, step = options_.reports.step](const auto& statistics) {
+      if (findings->loaded) step(statistics);
+    };
+    std::unique_ptr<Runner> runner = coreml::make_prefill_runner(
+        model, runner_options, options,
+        std::make_unique<CoreMlExecutor>(objc, ane_, options.reports, findings));
+    report(combine(findings->placements));
+    if (ane_.check_against) {
+      check_kv(*runner, *ane_.check_against, model, options,
+               beside(*objc, findings->folder / "kv-check", "json"), objc->system_version());
+    }
+    findings->loaded = true;
+    return runner;
+  }
+
+ private:
+  DeviceInfo inspect(const ObjC& objc) const {
+    if (!objc.responds(objc.type("MLModel"), "availableComputeDevices")) {
+      fail("needs macOS 14 or later; update macOS");
+    }
+    if (!has_neural_engine(objc)) {
+      fail(
+          "Core ML finds no Neural Engine, as on an Intel Mac or in a virtual machine; "
+          "ane-sim simulates one");
+    }
+    if (const auto program = probe_program(ane_); ::access(program.c_str(), X_OK) != 0) {
+      return {.name = name(),
+              .detail = fmt::format("{} is missing; build or install it again", program.string()),
+              .wasted = true};
+    }
+    return {.name = name(),
+            .available = true,
+            .detail = ane_.runtime.empty()
+                          ? "Neural Engine through Core ML, macOS " + objc.system_version()
+                          : "a stand-in for Core ML that runs on the CPU, not a Neural Engine"};
+  }
+
+  void report(const AnePlacement& placement) const {
+    ane_.placement(placement);
+    if (!placement.unknown.empty()) {
+      options_.reports.warn("cannot tell whether prefill runs on the Neural Engine: " +
+                            placement.unknown);
+    } else if (placement.neural_engine < kExpectedShare) {
+      options_.reports.warn(fmt::format(
+          "Core ML plans to run prefill partly or wholly off the Neural Engine: {}; try fewer "
+          "layers in a package or the other attention layout",
+          placement.summary()));
+    }
+  }
+
+  CoreMlOptions options_;
+  AneOptions ane_;
+};
+
+}  // namespace
+}  // namespace pd::ane
+
+std::unique_ptr<pd::Backend> pd::make_ane_backend(CoreMlOptions options, AneOptions ane) {
+  return std::make_unique<ane::AneBackend>(std::move(options), std::move(ane));
+}
