@@ -1,0 +1,230 @@
+// The exporter and its cache.
+
+#include "backends/coreml/export.h"
+
+#include <atomic>
+#include <csignal>
+#include <thread>
+
+#include "backends/coreml/package/format.h"
+#include "backends/coreml/package/reader.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/system.h"
+#include "support/models.h"
+#include "support/support.h"
+
+namespace pd::coreml {
+namespace {
+
+namespace fs = std::filesystem;
+using test::error_of;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
+  return names;
+}
+
+std::vector<std::string> names_of(const std::vector<Variable>& variables) {
+  std::vector<std::string> names;
+  names.reserve(variables.size());
+  for (const Variable& variable : variables) names.push_back(variable.name);
+  return names;
+}
+
+class Exporting : public testing::Test {
+ protected:
+  Exporting() {
+    options.reports.info = [&](const std::string& line) { infos.push_back(line); };
+    options.reports.warn = [&](const std::string& line) { warnings.push_back(line); };
+  }
+
+  Export write() { return write_export(*model, options.shape, out, options.reports); }
+  Export cached() { return cached_export(*model, options); }
+
+  const test::TempDir dir;
+  const fs::path out = dir.path() / "out";
+  std::shared_ptr<Model> model = test::family_model("qwen2");
+  CoreMlOptions options = {{.chunk = 32, .context = 96, .layers_per_package = 2}, dir.path()};
+  std::vector<std::string> infos;
+  std::vector<std::string> warnings;
+};
+
+TEST_F(Exporting, KnowsItsSizeBeforehand) {
+  for (const bool int8 : {false, true}) {
+    options.shape.int8 = int8;
+    std::uint64_t reported = 0;
+    options.reports.progress = [&](std::uint64_t done, std::uint64_t) { reported = done; };
+    const Export result = write();
+    std::uint64_t bytes = 0;
+    for (const fs::path& package : result.packages) {
+      for (const auto& entry : fs::recursive_directory_iterator(package)) {
+        if (entry.is_regular_file()) bytes += entry.file_size();
+      }
+    }
+    EXPECT_EQ(result.bytes, bytes);
+    EXPECT_EQ(reported, bytes);
+    EXPECT_EQ(export_bytes(*model, options.shape), bytes);
+  }
+  EXPECT_THAT(names_in(dir.path()), ElementsAre("out"));
+  EXPECT_THAT(warnings, IsEmpty());
+}
+
+TEST_F(Exporting, HasAMaskForEachWindowAndOnlyKvInTheLastLayer) {
+  const Export result = write();
+  ASSERT_EQ(result.packages.size(), 2);
+  const Package first(result.packages[0]);
+  EXPECT_THAT(names_of(first.program().inputs),
+              ElementsAre("x", "rope_cos", "rope_sin", "k_past_0", "v_past_0", "mask", "k_past_1",
+                          "v_past_1", "mask_70"));
+  const Package last(result.packages[1]);
+  EXPECT_THAT(names_of(last.program().inputs), ElementsAre("x", "rope_cos", "rope_sin"));
+  EXPECT_THAT(names_of(last.program().outputs), ElementsAre("k_new_2", "v_new_2"));
+}
+
+TEST_F(Exporting, NeverDestroysOtherFiles) {
+  dir.write("out", "a file");
+  EXPECT_THAT(error_of([&] { write(); }), HasSubstr("not a folder"));
+  fs::remove(out);
+  fs::create_directory(out);
+  dir.write("out/export.json", "{}");
+  EXPECT_THAT(error_of([&] { write(); }), HasSubstr("not part of an export"));
+  fs::remove(out / "export.json");
+  write_export(*model, options.shape, out / "");
+  dir.write("out/notes.txt", "mine");
+  EXPECT_THAT(error_of([&] { write(); }), HasSubstr("notes.txt"));
+  EXPECT_EQ(read_file(out / "notes.txt"), "mine");
+}
+
+TEST_F(Exporting, KeepsTheEarlierExportIfStopped) {
+  write();
+  const std::string manifest = read_file(out / "export.json");
+  options.shape.int8 = true;
+  options.reports.progress = [](std::uint64_t done, std::uint64_t total) {
+    if (done > total / 2) fail("stopped");
+  };
+  EXPECT_EQ(error_of([&] { write(); }), "stopped");
+  EXPECT_EQ(read_file(out / "export.json"), manifest);
+  EXPECT_THAT(names_in(dir.path()), ElementsAre("out"));
+}
+
+TEST_F(Exporting, RefusesByName) {
+  const auto refusal = [&](ExportOptions shape) {
+    return error_of([&] { write_export(*model, shape, out); });
+  };
+  EXPECT_THAT(refusal({.chunk = 0}), HasSubstr("chunk of 0"));
+  EXPECT_THAT(refusal({.context = 1 << 30}), HasSubstr("context of"));
+  EXPECT_THAT(refusal({.layers_per_package = -1}), HasSubstr("-1 layers"));
+  EXPECT_THAT(refusal({.chunk = 4096, .context = 1 << 17}), HasSubstr("too large"));
+  std::vector<float> huge(model->spec.hidden * model->spec.intermediate, 1e5F);
+  model->layers[1].up.type = DType::kF32;
+  model->layers[1].up.data = reinterpret_cast<const std::byte*>(huge.data());
+  for (const bool int8 : {false, true}) {
+    EXPECT_THAT(refusal({.int8 = int8}), HasSubstr("layer 1's up projection has a weight beyond"));
+  }
+  EXPECT_THAT(names_in(dir.path()), IsEmpty());
+}
+
+// The model only claims to be this large: the refusal comes before any matrix is read.
+TEST_F(Exporting, RefusesAnExportLargerThanTheDisk) {
+  ModelSpec& spec = model->spec;
+  LayerWeights layer = model->layers[0];
+  spec.intermediate = layer.gate.rows = layer.up.rows = layer.down.cols = 6'000'000;
+  spec.layers = static_cast<int>(fs::space(dir.path()).available / (3 * layer.up.bytes())) + 4;
+  spec.windows.assign(spec.layers, 0);
+  model->layers.assign(spec.layers, layer);
+  options.shape.chunk = 1;
+  EXPECT_THAT(error_of([&] { write(); }), HasSubstr("is free at"));
+  EXPECT_THAT(names_in(dir.path()), IsEmpty());
+}
+
+TEST_F(Exporting, WarnsOfWhatDoesNotSuitTheNeuralEngine) {
+  options.shape = {.chunk = 20, .context = 20000};
+  write();
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("limit of 16384"), HasSubstr("multiple of 32")));
+}
+
+TEST_F(Exporting, CachesByWeightsAndOptions) {
+  const Export first = cached();
+  EXPECT_THAT(infos, ElementsAre(HasSubstr(format_bytes(first.bytes))));
+  model = test::family_model("qwen2");
+  EXPECT_EQ(cached().folder, first.folder);
+  EXPECT_EQ(infos.size(), 1);
+
+  const std::vector<std::function<void()>> changes = {
+      [&] { std::swap(model->layers[0].gate, model->layers[0].up); },
+      [&] { model->layers[2].v_bias[3] += 1; },
+      [&] { model->spec.norm_eps *= 2; },
+      [&] { model->spec.windows[1] = 9; },
+      [&] { options.shape.int8 = true; },
+      [&] { options.shape.chunk = 64; },
+      [&] { options.shape.context = 90; },
+      [&] { options.shape.layers_per_package = 1; },
+      [&] { options.shape.attention = ExportOptions::Attention::kHeadByHead; }};
+  for (const auto& change : changes) {
+    change();
+    cached();
+  }
+  EXPECT_EQ(names_in(first.folder.parent_path()).size(), 1 + changes.size());
+}
+
+TEST_F(Exporting, ReplacesADamagedEntry) {
+  const Export entry = cached();
+  const fs::path weights = entry.packages[0] / kWeightFile;
+  const std::string original = read_file(weights);
+  std::string flipped = original;
+  flipped[flipped.size() / 2] ^= 1;
+  const std::vector<std::function<void()>> faults = {
+      [&] { write_file(weights, flipped); }, [&] { fs::resize_file(weights, 0); },
+      [&] { fs::remove_all(entry.packages[1]); },
+      [&] { write_file(entry.folder / "export.json", "{"); }};
+  for (const auto& fault : faults) {
+    fault();
+    warnings.clear();
+    EXPECT_EQ(cached().folder, entry.folder);
+    EXPECT_THAT(warnings, ElementsAre(HasSubstr("damaged")));
+    EXPECT_TRUE(read_file(weights) == original);
+  }
+}
+
+TEST_F(Exporting, ClearsUpAfterAKilledExport) {
+  CoreMlOptions killed = options;
+  killed.reports.progress = [](std::uint64_t done, std::uint64_t total) {
+    if (done > total / 2) std::raise(SIGKILL);
+  };
+  for (const bool same_key : {true, false}) {
+    options.cache = killed.cache = dir.path() / (same_key ? "same" : "other");
+    killed.shape.int8 = !same_key;
+    EXPECT_EXIT(cached_export(*model, killed), testing::KilledBySignal(SIGKILL), "");
+    const fs::path entry = cached().folder;
+    EXPECT_THAT(names_in(entry.parent_path()), ElementsAre(entry.filename()));
+  }
+  EXPECT_THAT(warnings, IsEmpty());
+}
+
+TEST_F(Exporting, ConcurrentUsersExportOnce) {
+  std::atomic<int> exports = 0;
+  options.reports.info = [&](const std::string& line) {
+    exports += line.starts_with("exporting") ? 1 : 0;
+  };
+  std::vector<Export> results(4);
+  std::vector<std::thread> threads;
+  threads.reserve(results.size());
+  for (Export& result : results) threads.emplace_back([&] { result = cached(); });
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_EQ(exports, 1);
+  for (const Export& result : results) EXPECT_EQ(result.packages, results[0].packages);
+  EXPECT_EQ(names_in(results[0].folder.parent_path()).size(), 1);
+}
+
+TEST_F(Exporting, NamesACacheThatCannotBeWritten) {
+  options.cache = dir.write("file", "") / "cache";
+  EXPECT_THAT(error_of([&] { cached(); }), HasSubstr("XDG_CACHE_HOME"));
+}
+
+}  // namespace
+}  // namespace pd::coreml

@@ -1,0 +1,173 @@
+// The package reader and the simulator, on small programs.
+
+#include "backends/coreml/sim/simulator.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "backends/coreml/half.h"
+#include "backends/coreml/package/builder.h"
+#include "backends/coreml/package/format.h"
+#include "backends/coreml/package/reader.h"
+#include "backends/coreml/sim/kernels.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/random.h"
+#include "support/support.h"
+
+namespace pd::coreml {
+namespace {
+
+using test::error_of;
+using testing::HasSubstr;
+
+Fill halves(const std::vector<float>& values) {
+  return [values](std::byte* data) {
+    convert(values.data(), DType::kF32, data, DType::kF16, values.size());
+  };
+}
+
+class Simulator : public testing::Test {
+ protected:
+  // y = weight * x, for two tokens of five channels.
+  static Draft projection() {
+    Builder ops;
+    const Variable x = ops.input("x", {1, 5, 1, 2});
+    ops.conv(x, ops.constant({2, 5, 1, 1}, halves({1, 2, 3, 4, 5, 1, 0, 0, 0, 60000})), nullptr);
+    ops.output_last("y");
+    return ops.finish();
+  }
+
+  std::unique_ptr<LoadedPackage> load(const Draft& draft) {
+    write_package(draft, path);
+    return simulator->load(path);
+  }
+
+  std::string refusal(const std::function<void(Op& conv)>& change) {
+    Draft draft = projection();
+    change(draft.program.ops.back());
+    draft.program.outputs = {draft.program.ops.back().output};
+    return error_of([&] { load(draft); });
+  }
+
+  const test::TempDir dir;
+  const std::filesystem::path path = dir.path() / "test.mlpackage";
+  const std::unique_ptr<Executor> simulator = make_simulator(2);
+};
+
+TEST_F(Simulator, RoundsAsF16Does) {
+  std::vector<float> values = {65519.99F, 65520, -1e30F, 0x1p-25F, 0x1.8p-24F, -0.0F, 2049, 2051};
+  for (int i = 0; i < 20003; ++i)
+    values.push_back(std::bit_cast<float>(static_cast<std::uint32_t>(random_bits(1, i))));
+  std::vector<float> rounded = values;
+  EXPECT_EQ(sim::best_kernels().round(rounded.data(), rounded.size()), 65504);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const float expected = from_half(to_half(values[i]));
+    ASSERT_TRUE(std::isnan(expected) ? std::isnan(rounded[i]) : rounded[i] == expected)
+        << values[i];
+  }
+}
+
+TEST_F(Simulator, SoftmaxAndSigmoidPassNanOn) {
+  for (const float bad : {NAN, INFINITY}) {
+    std::vector<float> line = {1, bad, 3};
+    sim::best_kernels().softmax(line.data(), line.size());
+    EXPECT_TRUE(std::isnan(line[0]));
+  }
+  std::vector<float> line = {NAN, 0, 1000};
+  sim::best_kernels().sigmoid(line.data(), line.data(), line.size());
+  EXPECT_THAT(line, testing::ElementsAre(testing::IsNan(), 0.5F, 1.0F));
+}
+
+TEST_F(Simulator, RoundsEachResultAndRecordsTheLargestFiniteOne) {
+  const auto package = load(projection());
+  std::vector<Half> x(10, to_half(1));
+  x[9] = to_half(2);
+  std::vector<Half> y(4);
+  package->predict({{"x", x}}, {{"y", y}});
+  EXPECT_THAT(y, testing::ElementsAre(to_half(15), to_half(20), to_half(60000), to_half(INFINITY)));
+  EXPECT_EQ(package->largest_activation(), 60000);
+}
+
+TEST_F(Simulator, RefusesWrongArrays) {
+  const auto package = load(projection());
+  const std::vector<Half> x(10);
+  std::vector<Half> y(4);
+  EXPECT_THAT(error_of([&] { package->predict({}, {{"y", y}}); }), HasSubstr("input x is missing"));
+  EXPECT_THAT(error_of([&] { package->predict({{"x", y}}, {{"y", y}}); }),
+              HasSubstr("given 4 numbers"));
+  EXPECT_THAT(error_of([&] { package->predict({{"x", x}, {"z", x}}, {{"y", y}}); }),
+              HasSubstr("no input z"));
+  EXPECT_THAT(error_of([&] { package->predict({{"x", x}}, {}); }),
+              HasSubstr("output y is missing"));
+}
+
+TEST_F(Simulator, RefusesWrongOps) {
+  EXPECT_THAT(refusal([](Op& op) { op.inputs.erase("pad"); }), HasSubstr("pad is missing"));
+  EXPECT_THAT(refusal([](Op& op) { op.inputs["speed"] = {"x"}; }), HasSubstr("speed is unknown"));
+  EXPECT_THAT(refusal([](Op& op) { op.inputs["groups"] = op.inputs["pad"]; }),
+              HasSubstr("wrong type"));
+  EXPECT_THAT(refusal([](Op& op) { op.inputs["weight"] = {"x"}; }), HasSubstr("not a constant"));
+  EXPECT_THAT(refusal([](Op& op) { op.inputs["x"] = {"later"}; }),
+              HasSubstr("before it is defined"));
+  EXPECT_THAT(refusal([](Op& op) { op.output.type.shape[1] = 3; }), HasSubstr("not as declared"));
+  EXPECT_THAT(refusal([](Op& op) { op.type = "gather"; }), HasSubstr("not simulated"));
+}
+
+TEST_F(Simulator, RefusesWrongDescriptionsAndBlobs) {
+  Draft draft = projection();
+  draft.program.outputs[0].type.shape[3] = 7;
+  EXPECT_THAT(error_of([&] { load(draft); }), HasSubstr("description disagrees"));
+  for (const std::uint64_t offset : {0ULL, 65ULL, 128ULL, ~63ULL}) {
+    draft = projection();
+    draft.program.ops[0].attributes.at("val").blob = offset;
+    EXPECT_THAT(error_of([&] { load(draft); }), HasSubstr("at offset"));
+  }
+  load(projection());
+  std::filesystem::resize_file(path / kWeightFile, projection().weight_file_bytes() - 1);
+  EXPECT_THAT(error_of([&] { simulator->load(path); }), HasSubstr("outside the weight file"));
+}
+
+// Every op, so that every check is reached. A damaged package is refused, or else it runs.
+TEST_F(Simulator, SurvivesDamagedFiles) {
+  Builder ops;
+  const Variable x = ops.input("x", {1, 4, 1, 3});
+  const auto levels = [](std::byte* data) { std::memset(data, 3, 16); };
+  const Variable weight = ops.quantized({4, 4, 1, 1}, levels, halves({1, 2, 3, 4}));
+  const Variable bias = ops.constant({4}, halves({1, 2, 3, 4}));
+  Variable y = ops.layer_norm(ops.conv(x, weight, &bias), 1, 1e-3F);
+  y = ops.reshape(ops.slice(ops.concat({y, ops.sigmoid(y)}, 1), 1, {2, 6}), {1, 2, 2, 3});
+  y = ops.softmax(ops.matmul(y, true, y, false), 3);
+  ops.add(y, ops.mul(y, ops.scalar(2)));
+  ops.output_last("y");
+  load(ops.finish());
+
+  int refused = 0;
+  constexpr int kTrials = 900;
+  const std::vector<Half> input(12, to_half(1));
+  std::vector<Half> output(18);
+  for (int trial = 0; trial < kTrials; ++trial) {
+    const auto file = path / (trial % 9 == 0   ? kManifestFile
+                              : trial % 9 == 1 ? kWeightFile
+                                               : kModelFile);
+    const std::string original = read_file(file);
+    std::string bytes = original;
+    const std::size_t at = random_bits(trial, 0) % bytes.size();
+    const int noise = static_cast<int>(random_bits(trial, 1) % 256);
+    bytes[at] = static_cast<char>(trial % 2 ? noise : bytes[at] ^ 1 << noise % 3);
+    if (trial % 10 == 0) bytes.resize(at);
+    write_file(file, bytes);
+    try {
+      simulator->load(path)->predict({{"x", input}}, {{"y", output}});
+    } catch (const Error&) {
+      ++refused;
+    }
+    write_file(file, original);
+  }
+  EXPECT_GT(refused, kTrials / 2);
+  EXPECT_LT(refused, kTrials);
+}
+
+}  // namespace
+}  // namespace pd::coreml
