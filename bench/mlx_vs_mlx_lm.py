@@ -4,6 +4,7 @@ Needs mlx-lm, which `.deps/oracles/bin/python` has after `bash scripts/setup.sh 
 Exits with 1 if we reach less than 95% of mlx-lm's speed.
 """
 
+import ctypes
 import json
 import shutil
 import statistics
@@ -12,10 +13,12 @@ import tempfile
 import time
 from pathlib import Path
 
-# First, since on Linux MLX would load the system's libstdc++, too old for conda's packages.
-import numpy  # noqa: F401
+# On Linux, MLX must load before numpy, or it takes numpy's BLAS in place of its own and the two
+# engines no longer share their kernels. Loaded first, it would bring in the system's libstdc++,
+# which is too old for conda's packages.
+if (conda_runtime := Path(sys.prefix, "lib/libstdc++.so.6")).exists():
+    ctypes.CDLL(str(conda_runtime))
 
-# isort: split
 import mlx.core as mx
 import mlx_lm
 from common import Shape, bench, json_from, make_parser, print_table
