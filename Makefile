@@ -6,8 +6,13 @@ PROMPT = What is the capital of France?
 # These reach the recipe through the environment, so that quotes and dollars in them are kept.
 unexport MODEL PROMPT
 run: export PD_MODEL := $(value MODEL)
+ifeq ($(origin MODEL),command line)
+e2e: export PD_MODEL := $(value MODEL)
+else
+e2e: export PD_MODEL := TinyLlama/TinyLlama-1.1B-Chat-v1.0
+endif
 run: export PD_PROMPT := $(value PROMPT)
-export CMAKE_FLAGS JOBS
+export CMAKE_FLAGS JOBS SPLITS
 
 SETUP = bash scripts/setup.sh
 BUILD = bash scripts/build.sh
@@ -15,15 +20,19 @@ CTEST = .deps/env/bin/ctest $(CTEST_FLAGS) --parallel $(JOBS)
 # Keeps the user's own Python packages out of the pinned environment.
 PYTHON = PYTHONNOUSERSITE=1 PYTHONPATH= .deps/oracles/bin/python
 
-.PHONY: pd-engine run test test-asan test-tsan test-oracles fixtures lint format lock \
-	cuda-toolkit clean
+.PHONY: pd-engine run e2e test test-asan test-tsan test-oracles test-neon check-macos fixtures \
+	lint format lock cuda-toolkit clean
 .NOTPARALLEL:
 
 pd-engine:
 	@$(BUILD) release pd-engine
 
-run: pd-engine
-	@build/bin/pd-engine run "$$PD_MODEL" "$$PD_PROMPT" --prefill cpu:0 --decode cpu:1 --temperature 0
+run:
+	@PD_QUICK=1 $(BUILD) release pd-engine
+	@bash scripts/answer.sh "$$PD_MODEL" "$$PD_PROMPT" --temperature 0
+
+e2e: pd-engine
+	@bash scripts/e2e.sh "$$PD_MODEL"
 
 test:
 	@$(BUILD) release pd-engine tests
@@ -33,9 +42,16 @@ test-asan test-tsan: test-%:
 	@$(BUILD) $* pd-engine tests
 	$(CTEST) --preset $*
 
-test-oracles: pd-engine
+test-oracles:
+	@$(BUILD) release pd-engine coreml_predict
 	@$(SETUP) oracles
 	$(PYTHON) -m pytest tests/oracles $(PYTEST_FLAGS)
+
+test-neon:
+	@bash scripts/test_neon.sh
+
+check-macos:
+	@bash scripts/check_macos.sh
 
 fixtures:
 	@$(SETUP) oracles

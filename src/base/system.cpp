@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 #include <sys/resource.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
@@ -31,9 +33,18 @@ namespace {
 
 template <class T>
 T sysctl_value(const char* name) {
-  T value = 0;
+  T value = {};
   std::size_t size = sizeof(value);
-  return ::sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
+  return ::sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : T();
+}
+
+std::string sysctl_text(const char* name) {
+  return sysctl_value<std::array<char, 256>>(name).data();
+}
+
+std::string processor_name() {
+  return fmt::format("{}, macOS {}", sysctl_text("machdep.cpu.brand_string"),
+                     sysctl_text("kern.osproductversion"));
 }
 
 }  // namespace
@@ -78,6 +89,15 @@ std::vector<std::filesystem::path> cgroups() {
     }
   }
   return groups;
+}
+
+std::string processor_name() {
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line);) {
+    const std::size_t colon = line.find(": ");
+    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+  }
+  return "an unnamed processor";
 }
 
 }  // namespace
@@ -125,6 +145,13 @@ std::size_t peak_resident_memory() {
 }
 
 #endif
+
+std::string describe_machine() {
+  utsname system{};
+  ::uname(&system);
+  return fmt::format("{} {} {}, {}", system.sysname, system.release, system.machine,
+                     processor_name());
+}
 
 std::string environment(const char* name) {
   const char* value = std::getenv(name);

@@ -16,6 +16,9 @@ std::size_t available_memory();
 
 std::size_t peak_resident_memory();
 
+// The system, its version and the processor, such as "Linux 6.1 x86_64, AMD EPYC".
+std::string describe_machine();
+
 // The variable's value, or "" if it is not set.
 std::string environment(const char* name);
 

@@ -19,19 +19,43 @@ CLI::Validator between(int low, int high) { return CLI::Range(low, high).descrip
 struct Pending {
   std::optional<std::string> device, prefill, decode;
   std::string weights = "auto";
+  std::string package_weights = "f16";
+  std::string attention = "grouped";
 };
 
-void add_model(CLI::App& command, Arguments& out, Pending& pending) {
-  EngineOptions& engine = out.engine;
-  command
-      .add_option("model", engine.model, "A Hugging Face folder, or a hub id such as owner/name")
-      ->required();
+CLI::Option* add_model(CLI::App& command, EngineOptions& engine) {
+  command.add_flag("--random-weights", engine.weights.random,
+                   "Seeded weights and a byte tokenizer; needs only config.json");
+  return command.add_option("model", engine.model,
+                            "A Hugging Face folder, or a hub id such as owner/name");
+}
+
+// `prefix` tells two of the flags from those of the same name for the other devices.
+void add_packages(CLI::App& command, ExportOptions& out, Pending& pending,
+                  const std::string& prefix) {
+  CLI::App& group = *command.add_option_group("Core ML packages");
+  group.add_option(prefix + "context", out.context, "Positions they cover (2048, or the model's)")
+      ->check(between(1, kMaxTokens));
+  group.add_option(prefix + "weights", pending.package_weights, "Their type (f16)")
+      ->check(CLI::IsMember({"f16", "q8"}));
+  group.add_option("--chunk", out.chunk, "Tokens in one call (128)")->check(between(1, kMaxTokens));
+  group.add_option("--layers-per-package", out.layers_per_package, "By default, by a layer's size")
+      ->check(between(1, kMaxTokens));
+  group.add_option("--attention", pending.attention, "By KV group, or head by head (grouped)")
+      ->check(CLI::IsMember({"grouped", "head"}));
+}
+
+void add_devices(CLI::App& command, EngineOptions& engine, Pending& pending) {
   CLI::App& group = *command.add_option_group("Model and devices");
-  group.add_option("--prefill", pending.prefill, "Device that reads the prompt (auto)")
+  group
+      .add_option("--prefill", pending.prefill,
+                  "Device that reads the prompt (auto); also ane or ane-sim")
       ->type_name("DEV");
   group.add_option("--decode", pending.decode, "Device that writes the answer (auto)")
       ->type_name("DEV");
-  group.add_option("--device", pending.device, "Both: auto, cpu, cpu:N, cuda, cuda:N or reference")
+  group
+      .add_option("--device", pending.device,
+                  "Both: auto, cpu, cpu:N, cuda, cuda:N, mlx or reference")
       ->type_name("DEV");
   group.add_option("--weights", pending.weights, "auto (as stored), f32, f16 or bf16");
   group.add_option("--context", engine.context, "Tokens for one sequence (the model's own)")
@@ -40,8 +64,7 @@ void add_model(CLI::App& command, Arguments& out, Pending& pending) {
       ->check(between(1, 1024));
   group.add_option("--chat-template", engine.chat_template, "Replaces the model's Jinja template")
       ->type_name("FILE");
-  group.add_flag("--random-weights", engine.weights.random,
-                 "Seeded weights and a byte tokenizer; needs only config.json");
+  add_packages(command, engine.core_ml.shape, pending, "--ane-");
 }
 
 void add_text(CLI::App& command, PromptArguments& out, const std::string& name) {
@@ -116,6 +139,9 @@ void resolve(const Pending& pending, Arguments& out) {
   out.engine.prefill = pending.prefill.value_or(pending.device.value_or("auto"));
   out.engine.decode = pending.decode.value_or(pending.device.value_or("auto"));
   out.engine.weights.type = weight_type(pending.weights);
+  ExportOptions& shape = out.engine.core_ml.shape;
+  shape.int8 = pending.package_weights == "q8";
+  if (pending.attention == "head") shape.attention = ExportOptions::Attention::kHeadByHead;
   check_sampling(out.sampling.applied_to({}));
   const StopFilter checked(out.answer.stops);
   if (out.prompt.system) out.prompt.system = decode_text(*out.prompt.system, "--system");
@@ -146,7 +172,9 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
     command.footer(fmt::format("Example: pd-engine {} {}", name, example));
     command.callback([&out, function] { out.command = function; });
     command.add_flag("--json", out.json, "Print one JSON document");
-    if (function != devices_command) add_model(command, out, pending);
+    if (function == devices_command) return command;
+    add_model(command, out.engine)->required(function != doctor_command);
+    if (function != export_command) add_devices(command, out.engine, pending);
     return command;
   };
 
@@ -176,6 +204,16 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
   add_prompt(add_command("verify", "Compare devices with the fp32 reference", "MODEL --device cpu",
                          verify_command),
              out.prompt);
+
+  CLI::App& write = add_command("export", "Write the Core ML packages for prefill",
+                                "MODEL --out packages", export_command);
+  write.add_option("--out", out.export_folder, "Where to; missing, empty or an earlier export")
+      ->type_name("DIR")
+      ->required();
+  add_packages(write, out.engine.core_ml.shape, pending, "--");
+
+  add_command("doctor", "Check and time every pair of devices, for a bug report", "MODEL",
+              doctor_command);
   add_command("devices", "List the devices", "--json", devices_command);
 
   try {

@@ -63,6 +63,7 @@ struct Arguments {
   AnswerArguments answer;
   TokenizeArguments tokenize;
   BenchArguments bench;
+  std::string export_folder;
 };
 
 // Returns nothing after printing the help or the version. Throws UsageError.

@@ -4,23 +4,10 @@
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/report.h"
+#include "engine/measure.h"
 
 namespace pd::cli {
 namespace {
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
-
-// Seeded tokens. All prompts share their first `shared` tokens; the rest follow `variant`.
-std::vector<Token> make_prompt(const ModelSpec& spec, int length, int shared, int variant) {
-  std::vector<Token> prompt(length);
-  for (int i = 0; i < length; ++i) {
-    prompt[i] = static_cast<Token>(random_bits(i < shared ? 0 : variant + 1, i) % spec.vocab);
-  }
-  return prompt;
-}
 
 // How many keys the tokens at `positions` look at, summed over the layers.
 double keys_seen(const ModelSpec& spec, Range positions) {
@@ -32,56 +19,15 @@ double keys_seen(const ModelSpec& spec, Range positions) {
   return keys;
 }
 
-struct Timing {
-  double ttft_ms = 0;       // until every sequence has its first token
-  double decode_tok_s = 0;  // the tokens that came after that, over the time they took
-};
-
-Timing time_batch(Engine& engine, std::vector<Request> requests) {
-  std::vector<std::unique_ptr<Generation>> running;
-  running.reserve(requests.size());
-  for (Request& request : requests) running.push_back(engine.start(std::move(request)));
-  std::vector<Answer> answers;
-  Clock::time_point all_started;
-  Clock::time_point all_done;
-  for (const auto& generation : running) {
-    const Answer& answer = answers.emplace_back(generation->wait({}));
-    if (!answer.outcome.notes.empty())
-      fail("the run cannot be timed: {}", answer.outcome.notes.front());
-    all_started = std::max(all_started, answer.tokens.front().time);
-    all_done = std::max(all_done, answer.tokens.back().time);
-  }
-  double later = 0;
-  for (const Answer& answer : answers) {
-    later += static_cast<double>(std::ranges::count_if(
-        answer.tokens, [&](const OutputToken& token) { return token.time > all_started; }));
-  }
-  return {milliseconds(all_started - answers.front().submitted),
-          later > 0 ? 1e3 * later / milliseconds(all_done - all_started) : 0};
-}
-
-OrderedJson measure(Engine& engine, const Arguments& arguments, int length) {
+OrderedJson measure_row(Engine& engine, const Arguments& arguments, int length) {
   const BenchArguments& bench = arguments.bench;
   const Model& model = engine.model();
   const ModelSpec& spec = model.spec;
-  std::vector<double> ttfts;
-  std::vector<double> rates;
-  for (int run = 0; run <= bench.repeat; ++run) {
-    std::vector<Request> requests;
-    requests.reserve(bench.batch);
-    for (int i = 0; i < bench.batch; ++i) {
-      requests.push_back({.prompt = make_prompt(spec, length, bench.cached, run * bench.batch + i),
-                          .max_tokens = bench.output_tokens,
-                          .sampling = arguments.sampling.applied_to({})});
-    }
-    const Timing timing = time_batch(engine, std::move(requests));
-    if (run == 0) continue;  // the warm-up
-    ttfts.push_back(timing.ttft_ms);
-    rates.push_back(timing.decode_tok_s);
-  }
+  const auto [ttft_ms, decode_tok_s, outcome] =
+      measure(engine, {length, bench.output_tokens, bench.batch, bench.cached,
+                       arguments.sampling.applied_to({}), bench.repeat});
+  if (!outcome.notes.empty()) fail("the run cannot be timed: {}", outcome.notes.front());
 
-  const double ttft_ms = median(ttfts);
-  const double decode_tok_s = median(rates);
   const int midway = length + bench.output_tokens / 2;
   const double bytes_per_token =
       static_cast<double>(model.bytes_per_token()) / bench.batch +
@@ -96,6 +42,7 @@ OrderedJson measure(Engine& engine, const Arguments& arguments, int length) {
           {"cached_tokens", bench.cached},
           {"output_tokens", bench.output_tokens},
           {"batch", bench.batch},
+          {"plan", plan_json(outcome.plan)},
           {"ttft_ms", ttft_ms},
           {"prefill_tok_s", 1e3 * length * bench.batch / ttft_ms},
           {"decode_tok_s", decode_tok_s},
@@ -108,22 +55,12 @@ OrderedJson measure(Engine& engine, const Arguments& arguments, int length) {
 
 int bench_command(const Arguments& arguments, Console& console) {
   const BenchArguments& bench = arguments.bench;
-  const auto [shortest, longest] = std::ranges::minmax(bench.prompt_lengths);
+  const int shortest = std::ranges::min(bench.prompt_lengths);
   if (bench.cached >= shortest) {
     fail<UsageError>("--cached {} leaves nothing of a {}-token prompt; lower it or raise -p",
                      bench.cached, shortest);
   }
   Engine engine(arguments.engine);
-  check_prompt_length(longest, engine.context());
-  if (bench.output_tokens > std::max(engine.context() - longest, 1)) {
-    fail("{} tokens in and {} out do not fit a context of {}; lower -p or -n, or raise --context",
-         longest, bench.output_tokens, engine.context());
-  }
-  if (bench.cached > 0) {
-    const std::vector<Token> prefix =
-        make_prompt(engine.model().spec, bench.cached, bench.cached, 0);
-    engine.start({.prompt = prefix, .max_tokens = 1, .keep_kv = true})->wait({});
-  }
 
   if (!arguments.json) {
     console.print(fmt::format("prefill on {}, decode on {}, {} weights, {} tokens out, batch {}\n",
@@ -134,7 +71,7 @@ int bench_command(const Arguments& arguments, Console& console) {
   }
   OrderedJson results = OrderedJson::array();
   for (const int length : bench.prompt_lengths) {
-    const OrderedJson& row = results.emplace_back(measure(engine, arguments, length));
+    const OrderedJson& row = results.emplace_back(measure_row(engine, arguments, length));
     const auto number = [&](const char* key) { return row[key].get<double>(); };
     if (arguments.json) continue;
     console.print(fmt::format("{:6}  {:14.2f}  {:13.1f}  {:7.3f}  {:12.1f}  {:7.1f}  {:8.0f}\n",

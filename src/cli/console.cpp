@@ -9,6 +9,7 @@
 #include <cstring>
 #include <indicators/progress_bar.hpp>
 #include <iostream>
+#include <mutex>
 #include <optional>
 #include <string>
 
@@ -34,11 +35,12 @@ std::string escape_controls(std::string_view text, std::string_view allowed) {
 }  // namespace
 
 struct Console::State {
+  std::recursive_mutex mutex;
   spdlog::logger log{"", std::make_shared<spdlog::sinks::stderr_color_sink_st>()};
   bool output_is_terminal = ::isatty(STDOUT_FILENO) != 0;
   bool line_is_open = false;
 
-  std::string downloading;
+  std::string task;
   std::optional<indicators::ProgressBar> bar;
   int percent = -1;
 
@@ -48,6 +50,7 @@ struct Console::State {
   }
 
   void write(spdlog::level::level_enum level, std::string_view line) {
+    const std::lock_guard lock(mutex);
     close_bar();
     log.set_pattern(level == spdlog::level::info ? "%v" : "%^%l:%$ %v");
     log.log(level, escape_controls(line, ""));
@@ -59,6 +62,7 @@ Console::~Console() = default;
 
 void Console::print(std::string_view text) {
   if (text.empty()) return;
+  const std::lock_guard lock(state_->mutex);
   const std::string shown =
       state_->output_is_terminal ? escape_controls(text, "\n\t") : std::string(text);
   if (std::fwrite(shown.data(), 1, shown.size(), stdout) != shown.size() ||
@@ -70,6 +74,7 @@ void Console::print(std::string_view text) {
 }
 
 void Console::end_line() {
+  const std::lock_guard lock(state_->mutex);
   if (state_->line_is_open) print("\n");
 }
 
@@ -77,18 +82,20 @@ void Console::info(std::string_view line) { state_->write(spdlog::level::info, l
 void Console::warn(std::string_view line) { state_->write(spdlog::level::warn, line); }
 
 void Console::error(std::string_view line) {
+  const std::lock_guard lock(state_->mutex);
   if (state_->line_is_open && state_->output_is_terminal) std::fputc('\n', stderr);
   state_->line_is_open = false;
   state_->write(spdlog::level::err, line);
 }
 
-void Console::show_download(std::string_view file, std::uint64_t done, std::uint64_t total) {
+void Console::show_progress(std::string_view task, std::uint64_t done, std::uint64_t total) {
   namespace option = indicators::option;
   State& state = *state_;
-  if (state.downloading != file) {
-    state.downloading = file;
+  const std::lock_guard lock(state_->mutex);
+  if (state.task != task) {
+    state.task = task;
     state.percent = -1;
-    info(fmt::format("downloading {} ({})", file, format_bytes(total)));
+    info(fmt::format("{} ({})", task, format_bytes(total)));
     if (::isatty(STDERR_FILENO) && total >= 1 << 20) {
       state.bar.emplace(option::BarWidth{40}, option::ShowPercentage{true},
                         option::ShowElapsedTime{true}, option::ShowRemainingTime{true},

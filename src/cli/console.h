@@ -7,7 +7,7 @@
 namespace pd::cli {
 
 // Results go to standard output and everything else to standard error. Control characters from a
-// model or a file never reach a terminal as they are.
+// model or a file never reach a terminal as they are. Any thread may call it.
 class Console {
  public:
   Console();
@@ -23,8 +23,8 @@ class Console {
   void warn(std::string_view line);
   void error(std::string_view line);
 
-  // A bar on a terminal; elsewhere a line for each file.
-  void show_download(std::string_view file, std::uint64_t done, std::uint64_t total);
+  // A line when `task` changes, and on a terminal a bar for its bytes.
+  void show_progress(std::string_view task, std::uint64_t done, std::uint64_t total);
 
  private:
   struct State;

@@ -18,6 +18,19 @@ void exit_interrupted(int /*signal*/) {
   ::_exit(130);
 }
 
+void report_to(pd::cli::Console& console, pd::EngineOptions& options) {
+  options.warn = [&](const std::string& line) { console.warn(line); };
+  options.on_download = [&](std::string_view file, std::uint64_t done, std::uint64_t total) {
+    console.show_progress(fmt::format("downloading {}", file), done, total);
+  };
+  pd::CoreMlReports& reports = options.core_ml.reports;
+  reports.warn = options.warn;
+  reports.info = [&](const std::string& line) { console.info(line); };
+  reports.progress = [&](std::uint64_t done, std::uint64_t total) {
+    console.show_progress("writing Core ML packages", done, total);
+  };
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -26,11 +39,7 @@ int main(int argc, char** argv) {
   try {
     std::optional<pd::cli::Arguments> arguments = pd::cli::parse_arguments(argc, argv);
     if (!arguments) return 0;
-    arguments->engine.warn = [&](const std::string& line) { console.warn(line); };
-    arguments->engine.on_download = [&](std::string_view file, std::uint64_t done,
-                                        std::uint64_t total) {
-      console.show_download(file, done, total);
-    };
+    report_to(console, arguments->engine);
     return arguments->command(*arguments, console);
   } catch (const pd::UsageError& error) {
     console.error(error.what());

@@ -4,10 +4,16 @@
 
 #include "base/json.h"
 #include "cli/console.h"
+#include "device/backend.h"
 #include "engine/engine.h"
+#include "engine/verify.h"
 
-// An answer's facts, for people and for programs.
+// Results, for people and for programs.
 namespace pd::cli {
+
+// Such as "36 on cpu:0, 1 on cpu:1".
+std::string plan_text(const std::vector<PlanPart>& plan);
+OrderedJson plan_json(const std::vector<PlanPart>& plan);
 
 // Says on standard error which device did what, and how fast.
 void report_answer(const Answer& answer, const Request& request, const Engine& engine,
@@ -15,6 +21,12 @@ void report_answer(const Answer& answer, const Request& request, const Engine& e
 
 OrderedJson answer_json(const Answer& answer, const Request& request, const Engine& engine,
                         double load_ms);
+
+std::string verdict_table(const Verdict& verdict);
+OrderedJson verdict_json(const Verdict& verdict);
+
+std::string devices_table(const std::vector<DeviceInfo>& devices);
+OrderedJson devices_json(const std::vector<DeviceInfo>& devices);
 
 void print_json(const OrderedJson& document, Console& console);
 

@@ -1,6 +1,9 @@
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
+#include "cli/core_ml_meter.h"
 #include "cli/prompt.h"
 #include "cli/report.h"
 
@@ -9,7 +12,10 @@ namespace pd::cli {
 int run_command(const Arguments& arguments, Console& console) {
   const std::string text = read_prompt(arguments.prompt);
   const auto start = Clock::now();
-  Engine engine(arguments.engine);
+  EngineOptions engine_options = arguments.engine;
+  CoreMlMeter meter(engine_options);
+  Engine engine(engine_options);
+  meter.take();  // what loading ran
   TextOptions options = {.stops = arguments.answer.stops};
   if (engine.text().has_tokenizer() || !options.stops.empty())
     options.tokenizer = &engine.text().tokenizer();
@@ -29,6 +35,14 @@ int run_command(const Arguments& arguments, Console& console) {
     }
   }
   console.end_line();
+  if (const PrefillStatistics calls = meter.take(); calls.calls > 0) {
+    console.info(
+        fmt::format("{:8} {} calls{} of {:.1f} ms each, {} tokens of padding, largest activation "
+                    "{:.0f} of f16's 65504",
+                    engine.prefill_device(), calls.calls,
+                    engine.prefill_device().starts_with("ane-sim") ? " to the simulator" : "",
+                    calls.call_ms / calls.calls, calls.padded_tokens, calls.largest_activation));
+  }
   report_answer(answer, request, engine, console);
   return 0;
 }

@@ -76,7 +76,8 @@ std::vector<ItemResult> Progress::check(const Step& step) const {
          spec_.layers);
   }
   if (const int group = capacity_.layer_group;
-      step.layers.begin % group != 0 || (step.layers.end % group != 0 && step.layers.end < spec_.layers)) {
+      step.layers.begin % group != 0 ||
+      (step.layers.end % group != 0 && step.layers.end < spec_.layers)) {
     fail("layers [{}, {}) are not whole groups of {}", step.layers.begin, step.layers.end, group);
   }
   std::vector<ItemResult> results;

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <charconv>
 
+#include "backends/coreml/ane/ane.h"
+#include "backends/coreml/coreml.h"
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/cuda.h"
+#include "backends/mlx/mlx.h"
 #include "backends/reference/reference.h"
 #include "base/error.h"
 #include "base/system.h"
@@ -12,16 +15,31 @@
 namespace pd {
 namespace {
 
-// In the order that `auto` tries them. `cpu` runs everything, so it never gets to `reference`.
-std::vector<std::shared_ptr<const Backend>> all_backends() {
-  return {make_cuda_backend(), make_cpu_backend(), make_reference_backend()};
+#ifdef __APPLE__
+constexpr bool kMlxHasGpu = true;
+#else
+constexpr bool kMlxHasGpu = false;
+#endif
+
+// In the order that `auto` tries them. `cpu` runs everything, so it gets no further than that.
+std::vector<std::shared_ptr<const Backend>> all_backends(const EngineOptions& options) {
+  const std::shared_ptr<const Backend> cpu = make_cpu_backend();
+  std::vector<std::shared_ptr<const Backend>> backends = {make_cuda_backend(), cpu};
+  backends.insert(backends.end() - (kMlxHasGpu ? 1 : 0), make_mlx_backend());
+  backends.push_back(
+      make_ane_backend(options.core_ml, {.check_against = cpu,
+                                         .placement = options.on_placement,
+                                         .runtime = environment(kAneRuntimeVariable)}));
+  backends.push_back(make_ane_sim_backend(options.core_ml));
+  backends.push_back(make_reference_backend());
+  return backends;
 }
 
-Placement named(const std::string& name) {
+Placement named(const std::string& name, bool decodes, const EngineOptions& options) {
   const std::size_t colon = std::min(name.find(':'), name.size());
   Placement placement = {name};
   std::string known = "auto";
-  for (const auto& backend : all_backends()) {
+  for (const auto& backend : all_backends(options)) {
     if (backend->name() == name.substr(0, colon)) placement.backend = backend;
     known += ", " + backend->name();
   }
@@ -35,6 +53,10 @@ Placement named(const std::string& name) {
     fail<UsageError>("{:?} is not a device; use one of {}, or a numbered one such as cpu:1", name,
                      known);
   }
+  if (decodes && !placement.backend->decodes()) {
+    fail<UsageError>("{0} only reads prompts; use --prefill {0}, and another device to decode",
+                     name);
+  }
 
   const std::vector<DeviceInfo> devices = placement.backend->devices();
   const std::size_t slot = placement.backend->uses_host_threads() ? 0 : index;
@@ -46,21 +68,22 @@ Placement named(const std::string& name) {
   return placement;
 }
 
-Placement best(const Model& model, const Warn& warn) {
-  for (const auto& backend : all_backends()) {
+Placement best(const Model& model, const EngineOptions& options) {
+  for (const auto& backend : all_backends(options)) {
     const DeviceInfo device = backend->devices().front();
     const std::string obstacle = device.available ? backend->obstacle(model, 0) : device.detail;
     if (obstacle.empty()) return {backend->name(), backend};
     if (device.available || device.wasted) {
-      warn(fmt::format("not using {}: {}", backend->name(), obstacle));
+      options.warn(fmt::format("not using {}: {}", backend->name(), obstacle));
     }
   }
   fail("no device can run this model");
 }
 
-Placement resolve(const std::string& name, const Model& model, const Warn& warn) {
-  if (name == "auto") return best(model, warn);
-  Placement placement = named(name);
+Placement resolve(const std::string& name, bool decodes, const Model& model,
+                  const EngineOptions& options) {
+  if (name == "auto") return best(model, options);
+  Placement placement = named(name, decodes, options);
   const std::string obstacle = placement.backend->obstacle(model, placement.options.index);
   if (!obstacle.empty()) fail("{} cannot run this model: {}; use --device cpu", name, obstacle);
   return placement;
@@ -70,23 +93,22 @@ Placement resolve(const std::string& name, const Model& model, const Warn& warn)
 
 std::vector<DeviceInfo> list_devices() {
   std::vector<DeviceInfo> devices;
-  for (const auto& backend : all_backends()) {
+  for (const auto& backend : all_backends({})) {
     for (DeviceInfo& device : backend->devices()) devices.push_back(std::move(device));
   }
   return devices;
 }
 
 void check_device_names(const EngineOptions& options) {
-  for (const std::string& name : {options.prefill, options.decode}) {
-    if (name != "auto") named(name);
-  }
+  if (options.decode != "auto") named(options.decode, true, options);
+  if (options.prefill != "auto") named(options.prefill, false, options);
 }
 
 Placements place(const EngineOptions& options, const Model& model) {
   const int threads = options.threads > 0 ? options.threads : usable_cores();
-  Placement decode = resolve(options.decode, model, options.warn);
+  Placement decode = resolve(options.decode, true, model, options);
   Placement prefill =
-      options.prefill == options.decode ? decode : resolve(options.prefill, model, options.warn);
+      options.prefill == options.decode ? decode : resolve(options.prefill, false, model, options);
   for (Placement* placement : {&decode, &prefill}) {
     placement->options.threads = threads;
     placement->options.context = options.context;

@@ -29,15 +29,19 @@ void OpenModel::check_tokens(std::span<const Token> tokens) const {
   }
 }
 
-Engine::Engine(const EngineOptions& options) : open_(options) {
-  const ModelSpec& spec = open_.config.spec;
+Engine::Engine(const EngineOptions& options)
+    : Engine(std::make_shared<OpenModel>(options), options) {}
+
+Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
+    : open_(std::move(open)) {
+  const ModelSpec& spec = open_->config.spec;
   if (options.context > spec.context) {
     options.warn(fmt::format("the model was made for {} tokens; beyond that its answers get worse",
                              spec.context));
   }
   const Placements placements = place(options, model());
   const auto start_worker = [&](const Placement& placement) {
-    return std::make_unique<Worker>(placement.name, [&] { return placement.load(open_.model); });
+    return std::make_unique<Worker>(placement.name, [&] { return placement.load(open_->model); });
   };
   std::unique_ptr<Worker> decode = start_worker(placements.decode);
   if (decode->capacity().context < options.context) {
@@ -52,7 +56,7 @@ Engine::Engine(const EngineOptions& options) : open_(options) {
 }
 
 Request Engine::default_request() {
-  const GenerationDefaults& defaults = open_.config.generation;
+  const GenerationDefaults& defaults = open_->config.generation;
   Request request = {.sampling = {.repeat_penalty = defaults.repeat_penalty,
                                   .temperature = defaults.temperature,
                                   .top_k = defaults.top_k,
@@ -66,7 +70,7 @@ Request Engine::default_request() {
 }
 
 std::unique_ptr<Generation> Engine::start(Request request) {
-  open_.check_tokens(request.prompt);
+  open_->check_tokens(request.prompt);
   return std::make_unique<Generation>(*scheduler_, std::move(request));
 }
 

@@ -28,10 +28,12 @@ struct OpenModel {
 // A model loaded on its devices. start may be called from any thread, the rest from one.
 class Engine {
  public:
-  explicit Engine(const EngineOptions& options);  // Throws Error.
+  // Both throw Error. Engines on different devices may share one OpenModel.
+  explicit Engine(const EngineOptions& options);
+  Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options);
 
-  const Model& model() const { return *open_.model; }
-  ModelText& text() { return open_.text; }
+  const Model& model() const { return *open_->model; }
+  ModelText& text() { return open_->text; }
   const std::string& prefill_device() const { return prefill_device_; }
   const std::string& decode_device() const { return decode_device_; }
   int context() const { return scheduler_->context(); }
@@ -43,7 +45,7 @@ class Engine {
   std::unique_ptr<Generation> start(Request request);
 
  private:
-  OpenModel open_;
+  std::shared_ptr<OpenModel> open_;
   std::string prefill_device_;
   std::string decode_device_;
   std::unique_ptr<Scheduler> scheduler_;

@@ -4,6 +4,8 @@
 #include <functional>
 #include <string>
 
+#include "backends/coreml/ane/ane.h"
+#include "backends/coreml/options.h"
 #include "model/hub/hub.h"
 #include "model/model.h"
 
@@ -19,8 +21,10 @@ struct EngineOptions {
   int context = 0;  // 0 for the model's own, as far as memory allows
   int threads = 0;  // in all; 0 for the cores this process may use
   std::filesystem::path chat_template;
+  CoreMlOptions core_ml;  // for `ane` and `ane-sim`
 
-  // Both are called on the thread that is loading.
+  // These are called while the model loads, one at a time.
+  std::function<void(const AnePlacement&)> on_placement = [](const AnePlacement&) {};
   DownloadProgress on_download;
   Warn warn = [](const std::string&) {};
 };

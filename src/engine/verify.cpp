@@ -1,23 +1,56 @@
 #include "engine/verify.h"
 
+#include <algorithm>
+
 #include "backends/reference/reference.h"
 #include "engine/devices.h"
 
 namespace pd {
+namespace {
 
-Verdict verify(const OpenModel& open, const EngineOptions& options, std::span<const Token> prompt) {
-  open.check_tokens(prompt);
-  const Placements placements = place(options, *open.model);
-  const std::unique_ptr<Runner> decode = placements.decode.load(open.model);
-  check_prompt_length(prompt.size(), decode->capacity().context);
-  const auto prefill = placements.prefill ? placements.prefill->load(open.model) : nullptr;
-  const auto reference = make_reference_backend()->load(open.model, {.context = options.context});
+// Long enough to cross a KV page, short enough for the reference.
+std::vector<Token> stock_prompt(OpenModel& open, int context) {
+  constexpr int kLength = 80;
+  std::vector<Token> ids;
+  if (open.text.has_tokenizer()) {
+    ids = open.text.tokenizer().encode(
+        "The ferry left the harbour at 6:45, an hour before the fog lifted. On board were twelve "
+        "crates of apples, a piano tuner, and a girl who counted the buoys aloud as they passed. "
+        "Halfway across, the engine coughed twice and stopped. The captain, who had seen this "
+        "before, asked whether anyone had a small screwdriver, and everyone turned to look at the",
+        true);
+  } else {
+    for (int i = 0; i < kLength; ++i)
+      ids.push_back(static_cast<Token>(random_bits(1, i) % open.config.spec.vocab));
+  }
+  ids.resize(std::min<std::size_t>({ids.size(), 2 * kLength, static_cast<std::size_t>(context)}));
+  return ids;
+}
 
-  const int layers = open.config.spec.layers;
-  const Trace actual = trace_prompt(prefill ? *prefill : *decode, *decode, 1, layers, prompt);
-  const Trace expected = trace_prompt(*reference, *reference, 1, layers, prompt);
+}  // namespace
+
+Verifier::Verifier(OpenModel& open, const EngineOptions& options,
+                   std::optional<std::vector<Token>> prompt)
+    : model_(open.model) {
+  const auto reference = make_reference_backend()->load(model_, {.context = options.context});
+  const int context = reference->capacity().context;
+  prompt_ = prompt ? std::move(*prompt) : stock_prompt(open, context);
+  open.check_tokens(prompt_);
+  check_prompt_length(prompt_.size(), context);
+  expected_ = trace_prompt(*reference, *reference, 1, model_->spec.layers, prompt_);
+}
+
+Verdict Verifier::check(const EngineOptions& options) const {
+  const Placements placements = place(options, *model_);
+  const std::unique_ptr<Runner> decode = placements.decode.load(model_);
+  const auto prefill = placements.prefill ? placements.prefill->load(model_) : nullptr;
+  Runner& reader = prefill ? *prefill : *decode;
+  // All but the last token must fit the prefill device, or it would go partly unchecked.
+  check_prompt_length(prompt_.size(),
+                      std::min(decode->capacity().context, reader.capacity().context + 1));
+  const Trace actual = trace_prompt(reader, *decode, 1, model_->spec.layers, prompt_);
   return {placements.prefill.value_or(placements.decode).name, placements.decode.name,
-          static_cast<int>(prompt.size()), compare(actual, expected)};
+          static_cast<int>(prompt_.size()), compare(actual, expected_)};
 }
 
 }  // namespace pd

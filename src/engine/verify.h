@@ -1,7 +1,9 @@
 #pragma once
 
-#include <span>
+#include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "device/compare.h"
 #include "engine/engine.h"
@@ -23,7 +25,20 @@ struct Verdict {
   }
 };
 
-// Runs the prompt through the devices that `options` choose, and through `reference`.
-Verdict verify(const OpenModel& open, const EngineOptions& options, std::span<const Token> prompt);
+// Holds devices to `reference` on one prompt.
+class Verifier {
+ public:
+  // Without a prompt, a stock one of about 80 tokens. Throws Error.
+  Verifier(OpenModel& open, const EngineOptions& options,
+           std::optional<std::vector<Token>> prompt = {});
+
+  // Runs the prompt through the devices that `options` choose. Throws Error if one fails.
+  Verdict check(const EngineOptions& options) const;
+
+ private:
+  std::shared_ptr<const Model> model_;
+  std::vector<Token> prompt_;
+  Trace expected_;
+};
 
 }  // namespace pd

@@ -40,13 +40,15 @@ class Cli : public testing::Test {
     for (int fd = 0; fd < 3; ++fd)
       posix_spawn_file_actions_addopen(&actions, fd, files[fd].c_str(), O_RDWR, 0);
     words.insert(words.begin(), PD_ENGINE);
-    std::vector<char*> argv;
-    for (std::string& word : words) argv.push_back(word.data());
-    argv.push_back(nullptr);
-    std::string offline = "HF_HUB_OFFLINE=1";
-    std::string home = "HF_HOME=" + dir.path().string();
-    std::string no_gpu = "CUDA_VISIBLE_DEVICES=";
-    std::array<char*, 4> env = {offline.data(), home.data(), no_gpu.data(), nullptr};
+    Words variables = environment + Words{"HF_HUB_OFFLINE=1",
+                                          "CUDA_VISIBLE_DEVICES=", "HOME=" + dir.path().string()};
+    const auto pointers = [](Words& strings) {
+      std::vector<char*> all(strings.size() + 1);
+      std::ranges::transform(strings, all.begin(), [](std::string& text) { return text.data(); });
+      return all;
+    };
+    const std::vector<char*> argv = pointers(words);
+    const std::vector<char*> env = pointers(variables);
     pid_t child = 0;
     int status = -1;
     if (posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), env.data()) == 0)
@@ -80,6 +82,7 @@ class Cli : public testing::Test {
 
   const Words split = {"--prefill", "cpu:0", "--decode", "cpu:1"};
   test::TempDir dir;
+  Words environment;
 };
 
 TEST_F(Cli, RunReportsWhatRan) {
@@ -93,7 +96,7 @@ TEST_F(Cli, RunReportsWhatRan) {
   EXPECT_EQ(result["timings"]["kv_bytes"], 2 * 2 * 2 * 160 * 2);  // tokens, layers, K and V, width
   EXPECT_EQ(result["top_logprobs"][3][0]["id"], result["output_ids"][3]);
 
-  const Json unsplit = json("run", words);
+  const Json unsplit = json("run", words + Words{"--device", "cpu"});
   EXPECT_EQ(unsplit["output_ids"], result["output_ids"]);
   EXPECT_EQ(unsplit["plan"], Json::parse(R"([{"device": "cpu", "start": 0, "end": 3}])"));
   EXPECT_EQ(unsplit["timings"]["kv_bytes"], 0);
@@ -102,7 +105,7 @@ TEST_F(Cli, RunReportsWhatRan) {
 TEST_F(Cli, StreamedTextIsTheJsonTextAndSeedsRepeat) {
   const Words words = {"hi", "--raw", "-n", "60", "--temperature", "1", "--seed", "9"};
   const Done streamed = spawn(command("run") + words + split);
-  EXPECT_EQ(streamed.out, json("run", words)["text"].get<std::string>() + "\n");
+  EXPECT_EQ(streamed.out, json("run", words + split)["text"].get<std::string>() + "\n");
   EXPECT_THAT(streamed.err, HasSubstr("60 tokens on cpu:1"));
 }
 
@@ -178,7 +181,68 @@ TEST_F(Cli, BenchVerifyAndDevices) {
   const Json devices = Json::parse(spawn({"devices", "--json"}).out)["devices"];
   EXPECT_EQ(devices[0]["name"], "cuda");
   EXPECT_EQ(devices[0]["available"], false);
-  EXPECT_EQ(devices[1]["available"], true);
+  EXPECT_EQ(devices.back()["available"], true);
+}
+
+TEST_F(Cli, SimulatorPrefillsUpToItsContextAndSaysWhatItIs) {
+  const Words words = {std::string(100, 'x'),
+                       "--raw",
+                       "-n",
+                       "1",
+                       "--prefill",
+                       "ane-sim",
+                       "--decode",
+                       "cpu",
+                       "--chunk",
+                       "32",
+                       "--ane-context",
+                       "64"};
+  EXPECT_THAT(
+      spawn(command("run") + words).err,
+      testing::AllOf(HasSubstr("writing Core ML packages"), HasSubstr("2 calls to the simulator")));
+  EXPECT_EQ(json("run", words)["plan"],
+            Json::parse(R"([{"device": "ane-sim", "start": 0, "end": 64},
+                                                       {"device": "cpu", "start": 64, "end": 100}])"));
+  expect_error(command("run") + Words{"hi", "--device", "ane-sim"}, 2, "only reads prompts");
+}
+
+TEST_F(Cli, AnOverflowInPrefillIsRecomputedAndReported) {
+  Json config = read_json_object(dir.path() / "model/config.json");
+  config["initializer_range"] = 8;
+  dir.write("model/config.json", config.dump());
+  const Json result =
+      json("run", {"hello", "--raw", "-n", "1", "--prefill", "ane-sim", "--decode", "cpu"});
+  EXPECT_EQ(result["plan"], Json::parse(R"([{"device": "cpu", "start": 0, "end": 5}])"));
+  EXPECT_THAT(result["notes"][0].get<std::string>(), HasSubstr("overflow"));
+}
+
+TEST_F(Cli, ExportWritesPackages) {
+  const Json result = json(
+      "export", {"--out", dir.path() / "out é", "--layers-per-package", "1", "--weights", "q8"});
+  ASSERT_EQ(result["packages"].size(), 2);
+  EXPECT_TRUE(std::filesystem::exists(result["packages"][1].get<std::string>() + "/Manifest.json"));
+  EXPECT_EQ(read_json_object(dir.path() / "out é/export.json")["weights"], "q8");
+}
+
+TEST_F(Cli, DoctorComparesPrefillAndKnowsAStandIn) {
+  environment = {"PD_COREML_STAND_IN=" PD_STAND_IN};
+  const Json report = json("doctor", {"--decode", "cpu", "--prefill", "ane", "--context", "128",
+                                      "--ane-context", "128", "--chunk", "32"});
+  EXPECT_EQ(report["weights"], "f16");
+  EXPECT_GT(report["placement"][0]["neural_engine"], 0.9);
+  EXPECT_EQ(report["pairs"][0]["verify"]["passed"], true);
+  const Json& rows = report["comparison"]["rows"];
+  ASSERT_EQ(rows.size(), 3);
+  EXPECT_EQ(rows[1]["calls"], 2);
+  EXPECT_EQ(rows[1]["padded_tokens"], 1);
+  EXPECT_EQ(rows[1]["plan"][0], Json({{"device", "ane"}, {"start", 0}, {"end", 63}}));
+  EXPECT_THAT(report["comparison"]["verdict"].get<std::string>(), HasSubstr("say nothing"));
+}
+
+TEST_F(Cli, DoctorWithoutAModelStillDescribesTheMachine) {
+  const Done done = spawn({"doctor"});
+  EXPECT_EQ(done.status, 0);
+  EXPECT_THAT(done.out, testing::AllOf(HasSubstr("ane-sim"), HasSubstr("for want of a model")));
 }
 
 TEST_F(Cli, BadInputGetsOneLine) {

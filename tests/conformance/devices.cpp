@@ -1,8 +1,12 @@
 #include "conformance/devices.h"
 
+#include "backends/coreml/ane/stand_in.h"
+#include "backends/coreml/coreml.h"
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/cuda.h"
+#include "backends/mlx/mlx.h"
 #include "backends/reference/reference.h"
+#include "support/support.h"
 
 namespace pd::test {
 
@@ -10,17 +14,52 @@ namespace pd::test {
 std::vector<Device> all_devices() {
   constexpr Tolerance kFp32 = {1e-5, 1e-4};
   constexpr Tolerance kF16Kv = {3e-3, 0.01};
+  constexpr Tolerance kF16Activations = {0.01, 0.04};
   constexpr Tolerance kBf16Activations = {0.025, 0.08};
+  constexpr bool kVariant = true;
+  static const TempDir exports;
+  const CoreMlOptions core_ml = {{.chunk = 32, .context = 192, .layers_per_package = 2},
+                                 exports.path()};
+#ifdef __APPLE__
+  constexpr Tolerance kMlx = kF16Activations;
+#else
+  constexpr Tolerance kMlx = kFp32;
+#endif
+
   std::vector<Device> devices = {
       {"reference", make_reference_backend(), kFp32},
       {"cpu", make_cpu_backend(), kF16Kv},
       {"cuda", make_cuda_backend(), kBf16Activations},
-      {"cuda_sm80", make_cuda_backend({.baseline_only = true}), kBf16Activations},
+      {"cuda_sm80", make_cuda_backend({.baseline_only = true}), kBf16Activations, kVariant},
+      {"mlx", make_mlx_backend(), kMlx},
+      {"mlx_16_bit", make_mlx_backend({.narrow_on_cpu = true}), kF16Activations, kVariant},
+      {"ane_sim", make_ane_sim_backend(core_ml), kF16Activations},
+      {"ane", make_ane_backend(core_ml, {}), kF16Activations},
+      {"ane_stand_in", make_ane_backend(core_ml, stand_in_options()), kF16Activations, kVariant},
   };
   const std::vector<std::string> sets = cpu_instruction_sets();
-  for (std::size_t i = 1; i < sets.size(); ++i)
-    devices.push_back({"cpu_" + sets[i], make_cpu_backend(sets[i]), kF16Kv});
+  for (std::size_t i = 1; i < sets.size(); ++i) {
+    devices.push_back({"cpu_" + sets[i], make_cpu_backend(sets[i]), kF16Kv, kVariant});
+  }
   return devices;
+}
+
+std::vector<Device> decode_devices() {
+  std::vector<Device> devices = all_devices();
+  std::erase_if(devices, [](const Device& device) { return !device.backend->decodes(); });
+  return devices;
+}
+
+std::vector<std::tuple<Device, Device>> all_pairs() {
+  std::vector<std::tuple<Device, Device>> pairs;
+  const std::vector<Device> decoders = decode_devices();
+  for (const Device& prefill : all_devices()) {
+    for (const Device& decode : decoders) {
+      const bool partners = decode.name == (prefill.backend->decodes() ? prefill.name : "cpu");
+      if (partners || (!prefill.variant && !decode.variant)) pairs.emplace_back(prefill, decode);
+    }
+  }
+  return pairs;
 }
 
 std::string Device::unavailable() const {

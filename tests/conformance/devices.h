@@ -3,6 +3,7 @@
 #include <memory>
 #include <ostream>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "device/backend.h"
@@ -19,6 +20,8 @@ struct Device {
   std::string name;  // letters, digits and underscores
   std::shared_ptr<const Backend> backend;
   Tolerance tolerance;
+  // Another path through a device above. It is paired only with itself, or else with `cpu`.
+  bool variant = false;
 
   // Why its tests are skipped, or "".
   std::string unavailable() const;
@@ -30,11 +33,7 @@ struct Device {
 inline void PrintTo(const Device& device, std::ostream* out) { *out << device.name; }
 
 std::vector<Device> all_devices();
-
-inline std::vector<Device> decode_devices() {
-  std::vector<Device> devices = all_devices();
-  std::erase_if(devices, [](const Device& device) { return !device.backend->decodes(); });
-  return devices;
-}
+std::vector<Device> decode_devices();
+std::vector<std::tuple<Device, Device>> all_pairs();  // of a prefill and a decode device
 
 }  // namespace pd::test

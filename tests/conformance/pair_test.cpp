@@ -177,11 +177,9 @@ TEST_P(Pair, SharesAPromptLayerByLayer) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    All, Pair, testing::Combine(testing::ValuesIn(all_devices()), testing::ValuesIn(decode_devices())),
-    [](const auto& test) {
-      return std::get<0>(test.param).name + "_to_" + std::get<1>(test.param).name;
-    });
+INSTANTIATE_TEST_SUITE_P(All, Pair, testing::ValuesIn(all_pairs()), [](const auto& test) {
+  return std::get<0>(test.param).name + "_to_" + std::get<1>(test.param).name;
+});
 
 }  // namespace
 }  // namespace pd::test

@@ -87,3 +87,26 @@ def test_greedy_answer_with_a_repeat_penalty(pd):
     prompt = torch.tensor([result["prompt_ids"]])
     expected = model.generate(prompt, max_new_tokens=24, repetition_penalty=1.5)[0].tolist()
     assert result["prompt_ids"] + result["output_ids"] == expected
+
+
+def test_founding_pipeline_on_several_chunks(pd, tmp_path):
+    if not any(d["name"] == "mlx" and d["available"] for d in pd("devices")["devices"]):
+        pytest.skip("this build has no mlx device")
+    pipeline = ["--prefill", "ane-sim", "--decode", "mlx", *GREEDY]
+    env = {"XDG_CACHE_HOME": tmp_path}
+    assert (
+        "Paris" in pd("run", SMOLLM2, "What is the capital of France?", *pipeline, env=env)["text"]
+    )
+
+    text = logbook(AutoTokenizer.from_pretrained(SMOLLM2), 400)
+    result = pd("run", SMOLLM2, text, "-n", 8, "--logprobs", 5, *pipeline, env=env)
+    last = len(result["prompt_ids"]) - 1
+    assert result["plan"] == [
+        {"device": "ane-sim", "start": 0, "end": last},
+        {"device": "mlx", "start": last, "end": last + 1},
+    ]
+    worst = worst_difference(
+        AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32), result
+    )
+    print(f"ane-sim to mlx: {last + 1} tokens, log-probabilities within {worst:.4f}")
+    assert worst < 0.15

@@ -28,7 +28,7 @@ class Constant {
   const std::byte* data_ = nullptr;
   std::size_t row_size_ = 0;
   std::vector<float> scales_;  // empty for f16
-  int zero_point_ = 0;
+  std::int8_t zero_point_ = 0;
 };
 
 struct Definition {
