@@ -8,7 +8,8 @@ set_directory_properties(PROPERTIES EXCLUDE_FROM_ALL ON)
 pd_library(pd_test_support SOURCES support/support.cpp PUBLIC pd_base GTest::gtest GTest::gmock)
 target_include_directories(pd_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(pd_test_support PRIVATE PD_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
-pd_library(pd_test_models SOURCES support/models.cpp PUBLIC pd_reference pd_test_support)
+pd_library(pd_test_models SOURCES support/models.cpp support/quantised_models.cpp
+  PUBLIC pd_reference pd_test_support)
 
 # pd_test(NAME SOURCES ... LIBRARIES ...)
 function(pd_test name)

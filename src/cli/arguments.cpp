@@ -57,7 +57,7 @@ void add_devices(CLI::App& command, EngineOptions& engine, Pending& pending) {
       .add_option("--device", pending.device,
                   "Both: auto, cpu, cpu:N, cuda, cuda:N, mlx or reference")
       ->type_name("DEV");
-  group.add_option("--weights", pending.weights, "auto (as stored), f32, f16 or bf16");
+  group.add_option("--weights", pending.weights, "auto (as stored), f32, f16, bf16, q8 or q4");
   group.add_option("--context", engine.context, "Tokens for one sequence (the model's own)")
       ->check(between(1, kMaxTokens));
   group.add_option("--threads", engine.threads, "Threads in all (the usable cores)")
@@ -126,19 +126,21 @@ void add_bench(CLI::App& command, BenchArguments& out) {
       ->check(between(0, kMaxTokens));
 }
 
-std::optional<DType> weight_type(const std::string& name) {
-  if (name == "auto") return std::nullopt;
+void choose_weights(const std::string& name, WeightOptions& out) {
   for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
-    if (name == name_of(type)) return type;
+    if (name == name_of(type)) out.type = type;
   }
-  fail<UsageError>("--weights {} is not supported; use auto, f32, f16 or bf16", name);
+  out.bits = name == "q8" ? 8 : name == "q4" ? 4 : 0;
+  if (name != "auto" && !out.type && out.bits == 0) {
+    fail<UsageError>("--weights {} is not supported; use auto, f32, f16, bf16, q8 or q4", name);
+  }
 }
 
 // Finds what is wrong before a model is downloaded or loaded.
 void resolve(const Pending& pending, Arguments& out) {
   out.engine.prefill = pending.prefill.value_or(pending.device.value_or("auto"));
   out.engine.decode = pending.decode.value_or(pending.device.value_or("auto"));
-  out.engine.weights.type = weight_type(pending.weights);
+  choose_weights(pending.weights, out.engine.weights);
   ExportOptions& shape = out.engine.core_ml.shape;
   shape.int8 = pending.package_weights == "q8";
   if (pending.attention == "head") shape.attention = ExportOptions::Attention::kHeadByHead;

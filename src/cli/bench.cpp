@@ -37,7 +37,7 @@ OrderedJson measure_row(Engine& engine, const Arguments& arguments, int length) 
       4 * keys_seen(spec, {bench.cached, length}) * spec.q_dim();
   return {{"prefill", engine.prefill_device()},
           {"decode", engine.decode_device()},
-          {"weights", name_of(model.type())},
+          {"weights", model.type_name()},
           {"prompt_tokens", length},
           {"cached_tokens", bench.cached},
           {"output_tokens", bench.output_tokens},
@@ -65,7 +65,7 @@ int bench_command(const Arguments& arguments, Console& console) {
   if (!arguments.json) {
     console.print(fmt::format("prefill on {}, decode on {}, {} weights, {} tokens out, batch {}\n",
                               engine.prefill_device(), engine.decode_device(),
-                              name_of(engine.model().type()), bench.output_tokens, bench.batch));
+                              engine.model().type_name(), bench.output_tokens, bench.batch));
     console.print(
         "prompt  first token ms  prefill tok/s  TFLOP/s  decode tok/s     GB/s  peak MiB\n");
   }

@@ -25,7 +25,7 @@ class Doctor {
  public:
   Doctor(const Arguments& arguments, Console& console)
       : console_(console), json_(arguments.json), options_(arguments.engine), meter_(options_) {
-    options_.weights.type = options_.weights.type.value_or(DType::kF16);
+    if (!options_.weights.type && options_.weights.bits == 0) options_.weights.type = DType::kF16;
     options_.on_placement = [this](const AnePlacement& placement) { placement_ = placement; };
   }
 
@@ -108,8 +108,8 @@ class Doctor {
       return false;
     }
     report_["model"] = options_.model;
-    report_["weights"] = name_of(open_->model->type());
-    say("\n{}, with {} weights\n", options_.model, name_of(open_->model->type()));
+    report_["weights"] = open_->model->type_name();
+    say("\n{}, with {} weights\n", options_.model, open_->model->type_name());
     verifier_.emplace(*open_, options_);
     return true;
   }

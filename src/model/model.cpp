@@ -1,7 +1,11 @@
 #include "model/model.h"
 
+#include <algorithm>
+#include <map>
+
 #include "base/error.h"
 #include "base/system.h"
+#include "model/quantiser.h"
 #include "model/random_weights.h"
 #include "model/safetensors.h"
 
@@ -20,7 +24,7 @@ void require_memory(const ModelSpec& spec, DType type) {
 // Takes tensors from the model's source, converting matrices if asked to.
 class Loader {
  public:
-  Loader(Model& model, std::optional<DType> type) : model_(model), type_(type) {}
+  Loader(Model& model, const WeightOptions& options) : model_(model), options_(options) {}
 
   std::vector<float> vector(const std::string& name, int size) {
     const Matrix stored = model_.source->get(name, {size});
@@ -30,15 +34,13 @@ class Loader {
   }
 
   Matrix matrix(const std::string& name, int rows, int cols) {
-    const Matrix stored = model_.source->get(name, {rows, cols});
-    if (!type_ || stored.type == *type_) return stored;
-    if (model_.converted.empty()) require_memory(model_.spec, *type_);
-    Matrix result = {*type_, rows, cols};
-    std::byte* data = model_.converted.emplace_back(result.bytes()).data();
-    convert(stored.data, stored.type, data, *type_, static_cast<std::size_t>(rows) * cols);
-    model_.source->release(name);
-    result.data = data;
-    return result;
+    return converted(model_.source->get(name, {rows, cols}), options_.bits);
+  }
+
+  // An error in these goes straight into every token and every logit.
+  Matrix table(const std::string& name) {
+    const Matrix stored = model_.source->get(name, {model_.spec.vocab, model_.spec.hidden});
+    return converted(stored, options_.bits > 0 ? 8 : 0);
   }
 
   LayerWeights layer(int index) {
@@ -68,18 +70,42 @@ class Loader {
   }
 
  private:
+  Matrix converted(const Matrix& stored, int bits) {
+    const int stored_bits = stored.quantised ? stored.quantised->scheme().bits : 16;
+    if (bits > 0 && bits < stored_bits && stored.cols % symmetric_scheme(bits).block == 0) {
+      return Matrix::of(*model_.quantisers.emplace_back(make_quantiser(stored, bits)), stored.rows,
+                        stored.cols);
+    }
+    if (!options_.type || (stored.type == *options_.type && !stored.quantised)) return stored;
+    if (model_.converted.empty()) require_memory(model_.spec, *options_.type);
+    Matrix result = {*options_.type, stored.rows, stored.cols};
+    std::byte* data = model_.converted.emplace_back(result.bytes()).data();
+    for (int row = 0; row < stored.rows; ++row) {
+      stored.read_row(row, data + row * result.row_bytes(), result.type);
+    }
+    stored.release({0, stored.rows});
+    result.data = data;
+    return result;
+  }
+
   Model& model_;
-  std::optional<DType> type_;
+  WeightOptions options_;
 };
 
 }  // namespace
 
+std::string Model::type_name() const {
+  std::map<std::string, std::size_t> sizes;
+  for (const LayerWeights& w : layers) {
+    for (const Matrix* matrix : w.matrices()) sizes[matrix->type_name()] += matrix->bytes();
+  }
+  return std::ranges::max_element(sizes, {}, [](const auto& size) { return size.second; })->first;
+}
+
 std::size_t Model::bytes_per_token() const {
   std::size_t total = head.bytes();
   for (const LayerWeights& w : layers) {
-    for (const Matrix& matrix : {w.q, w.k, w.v, w.out, w.gate, w.up, w.down}) {
-      total += matrix.bytes();
-    }
+    for (const Matrix* matrix : w.matrices()) total += matrix->bytes();
   }
   return total;
 }
@@ -101,15 +127,14 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
     model->source = open_safetensors(folder);
   }
 
-  Loader load(*model, options.type);
+  Loader load(*model, options);
   const std::string embedding = "model.embed_tokens.weight";
   const std::string head = "lm_head.weight";
   // A tied model may keep its one matrix under either name.
   const bool only_head =
       spec.tied_embeddings && !model->source->has(embedding) && model->source->has(head);
-  model->embedding = load.matrix(only_head ? head : embedding, spec.vocab, spec.hidden);
-  model->head =
-      spec.tied_embeddings ? model->embedding : load.matrix(head, spec.vocab, spec.hidden);
+  model->embedding = load.table(only_head ? head : embedding);
+  model->head = spec.tied_embeddings ? model->embedding : load.table(head);
   for (int layer = 0; layer < spec.layers; ++layer) model->layers.push_back(load.layer(layer));
   model->final_norm = load.vector("model.norm.weight", spec.hidden);
   return model;

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/buffer.h"
@@ -22,6 +24,8 @@ struct LayerWeights {
   std::vector<float> mlp_norm;                // [hidden]
   Matrix gate, up;                            // [intermediate, hidden]
   Matrix down;                                // [hidden, intermediate]
+
+  std::array<const Matrix*, 7> matrices() const { return {&q, &k, &v, &out, &gate, &up, &down}; }
 };
 
 // A model's weights in host memory. It never changes, so any number of runners may share it.
@@ -35,9 +39,13 @@ struct Model {
   // What the matrices point into.
   std::unique_ptr<TensorSource> source;
   std::vector<Buffer> converted;
+  std::vector<std::unique_ptr<Quantised>> quantisers;
 
-  // The type of the layers' matrices. A file may mix types; this is the first one's.
+  // The type of the layers' matrices, or of their scales. A file may mix types; this is the first
+  // one's.
   DType type() const { return layers.front().q.type; }
+  // The Matrix::type_name that most of the layers' bytes have.
+  std::string type_name() const;
   std::size_t bytes() const;
   // The weights that decoding one token reads: all but the embedding's unused rows.
   std::size_t bytes_per_token() const;
@@ -45,7 +53,8 @@ struct Model {
 
 struct WeightOptions {
   std::optional<DType> type;  // convert to this; by default, use the file in place
-  bool random = false;        // make the weights up instead of reading them
+  int bits = 0;         // 4 or 8 to quantise what is stored wider; the embedding and the head get 8
+  bool random = false;  // make the weights up instead of reading them
 };
 
 // Throws Error for a damaged file, a missing or misshapen tensor, or too little memory.

@@ -83,17 +83,12 @@ class Safetensors : public TensorSource {
            folder_.string(), name, entry.shape, shape);
     }
     const Matrix matrix = {type_of(name, entry.dtype), shape.size() == 1 ? 1 : shape[0],
-                           shape.back(), entry.bytes.data()};
+                           shape.back(), entry.bytes.data(), entry.file};
     if (matrix.bytes() != entry.bytes.size()) {
       damaged(folder_, fmt::format("has {} bytes for {}, whose shape needs {}", entry.bytes.size(),
                                    name, matrix.bytes()));
     }
     return matrix;
-  }
-
-  void release(const std::string& name) override {
-    const Entry& entry = entries_.at(name);
-    entry.file->release(entry.bytes);
   }
 
  private:

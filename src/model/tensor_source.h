@@ -17,9 +17,6 @@ class TensorSource {
   // `shape` has one or two dimensions; a vector comes back as one row. The data lives as long as
   // the source. Throws Error if the tensor is missing or has another shape or an unusable type.
   virtual Matrix get(const std::string& name, const std::vector<int>& shape) = 0;
-
-  // A hint that the caller has its own copy of a tensor and will not read this one again.
-  virtual void release(const std::string& /*name*/) {}
 };
 
 }  // namespace pd

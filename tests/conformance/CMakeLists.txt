@@ -1,3 +1,3 @@
 pd_test(conformance_test
-  SOURCES devices.cpp pair_test.cpp reference_test.cpp runner_test.cpp
+  SOURCES devices.cpp pair_test.cpp quantised_test.cpp reference_test.cpp runner_test.cpp
   LIBRARIES pd_cpu pd_cuda pd_mlx pd_scheduler pd_test_ane pd_test_models)

@@ -16,6 +16,7 @@ std::vector<Device> all_devices() {
   constexpr Tolerance kF16Kv = {3e-3, 0.01};
   constexpr Tolerance kF16Activations = {0.01, 0.04};
   constexpr Tolerance kBf16Activations = {0.025, 0.08};
+  constexpr Tolerance kInt8Activations = {0.04, 0.15};
   constexpr bool kVariant = true;
   static const TempDir exports;
   const CoreMlOptions core_ml = {{.chunk = 32, .context = 192, .layers_per_package = 2},
@@ -28,7 +29,7 @@ std::vector<Device> all_devices() {
 
   std::vector<Device> devices = {
       {"reference", make_reference_backend(), kFp32},
-      {"cpu", make_cpu_backend(), kF16Kv},
+      {"cpu", make_cpu_backend(), kF16Kv, !kVariant, kInt8Activations},
       {"cuda", make_cuda_backend(), kBf16Activations},
       {"cuda_sm80", make_cuda_backend({.baseline_only = true}), kBf16Activations, kVariant},
       {"mlx", make_mlx_backend(), kMlx},
@@ -39,7 +40,8 @@ std::vector<Device> all_devices() {
   };
   const std::vector<std::string> sets = cpu_instruction_sets();
   for (std::size_t i = 1; i < sets.size(); ++i) {
-    devices.push_back({"cpu_" + sets[i], make_cpu_backend(sets[i]), kF16Kv, kVariant});
+    devices.push_back(
+        {"cpu_" + sets[i], make_cpu_backend(sets[i]), kF16Kv, kVariant, kInt8Activations});
   }
   return devices;
 }

@@ -22,6 +22,8 @@ struct Device {
   Tolerance tolerance;
   // Another path through a device above. It is paired only with itself, or else with `cpu`.
   bool variant = false;
+  // Added to `tolerance` with quantised weights, for rounding activations to 8 bits.
+  Tolerance int8;
 
   // Why its tests are skipped, or "".
   std::string unavailable() const;

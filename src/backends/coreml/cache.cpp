@@ -11,6 +11,23 @@
 namespace pd::coreml {
 namespace {
 
+std::uint64_t hash_codes(const Matrix& matrix) {
+  CodedRow row(matrix.quantised->scheme(), matrix.cols);
+  std::uint64_t hash = row.scheme.zero();
+  const auto add = [&](const auto& part) {
+    hash = XXH3_64bits_withSeed(part.data(), part.size(), hash);
+  };
+  for (int index = 0; index < matrix.rows; ++index) {
+    matrix.quantised->decode(index, row);
+    add(row.codes);
+    add(row.scales);
+    add(row.mins);
+    add(row.group_scales);
+    add(row.group_mins);
+  }
+  return hash;
+}
+
 namespace fs = std::filesystem;
 
 // Covers all that goes into the packages. The embedding and RoPE's frequencies stay on the host.
@@ -26,8 +43,13 @@ std::string cache_key(const Model& model, const std::string& settings) {
   };
   for (const int window : spec.windows) summary += fmt::format(" {}", window);
   for (const LayerWeights& w : model.layers) {
-    for (const Matrix* matrix : {&w.q, &w.k, &w.v, &w.out, &w.gate, &w.up, &w.down}) {
-      add(matrix->data, matrix->bytes(), matrix->type);
+    for (const Matrix* matrix : w.matrices()) {
+      if (matrix->quantised) {
+        const std::uint64_t hash = hash_codes(*matrix);
+        add(&hash, sizeof(hash), matrix->type);
+      } else {
+        add(matrix->data, matrix->bytes(), matrix->type);
+      }
     }
     for (const std::vector<float>* vector :
          {&w.attention_norm, &w.q_bias, &w.k_bias, &w.v_bias, &w.q_norm, &w.k_norm, &w.mlp_norm}) {

@@ -8,8 +8,7 @@ std::vector<Half> Chunk::embed(const Matrix& embedding, std::span<const Token> t
   std::vector<Half> row(embedding.cols);
   std::vector<Half> x(row.size() * layout_.chunk);
   for (int column = 0; column < layout_.chunk; ++column) {
-    convert(embedding.row(tokens[real(column)]), embedding.type, row.data(), DType::kF16,
-            row.size());
+    embedding.read_row(tokens[real(column)], row.data(), DType::kF16);
     transpose(row.data(), 0, 1, embedding.cols, &x[column], layout_.chunk);
   }
   return x;

@@ -19,7 +19,7 @@ struct Weight {
   // Throws Error unless every number is finite in f16.
   void read_row(int row, std::vector<Half>& out) const {
     out.resize(matrix.cols);
-    convert(matrix.row(row), matrix.type, out.data(), DType::kF16, out.size());
+    matrix.read_row(row, out.data(), DType::kF16);
     if (!std::isfinite(largest_magnitude(out))) {
       fail(
           "{} has a weight beyond the range of f16, which Core ML needs; prefill on another device",

@@ -1,0 +1,74 @@
+// Every device on every kind of quantised weights, against `reference` on the same weights.
+
+#include <gtest/gtest.h>
+
+#include "conformance/devices.h"
+#include "device/compare.h"
+#include "support/models.h"
+#include "support/quantised_models.h"
+#include "support/support.h"
+
+namespace pd::test {
+namespace {
+
+class QuantisedWeights : public testing::TestWithParam<Device> {
+ protected:
+  void SetUp() override {
+    if (!device.unavailable().empty()) GTEST_SKIP() << device.unavailable();
+  }
+
+  // The last token of each prompt is a decode step; the rest make steps of 1, 6 and 80 + 19.
+  void check(const std::shared_ptr<const Model>& model) const {
+    const auto runner = device.load(model);
+    const auto helper = device.backend->decodes() ? nullptr : all_devices().front().load(model);
+    Runner& decode = helper ? *helper : *runner;
+    const std::vector<Token> prompt = random_tokens(1, 100, model->spec.vocab);
+    const Truth truth(model, prompt);
+    for (const int length : {2, 7, 100}) {
+      const Trace trace =
+          trace_prompt(*runner, decode, 1, model->spec.layers, std::span(prompt).first(length));
+      decode.close(1);
+      const Disagreement found =
+          compare(trace, {truth.kv_before(length), truth.logits[length - 1]});
+      EXPECT_LE(found.worst_kv(), device.tolerance.kv + device.int8.kv) << length << " tokens";
+      EXPECT_LE(found.logprob, device.tolerance.logprob + device.int8.logprob)
+          << length << " tokens";
+    }
+  }
+
+  const Device device = GetParam();
+};
+
+TEST_P(QuantisedWeights, EachScheme) {
+  for (const Scheme& scheme : sample_schemes()) {
+    SCOPED_TRACE(describe(scheme));
+    ASSERT_TRUE(scheme.supported());
+    check(quantised_model("whole_blocks", {scheme}));
+  }
+}
+
+// Neighbours differ in scheme, and in the second model some are not quantised at all.
+TEST_P(QuantisedWeights, MixedInOneModel) {
+  for (const char* name : {"whole_blocks", "odd_blocks"}) {
+    SCOPED_TRACE(name);
+    check(quantised_model(name, sample_schemes()));
+  }
+}
+
+TEST_P(QuantisedWeights, QuantisedWhileLoading) {
+  std::vector<std::string> folders = {"quantised/odd_blocks"};
+  for (const char* family : kFamilies) folders.push_back(std::string("families/") + family);
+  for (const std::string& name : folders) {
+    for (const int bits : {8, 4}) {
+      SCOPED_TRACE(name + " at " + std::to_string(bits) + " bits");
+      const std::filesystem::path folder = fixture(name);
+      check(load_model(folder, read_config(folder), {.bits = bits, .random = true}));
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, QuantisedWeights, testing::ValuesIn(all_devices()),
+                         [](const auto& test) { return test.param.name; });
+
+}  // namespace
+}  // namespace pd::test
