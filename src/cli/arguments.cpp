@@ -207,6 +207,12 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
                          verify_command),
              out.prompt);
 
+  add_command("perplexity", "Score a text, in windows of --context tokens (512)",
+              "MODEL --file book.txt", perplexity_command)
+      .add_option("--file", out.prompt.file, "The text; - is standard input")
+      ->type_name("FILE")
+      ->required();
+
   CLI::App& write = add_command("export", "Write the Core ML packages for prefill",
                                 "MODEL --out packages", export_command);
   write.add_option("--out", out.export_folder, "Where to; missing, empty or an earlier export")

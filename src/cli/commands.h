@@ -11,6 +11,7 @@ int chat_command(const Arguments& arguments, Console& console);
 int bench_command(const Arguments& arguments, Console& console);
 int tokenize_command(const Arguments& arguments, Console& console);
 int verify_command(const Arguments& arguments, Console& console);
+int perplexity_command(const Arguments& arguments, Console& console);
 int export_command(const Arguments& arguments, Console& console);
 int doctor_command(const Arguments& arguments, Console& console);
 int devices_command(const Arguments& arguments, Console& console);

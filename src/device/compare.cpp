@@ -8,15 +8,6 @@
 namespace pd {
 namespace {
 
-ItemResult run_alone(Runner& runner, int layers, Item item) {
-  Step step = {.layers = {0, layers}};
-  step.items.push_back(std::move(item));
-  runner.submit(std::move(step));
-  ItemResult result = std::move(runner.collect().front());
-  if (!result.ok()) throw Error(result.error);
-  return result;
-}
-
 double relative_error(const std::byte* actual, DType actual_type, const std::byte* expected,
                       DType expected_type, std::size_t count) {
   std::vector<float> a(count);
@@ -34,15 +25,24 @@ double relative_error(const std::byte* actual, DType actual_type, const std::byt
 
 }  // namespace
 
-Trace trace_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
-                   std::span<const Token> prompt) {
-  const int last = static_cast<int>(prompt.size()) - 1;
+ItemResult run_alone(Runner& runner, int layers, Item item) {
+  Step step = {.layers = {0, layers}};
+  step.items.push_back(std::move(item));
+  runner.submit(std::move(step));
+  ItemResult result = std::move(runner.collect().front());
+  if (!result.ok()) throw Error(result.error);
+  return result;
+}
+
+void open_with_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
+                      std::span<const Token> prompt) {
+  const int size = static_cast<int>(prompt.size());
   const bool split = &prefill != &decode;
   decode.open(seq, std::nullopt);
   if (split) prefill.open(seq, std::nullopt);
-  for (int start = 0; start < last; start += prefill.capacity().step_tokens) {
+  for (int start = 0; start < size; start += prefill.capacity().step_tokens) {
     const auto chunk =
-        prompt.subspan(start, std::min(last - start, prefill.capacity().step_tokens));
+        prompt.subspan(start, std::min(size - start, prefill.capacity().step_tokens));
     std::vector<KvSlab> slabs;
     Item item = {.seq = seq, .start = start, .tokens = {chunk.begin(), chunk.end()}};
     if (split) item.tee = [&](KvSlab slab) { slabs.push_back(std::move(slab)); };
@@ -52,7 +52,12 @@ Trace trace_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
     }
   }
   if (split) prefill.close(seq);
+}
 
+Trace trace_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
+                   std::span<const Token> prompt) {
+  const int last = static_cast<int>(prompt.size()) - 1;
+  open_with_prompt(prefill, decode, seq, layers, prompt.first(last));
   Trace trace;
   Item item = {.seq = seq,
                .start = last,

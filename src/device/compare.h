@@ -13,8 +13,17 @@ struct Trace {
   std::vector<float> logits;  // after the last token
 };
 
-// Reads all but the last token on `prefill` and hands the KV to `decode`, which may be the same
-// runner. Leaves `seq` open on `decode`. Both must be idle. Throws Error if either fails.
+// These need idle runners, and throw Error if one fails.
+
+// A step of one item, through all layers.
+ItemResult run_alone(Runner& runner, int layers, Item item);
+
+// Reads `prompt` on `prefill` and hands the KV to `decode`, which may be the same runner. Leaves
+// `seq` open on `decode`.
+void open_with_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
+                      std::span<const Token> prompt);
+
+// The same, except that `decode` reads the last token.
 Trace trace_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
                    std::span<const Token> prompt);
 

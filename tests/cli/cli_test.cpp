@@ -239,6 +239,21 @@ TEST_F(Cli, DoctorComparesPrefillAndKnowsAStandIn) {
   EXPECT_THAT(report["comparison"]["verdict"].get<std::string>(), HasSubstr("say nothing"));
 }
 
+TEST_F(Cli, PerplexityScoresTheSecondHalfOfEachFullWindow) {
+  std::string text;
+  for (int i = 0; text.size() < 100; ++i) text += std::to_string(i * i);
+  const Words words = {"--file", "-", "--context", "41"};
+  const Json alone = json("perplexity", words + Words{"--device", "reference"}, text);
+  EXPECT_EQ(alone["tokens"], 2 * 20);
+  const double expected = alone["perplexity"];
+  EXPECT_NEAR(json("perplexity", words + split, text)["perplexity"], expected, expected / 100);
+
+  const Words scoring = command("perplexity") + Words{"--file", dir.write("text", text)};
+  expect_error(scoring, 1, "tokens and one window needs 512");
+  expect_error(scoring + Words{"--context", "2"}, 2, "none to score");
+  expect_error(command("perplexity"), 2, "--file is required");
+}
+
 TEST_F(Cli, DoctorWithoutAModelStillDescribesTheMachine) {
   const Done done = spawn({"doctor"});
   EXPECT_EQ(done.status, 0);

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import xxhash
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 FAMILIES = sorted(p.parent for p in (Path(__file__).parents[1] / "families").glob("*/config.json"))
 
@@ -38,6 +39,21 @@ def random_model(folder):
         values = np.float32(name.endswith("norm.weight")) + (unit - 0.5) * width
         parameter.data.copy_(torch.from_numpy(values).view_as(parameter).to(stored_type(folder)))
     return model
+
+
+def save_byte_tokenizer(folder, bos=False):
+    """A token for each byte, and then the BOS."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    if bos:
+        tokenizer.add_special_tokens(["<s>"])
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", len(alphabet))]
+        )
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return tokenizer
 
 
 @torch.no_grad()

@@ -4,9 +4,7 @@ import json
 
 import pytest
 from huggingface_hub import snapshot_download
-from random_models import FAMILIES, random_model, random_tokens, stored_type
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from random_models import FAMILIES, random_model, random_tokens, save_byte_tokenizer, stored_type
 
 mx = pytest.importorskip("mlx.core")
 mlx_lm = pytest.importorskip("mlx_lm")
@@ -35,11 +33,7 @@ def convert(family, folder, **options):
     config["rope_scaling"] = config.pop("rope_parameters")
     config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
     (saved / "config.json").write_text(json.dumps(config))
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(saved)
+    save_byte_tokenizer(saved)
     mlx_lm.convert(str(saved), str(folder / "converted"), **options)
     return folder / "converted"
 
