@@ -27,7 +27,7 @@ CLI::Option* add_model(CLI::App& command, EngineOptions& engine) {
   command.add_flag("--random-weights", engine.weights.random,
                    "Seeded weights and a byte tokenizer; needs only config.json");
   return command.add_option("model", engine.model,
-                            "A Hugging Face folder, or a hub id such as owner/name");
+                            "A model's folder, a .gguf file, or a hub id: owner/name[:Q4_K_M]");
 }
 
 // `prefix` tells two of the flags from those of the same name for the other devices.

@@ -4,19 +4,15 @@
 #include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <numbers>
 #include <optional>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "model/config_rules.h"
+#include "model/gguf/gguf.h"
 
 namespace pd {
 namespace {
-
-// Far beyond any published model, and small enough that products of sizes cannot overflow.
-constexpr int kMaxWidth = 1 << 20;
-constexpr int kMaxCount = 1 << 10;  // layers or heads
-constexpr int kMaxContext = 1 << 30;
 
 // What a family has without saying so, and transformers' defaults for the keys it may leave out.
 struct Family {
@@ -139,29 +135,17 @@ std::vector<int> read_windows(const Fields& config, const Family& family, int la
 }
 
 void apply_yarn(const Fields& scaling, double theta, int original, ModelSpec& spec) {
-  const double factor = scaling.number("factor", 1e-3, 1e6, 1.0 * spec.context / original);
-  // The pair that makes `turns` full turns over the original context.
-  const auto pair_turning = [&](double turns) {
-    return spec.head_dim * std::log(original / (turns * 2 * std::numbers::pi)) /
-           (2 * std::log(theta));
-  };
-  double fast = pair_turning(scaling.number("beta_fast", 1e-6, 1e6, 32));
-  double slow = pair_turning(scaling.number("beta_slow", 1e-6, 1e6, 1));
-  if (scaling.flag("truncate", true)) {
-    fast = std::floor(fast);
-    slow = std::ceil(slow);
-  }
-  spec.rope.stretch_yarn(factor, std::max(fast, 0.0), std::min(slow, spec.head_dim - 1.0));
+  Yarn yarn = {scaling.number("factor", 1e-3, 1e6, 1.0 * spec.context / original), original};
+  yarn.beta_fast = scaling.number("beta_fast", 1e-6, 1e6, yarn.beta_fast);
+  yarn.beta_slow = scaling.number("beta_slow", 1e-6, 1e6, yarn.beta_slow);
+  yarn.truncate = scaling.flag("truncate", yarn.truncate);
+  yarn.apply(theta, spec);
 
-  const auto gain = [&](double weight) {
-    return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
-  };
   const double mscale = scaling.number("mscale", 0, 1e3, 0);
   const double all_dim = scaling.number("mscale_all_dim", 0, 1e3, 0);
-  const double usual = mscale > 0 && all_dim > 0 ? gain(mscale) / gain(all_dim) : gain(1);
+  const double usual =
+      mscale > 0 && all_dim > 0 ? yarn.gain(mscale) / yarn.gain(all_dim) : yarn.gain(1);
   spec.rope.scale = static_cast<float>(scaling.number("attention_factor", 0, 1e3, usual));
-  // Qwen's makers have users add YaRN without raising max_position_embeddings.
-  spec.context = static_cast<int>(std::clamp<double>(original * factor, spec.context, kMaxContext));
 }
 
 // Older files have rope_theta and rope_scaling; newer ones have both inside rope_parameters.
@@ -254,6 +238,7 @@ void read_sampling(const Fields& fields, GenerationDefaults& defaults) {
 }  // namespace
 
 Config read_config(const std::filesystem::path& folder) {
+  if (gguf::is_file(folder)) return gguf::read_config(folder);
   const std::filesystem::path path = folder / "config.json";
   if (!std::filesystem::exists(path)) {
     fail("{} has no config.json; name a Hugging Face model's folder or its hub id",

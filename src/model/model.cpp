@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/system.h"
+#include "model/gguf/gguf.h"
 #include "model/quantiser.h"
 #include "model/random_weights.h"
 #include "model/safetensors.h"
@@ -123,6 +124,8 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
     const DType type = options.type.value_or(config.dtype);
     require_memory(spec, type);
     model->source = make_random_weights(type, config.initializer_range);
+  } else if (gguf::is_file(folder)) {
+    model->source = gguf::open_tensors(folder, spec);
   } else {
     model->source = open_safetensors(folder);
   }

@@ -90,6 +90,18 @@ std::optional<std::string> Cache::main_commit() const {
   return commit;
 }
 
+FileNames Cache::held(const std::string& commit) const {
+  const fs::path top = snapshot(commit);
+  FileNames names;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(top, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().lexically_relative(top);
+    if (has(commit, name)) names.insert(name);
+  }
+  return names;
+}
+
 std::optional<FileNames> Cache::listing(const std::string& commit) const {
   if (auto names = read_listing(own_listing(commit))) return names;
   return read_listing(folder() / "trees" / (commit + ".json"));

@@ -28,6 +28,7 @@ class Cache {
   // Reading treats whatever is damaged as absent.
   bool has(const std::string& commit, const std::string& name) const;
   std::optional<std::string> main_commit() const;
+  FileNames held(const std::string& commit) const;  // the files in its snapshot
   // Every file that the commit has on the hub, if we or the Python tools have noted them.
   std::optional<FileNames> listing(const std::string& commit) const;
 

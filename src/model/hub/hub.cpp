@@ -7,6 +7,8 @@
 #include "base/error.h"
 #include "model/hub/cache.h"
 #include "model/hub/download.h"
+#include "model/hub/gguf_names.h"
+#include "model/hub/local.h"
 #include "model/hub/names.h"
 #include "model/hub/repository.h"
 
@@ -16,8 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kWeights = "model.safetensors";
-constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr std::string_view kTemplateFolder = "additional_chat_templates/";
 
 bool is_named_template(std::string_view name) {
@@ -91,8 +91,8 @@ void require_listed(const std::string& id, const std::vector<std::string>& wante
                     const FileNames& listing) {
   if (wanted.back() == kWeights && !listing.contains(kWeights)) {
     fail(
-        "{} has no model.safetensors or index of shards, and other formats (.bin, GGUF, ONNX) are "
-        "not supported; choose a safetensors release of the model",
+        "{} has no model.safetensors or index of shards, and .bin and ONNX files are not "
+        "supported; choose a safetensors or GGUF release of the model",
         id);
   }
   for (const std::string& name : wanted) {
@@ -102,14 +102,26 @@ void require_listed(const std::string& id, const std::vector<std::string>& wante
   }
 }
 
+Cache prepare_cache(const Repository& repository, const Revision& revision,
+                    const HubSettings& settings) {
+  const std::vector<Cache> begun = Cache::find(settings.cache, repository.id());
+  Cache cache = begun.empty() ? Cache(settings.cache, repository.id()) : begun.front();
+  cache.prepare(revision);
+  return cache;
+}
+
 fs::path download_revision(Repository& repository, const Revision& revision, ModelFiles files,
                            const HubSettings& settings, const DownloadProgress& progress) {
   const std::vector<std::string> wanted = choose(files, revision.files);
+  const auto is_listed = [&](const std::string& name) { return revision.files.contains(name); };
+  if (const std::vector<GgufModel> models = gguf_models(revision.files);
+      !models.empty() && !std::ranges::all_of(wanted, is_listed)) {
+    fail("{0} holds GGUF files; choose one as {0}:TAG, where TAG is one of {1}", repository.id(),
+         list_tags(models, models));
+  }
   require_listed(repository.id(), wanted, revision.files);
 
-  const std::vector<Cache> begun = Cache::find(settings.cache, repository.id());
-  const Cache cache = begun.empty() ? Cache(settings.cache, repository.id()) : begun.front();
-  cache.prepare(revision);
+  const Cache cache = prepare_cache(repository, revision, settings);
   Downloader downloader(repository, cache, settings, progress);
   downloader.fetch(revision.commit, wanted);
   if (wanted.back() == kIndex) {
@@ -125,7 +137,6 @@ fs::path download_revision(Repository& repository, const Revision& revision, Mod
 
 fs::path find_snapshot(const std::string& id, ModelFiles files, const HubSettings& settings,
                        const DownloadProgress& progress) {
-  if (settings.cache.empty()) fail("there is no home folder to keep {} in; set HF_HOME", id);
   const Cached cached = look_in(Cache::find(settings.cache, id), files);
   if (cached.snapshot && (cached.surely_whole || settings.offline)) return *cached.snapshot;
   if (settings.offline) {
@@ -148,6 +159,56 @@ fs::path find_snapshot(const std::string& id, ModelFiles files, const HubSetting
   return download_revision(repository, revision, files, settings, progress);
 }
 
+// The tokenizer is all in the first part.
+std::vector<std::string> choose_parts(const GgufModel& model, ModelFiles files) {
+  return files == ModelFiles::kTokenizer ? std::vector{model.files[0]} : model.files;
+}
+
+std::optional<fs::path> cached_gguf(const Cache& cache, std::string_view tag, ModelFiles files) {
+  const std::optional<std::string> commit = cache.main_commit();
+  if (!commit) return std::nullopt;
+  const std::vector<GgufModel> matches =
+      match_tag(gguf_models(cache.listing(*commit).value_or(cache.held(*commit))), tag);
+  if (matches.size() != 1 || first_missing(cache, *commit, choose_parts(matches[0], files))) {
+    return std::nullopt;
+  }
+  return cache.snapshot(*commit) / matches[0].files[0];
+}
+
+GgufModel listed_gguf(const std::string& id, std::string_view tag, const FileNames& listing) {
+  const std::vector<GgufModel> models = gguf_models(listing);
+  if (models.empty()) {
+    fail("{} has no GGUF files; leave out \":{}\", or name a GGUF release of the model", id, tag);
+  }
+  const std::vector<GgufModel> matches = match_tag(models, tag);
+  if (matches.size() == 1) return matches[0];
+  fail("{} has {} for the tag {:?}; choose one of {}", id,
+       matches.empty() ? "no GGUF file" : "several GGUF files", tag,
+       list_tags(matches.empty() ? models : matches, models));
+}
+
+fs::path find_gguf(const std::string& id, std::string_view tag, ModelFiles files,
+                   const HubSettings& settings, const DownloadProgress& progress) {
+  for (const Cache& cache : Cache::find(settings.cache, id)) {
+    if (std::optional<fs::path> file = cached_gguf(cache, tag, files)) return *file;
+  }
+  if (settings.offline) {
+    fail("{}:{} is not in the cache at {}; unset HF_HUB_OFFLINE to download it", id, tag,
+         settings.cache.string());
+  }
+  Repository repository(id, settings);
+  Revision revision;
+  retry(settings, [&] { revision = repository.main_revision(); });
+  const GgufModel model = listed_gguf(repository.id(), tag, revision.files);
+  require_listed(repository.id(), model.files, revision.files);
+
+  const Cache cache = prepare_cache(repository, revision, settings);
+  Downloader(repository, cache, settings, progress)
+      .fetch(revision.commit, choose_parts(model, files));
+  cache.set_main_commit(revision.commit);
+  return cache.snapshot(revision.commit) / model.files[0];
+}
+
 }  // namespace
 }  // namespace hub
 
@@ -155,24 +216,30 @@ std::filesystem::path find_model(const std::string& name, ModelFiles files,
                                  const HubSettings& settings, const DownloadProgress& progress) {
   std::error_code error;
   const std::filesystem::file_status status = std::filesystem::status(name, error);
-  if (std::filesystem::is_directory(status)) return name;
-
-  const std::size_t colon = name.find(':');
-  if (hub::lower_case(name).ends_with(".gguf") ||
-      (colon != std::string::npos && hub::is_model_id(name.substr(0, colon)))) {
-    fail(
-        "{:?} names a GGUF model, which is not supported yet; give a folder or a hub id with "
-        "safetensors weights",
-        name);
+  if (std::filesystem::is_directory(status)) {
+    hub::refuse_gguf_folder(name, files);
+    return name;
   }
   if (std::filesystem::exists(status)) {
-    fail("{:?} is a file; give the folder that holds it, with config.json and the tokenizer", name);
+    hub::require_gguf(name);
+    return name;
   }
-  if (!hub::is_model_id(name)) {
-    fail("cannot open the folder {:?}: {}; give a model's folder, or a hub id such as owner/name",
-         name, error.message());
+
+  const std::string id = name.substr(0, name.find(':'));
+  const bool names_file = hub::lower_case(id).ends_with(".gguf") && id == name;
+  if (names_file || !hub::is_model_id(id)) {
+    fail(
+        "cannot open the {} {:?}: {}; give a model's folder, a GGUF file, or a hub id such as "
+        "owner/name",
+        names_file ? "file" : "folder", name, error.message());
   }
-  return hub::find_snapshot(name, files, settings, progress);
+  if (settings.cache.empty()) fail("there is no home folder to keep {} in; set HF_HOME", id);
+  if (id == name) return hub::find_snapshot(id, files, settings, progress);
+  const std::string tag = name.substr(id.size() + 1);
+  if (tag.empty() || std::ranges::any_of(tag, [](unsigned char c) { return c < ' '; })) {
+    fail("{:?} has no usable tag after its colon; write it as {}:Q4_K_M", name, id);
+  }
+  return hub::find_gguf(id, tag, files, settings, progress);
 }
 
 }  // namespace pd

@@ -9,6 +9,9 @@
 
 namespace pd::hub {
 
+inline constexpr const char* kWeights = "model.safetensors";
+inline constexpr const char* kIndex = "model.safetensors.index.json";
+
 // "owner/name", by the hub's rules.
 bool is_model_id(std::string_view name);
 

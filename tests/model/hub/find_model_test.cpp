@@ -23,9 +23,9 @@ TEST_F(FindModel, ReturnsAFolderAsItIs) {
 
 TEST_F(FindModel, ExplainsNamesThatAreNeitherFolderNorId) {
   const std::map<std::string, std::string> cases = {
-      {temp.write("model.safetensors", "x"), "is a file; give the folder"},
-      {temp.write("tiny.GGUF", "x"), "GGUF model, which is not supported yet"},
-      {"owner/name:Q4_K_M", "GGUF model, which is not supported yet"},
+      {temp.write("model.safetensors", "x"), "is not a GGUF file; give the folder"},
+      {"models/missing.GGUF", "cannot open the file"},
+      {"owner/name:", "no usable tag"},
       {temp.path() / "café", "café\": No such file"},
       {"./missing", "cannot open the folder"},
       {"../missing", "cannot open the folder"},
@@ -125,7 +125,7 @@ TEST_F(FindModel, RefusesAnUnusableModelBeforeDownloading) {
   model.files.erase("tokenizer.json");
   EXPECT_THAT(failure(), HasSubstr("has no tokenizer.json"));
   model.files.erase(kWeights);
-  EXPECT_THAT(failure(), HasSubstr("choose a safetensors release"));
+  EXPECT_THAT(failure(), HasSubstr("choose a safetensors or GGUF release"));
   EXPECT_FALSE(fs::exists(settings.cache));
   EXPECT_THAT(checked_files(find(ModelFiles::kConfig)), Contains("config.json"));
 }

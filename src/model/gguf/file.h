@@ -1,0 +1,67 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/mapped_file.h"
+#include "model/gguf/metadata.h"
+#include "model/gguf/types.h"
+
+namespace pd::gguf {
+
+struct Tensor {
+  std::vector<int> shape;  // slowest first, as in Hugging Face files
+  std::uint32_t type_id = 0;
+  const TensorType* type = nullptr;  // null if we cannot read it; then `bytes` is empty
+  std::span<const std::byte> bytes;
+  const MappedFile* file = nullptr;
+};
+
+using Tensors = std::map<std::string_view, Tensor>;
+
+// One mapped GGUF file, whose header has been checked against its size. No tensor is read.
+class File {
+ public:
+  explicit File(const std::filesystem::path& path);  // Throws Error naming the file.
+
+  // The file that has the model's metadata: `path`, or the first part if it is one of several.
+  static std::unique_ptr<const File> open_first(const std::filesystem::path& path);
+
+  const std::string& name() const { return name_; }
+  const Metadata& metadata() const { return metadata_; }
+  const Tensors& tensors() const { return tensors_; }
+
+  // Gives back the memory behind the header, most of which is vocabulary. It stays readable.
+  void release_header() const { mapped_.release(header_); }
+
+ private:
+  void read_tensors(Cursor& cursor, std::uint64_t count);
+
+  std::string name_;
+  MappedFile mapped_;
+  std::span<const std::byte> header_;
+  Metadata metadata_;
+  Tensors tensors_;
+};
+
+// A whole model: one file, or all the parts of a split one.
+class Parts {
+ public:
+  explicit Parts(const std::filesystem::path& any_part);  // Throws Error naming the file at fault.
+
+  const File& first() const { return *files_.front(); }
+  const Tensors& tensors() const { return tensors_; }
+
+  // Throws Error unless the tensor is there, with this shape and a type that we can read.
+  const Tensor& require(std::string_view name, const std::vector<int>& shape) const;
+
+ private:
+  std::vector<std::unique_ptr<const File>> files_;
+  Tensors tensors_;
+};
+
+}  // namespace pd::gguf

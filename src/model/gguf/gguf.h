@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "model/config.h"
+#include "model/tensor_source.h"
+
+// A model in a GGUF file. `path` may be any part of a split one. Errors name the file.
+namespace pd::gguf {
+
+// A model is a folder or a GGUF file, whatever its name.
+inline bool is_file(const std::filesystem::path& model) {
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(model, ignored);
+}
+
+// Refuses by name an architecture or a key that ModelSpec cannot express.
+Config read_config(const std::filesystem::path& path);
+
+// Maps the tensors. `spec` is the file's own. Refuses by name a tensor that it has no use for.
+std::unique_ptr<TensorSource> open_tensors(const std::filesystem::path& path,
+                                           const ModelSpec& spec);
+
+}  // namespace pd::gguf
