@@ -14,10 +14,10 @@ command -v qemu-aarch64 >/dev/null || missing+=" qemu-user"
 [ -z "$missing" ] || die "tools are missing; on Debian or Ubuntu, run: apt-get install$missing"
 bash scripts/setup.sh build
 
-# Of the host's environment only headers are used, and only after the target's own. Apple silicon
-# has dot products and f16 arithmetic, so Highway is given the same baseline here.
-flags=(-std=c++20 -march=armv8.4-a+fp16+crypto -DHWY_COMPILE_ONLY_STATIC -DFMT_HEADER_ONLY
-  -Isrc -isystem "$gtest/include" -isystem "$gtest" -idirafter .deps/env/include
+# Of the host's environment only headers are used, and only after the target's own. The baseline
+# has no dot product, as on arm64 Linux, so that the kernels have to find it as they run.
+flags=(-std=c++20 -march=armv8-a+crypto -DHWY_COMPILE_ONLY_STATIC -DFMT_HEADER_ONLY
+  -Isrc -Itests -isystem "$gtest/include" -isystem "$gtest" -idirafter .deps/env/include
   -ffunction-sections -Wno-psabi)
 export CCACHE_BASEDIR=$root
 
@@ -31,12 +31,12 @@ compile() {
 }
 
 objects=()
-compile -O2 src/backends/cpu/*.cpp src/base/numbers.cpp
+compile -O2 src/backends/cpu/*.cpp src/base/numbers.cpp src/model/{matrix,quantised}.cpp
 compile -O0 src/base/buffer.cpp src/base/system.cpp tests/backends/cpu/*.cpp \
-  "$gtest/src/gtest-all.cc" "$gtest/src/gtest_main.cc"
+  tests/support/quantised_models.cpp   "$gtest/src/gtest-all.cc" "$gtest/src/gtest_main.cc"
 # The runner is compiled but not called, so the linker drops it, and with it its need of the rest.
 "$compiler" -Wl,--gc-sections -pthread "${objects[@]}" -o "$out/cpu_kernels_test"
 
 run() { qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu "$out/cpu_kernels_test" "$@"; }
-[[ $(run --gtest_list_tests) == */NEON\ * ]] || die "the build has no NEON kernels to test"
+[[ $(run --gtest_list_tests) == */neon_dotprod*/neon\ * ]] || die "the build lacks NEON kernels"
 run

@@ -59,6 +59,7 @@ std::string Progress::fault(const Item& item, Range layers) const {
       std::ssize(item.history) != item.start) {
     return "a repeat penalty needs the sequence's history";
   }
+  if (!item.edits.valid_for(spec_.vocab)) return "the logit biases or the token mask are not valid";
   for (const std::vector<Token>* tokens : {&item.tokens, &item.history}) {
     for (const Token token : *tokens) {
       if (token < 0 || token >= spec_.vocab) {

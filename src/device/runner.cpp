@@ -44,7 +44,8 @@ ItemResult sample_on_host(const Item& item, std::span<const Token> tokens,
     const std::size_t vocab = logits.size() / item.outputs;
     const int later = item.outputs - 1 - output;
     samples.push_back(sample(logits.subspan(output * vocab, vocab), item.sampling,
-                             item.end() - later, std::span(seen).first(seen.size() - later)));
+                             item.end() - later, std::span(seen).first(seen.size() - later),
+                             item.edits));
   }
   if (!item.want_logits) logits = {};
   return ItemResult::sampled(std::move(samples), {logits.begin(), logits.end()});

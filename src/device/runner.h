@@ -33,6 +33,7 @@ struct Item {
   Sampling sampling;
   std::vector<Token> history;  // the tokens before `start`; needed only with a repeat penalty
   bool want_logits = false;
+  LogitEdits edits;  // the same for each output
 
   KvSink tee;  // if set, gets each layer's new KV as that layer finishes
 
@@ -72,8 +73,8 @@ struct Capacity {
   int context = 0;      // positions in one sequence, as far as its memory allows
   int step_tokens = 0;  // tokens in one step, over all its items
   int step_outputs = 0;
-  int layer_group =
-      1;  // a step's layers start at a multiple of this, and end at one or at the last
+  // A step's layers start at a multiple of this, and end at one or at the last.
+  int layer_group = 1;
 };
 
 // A model loaded on a device, and the KV of its sequences.

@@ -1,6 +1,7 @@
 #include "device/sampling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -45,7 +46,23 @@ float lowest_kept(std::span<const float> logits, float best, const Sampling& rul
   return std::max(lowest, by_min_p);
 }
 
+bool all_finite(std::span<const float> logits) {
+  return std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); });
+}
+
 }  // namespace
+
+bool LogitEdits::valid_for(int vocab) const {
+  Token previous = -1;
+  for (const auto [id, amount] : biases) {
+    if (id <= previous || id >= vocab || !std::isfinite(amount)) return false;
+    previous = id;
+  }
+  if (allowed.empty()) return true;
+  if (std::ssize(allowed) != ceil_div(vocab, 32)) return false;
+  const auto word = std::ranges::find_if(allowed, [](std::uint32_t bits) { return bits != 0; });
+  return word != allowed.end() && 32 * (word - allowed.begin()) + std::countr_zero(*word) < vocab;
+}
 
 void check_sampling(const Sampling& sampling) {
   const auto require = [](std::string_view name, float value, float low, float high) {
@@ -61,24 +78,29 @@ void check_sampling(const Sampling& sampling) {
 }
 
 Token sample(std::span<const float> logits, const Sampling& sampling, int position,
-             std::span<const Token> seen) {
+             std::span<const Token> seen, const LogitEdits& edits) {
+  if (!all_finite(logits)) return kNoToken;
   std::vector<float> adjusted;
-  if (sampling.repeat_penalty != 1) {
+  if (sampling.repeat_penalty != 1 || !edits.empty()) {
     adjusted.assign(logits.begin(), logits.end());
     for (const Token token : seen)
       adjusted[token] = penalised(logits[token], sampling.repeat_penalty);
+    for (const auto [token, amount] : edits.biases) adjusted[token] += amount;
+    for (Token token = 0; token < std::ssize(logits); ++token) {
+      if (!edits.allows(token)) adjusted[token] = -INFINITY;
+    }
     logits = adjusted;
   }
 
   Token choice = 0;
   float best = -INFINITY;
   for (Token token = 0; token < std::ssize(logits); ++token) {
-    if (!std::isfinite(logits[token])) return kNoToken;
     if (logits[token] > best) {
       best = logits[token];
       choice = token;
     }
   }
+  if (!std::isfinite(best)) return kNoToken;
   if (sampling.temperature == 0) return choice;
 
   // The noise spans less than 20, so a token further behind than that cannot win.

@@ -20,6 +20,25 @@ struct Sampling {
   std::uint64_t seed = 0;
 };
 
+struct LogitBias {
+  Token id = 0;
+  float amount = 0;
+};
+
+// What changes from token to token: a request's biases, presence and frequency penalties and
+// grammar all come down to this. It applies after the repeat penalty.
+struct LogitEdits {
+  std::vector<LogitBias> biases;  // finite, and by rising id
+  // Bit t % 32 of word t / 32 is set if token t may be chosen, as one at least must. Empty for all.
+  std::vector<std::uint32_t> allowed;
+
+  bool empty() const { return biases.empty() && allowed.empty(); }
+  bool allows(Token token) const {
+    return allowed.empty() || (allowed[token / 32] >> token % 32 & 1);
+  }
+  bool valid_for(int vocab) const;
+};
+
 // Throws UsageError for a value out of range.
 void check_sampling(const Sampling& sampling);
 
@@ -34,12 +53,12 @@ constexpr float penalised(float logit, float penalty) {
   return logit > 0 ? logit / penalty : logit * penalty;
 }
 
-// What sampling gives when a logit is NaN or infinite.
+// What sampling gives when a logit is NaN or infinite, even that of a token that is not allowed.
 inline constexpr Token kNoToken = -1;
 
 // Chooses the token for `position`. `seen` is the sequence so far; only the penalty reads it.
 Token sample(std::span<const float> logits, const Sampling& sampling, int position,
-             std::span<const Token> seen);
+             std::span<const Token> seen, const LogitEdits& edits = {});
 
 struct TokenLogprob {
   Token id = 0;

@@ -21,10 +21,12 @@ constexpr bool kMlxHasGpu = true;
 constexpr bool kMlxHasGpu = false;
 #endif
 
+using Backends = std::vector<std::shared_ptr<const Backend>>;
+
 // In the order that `auto` tries them. `cpu` runs everything, so it gets no further than that.
-std::vector<std::shared_ptr<const Backend>> all_backends(const EngineOptions& options) {
-  const std::shared_ptr<const Backend> cpu = make_cpu_backend();
-  std::vector<std::shared_ptr<const Backend>> backends = {make_cuda_backend(), cpu};
+Backends all_backends(const EngineOptions& options) {
+  const std::shared_ptr<const Backend> cpu = make_cpu_backend(environment("PD_CPU_KERNELS"));
+  Backends backends = {make_cuda_backend(), cpu};
   backends.insert(backends.end() - (kMlxHasGpu ? 1 : 0), make_mlx_backend());
   backends.push_back(
       make_ane_backend(options.core_ml, {.check_against = cpu,
@@ -35,11 +37,11 @@ std::vector<std::shared_ptr<const Backend>> all_backends(const EngineOptions& op
   return backends;
 }
 
-Placement named(const std::string& name, bool decodes, const EngineOptions& options) {
+Placement named(const std::string& name, bool decodes, const Backends& backends) {
   const std::size_t colon = std::min(name.find(':'), name.size());
   Placement placement = {name};
   std::string known = "auto";
-  for (const auto& backend : all_backends(options)) {
+  for (const auto& backend : backends) {
     if (backend->name() == name.substr(0, colon)) placement.backend = backend;
     known += ", " + backend->name();
   }
@@ -68,22 +70,22 @@ Placement named(const std::string& name, bool decodes, const EngineOptions& opti
   return placement;
 }
 
-Placement best(const Model& model, const EngineOptions& options) {
-  for (const auto& backend : all_backends(options)) {
+Placement best(const Model& model, const Backends& backends, const Warn& warn) {
+  for (const auto& backend : backends) {
     const DeviceInfo device = backend->devices().front();
     const std::string obstacle = device.available ? backend->obstacle(model, 0) : device.detail;
     if (obstacle.empty()) return {backend->name(), backend};
     if (device.available || device.wasted) {
-      options.warn(fmt::format("not using {}: {}", backend->name(), obstacle));
+      warn(fmt::format("not using {}: {}", backend->name(), obstacle));
     }
   }
   fail("no device can run this model");
 }
 
 Placement resolve(const std::string& name, bool decodes, const Model& model,
-                  const EngineOptions& options) {
-  if (name == "auto") return best(model, options);
-  Placement placement = named(name, decodes, options);
+                  const Backends& backends, const Warn& warn) {
+  if (name == "auto") return best(model, backends, warn);
+  Placement placement = named(name, decodes, backends);
   const std::string obstacle = placement.backend->obstacle(model, placement.options.index);
   if (!obstacle.empty()) fail("{} cannot run this model: {}; use --device cpu", name, obstacle);
   return placement;
@@ -100,15 +102,18 @@ std::vector<DeviceInfo> list_devices() {
 }
 
 void check_device_names(const EngineOptions& options) {
-  if (options.decode != "auto") named(options.decode, true, options);
-  if (options.prefill != "auto") named(options.prefill, false, options);
+  const Backends backends = all_backends(options);
+  if (options.decode != "auto") named(options.decode, true, backends);
+  if (options.prefill != "auto") named(options.prefill, false, backends);
 }
 
 Placements place(const EngineOptions& options, const Model& model) {
   const int threads = options.threads > 0 ? options.threads : usable_cores();
-  Placement decode = resolve(options.decode, true, model, options);
-  Placement prefill =
-      options.prefill == options.decode ? decode : resolve(options.prefill, false, model, options);
+  const Backends backends = all_backends(options);  // once, since runners of one share weights
+  Placement decode = resolve(options.decode, true, model, backends, options.warn);
+  Placement prefill = options.prefill == options.decode
+                          ? decode
+                          : resolve(options.prefill, false, model, backends, options.warn);
   for (Placement* placement : {&decode, &prefill}) {
     placement->options.threads = threads;
     placement->options.context = options.context;

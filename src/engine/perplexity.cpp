@@ -42,8 +42,7 @@ double log_sum_exp(std::span<const float> logits, float largest) {
 int window_size(const ModelSpec& spec, const EngineOptions& options) {
   constexpr int kUsual = 512;
   constexpr int kSmallest = 3;  // with one token to score
-  const int size =
-      options.context > 0 ? options.context : std::min(kUsual, spec.context);
+  const int size = options.context > 0 ? options.context : std::min(kUsual, spec.context);
   if (size < kSmallest) {
     fail<UsageError>("a window of {} tokens has none to score; raise --context", size);
   }

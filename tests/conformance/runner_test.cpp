@@ -146,6 +146,43 @@ TEST_P(Alone, SamplesByTheSharedRules) {
   }
 }
 
+// Each step has three sequences: one with biases, one with a mask too, and one with neither.
+TEST_P(Alone, ObeysBiasesAndMasks) {
+  use("llama3");
+  const auto runner = device.load(model);
+  const int vocab = model->spec.vocab;
+  for (const SeqId seq : {1, 2, 3}) runner->open(seq, std::nullopt);
+  for (int at = 0; at < 12; ++at) {
+    Step step = {all, {item(1, {at, at + 1}), item(2, {at, at + 1}), item(3, {at, at + 1})}};
+    for (Item& next : step.items) {
+      next.history = first(at);
+      if (at % 3 == 1) next.sampling = {.temperature = 1, .top_k = 40, .top_p = 0.9F, .seed = 1};
+      if (at % 3 == 2) next.sampling = {.repeat_penalty = 1.5F, .temperature = 0.7F, .seed = 2};
+    }
+    LogitEdits edits;
+    for (Token id = at; id < vocab; id += 3)
+      edits.biases.push_back({id, 6 * random_unit(at, id) - 3});
+    step.items[0].edits = edits;
+    edits.allowed.resize(ceil_div(vocab, 32));
+    for (const Token id : random_tokens(at, 1 + at * at, vocab))
+      edits.allowed[id / 32] |= 1U << id % 32;
+    step.items[1].edits = edits;
+
+    runner->submit(step);
+    const std::vector<ItemResult> results = runner->collect();
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const Item& sent = step.items[i];
+      ASSERT_EQ(results[i].error, "");
+      EXPECT_TRUE(sent.edits.allows(results[i].tokens[0]));
+      EXPECT_EQ(results[i].tokens[0],
+                sample(results[i].logits, sent.sampling, at + 1, first(at + 1), sent.edits));
+    }
+  }
+  Item nothing_allowed = item(1, {12, 13});
+  nothing_allowed.edits.allowed.resize(ceil_div(vocab, 32));
+  EXPECT_FALSE(run_item(*runner, all, nothing_allowed).ok());
+}
+
 TEST_P(Alone, RunningOutOfMemoryChangesNothing) {
   use("llama2");
   const auto runner = device.load(model, {.kv_bytes = 300 << 10, .step_tokens = 900});

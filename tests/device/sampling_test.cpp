@@ -59,5 +59,13 @@ TEST(Sampling, RefusesValuesOutOfRange) {
   EXPECT_THAT(test::error_of([] { check_sampling({.top_p = 1.5F}); }), testing::HasSubstr("top-p"));
 }
 
+TEST(Sampling, BiasesAndMasksComeBeforeTheFilters) {
+  const std::vector logits = {4.0F, 3.0F, 1.0F};
+  EXPECT_EQ(sample(logits, {}, 0, {}, {.biases = {{2, 3.5F}}}), 2);
+  EXPECT_EQ(sample(logits, {}, 0, {}, {.allowed = {0b110}}), 1);
+  EXPECT_EQ(sample(logits, {.temperature = 9, .top_k = 1}, 0, {}, {.allowed = {0b100}}), 2);
+  EXPECT_EQ(sample(std::vector{NAN, 1.0F}, {}, 0, {}, {.allowed = {0b10}}), kNoToken);
+}
+
 }  // namespace
 }  // namespace pd

@@ -1,9 +1,12 @@
 #include "backends/cpu/cpu.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <deque>
 #include <map>
+#include <mutex>
 
 #include "backends/cpu/forward.h"
 #include "base/error.h"
@@ -30,21 +33,23 @@ class HostPages : public PageMemory {
 
 // Half of what is free beside the weights, since a second runner may want as much. Weights that do
 // not fit are paged from their file, and KV still gets a share.
-std::size_t spare_memory(const Model& model) {
+std::size_t spare_memory(const Weights& weights) {
   const std::size_t free = available_memory();
-  return std::max((free - std::min(free, model.bytes())) / 2, free / 8);
+  const std::size_t all = weights.model().bytes();
+  const std::size_t mapped = all - std::min(all, weights.packed_bytes());
+  return std::max((free - std::min(free, mapped)) / 2, free / 8);
 }
 
 // A step runs within submit: the caller's thread is one of the pool's.
 class CpuRunner : public PagedRunner {
  public:
-  CpuRunner(const std::shared_ptr<const Model>& model, const RunnerOptions& options,
-            const Kernels& kernels)
+  CpuRunner(const std::shared_ptr<const Model>& model, std::shared_ptr<const Weights> weights,
+            const RunnerOptions& options, const Kernels& kernels)
       : PagedRunner(model, options, std::make_unique<HostPages>(KvLayout(model->spec).page_bytes()),
-                    spare_memory(*model), kStepTokens),
+                    spare_memory(*weights), kStepTokens),
         spec_(model->spec),
         layout_(spec_),
-        forward_(*model, kernels, options.threads) {}
+        forward_(std::move(weights), kernels, options.threads) {}
 
   void submit(Step step) override {
     std::vector<ItemResult> results = admit(step);
@@ -159,11 +164,24 @@ class CpuBackend : public Backend {
   }
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
                                const RunnerOptions& options) const override {
-    return std::make_unique<CpuRunner>(model, options, kernels_);
+    return std::make_unique<CpuRunner>(model, weights_of(model, options.threads), options,
+                                       kernels_);
   }
 
  private:
+  std::shared_ptr<const Weights> weights_of(const std::shared_ptr<const Model>& model,
+                                            int threads) const {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<const Weights> weights = latest_.lock();
+    if (!weights || &weights->model() != model.get()) {
+      latest_ = weights = std::make_shared<Weights>(model, kernels_.lanes, threads);
+    }
+    return weights;
+  }
+
   Kernels kernels_;
+  mutable std::mutex mutex_;
+  mutable std::weak_ptr<const Weights> latest_;
 };
 
 }  // namespace
@@ -183,7 +201,8 @@ std::unique_ptr<Backend> make_cpu_backend(const std::string& instruction_set) {
       return std::make_unique<cpu::CpuBackend>(kernels);
     }
   }
-  fail<UsageError>("this processor has no {} kernels", instruction_set);
+  fail<UsageError>("this processor has no {:?} kernels; use one of {}", instruction_set,
+                   fmt::join(cpu_instruction_sets(), ", "));
 }
 
 }  // namespace pd

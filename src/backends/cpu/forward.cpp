@@ -16,12 +16,14 @@ void add_bias(float* x, const std::vector<float>& bias) {
 
 }  // namespace
 
-Forward::Forward(const Model& model, const Kernels& kernels, int threads)
-    : model_(model),
-      spec_(model.spec),
+Forward::Forward(std::shared_ptr<const Weights> weights, const Kernels& kernels, int threads)
+    : weights_(std::move(weights)),
+      model_(weights_->model()),
+      spec_(model_.spec),
       kernels_(kernels),
       layout_(spec_),
       pool_(threads),
+      projector_(kernels_, pool_, spec_.norm_eps),
       scratch_(threads) {}
 
 float* Forward::begin(std::span<const Segment> segments) {
@@ -34,14 +36,11 @@ float* Forward::begin(std::span<const Segment> segments) {
   kv_overflowed_.assign(rows_.size(), 0);
 
   const std::size_t count = rows_.size();
-  const std::size_t padded = round_up(rows(), kernels_.tile_tokens);
-  for (Buffer* buffer : {&hidden_, &normed_}) buffer->fit<float>(count * spec_.hidden);
+  hidden_.fit<float>(count * spec_.hidden);
   for (Buffer* buffer : {&q_, &attended_}) buffer->fit<float>(count * spec_.q_dim());
   for (Buffer* buffer : {&k_, &v_}) buffer->fit<float>(count * spec_.kv_dim());
   for (Buffer* buffer : {&gate_, &up_}) buffer->fit<float>(count * spec_.intermediate);
-  packed_.fit<float>(padded * std::max({spec_.hidden, spec_.q_dim(), spec_.intermediate}));
   for (Buffer& scratch : scratch_) {
-    scratch.fit<float>(kProductRows * (kProductDepth + padded));
     scratch.fit<float>(kAttentionRows * (2 * layout_.value_stride() + kPageTokens));
   }
 
@@ -54,21 +53,20 @@ float* Forward::begin(std::span<const Segment> segments) {
 }
 
 void Forward::run_layer(int layer) {
-  const LayerWeights& w = model_.layers[layer];
-  project_qkv(w);
+  project_qkv(layer);
   rotate_and_store(layer);
   if (layer == spec_.layers - 1) keep_output_rows();
   if (rows_.empty()) return;
   attend(layer);
-  project(w.out, prepare(attended_.as<float>(), spec_.q_dim()), hidden_.as<float>(), true);
-  run_mlp(w);
+  project(weights_->layer(layer).out, {attended_.as<float>(), rows()}, hidden_.as<float>(), true);
+  run_mlp(layer);
 }
 
 std::span<const float> Forward::logits() {
   if (rows_.empty()) return {};
   const std::size_t count = rows_.size() * spec_.vocab;
   float* out = logits_.fit<float>(count);
-  project(model_.head, prepare(hidden_.as<float>(), spec_.hidden, model_.final_norm), out, false);
+  project(weights_->head(), {hidden_.as<float>(), rows(), model_.final_norm}, out, false);
   return {out, count};
 }
 
@@ -78,70 +76,31 @@ bool Forward::kv_is_finite(int segment) const {
   return std::count(first, first + segments_[segment].positions.size(), 1) == 0;
 }
 
-// Weight rows in one task: few enough to even out among the threads, in whole register tiles.
-int Forward::block_rows(int total) const {
-  const int threads = pool_.size();
-  const int blocks = tiled() ? round_up(ceil_div(total, kProductRows), threads) : 8 * threads;
-  return round_up(ceil_div(total, blocks), 12);
-}
-
-// Norms the rows if given a weight, and lays them out as the next product wants them.
-const float* Forward::prepare(const float* input, int cols, const std::vector<float>& norm) {
-  const int step = kernels_.tile_tokens;
-  const std::size_t width = cols;
-  const float* ready = norm.empty() ? input : normed_.as<float>();
-  pool_.run(ceil_div(rows(), step), [&](int tile, int /*thread*/) {
-    const Range part = {tile * step, std::min((tile + 1) * step, rows())};
-    for (int row = part.begin; row < part.end && !norm.empty(); ++row) {
-      kernels_.rms_norm(input + row * width, norm.data(), cols, spec_.norm_eps,
-                        row_of(normed_, row, width));
-    }
-    if (tiled()) {
-      kernels_.pack(ready + part.begin * width, part.size(), cols,
-                    row_of(packed_, part.begin, width));
-    }
-  });
-  return tiled() ? packed_.as<float>() : ready;
-}
-
-void Forward::multiply(const Matrix& weight, Range block, const float* input, float* out,
-                       bool accumulate, int thread) {
-  block.end = std::min(block.end, weight.rows);
-  const Product product = {
-      weight, block, input, rows(), out, static_cast<std::size_t>(weight.rows), accumulate};
-  if (tiled()) {
-    kernels_.multiply(product, scratch_[thread].as<float>());
-  } else {
-    kernels_.stream(product);
-  }
-}
-
-void Forward::project(const Matrix& weight, const float* input, float* out, bool accumulate) {
-  const int step = block_rows(weight.rows);
-  pool_.run(ceil_div(weight.rows, step), [&](int task, int thread) {
-    multiply(weight, {task * step, (task + 1) * step}, input, out, accumulate, thread);
+void Forward::project(const Weight& weight, const Projector::Input& input, float* out,
+                      bool accumulate) {
+  projector_.prepare(input, {&weight});
+  const int step = projector_.task_rows(weight.matrix.rows);
+  pool_.run(ceil_div(weight.matrix.rows, step), [&](int task, int thread) {
+    projector_.multiply(weight, {task * step, (task + 1) * step}, out, accumulate, thread);
   });
 }
 
 // The three products share one input and one barrier.
-void Forward::project_qkv(const LayerWeights& w) {
-  const float* input = prepare(hidden_.as<float>(), spec_.hidden, w.attention_norm);
-  const int step = block_rows(w.q.rows + w.k.rows + w.v.rows);
-  const int q_tasks = ceil_div(w.q.rows, step);
-  const int kv_tasks = ceil_div(w.k.rows, step);
+void Forward::project_qkv(int layer) {
+  const Weights::Layer& w = weights_->layer(layer);
+  projector_.prepare({hidden_.as<float>(), rows(), model_.layers[layer].attention_norm},
+                     {&w.q, &w.k, &w.v});
+  const int step = projector_.task_rows(spec_.q_dim() + 2 * spec_.kv_dim());
+  const int q_tasks = ceil_div(spec_.q_dim(), step);
+  const int kv_tasks = ceil_div(spec_.kv_dim(), step);
   pool_.run(q_tasks + 2 * kv_tasks, [&](int task, int thread) {
-    const bool is_q = task < q_tasks;
-    const bool is_k = task < q_tasks + kv_tasks;
-    const int block = is_q ? task : (task - q_tasks) % kv_tasks;
-    multiply(is_q   ? w.q
-             : is_k ? w.k
-                    : w.v,
-             {block * step, (block + 1) * step}, input,
-             (is_q   ? q_
-              : is_k ? k_
-                     : v_)
-                 .as<float>(),
-             false, thread);
+    const auto run = [&](const Weight& weight, const Buffer& out, int block) {
+      projector_.multiply(weight, {block * step, (block + 1) * step}, out.as<float>(), false,
+                          thread);
+    };
+    if (task < q_tasks) return run(w.q, q_, task);
+    if (task < q_tasks + kv_tasks) return run(w.k, k_, task - q_tasks);
+    run(w.v, v_, task - q_tasks - kv_tasks);
   });
 }
 
@@ -227,20 +186,22 @@ void Forward::attend(int layer) {
   });
 }
 
-void Forward::run_mlp(const LayerWeights& w) {
-  const float* input = prepare(hidden_.as<float>(), spec_.hidden, w.mlp_norm);
+void Forward::run_mlp(int layer) {
+  const Weights::Layer& w = weights_->layer(layer);
+  projector_.prepare({hidden_.as<float>(), rows(), model_.layers[layer].mlp_norm},
+                     {&w.gate, &w.up});
   const int width = spec_.intermediate;
-  const int step = block_rows(width);
+  const int step = projector_.task_rows(width);
   pool_.run(ceil_div(width, step), [&](int task, int thread) {
     const Range block = {task * step, std::min((task + 1) * step, width)};
-    multiply(w.gate, block, input, gate_.as<float>(), false, thread);
-    multiply(w.up, block, input, up_.as<float>(), false, thread);
+    projector_.multiply(w.gate, block, gate_.as<float>(), false, thread);
+    projector_.multiply(w.up, block, up_.as<float>(), false, thread);
     for (int row = 0; row < rows(); ++row) {
       kernels_.swiglu(row_of(gate_, row, width) + block.begin,
                       row_of(up_, row, width) + block.begin, block.size());
     }
   });
-  project(w.down, prepare(gate_.as<float>(), width), hidden_.as<float>(), true);
+  project(w.down, {gate_.as<float>(), rows()}, hidden_.as<float>(), true);
 }
 
 }  // namespace pd::cpu

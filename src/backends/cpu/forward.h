@@ -1,13 +1,15 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/kv_layout.h"
+#include "backends/cpu/projector.h"
+#include "backends/cpu/weights.h"
 #include "base/buffer.h"
 #include "base/thread_pool.h"
-#include "model/model.h"
 
 namespace pd::cpu {
 
@@ -22,7 +24,7 @@ struct Segment {
 // the last was among them. It cuts each stage into tasks for its threads; activations are fp32.
 class Forward {
  public:
-  Forward(const Model& model, const Kernels& kernels, int threads);
+  Forward(std::shared_ptr<const Weights> weights, const Kernels& kernels, int threads);
 
   // Returns the hidden state, [rows][hidden], for the caller to fill. It is valid until the next
   // begin. The model's last layer keeps only the rows that need logits.
@@ -40,25 +42,21 @@ class Forward {
   };
 
   int rows() const { return static_cast<int>(rows_.size()); }
-  bool tiled() const { return 2 * rows() > kernels_.tile_tokens; }
-  int block_rows(int total) const;
 
-  const float* prepare(const float* input, int cols, const std::vector<float>& norm = {});
-  void multiply(const Matrix& weight, Range block, const float* input, float* out, bool accumulate,
-                int thread);
-  void project(const Matrix& weight, const float* input, float* out, bool accumulate);
-
-  void project_qkv(const LayerWeights& w);
+  void project(const Weight& weight, const Projector::Input& input, float* out, bool accumulate);
+  void project_qkv(int layer);
   void rotate_and_store(int layer);
   void keep_output_rows();
   void attend(int layer);
-  void run_mlp(const LayerWeights& w);
+  void run_mlp(int layer);
 
+  std::shared_ptr<const Weights> weights_;
   const Model& model_;
   const ModelSpec& spec_;
   Kernels kernels_;
   KvLayout layout_;
   ThreadPool pool_;
+  Projector projector_;
 
   std::vector<Segment> segments_;
   std::vector<Row> rows_;
@@ -66,7 +64,7 @@ class Forward {
   std::vector<Attention> attention_tasks_;
 
   // Each [rows][its own width], grown as needed.
-  Buffer hidden_, normed_, packed_, angles_, q_, k_, v_, attended_, gate_, up_, logits_;
+  Buffer hidden_, angles_, q_, k_, v_, attended_, gate_, up_, logits_;
   std::vector<Buffer> scratch_;  // [threads]
 };
 

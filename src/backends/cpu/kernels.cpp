@@ -7,7 +7,14 @@
 #include <cmath>
 #include <cstdint>
 
-// Register tiles need vectors of a fixed size, and the other sets add nothing that fp32 can use.
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+// Register tiles need vectors of a fixed size. Of what the other sets add, the kernels use only the
+// byte products, which dot-inl.h reaches by itself.
 #define HWY_DISABLED_TARGETS                                                                       \
   (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2 | HWY_ALL_SVE | \
    HWY_NEON_BF16 | HWY_RVV)
@@ -18,22 +25,51 @@
 #include <hwy/highway.h>
 
 #include "backends/cpu/attention-inl.h"
+#include "backends/cpu/int8-inl.h"
 #include "backends/cpu/product-inl.h"
 #include "backends/cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pd::cpu::HWY_NAMESPACE {
 
-Kernels kernels() {
-  return {.name = HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET),
+template <class Sums>
+Kernels kernels_with(std::string_view name) {
+  return {.name = name,
+          .lanes = kLanes,
           .tile_tokens = kTileWidth,
           .stream = stream,
           .pack = pack,
           .multiply = multiply,
+          .round_inputs = round_inputs<Sums>,
+          .multiply_int8 = multiply_int8<Sums>,
           .attend = attend,
           .rms_norm = rms_norm,
           .rotate = rotate,
           .swiglu = swiglu};
+}
+
+// Those of this target that the processor can run, best first.
+void add_kernels(std::vector<Kernels>& out) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  constexpr bool kWide = HWY_TARGET == HWY_AVX3;
+  std::array<unsigned, 4> flags = {};
+  auto& [eax, ebx, ecx, edx] = flags;
+  __get_cpuid_count(7, kWide ? 0 : 1, &eax, &ebx, &ecx, &edx);
+  if (kWide ? ecx >> 11 & 1 : eax >> 4 & 1) {
+    out.push_back(kernels_with<QuadSums>(kWide ? "avx512_vnni" : "avx2_vnni"));
+  }
+  out.push_back(kernels_with<PairSums>(kWide ? "avx512" : "avx2"));
+#elif defined(PD_CPU_QUAD_SUMS)
+#ifdef __linux__
+  const bool has_dot_product = ::getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  const bool has_dot_product = true;  // as all Apple silicon has
+#endif
+  if (has_dot_product) out.push_back(kernels_with<QuadSums>("neon_dotprod"));
+  out.push_back(kernels_with<PairSums>("neon"));
+#else
+  out.push_back(kernels_with<PairSums>(HWY_TARGET == HWY_SSE2 ? "sse2" : "portable"));
+#endif
 }
 
 }  // namespace pd::cpu::HWY_NAMESPACE
@@ -45,17 +81,17 @@ namespace pd::cpu {
 std::vector<Kernels> supported_kernels() {
   struct Target {
     std::int64_t bit;
-    Kernels (*make)();  // null if it was not compiled
+    void (*add)(std::vector<Kernels>&);  // null if it was not compiled
   };
   std::vector<Kernels> supported;
-  for (const Target target :
-       {Target{HWY_AVX3, HWY_CHOOSE_AVX3(kernels)}, Target{HWY_AVX2, HWY_CHOOSE_AVX2(kernels)}}) {
-    if (target.make && (HWY_SUPPORTED_TARGETS & target.bit) && target.bit != HWY_STATIC_TARGET) {
-      supported.push_back(target.make());
+  for (const Target target : {Target{HWY_AVX3, HWY_CHOOSE_AVX3(add_kernels)},
+                              Target{HWY_AVX2, HWY_CHOOSE_AVX2(add_kernels)}}) {
+    if (target.add && (HWY_SUPPORTED_TARGETS & target.bit) && target.bit != HWY_STATIC_TARGET) {
+      target.add(supported);
     }
   }
   // What the compiler assumes anyway: SSE2 on x86-64, NEON on arm64.
-  supported.push_back(HWY_STATIC_DISPATCH(kernels)());
+  HWY_STATIC_DISPATCH(add_kernels)(supported);
   return supported;
 }
 

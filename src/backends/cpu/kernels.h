@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/cpu/panels.h"
 #include "base/types.h"
 #include "device/kv_pages.h"
 #include "model/matrix.h"
@@ -17,6 +18,20 @@ struct Product {
   const float* input = nullptr;  // [tokens][cols] for stream, as pack leaves it for multiply
   int tokens = 0;
   float* out = nullptr;  // [tokens][out_stride], indexed by the weight's own row numbers
+  std::size_t out_stride = 0;
+  bool accumulate = false;
+};
+
+// The same for quantised weights.
+struct Int8Product {
+  Scheme scheme;
+  int cols = 0;
+  const std::byte* panels = nullptr;  // the whole matrix's
+  std::size_t panel_bytes = 0;
+  Range rows;                        // from a multiple of the lanes
+  const Int8Chunk* input = nullptr;  // rounded for the scheme's centre
+  int tokens = 0;
+  float* out = nullptr;
   std::size_t out_stride = 0;
   bool accumulate = false;
 };
@@ -38,11 +53,13 @@ struct Attention {
 
 inline constexpr int kProductRows = 96;    // the most that multiply takes at once
 inline constexpr int kProductDepth = 256;  // columns that it widens at a time
+inline constexpr int kInt8Streams = 4;     // panels that multiply_int8 reads at once for one token
 inline constexpr int kAttentionRows = 48;
 
 // The kernels for one instruction set. Each runs on the calling thread and takes any size.
 struct Kernels {
   std::string_view name;
+  int lanes = 0;
   int tile_tokens = 0;  // tokens that multiply works on at once
 
   // For a few tokens: bound by reading the weights.
@@ -53,6 +70,11 @@ struct Kernels {
   // For many tokens: bound by arithmetic.
   // Scratch: kProductRows * (kProductDepth + round_up(tokens, tile_tokens)) floats.
   void (*multiply)(const Product&, float* scratch) = nullptr;
+
+  // Rounds one token's inputs. Its chunks go `stride` apart.
+  void (*round_inputs)(const float* input, int cols, int centre, Int8Chunk* out,
+                       int stride) = nullptr;
+  void (*multiply_int8)(const Int8Product&) = nullptr;
 
   // Scratch: kAttentionRows * (2 * value_stride + kPageTokens) floats.
   void (*attend)(const Attention&, float* scratch) = nullptr;

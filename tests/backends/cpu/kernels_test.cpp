@@ -16,6 +16,7 @@
 #include "backends/cpu/kv_layout.h"
 #include "base/buffer.h"
 #include "base/random.h"
+#include "support/quantised_models.h"
 
 namespace pd::cpu {
 
@@ -86,6 +87,59 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
       EXPECT_TRUE(close(out, expected)) << name_of(type) << ", " << rows << " by " << cols << ", "
                                         << tokens << " tokens, accumulate " << accumulate;
     }
+  }
+
+  // Against the weights as they decode, times the inputs as the kernel rounded them.
+  static void check_int8(const Quantised& coded, int rows, int cols,
+                         const std::vector<float>& input) {
+    const Kernels& kernels = GetParam();
+    const Scheme& scheme = coded.scheme();
+    const Matrix matrix = Matrix::of(coded, rows, cols);
+    const int tokens = static_cast<int>(input.size()) / cols;
+    const Buffer panels(ceil_div(rows, kernels.lanes) * panel_bytes(matrix, kernels.lanes));
+    pack_panels(matrix, {0, rows}, kernels.lanes, panels.data());
+
+    std::vector<Int8Chunk> chunks(input.size() / kChunk);
+    std::vector<double> rounded(input.size());
+    for (int token = 0; token < tokens; ++token) {
+      const int tile = token / kInt8Tile * kInt8Tile;
+      const int stride = std::min(kInt8Tile, tokens - tile);
+      Int8Chunk* first = &chunks[tile * cols / kChunk + token - tile];
+      kernels.round_inputs(&input[token * cols], cols, centre_of(scheme.bits, scheme.affine), first,
+                           stride);
+      for (int col = 0; col < cols; ++col) {
+        const Int8Chunk& chunk = first[col / kChunk * stride];
+        const int at = token * cols + col;
+        rounded[at] = static_cast<double>(chunk.scale) * chunk.values[col % kChunk];
+        ASSERT_NEAR(rounded[at], input[at], 0.501 / 127);
+      }
+    }
+
+    const int stride = rows + 3;
+    std::vector<float> out = random_numbers(3, tokens * stride);
+    std::vector<double> expected(out.begin(), out.end());
+    const bool accumulate = tokens % 2 == 1;
+    std::vector<float> weights(cols);
+    for (int row = 0; row < rows; ++row) {
+      matrix.read_row(row, weights.data());
+      for (int token = 0; token < tokens; ++token) {
+        double& sum = expected[token * stride + row];
+        if (!accumulate) sum = 0;
+        for (int i = 0; i < cols; ++i) sum += weights[i] * rounded[token * cols + i];
+      }
+    }
+    kernels.multiply_int8({scheme,
+                           cols,
+                           panels.data(),
+                           panel_bytes(matrix, kernels.lanes),
+                           {0, rows},
+                           chunks.data(),
+                           tokens,
+                           out.data(),
+                           static_cast<std::size_t>(stride),
+                           accumulate});
+    EXPECT_TRUE(close(out, expected))
+        << coded.name() << ", " << rows << " by " << cols << ", " << tokens << " tokens";
   }
 
   static void check_attention(int head_dim, int heads, Range positions, int window) {
@@ -167,6 +221,55 @@ TEST_P(CpuKernels, MultiplyTakesAnySize) {
   }
 }
 
+TEST_P(CpuKernels, Int8TakesEverySchemeAndSize) {
+  const int lanes = GetParam().lanes;
+  for (const Scheme& scheme : test::sample_schemes()) {
+    const int cols = 3 * scheme.block;
+    for (const auto [rows, tokens] : {std::pair(1, 1),
+                                      {(2 * kInt8Streams + 1) * lanes - 1, 1},
+                                      {kInt8Streams * lanes - 1, 1},
+                                      {lanes + 1, 2},
+                                      {3, kInt8Tile + 1}}) {
+      check_int8(*test::random_quantised(scheme, rows, cols, 0.1F, 1), rows, cols,
+                 random_numbers(2, tokens * cols));
+    }
+  }
+}
+
+// The lowest codes in even rows, and the highest in odd ones.
+class ExtremeCodes : public Quantised {
+ public:
+  explicit ExtremeCodes(std::unique_ptr<Quantised> factors)
+      : Quantised(factors->scheme(), factors->name()), factors_(std::move(factors)) {}
+
+  void decode(int row, CodedRow& out) const override {
+    factors_->decode(row, out);
+    std::ranges::fill(out.codes, row % 2 * ((1 << scheme().bits) - 1));
+  }
+
+ private:
+  std::unique_ptr<Quantised> factors_;
+};
+
+TEST_P(CpuKernels, Int8SumsNeverOverflow) {
+  for (const Scheme& scheme : test::sample_schemes()) {
+    const ExtremeCodes coded(test::random_quantised(scheme, 2, scheme.block, 0.1F, 1));
+    for (const float input : {1.0F, -1.0F, 0.0F}) {
+      check_int8(coded, 2, scheme.block, std::vector(scheme.block, input));
+    }
+  }
+}
+
+TEST_P(CpuKernels, RoundingKeepsANaN) {
+  for (const float bad : {NAN, -NAN, INFINITY}) {
+    std::vector<float> input = random_numbers(1, kChunk);
+    input[13] = bad;
+    Int8Chunk chunk;
+    GetParam().round_inputs(input.data(), kChunk, 8, &chunk, 1);
+    EXPECT_FALSE(std::isfinite(chunk.scale));
+  }
+}
+
 TEST_P(CpuKernels, AttentionCrossesPagesAndWindows) {
   for (const int head_dim : {2, 10, 64, 80}) {
     for (const int window : {0, 1, 37}) {
@@ -220,11 +323,7 @@ TEST_P(CpuKernels, SwigluSurvivesLargeGates) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, CpuKernels, testing::ValuesIn(supported_kernels()),
-                         [](const testing::TestParamInfo<Kernels>& set) {
-                           std::string name(set.param.name);
-                           std::erase(name, '-');
-                           return name;
-                         });
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace pd::cpu

@@ -11,6 +11,15 @@ mx::array penalise(const mx::array& logits, const mx::array& seen, float penalty
   return mx::put_along_axis(logits, seen, after, 0);
 }
 
+// What the edits add to each logit.
+mx::array offsets(const LogitEdits& edits, int vocab) {
+  mx::array result = allocate({vocab}, DType::kF32);
+  auto* values = result.data<float>();
+  for (Token token = 0; token < vocab; ++token) values[token] = edits.allows(token) ? 0 : -INFINITY;
+  for (const auto [token, amount] : edits.biases) values[token] += amount;
+  return result;
+}
+
 // The lowest logit that passes top-k, top-p and min-p.
 mx::array lowest_kept(const mx::array& logits, const mx::array& best, const Sampling& rules) {
   const int vocab = logits.shape(0);
@@ -65,8 +74,9 @@ Samples sample_on_device(const Item& item, const mx::array& tokens, const mx::ar
       row = penalise(row, mx::concatenate({history, part(tokens, 0, {0, position - item.start})}),
                      rules.repeat_penalty);
     }
+    rows.push_back(row);
+    if (!item.edits.empty()) row = row + offsets(item.edits, row.shape(0));
     choices.push_back(mx::argmax(scores(row, rules, position), 0, /*keepdims=*/true));
-    rows.push_back(std::move(row));
   }
   return {mx::astype(mx::concatenate(std::move(choices)), mx::int32),
           mx::all(mx::abs(mx::concatenate(std::move(rows))) < INFINITY)};

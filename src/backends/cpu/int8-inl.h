@@ -1,0 +1,258 @@
+// Products of quantised weights, in panels, with 8-bit inputs. Included once for each instruction
+// set. A token's result is the same whichever kernel, and whatever batch, it goes through.
+
+#if defined(PD_CPU_INT8_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PD_CPU_INT8_INL_H
+#undef PD_CPU_INT8_INL_H
+#else
+#define PD_CPU_INT8_INL_H
+#endif
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "backends/cpu/dot-inl.h"
+#include "backends/cpu/kernels.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pd::cpu::HWY_NAMESPACE {
+
+template <class Sums>
+void round_inputs(const float* input, int cols, int centre, Int8Chunk* out, int stride) {
+  const hn::Rebind<std::int8_t, Floats> narrow;
+  const hn::FixedTag<std::int16_t, 8> pairs;
+  const hn::Repartition<std::int32_t, decltype(pairs)> quads;
+  for (int col = 0; col < cols; col += kChunk, out += stride) {
+    // Compared as integers, a NaN is the largest, and so goes on into the scale.
+    Ints largest = hn::Zero(kInts);
+    HWY_UNROLL(8)
+    for (int i = 0; i < kChunk; i += kLanes) {
+      largest = hn::Max(largest, hn::BitCast(kInts, hn::Abs(load(input + col + i))));
+    }
+    const auto peak = std::bit_cast<float>(hn::ReduceMax(kInts, largest));
+    const Vec factor = splat(peak > 1e-30F ? 127 / peak : 0);
+    HWY_UNROLL(8)
+    for (int i = 0; i < kChunk; i += kLanes) {
+      const Ints nearest = hn::NearestInt(hn::Mul(load(input + col + i), factor));
+      hn::StoreU(hn::DemoteTo(narrow, nearest), narrow, out->values + i);
+    }
+
+    int even[2];
+    int odd[2];
+    HWY_UNROLL(2)
+    for (int half = 0; half < 2; ++half) {
+      auto sums = hn::SatWidenMulPairwiseAdd(
+          pairs, hn::Set(hn::FixedTag<std::uint8_t, 16>(), 1),
+          hn::LoadU(hn::FixedTag<std::int8_t, 16>(), out->values + 16 * half));
+      sums = hn::Add(sums, hn::BitCast(pairs, hn::Shuffle1032(hn::BitCast(quads, sums))));
+      sums = hn::Add(sums, hn::BitCast(pairs, hn::Shuffle2301(hn::BitCast(quads, sums))));
+      const std::int32_t both = hn::GetLane(hn::BitCast(quads, sums));
+      even[half] = static_cast<std::int16_t>(both);
+      odd[half] = both >> 16;
+    }
+    out->scale = peak / 127;
+    out->sum = out->scale * static_cast<float>(even[0] + even[1] + odd[0] + odd[1]);
+    if (centre == centre_of(6, false)) {
+      for (const int half : {0, 1}) out->starts[half] = Sums::start(centre, even[half], odd[half]);
+    } else {
+      out->starts[0] = Sums::start(centre, even[0] + even[1], odd[0] + odd[1]);
+    }
+  }
+}
+
+// Walks along one panel, with the current chunk unpacked in registers.
+template <class Sums, int kBits, bool kAffine, bool kGrouped>
+class PanelReader {
+ public:
+  static constexpr int kAheadBytes = 1024;
+
+  HWY_INLINE void open(const Int8Product& p, int panel) { at_ = p.panels + panel * p.panel_bytes; }
+
+  static int chunks_in_block(const Scheme& scheme) {
+    return kGrouped ? 8 : kAffine ? scheme.block / kChunk : 1;
+  }
+
+  HWY_INLINE void next_block(const Scheme& scheme) {
+    scale_ = next_scales(scheme);
+    if constexpr (kAffine) min_ = next_scales(scheme);
+  }
+
+  HWY_INLINE void next_chunk() {
+    HWY_UNROLL(9)
+    for (int line = 0; line < (kBits * 4 + 4) * kLanes; line += 64) {
+      hwy::Prefetch(at_ + kAheadBytes + line);
+    }
+    steps_[0] = kGrouped ? hn::Mul(scale_, next_factors()) : scale_;
+    steps_[1] = kGrouped && !kAffine ? hn::Mul(scale_, next_factors()) : scale_;
+    if constexpr (kAffine) {
+      offset_ = kGrouped ? hn::Mul(min_, next_factors()) : min_;
+      if constexpr (kCentre > 0) offset_ = hn::MulAdd(steps_[0], splat(kCentre), offset_);
+    }
+    unpack(std::make_integer_sequence<int, 8>());
+    if constexpr (kBits == 8) Sums::prepare_bytes(codes_);
+    at_ += kBits * 4 * kLanes;
+  }
+
+  HWY_INLINE Vec add_to(Vec sums, const Int8Chunk& input) const {
+    if constexpr (kAffine) sums = hn::MulAdd(offset_, splat(input.sum), sums);
+    if constexpr (kBits == 6) {
+      const Vec first = hn::Mul(products<4>(0, input, input.starts[0]), steps_[0]);
+      const Vec both = hn::MulAdd(products<4>(4, input, input.starts[1]), steps_[1], first);
+      return hn::MulAdd(both, splat(input.scale), sums);
+    } else {
+      return hn::MulAdd(products<8>(0, input, kCentre > 0 ? input.starts[0] : 0),
+                        hn::Mul(steps_[0], splat(input.scale)), sums);
+    }
+  }
+
+ private:
+  static constexpr int kCentre = centre_of(kBits, kAffine);
+
+  template <int kCount>
+  HWY_INLINE Vec products(int first, const Int8Chunk& input, int start) const {
+    return hn::ConvertTo(kFloats, Sums::template sum<kBits, kCount>(codes_, first, input, start));
+  }
+
+  HWY_INLINE Vec next_scales(const Scheme& scheme) {
+    const DType type = kAffine && !kGrouped ? scheme.scale_type : DType::kF16;
+    const std::byte* from = std::exchange(at_, at_ + kLanes * size_of(type));
+    if (type == DType::kF16) return widen<DType::kF16>(from);
+    return type == DType::kBF16 ? widen<DType::kBF16>(from) : widen<DType::kF32>(from);
+  }
+
+  HWY_INLINE Vec next_factors() {
+    const auto* from = reinterpret_cast<const std::int8_t*>(std::exchange(at_, at_ + kLanes));
+    const auto factors = hn::LoadU(hn::Rebind<std::int8_t, Floats>(), from);
+    return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, factors));
+  }
+
+  // Code vector kJ's `kWidth` bits from bit `kTo`. The planes of lower bits come before this one.
+  template <int kJ, int kWidth, int kTo>
+  HWY_INLINE Bytes plane() const {
+    const hn::ScalableTag<std::uint16_t> wide;  // x86 cannot shift bytes, and the mask cleans up
+    const auto* from = reinterpret_cast<const std::uint8_t*>(at_);
+    const Bytes stored = hn::LoadU(kBytes, from + (kTo + kJ % kWidth) * 4 * kLanes);
+    if constexpr (kWidth == 8) return stored;
+    constexpr int kShift = kJ / kWidth * kWidth - kTo;
+    auto bits = hn::BitCast(wide, stored);
+    if constexpr (kShift > 0) bits = hn::ShiftRight<kShift>(bits);
+    if constexpr (kShift < 0) bits = hn::ShiftLeft<-kShift>(bits);
+    return hn::And(hn::BitCast(kBytes, bits), hn::Set(kBytes, ((1 << kWidth) - 1) << kTo));
+  }
+
+  template <int... kJ>
+  HWY_INLINE void unpack(std::integer_sequence<int, kJ...> /*vectors*/) {
+    constexpr int kLow = low_plane_bits(kBits);
+    if constexpr (kBits == kLow) {
+      ((codes_[kJ] = plane<kJ, kLow, 0>()), ...);
+    } else {
+      ((codes_[kJ] = hn::Or(plane<kJ, kLow, 0>(), plane<kJ, kBits - kLow, kLow>())), ...);
+    }
+  }
+
+  const std::byte* at_;
+  Vec scale_, min_;        // the block's
+  Vec steps_[2], offset_;  // the chunk's; its halves may have different steps
+  Bytes codes_[kBits == 8 ? 16 : 8];
+};
+
+HWY_INLINE void store_panel(const Int8Product& p, int panel, int token, Vec sums) {
+  const int row = panel * kLanes;
+  const int count = std::min(kLanes, p.rows.end - row);
+  float* out = p.out + token * p.out_stride + row;
+  store(p.accumulate ? hn::Add(sums, load(out, count)) : sums, out, count);
+}
+
+// One token is bound by memory, and one core cannot fill the bus from a single address: this reads
+// kCount panels, `apart` from one another, at once.
+template <class Reader, int kCount>
+HWY_INLINE void stream_panels(const Int8Product& p, int first, int apart) {
+  const Scheme scheme = p.scheme;
+  Reader readers[kCount];
+  Vec sums[kCount];
+  HWY_UNROLL(4)
+  for (int s = 0; s < kCount; ++s) {
+    readers[s].open(p, first + s * apart);
+    sums[s] = splat(0);
+  }
+  for (const Int8Chunk* input = p.input; input < p.input + p.cols / kChunk;) {
+    HWY_UNROLL(4)
+    for (Reader& reader : readers) reader.next_block(scheme);
+    for (int chunk = 0; chunk < Reader::chunks_in_block(scheme); ++chunk, ++input) {
+      HWY_UNROLL(4)
+      for (int s = 0; s < kCount; ++s) {
+        readers[s].next_chunk();
+        sums[s] = readers[s].add_to(sums[s], *input);
+      }
+    }
+  }
+  HWY_UNROLL(4)
+  for (int s = 0; s < kCount; ++s) store_panel(p, first + s * apart, 0, sums[s]);
+}
+
+// Many tokens are bound by arithmetic: each chunk is unpacked once for a whole tile of them.
+template <class Reader>
+HWY_INLINE void multiply_panel(const Int8Product& p, int panel, Range tokens) {
+  const Scheme scheme = p.scheme;
+  const int count = tokens.size();
+  HWY_ALIGN float sums[kInt8Tile * kLanes];
+  std::fill_n(sums, count * kLanes, 0.0F);
+  Reader reader;
+  reader.open(p, panel);
+  const Int8Chunk* input = p.input + static_cast<std::size_t>(tokens.begin) * (p.cols / kChunk);
+  for (int col = 0; col < p.cols; col += scheme.block) {
+    reader.next_block(scheme);
+    for (int chunk = 0; chunk < Reader::chunks_in_block(scheme); ++chunk) {
+      reader.next_chunk();
+      for (float* sum = sums; sum < sums + count * kLanes; sum += kLanes) {
+        store(reader.add_to(load(sum), *input++), sum);
+      }
+    }
+  }
+  for (int t = 0; t < count; ++t) store_panel(p, panel, tokens.begin + t, load(sums + t * kLanes));
+}
+
+template <class Sums, int kBits, bool kAffine, bool kGrouped>
+HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
+  using Reader = PanelReader<Sums, kBits, kAffine, kGrouped>;
+  Range panels = {p.rows.begin / kLanes, ceil_div(p.rows.end, kLanes)};
+  if (p.tokens == 1) {
+    const int each = panels.size() / kInt8Streams;
+    for (int i = 0; i < each; ++i) stream_panels<Reader, kInt8Streams>(p, panels.begin + i, each);
+    panels.begin += each * kInt8Streams;
+  }
+  for (int token = 0; token < p.tokens; token += kInt8Tile) {
+    for (int panel = panels.begin; panel < panels.end; ++panel) {
+      multiply_panel<Reader>(p, panel, {token, std::min(token + kInt8Tile, p.tokens)});
+    }
+  }
+}
+
+template <class Sums>
+void multiply_int8(const Int8Product& p) {
+  const int bits = p.scheme.bits;
+  if (p.scheme.grouped()) {
+    if (bits == 4) return multiply_as<Sums, 4, true, true>(p);
+    if (bits == 5) return multiply_as<Sums, 5, true, true>(p);
+    return multiply_as<Sums, 6, false, true>(p);
+  }
+  if (!p.scheme.affine) {
+    if (bits == 4) return multiply_as<Sums, 4, false, false>(p);
+    if (bits == 5) return multiply_as<Sums, 5, false, false>(p);
+    return multiply_as<Sums, 8, false, false>(p);
+  }
+  if (bits == 2) return multiply_as<Sums, 2, true, false>(p);
+  if (bits == 3) return multiply_as<Sums, 3, true, false>(p);
+  if (bits == 4) return multiply_as<Sums, 4, true, false>(p);
+  if (bits == 5) return multiply_as<Sums, 5, true, false>(p);
+  if (bits == 6) return multiply_as<Sums, 6, true, false>(p);
+  return multiply_as<Sums, 8, true, false>(p);
+}
+
+}  // namespace pd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "model/matrix.h"
+
+// The one layout that the kernels read quantised weights in.
+//
+// A panel interleaves as many rows as a vector has 32-bit lanes, so that each lane sums one output
+// and nothing is ever added across lanes. It is one run of bytes, no larger than its rows' bits:
+//
+//   for each block:  scales[lanes], mins[lanes]
+//     for each chunk of 32 columns:  group_scales[groups][lanes], group_mins[lanes], planes
+//
+// A part that the scheme lacks is left out. A chunk's codes are eight vectors, of four columns in
+// each lane. Their low bits form one plane and any others a second. A plane that is `w` bits wide
+// takes `w` vectors, and keeps vector j in its vector j % w, from bit j / w * w of each byte.
+namespace pd::cpu {
+
+inline constexpr int kChunk = 32;
+
+constexpr int low_plane_bits(int bits) {
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(bits)));
+}
+
+inline std::size_t panel_bytes(const Matrix& matrix, int lanes) {
+  return lanes * matrix.row_bytes();
+}
+
+// Writes the panels of `rows`, which start at a multiple of `lanes`, to their place in `panels`.
+// The matrix's last panel is filled up with zero weights.
+void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels);
+
+// 32 inputs of one token, rounded to 8 bits.
+struct alignas(16) Int8Chunk {
+  std::int8_t values[kChunk];
+  float scale;
+  float sum;  // of the rounded inputs, for the mins
+  // What the sum of products starts from, so that it counts the codes from their centre; for each
+  // half of the chunk at 6 bits, else just one.
+  std::int32_t starts[2];
+};
+
+// Tokens are laid out [tile][chunk][token]; the last tile is only as wide as it needs to be.
+inline constexpr int kInt8Tile = 32;
+
+// Sums of products count codes from this number, which halves their range. Matrices that have the
+// same centre share their Int8Chunks.
+constexpr int centre_of(int bits, bool affine) { return affine && bits <= 4 ? 0 : 1 << (bits - 1); }
+
+}  // namespace pd::cpu

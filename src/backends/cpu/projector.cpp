@@ -1,0 +1,88 @@
+#include "backends/cpu/projector.h"
+
+#include <algorithm>
+
+namespace pd::cpu {
+namespace {
+
+int centre_of(const Weight& weight) {
+  const Scheme& scheme = weight.matrix.quantised->scheme();
+  return cpu::centre_of(scheme.bits, scheme.affine);
+}
+
+}  // namespace
+
+void Projector::prepare(const Input& input, std::initializer_list<const Weight*> weights) {
+  tokens_ = input.tokens;
+  cols_ = (*weights.begin())->matrix.cols;
+  const std::size_t count = static_cast<std::size_t>(tokens_) * cols_;
+  values_ = input.norm.empty() ? input.values : normed_.fit<float>(count);
+
+  any_plain_ = false;
+  centres_.clear();
+  for (const Weight* weight : weights) {
+    if (!weight->panels) {
+      any_plain_ = true;
+    } else if (const int centre = centre_of(*weight); std::ranges::count(centres_, centre) == 0) {
+      centres_.push_back(centre);
+      rounded_[centre].fit<Int8Chunk>(count / kChunk);
+    }
+  }
+  const int step = kernels_.tile_tokens;
+  if (any_plain_ && tiled()) {
+    const std::size_t padded = round_up(tokens_, step);
+    tiles_.fit<float>(padded * cols_);
+    for (Buffer& scratch : scratch_) scratch.fit<float>(kProductRows * (kProductDepth + padded));
+  }
+  pool_.run(ceil_div(tokens_, step), [&](int tile, int /*thread*/) {
+    prepare_tokens(input, {tile * step, std::min((tile + 1) * step, tokens_)});
+  });
+}
+
+void Projector::prepare_tokens(const Input& input, Range tokens) {
+  const std::size_t width = cols_;
+  for (int token = tokens.begin; token < tokens.end; ++token) {
+    if (!input.norm.empty()) {
+      kernels_.rms_norm(input.values + token * width, input.norm.data(), cols_, norm_eps_,
+                        normed_.as<float>() + token * width);
+    }
+    const int tile = token / kInt8Tile * kInt8Tile;
+    for (const int centre : centres_) {
+      Int8Chunk* first = rounded_.at(centre).as<Int8Chunk>() + tile * width / kChunk;
+      kernels_.round_inputs(values_ + token * width, cols_, centre, first + (token - tile),
+                            std::min(kInt8Tile, tokens_ - tile));
+    }
+  }
+  if (any_plain_ && tiled()) {
+    kernels_.pack(values_ + tokens.begin * width, tokens.size(), cols_,
+                  tiles_.as<float>() + tokens.begin * width);
+  }
+}
+
+int Projector::task_rows(int total) const {
+  const int threads = pool_.size();
+  const int tasks = tiled() ? round_up(ceil_div(total, kProductRows), threads) : 8 * threads;
+  const int rows = ceil_div(total, tasks);
+  if (centres_.empty()) return round_up(rows, 12);  // whole register tiles
+  const bool streams = tokens_ == 1 && total >= threads * kInt8Streams * kernels_.lanes;
+  return round_up(rows, kernels_.lanes * (streams ? kInt8Streams : 1));
+}
+
+void Projector::multiply(const Weight& weight, Range rows, float* out, bool accumulate,
+                         int thread) const {
+  const Matrix& matrix = weight.matrix;
+  const std::size_t stride = matrix.rows;
+  rows.end = std::min(rows.end, matrix.rows);
+  if (weight.panels) {
+    kernels_.multiply_int8(
+        {matrix.quantised->scheme(), cols_, weight.panels, panel_bytes(matrix, kernels_.lanes),
+         rows, rounded_.at(centre_of(weight)).as<Int8Chunk>(), tokens_, out, stride, accumulate});
+  } else if (tiled()) {
+    kernels_.multiply({matrix, rows, tiles_.as<float>(), tokens_, out, stride, accumulate},
+                      scratch_[thread].as<float>());
+  } else {
+    kernels_.stream({matrix, rows, values_, tokens_, out, stride, accumulate});
+  }
+}
+
+}  // namespace pd::cpu

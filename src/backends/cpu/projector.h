@@ -1,0 +1,56 @@
+#pragma once
+
+#include <initializer_list>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/weights.h"
+#include "base/buffer.h"
+#include "base/thread_pool.h"
+
+namespace pd::cpu {
+
+// Products of one input with some weights, of whatever types. It lays the input out once in each
+// way that they need, and picks the kernels.
+class Projector {
+ public:
+  struct Input {
+    const float* values = nullptr;  // [tokens][the weights' columns]
+    int tokens = 0;
+    std::span<const float> norm;  // if given, the weight of an RMS norm to apply first
+  };
+
+  Projector(const Kernels& kernels, ThreadPool& pool, float norm_eps)
+      : kernels_(kernels), pool_(pool), norm_eps_(norm_eps), scratch_(pool.size()) {}
+
+  // Runs on the pool. The other functions work on this input, which must stay as it is.
+  void prepare(const Input& input, std::initializer_list<const Weight*> weights);
+
+  // Weight rows for one task, out of `total`: few enough to even out among the threads.
+  int task_rows(int total) const;
+
+  // out[token][row] = (or +=) the product, for those of `rows` that the weight has. For the pool's
+  // tasks to call; `rows` starts at a multiple of task_rows.
+  void multiply(const Weight& weight, Range rows, float* out, bool accumulate, int thread) const;
+
+ private:
+  bool tiled() const { return 2 * tokens_ > kernels_.tile_tokens; }
+  void prepare_tokens(const Input& input, Range tokens);
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  float norm_eps_;
+
+  int tokens_ = 0;
+  int cols_ = 0;
+  bool any_plain_ = false;
+  std::vector<int> centres_;       // that the quantised weights have
+  const float* values_ = nullptr;  // after any norm
+  Buffer normed_, tiles_;
+  std::map<int, Buffer> rounded_;  // by centre
+  std::vector<Buffer> scratch_;    // [threads]
+};
+
+}  // namespace pd::cpu

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/buffer.h"
+#include "model/model.h"
+
+namespace pd::cpu {
+
+// A matrix as the kernels read it: plain numbers where they lie, or a quantised one's panels.
+struct Weight {
+  Matrix matrix;
+  const std::byte* panels = nullptr;
+};
+
+// A model's matrices, ready for kernels of one vector width. Immutable, so runners share it.
+// The file's memory is given back as its rows are packed, so only one copy is ever resident.
+class Weights {
+ public:
+  struct Layer {
+    Weight q, k, v, out, gate, up, down;
+  };
+
+  // Throws Error if there is too little memory.
+  Weights(std::shared_ptr<const Model> model, int lanes, int threads);
+
+  const Model& model() const { return *model_; }
+  const Layer& layer(int index) const { return layers_[index]; }
+  const Weight& head() const { return head_; }
+  std::size_t packed_bytes() const { return panels_.size(); }
+
+ private:
+  std::shared_ptr<const Model> model_;
+  std::vector<Layer> layers_;
+  Weight head_;
+  Buffer panels_;
+};
+
+}  // namespace pd::cpu
