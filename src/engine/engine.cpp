@@ -15,10 +15,10 @@ std::filesystem::path find_files(const EngineOptions& options) {
 }  // namespace
 
 OpenModel::OpenModel(const EngineOptions& options)
-    : folder(find_files(options)),
-      config(read_config(folder)),
-      model(load_model(folder, config, options.weights)),
-      text(folder, options) {}
+    : path(find_files(options)),
+      config(read_config(path)),
+      model(load_model(path, config, options.weights)),
+      text(path, options) {}
 
 void OpenModel::check_tokens(std::span<const Token> tokens) const {
   for (const Token token : tokens) {

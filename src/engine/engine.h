@@ -16,7 +16,7 @@ namespace pd {
 struct OpenModel {
   explicit OpenModel(const EngineOptions& options);  // Throws Error.
 
-  std::filesystem::path folder;
+  std::filesystem::path path;  // a folder or a GGUF file
   Config config;
   std::shared_ptr<const Model> model;
   ModelText text;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,15 +12,16 @@
 #include "text/tokenizer/tokenizer.h"
 
 namespace pd {
+namespace gguf {
+class File;
+}
 
 // A model's tokenizer and chat template. Each is read when first needed, so a prompt of token ids
 // needs neither, and a raw prompt no template. For one thread at a time.
 class ModelText {
  public:
-  ModelText(std::filesystem::path folder, const EngineOptions& options)
-      : folder_(std::move(folder)),
-        replacement_(options.chat_template),
-        use_bytes_(options.weights.random) {}
+  // `path` is a folder or a GGUF file. Throws Error if the file's header is damaged.
+  ModelText(std::filesystem::path path, const EngineOptions& options);
 
   bool has_tokenizer() const;
   const Tokenizer& tokenizer();
@@ -30,7 +32,8 @@ class ModelText {
   std::string render(const OrderedJson& conversation);
 
  private:
-  std::filesystem::path folder_;
+  std::filesystem::path path_;
+  std::shared_ptr<const gguf::File> gguf_;  // null for a folder
   std::filesystem::path replacement_;
   bool use_bytes_;
   std::optional<Tokenizer> tokenizer_;

@@ -14,7 +14,7 @@ namespace pd {
 using Warn = std::function<void(const std::string& line)>;
 
 struct EngineOptions {
-  std::string model;  // a folder or a hub id
+  std::string model;  // a folder, a GGUF file or a hub id
   std::string prefill = "auto";
   std::string decode = "auto";
   WeightOptions weights;

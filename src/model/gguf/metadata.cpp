@@ -132,10 +132,11 @@ std::optional<std::string_view> Metadata::text(std::string_view key) const {
   return Cursor(value->bytes, file_).string();
 }
 
-std::optional<Token> Metadata::token(std::string_view role) const {
+std::optional<Token> Metadata::token(std::string_view role, std::optional<Token> fallback) const {
   constexpr double kNone = std::numeric_limits<std::uint32_t>::max();
   const std::string key = fmt::format("tokenizer.ggml.{}_token_id", role);
-  if (!has(key) || lone_number(key) == kNone || lone_number(key) == -1) return std::nullopt;
+  if (!has(key)) return fallback;
+  if (lone_number(key) == kNone || lone_number(key) == -1) return std::nullopt;
   return integer(key, 0, kMaxItems);
 }
 

@@ -31,8 +31,8 @@ class Metadata {
   int integer(std::string_view key, int low, int high, std::optional<int> fallback = {}) const;
   std::optional<bool> flag(std::string_view key) const;
   std::optional<std::string_view> text(std::string_view key) const;
-  // The id under tokenizer.ggml.ROLE_token_id, unless that is absent or stands for none.
-  std::optional<Token> token(std::string_view role) const;
+  // The id under tokenizer.ggml.ROLE_token_id, unless it stands for none.
+  std::optional<Token> token(std::string_view role, std::optional<Token> fallback = {}) const;
 
   // Both are empty for an absent key.
   std::vector<float> numbers(std::string_view key) const;

@@ -36,10 +36,10 @@ enum class ModelFiles {
 using DownloadProgress =
     std::function<void(std::string_view file, std::uint64_t done, std::uint64_t total)>;
 
-// The folder that holds the model `name`: an existing folder as it is, or for a hub id
-// ("owner/name") its snapshot in the cache, after downloading those of `files` that are missing.
-// If none is, the network is not touched. Threads and processes may share a cache, with each
-// other and with the Python tools. Throws Error.
+// Where the model `name` is: an existing folder or GGUF file as it is; for "owner/name" its
+// snapshot in the cache; for "owner/name:TAG" that GGUF file there, or its first part. Those of
+// `files` that are missing are downloaded. If none is, the network is not touched. Threads and
+// processes may share a cache, with each other and with the Python tools. Throws Error.
 std::filesystem::path find_model(const std::string& name, ModelFiles files,
                                  const HubSettings& settings, const DownloadProgress& progress);
 

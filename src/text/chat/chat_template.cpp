@@ -35,6 +35,7 @@ struct Template {
 
   Template(std::string_view source, const fs::path& file) : origin(file.string()) {
     try {
+      if (valid_utf8_prefix(source) < source.size()) fail("it is not valid UTF-8");
       root = jinja::parse(source);
     } catch (const Error& error) {
       fault = error.what();
@@ -62,6 +63,14 @@ Template read_template(const fs::path& path) {
   const std::string source = read_text_file(path);
   refuse_lfs_pointer(source, path);
   return {source, path};
+}
+
+Templates templates_given(const fs::path& replacement) {
+  Templates found;
+  if (replacement.empty()) return found;
+  const Template& given = found.emplace("default", read_template(replacement)).first->second;
+  if (!given.fault.empty()) given.refuse(given.fault);
+  return found;
 }
 
 Templates templates_in_files(const fs::path& folder) {
@@ -202,11 +211,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
                                                const fs::path& replacement) {
   const fs::path config_path = folder / "tokenizer_config.json";
   const Json config = read_if_present(config_path);
-  Templates templates;
-  if (!replacement.empty()) {
-    const Template& given = templates.emplace("default", read_template(replacement)).first->second;
-    if (!given.fault.empty()) given.refuse(given.fault);
-  }
+  Templates templates = templates_given(replacement);
   if (templates.empty()) templates = templates_in_files(folder);
   if (templates.empty()) templates = templates_in_json(config, config_path);
   if (const fs::path path = folder / "chat_template.json"; templates.empty()) {
@@ -215,6 +220,24 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
   if (templates.empty()) return std::nullopt;
   return ChatTemplate(
       std::make_shared<const State>(State{std::move(templates), special_tokens(config, folder)}));
+}
+
+std::optional<ChatTemplate> ChatTemplate::from_sources(const Sources& sources,
+                                                       const fs::path& replacement) {
+  State state = {templates_given(replacement)};
+  if (state.templates.empty()) {
+    for (const auto& [name, source] : sources.templates) {
+      state.templates.emplace(name, Template(source, sources.file));
+    }
+  }
+  if (state.templates.empty()) return std::nullopt;
+  for (const auto& [name, token] : sources.special_tokens) {
+    if (valid_utf8_prefix(token) < token.size()) {
+      fail("{}: {} is not valid UTF-8; get a fresh copy", sources.file.string(), name);
+    }
+    state.special_tokens.emplace_back(name, Value::string(token));
+  }
+  return ChatTemplate(std::make_shared<const State>(std::move(state)));
 }
 
 std::string ChatTemplate::render(const OrderedJson& conversation,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,6 +19,16 @@ class ChatTemplate {
   // model's own template does not parse, render() says so, and the model still serves raw prompts.
   static std::optional<ChatTemplate> load(const std::filesystem::path& folder,
                                           const std::filesystem::path& replacement = {});
+
+  // Templates that a model keeps in some other file than a folder's.
+  struct Sources {
+    std::filesystem::path file;                         // for messages
+    std::map<std::string, std::string> templates;       // "default", and perhaps "tool_use"
+    std::map<std::string, std::string> special_tokens;  // by variable, such as "bos_token"
+  };
+  // As load().
+  static std::optional<ChatTemplate> from_sources(const Sources& sources,
+                                                  const std::filesystem::path& replacement = {});
 
   // `conversation` is an array of messages, or an object with `messages`, optional `tools`, and
   // further keys that become template variables. The result holds any BOS that the model wants:

@@ -11,12 +11,32 @@
 #include "text/tokenizer/unicode.h"
 
 namespace pd::bpe {
+namespace {
+
+// 0 for the highest score. Equal scores get one rank, so that the leftmost pair merges first.
+std::vector<int> ranks_of(const std::vector<float>& scores) {
+  std::vector<std::pair<float, int>> order(scores.size());
+  for (int id = 0; id < scores.size(); ++id) order[id] = {-scores[id], id};
+  std::ranges::sort(order);
+  std::vector<int> ranks(scores.size());
+  for (std::size_t at = 1; at < order.size(); ++at) {
+    const auto [previous_score, previous] = order[at - 1];
+    ranks[order[at].second] = ranks[previous] + (order[at].first != previous_score ? 1 : 0);
+  }
+  return ranks;
+}
+
+}  // namespace
 
 Merger::Merger(Vocabulary vocabulary, const TokenizerDescription& description)
     : vocabulary_(std::move(vocabulary)),
       merges_(std::bit_ceil(description.merges.size() * 3 / 2 + 1)),
+      ranks_(ranks_of(description.scores)),
       fuse_unknown_(description.fuse_unknown),
       ignore_merges_(description.ignore_merges) {
+  if (!ranks_.empty() && ranks_.size() != vocabulary_.size()) {
+    malformed("the tokens do not each have a score");
+  }
   int rank = 0;
   std::string joined;
   for (const auto& [first, second] : description.merges) {
@@ -49,6 +69,13 @@ std::size_t Merger::slot_of(Token left, Token right) const {
     const Merge& found = merges_[slot & mask];
     if (found.rank == kNone || (found.left == left && found.right == right)) return slot & mask;
   }
+}
+
+Merger::Merge Merger::merge_of(Token left, Token right) const {
+  if (ranks_.empty()) return merges_[slot_of(left, right)];
+  const std::optional<Token> joined =
+      vocabulary_.find(std::string(vocabulary_.spelling(left)).append(vocabulary_.spelling(right)));
+  return joined ? Merge{left, right, *joined, ranks_[*joined]} : Merge{};
 }
 
 Token Merger::require(std::string_view spelling, std::string_view user) const {
@@ -103,7 +130,7 @@ void Merger::merge(std::vector<Token>& tokens, std::size_t begin) const {
     Symbol& symbol = symbols[at];
     symbol.rank = kNone;
     if (symbol.next == kNone) return;
-    const Merge& found = merges_[slot_of(symbol.token, symbols[symbol.next].token)];
+    const Merge found = merge_of(symbol.token, symbols[symbol.next].token);
     symbol.rank = found.rank;
     symbol.result = found.result;
     if (found.rank != kNone) queue.push(static_cast<std::uint64_t>(found.rank) << 32 | at);

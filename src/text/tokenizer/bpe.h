@@ -34,6 +34,7 @@ class Merger {
 
   // The slot that holds the pair's merge, or else the free one where it would go.
   std::size_t slot_of(Token left, Token right) const;
+  Merge merge_of(Token left, Token right) const;  // Its rank is kNone if there is none.
   Token require(std::string_view spelling, std::string_view user) const;
   void append_characters(std::string_view word, std::vector<Token>& tokens) const;
   // Merges the tokens from `begin` on, in place.
@@ -41,6 +42,7 @@ class Merger {
 
   Vocabulary vocabulary_;
   std::vector<Merge> merges_;  // a flat hash table
+  std::vector<int> ranks_;     // by id, if scores decide and not `merges_`
   std::array<std::optional<Token>, 256> byte_tokens_;
   std::optional<Token> unknown_;
   bool fuse_unknown_;

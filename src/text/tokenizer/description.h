@@ -74,10 +74,12 @@ struct TokenizerDescription {
 
   std::vector<std::string> vocabulary;                      // by id; "" where there is none
   std::vector<std::pair<std::string, std::string>> merges;  // best first
-  bool ignore_merges = false;                               // a word that is a token stays whole
-  bool byte_fallback = false;                               // an unknown character becomes <0xNN>s
-  std::optional<std::string> unknown;                       // else this token, else nothing
-  bool fuse_unknown = false;                                // one for a whole run
+  // In place of `merges`, one for each id: any pair that spells a token merges, highest first.
+  std::vector<float> scores;
+  bool ignore_merges = false;          // a word that is a token stays whole
+  bool byte_fallback = false;          // an unknown character becomes <0xNN>s
+  std::optional<std::string> unknown;  // else this token, else nothing
+  bool fuse_unknown = false;           // one for a whole run
 
   std::vector<AddedToken> added_tokens;
   std::vector<NormalizerStep> normalizers;
