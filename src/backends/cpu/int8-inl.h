@@ -96,25 +96,42 @@ class PanelReader {
     at_ += kBits * 4 * kLanes;
   }
 
-  HWY_INLINE Vec add_to(Vec sums, const Int8Chunk& input) const {
-    if constexpr (kAffine) sums = hn::MulAdd(offset_, splat(input.sum), sums);
-    if constexpr (kBits == 6) {
-      const Vec first = hn::Mul(products<4>(0, input, input.starts[0]), steps_[0]);
-      const Vec both = hn::MulAdd(products<4>(4, input, input.starts[1]), steps_[1], first);
-      return hn::MulAdd(both, splat(input.scale), sums);
-    } else {
-      return hn::MulAdd(products<8>(0, input, kCentre > 0 ? input.starts[0] : 0),
-                        hn::Mul(steps_[0], splat(input.scale)), sums);
+  // Adds the current chunk of each reader, times one token's inputs, to that reader's sums.
+  template <int kCount>
+  static HWY_INLINE void add_to(const PanelReader* readers, const Int8Chunk& input, Vec* sums) {
+    constexpr int kHalves = kBits == 6 ? 2 : 1;
+    Vec products[kHalves][kCount];
+    HWY_UNROLL(2)
+    for (int half = 0; half < kHalves; ++half) {
+      Sums partial[kCount];
+      HWY_UNROLL(2)
+      for (Sums& sum : partial) sum.open(kCentre > 0 ? input.starts[half] : 0);
+      HWY_UNROLL(8)
+      for (int j = half * 4; j < (half + 1) * 8 / kHalves; ++j) {
+        const auto inputs = Sums::inputs(input, j);
+        HWY_UNROLL(2)
+        for (int s = 0; s < kCount; ++s) partial[s].template add<kBits>(readers[s].codes_, inputs, j);
+      }
+      HWY_UNROLL(2)
+      for (int s = 0; s < kCount; ++s) {
+        products[half][s] = hn::ConvertTo(kFloats, partial[s].template total<kBits>());
+      }
+    }
+    const Vec scale = splat(input.scale);
+    const Vec input_sum = splat(input.sum);
+    HWY_UNROLL(2)
+    for (int s = 0; s < kCount; ++s) {
+      const PanelReader& reader = readers[s];
+      Vec scaled = hn::Mul(products[0][s], reader.steps_[0]);
+      if constexpr (kHalves == 2) scaled = hn::MulAdd(products[1][s], reader.steps_[1], scaled);
+      Vec sum = sums[s];
+      if constexpr (kAffine) sum = hn::MulAdd(reader.offset_, input_sum, sum);
+      sums[s] = hn::MulAdd(scaled, scale, sum);
     }
   }
 
  private:
   static constexpr int kCentre = centre_of(kBits, kAffine);
-
-  template <int kCount>
-  HWY_INLINE Vec products(int first, const Int8Chunk& input, int start) const {
-    return hn::ConvertTo(kFloats, Sums::template sum<kBits, kCount>(codes_, first, input, start));
-  }
 
   HWY_INLINE Vec next_scales(const Scheme& scheme) {
     const DType type = kAffine && !kGrouped ? scheme.scale_type : DType::kF16;
@@ -156,7 +173,7 @@ class PanelReader {
   const std::byte* at_;
   Vec scale_, min_;        // the block's
   Vec steps_[2], offset_;  // the chunk's; its halves may have different steps
-  Bytes codes_[kBits == 8 ? 16 : 8];
+  Bytes codes_[Sums::code_vectors(kBits)];
 };
 
 HWY_INLINE void store_panel(const Int8Product& p, int panel, int token, Vec sums) {
@@ -185,7 +202,7 @@ HWY_INLINE void stream_panels(const Int8Product& p, int first, int apart) {
       HWY_UNROLL(4)
       for (int s = 0; s < kCount; ++s) {
         readers[s].next_chunk();
-        sums[s] = readers[s].add_to(sums[s], *input);
+        Reader::template add_to<1>(&readers[s], *input, &sums[s]);
       }
     }
   }
@@ -193,31 +210,39 @@ HWY_INLINE void stream_panels(const Int8Product& p, int first, int apart) {
   for (int s = 0; s < kCount; ++s) store_panel(p, first + s * apart, 0, sums[s]);
 }
 
-// Many tokens are bound by arithmetic: each chunk is unpacked once for a whole tile of them.
-template <class Reader>
-HWY_INLINE void multiply_panel(const Int8Product& p, int panel, Range tokens) {
+// Many tokens are bound by arithmetic: a chunk of kCount panels is unpacked once for a whole tile
+// of them, and each input, once loaded, serves all those panels.
+template <class Reader, int kCount>
+HWY_INLINE void multiply_panels(const Int8Product& p, int first, Range tokens) {
   const Scheme scheme = p.scheme;
   const int count = tokens.size();
-  HWY_ALIGN float sums[kInt8Tile * kLanes];
-  std::fill_n(sums, count * kLanes, 0.0F);
-  Reader reader;
-  reader.open(p, panel);
+  Vec sums[kInt8Tile][kCount];
+  Reader readers[kCount];
+  HWY_UNROLL(2)
+  for (int s = 0; s < kCount; ++s) {
+    readers[s].open(p, first + s);
+    for (int t = 0; t < count; ++t) sums[t][s] = splat(0);
+  }
   const Int8Chunk* input = p.input + static_cast<std::size_t>(tokens.begin) * (p.cols / kChunk);
+  const int chunks = Reader::chunks_in_block(scheme);
   for (int col = 0; col < p.cols; col += scheme.block) {
-    reader.next_block(scheme);
-    for (int chunk = 0; chunk < Reader::chunks_in_block(scheme); ++chunk) {
-      reader.next_chunk();
-      for (float* sum = sums; sum < sums + count * kLanes; sum += kLanes) {
-        store(reader.add_to(load(sum), *input++), sum);
-      }
+    HWY_UNROLL(2)
+    for (Reader& reader : readers) reader.next_block(scheme);
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      HWY_UNROLL(2)
+      for (Reader& reader : readers) reader.next_chunk();
+      for (int t = 0; t < count; ++t) Reader::template add_to<kCount>(readers, *input++, sums[t]);
     }
   }
-  for (int t = 0; t < count; ++t) store_panel(p, panel, tokens.begin + t, load(sums + t * kLanes));
+  for (int t = 0; t < count; ++t) {
+    for (int s = 0; s < kCount; ++s) store_panel(p, first + s, tokens.begin + t, sums[t][s]);
+  }
 }
 
 template <class Sums, int kBits, bool kAffine, bool kGrouped>
 HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
   using Reader = PanelReader<Sums, kBits, kAffine, kGrouped>;
+  constexpr int kTogether = kVectorRegisters / 2 / Sums::code_vectors(kBits) > 1 ? 2 : 1;
   Range panels = {p.rows.begin / kLanes, ceil_div(p.rows.end, kLanes)};
   if (p.tokens == 1) {
     const int each = panels.size() / kInt8Streams;
@@ -225,9 +250,12 @@ HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
     panels.begin += each * kInt8Streams;
   }
   for (int token = 0; token < p.tokens; token += kInt8Tile) {
-    for (int panel = panels.begin; panel < panels.end; ++panel) {
-      multiply_panel<Reader>(p, panel, {token, std::min(token + kInt8Tile, p.tokens)});
+    const Range tile = {token, std::min(token + kInt8Tile, p.tokens)};
+    int panel = panels.begin;
+    for (; panel + kTogether <= panels.end; panel += kTogether) {
+      multiply_panels<Reader, kTogether>(p, panel, tile);
     }
+    if (kTogether > 1 && panel < panels.end) multiply_panels<Reader, 1>(p, panel, tile);
   }
 }
 

@@ -65,7 +65,8 @@ int Projector::task_rows(int total) const {
   const int rows = ceil_div(total, tasks);
   if (centres_.empty()) return round_up(rows, 12);  // whole register tiles
   const bool streams = tokens_ == 1 && total >= threads * kInt8Streams * kernels_.lanes;
-  return round_up(rows, kernels_.lanes * (streams ? kInt8Streams : 1));
+  const bool pairs = rows > kernels_.lanes;  // of panels, which share their inputs
+  return round_up(rows, kernels_.lanes * (streams ? kInt8Streams : pairs ? 2 : 1));
 }
 
 void Projector::multiply(const Weight& weight, Range rows, float* out, bool accumulate,

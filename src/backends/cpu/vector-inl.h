@@ -25,6 +25,8 @@ using Vec = hn::Vec<Floats>;
 constexpr Floats kFloats;
 constexpr int kLanes = hn::MaxLanes(kFloats);
 
+constexpr int kVectorRegisters = kLanes == 16 || HWY_ARCH_ARM_A64 ? 32 : 16;
+
 // The register tile: its sums take three quarters of the vector registers.
 constexpr int kTileVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;

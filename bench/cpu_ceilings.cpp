@@ -1,0 +1,131 @@
+// cpu_ceilings THREADS: prints, as JSON, the most that so many threads can read from memory and
+// compute here. Compile it for this very processor: c++ -std=c++20 -O2 -march=native -pthread
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <thread>
+#include <vector>
+
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = std::int32_t __attribute__((vector_size(kVectorBytes)));
+
+constexpr int kChains = 12;  // independent sums: enough to hide any latency
+constexpr int kSteps = 10'000'000;
+
+template <class Vector>
+void keep(Vector& value) {
+#ifdef __aarch64__
+  asm volatile("" : "+w"(value));
+#else
+  asm volatile("" : "+x"(value));
+#endif
+}
+
+// The best of several runs, in 1e9 units a second.
+template <class Body>
+double best_rate(int threads, double units_each, const Body& body) {
+  double best = 0;
+  for (int run = 0; run < 5; ++run) {
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> pool;
+    pool.reserve(threads);
+    for (int thread = 0; thread < threads; ++thread) pool.emplace_back(body, thread);
+    for (std::thread& thread : pool) thread.join();
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    best = std::max(best, threads * units_each / time.count() / 1e9);
+  }
+  return best;
+}
+
+template <int kStreams>
+double read_rate(int threads, const char* memory, std::size_t bytes) {
+  // Not a power of two apart, or the streams would fight for the same cache sets.
+  const std::size_t part = bytes / threads / kStreams / 4096 * 4096 - 4096 - 320;
+  return best_rate(threads, static_cast<double>(part * kStreams), [=](int thread) {
+    const char* first = memory + thread * part * kStreams;
+    Ints sum = {};
+    for (std::size_t at = 0; at < part; at += 64) {
+#pragma GCC unroll 8
+      for (int stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(first + stream * part + at + 1024);
+        sum ^= *reinterpret_cast<const Ints*>(first + stream * part + at);
+      }
+    }
+    keep(sum);
+  });
+}
+
+template <class Vector, class Step>
+double arithmetic_rate(int threads, int operations, const Step& step) {
+  return best_rate(threads, 1.0 * operations * kChains * kSteps, [&](int /*thread*/) {
+    std::array<Vector, kChains> sums = {};
+    Vector factor = {};
+    keep(factor);
+    for (int i = 0; i < kSteps; ++i) {
+#pragma GCC unroll 12
+      for (Vector& sum : sums) {
+        step(sum, factor);
+        keep(sum);
+      }
+    }
+  });
+}
+
+void add_byte_products([[maybe_unused]] Ints& sum, [[maybe_unused]] Ints bytes) {
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(bytes));
+#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
+  asm volatile("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(bytes));
+#elif defined(__AVX2__)
+  Ints pairs = {};
+  asm volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(bytes));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  asm volatile("sdot %0.4s, %1.16b, %1.16b" : "+w"(sum) : "w"(bytes));
+#else
+  std::fputs("this needs AVX2 or Arm's dot product, and -march=native\n", stderr);
+  std::_Exit(1);
+#endif
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const int threads = argc == 2 ? static_cast<int>(std::strtol(argv[1], nullptr, 10)) : 0;
+  constexpr std::size_t kBytes = std::size_t{2} << 30;
+  const std::unique_ptr<char, void (*)(void*)> memory(
+      static_cast<char*>(std::aligned_alloc(2 << 20, kBytes)), std::free);
+  if (threads < 1 || !memory) {
+    std::fputs("usage: cpu_ceilings THREADS, with 2 GiB of memory free\n", stderr);
+    return 2;
+  }
+#ifdef MADV_HUGEPAGE
+  ::madvise(memory.get(), kBytes, MADV_HUGEPAGE);
+#endif
+  std::memset(memory.get(), 1, kBytes);
+  const double read = std::max({read_rate<1>(threads, memory.get(), kBytes),
+                                read_rate<4>(threads, memory.get(), kBytes),
+                                read_rate<8>(threads, memory.get(), kBytes)});
+  const double floats = arithmetic_rate<Floats>(
+      threads, kVectorBytes / 2, [](Floats& sum, Floats factor) { sum += sum * factor; });
+  const double bytes = arithmetic_rate<Ints>(
+      threads, kVectorBytes * 2, [](Ints& sum, Ints factor) { add_byte_products(sum, factor); });
+  std::printf("{\"read_gb_s\": %.1f, \"fp32_gop_s\": %.1f, \"int8_gop_s\": %.1f}\n", read, floats,
+              bytes);
+}
