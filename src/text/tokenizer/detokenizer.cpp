@@ -1,5 +1,6 @@
 #include "text/tokenizer/detokenizer.h"
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
@@ -29,11 +30,11 @@ std::size_t partial_length(std::string_view bytes) {
 
 }  // namespace
 
-Detokenizer::Detokenizer(Tokenizer tokenizer, bool continues_text)
-    : tokenizer_(std::move(tokenizer)), started_(continues_text) {}
+Detokenizer::Detokenizer(Tokenizer tokenizer, bool continues_text, std::vector<Token> shown)
+    : tokenizer_(std::move(tokenizer)), shown_(std::move(shown)), started_(continues_text) {}
 
 std::string Detokenizer::push(Token token) {
-  if (tokenizer_.is_special(token)) return {};
+  if (tokenizer_.is_special(token) && std::ranges::find(shown_, token) == shown_.end()) return {};
   const std::string bytes = tokenizer_.token_bytes(token);
   if (bytes.empty()) return {};
   pending_ += std::exchange(started_, true) ? bytes : tokenizer_.token_bytes(token, true);

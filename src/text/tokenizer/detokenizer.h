@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "text/tokenizer/tokenizer.h"
 
@@ -11,9 +12,10 @@ namespace pd {
 class Detokenizer {
  public:
   // With `continues_text` the tokens follow earlier text, so a leading space is theirs to keep.
-  Detokenizer(Tokenizer tokenizer, bool continues_text);
+  // `shown` are special tokens whose text is written out.
+  Detokenizer(Tokenizer tokenizer, bool continues_text, std::vector<Token> shown = {});
 
-  // The text that `token` completes. Special tokens and unused ids add none.
+  // The text that `token` completes. Other special tokens and unused ids add none.
   std::string push(Token token);
 
   // U+FFFD for a character that was cut short, else "".
@@ -23,6 +25,7 @@ class Detokenizer {
   std::string drain(bool at_end);
 
   Tokenizer tokenizer_;
+  std::vector<Token> shown_;
   bool started_;
   std::string pending_;
 };

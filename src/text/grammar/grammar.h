@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "base/json.h"
+#include "base/types.h"
+#include "text/reply/tool_style.h"
+
+namespace pd {
+
+class Tokenizer;
+
+namespace grammar {
+struct Rules;
+struct TokenTables;
+}  // namespace grammar
+
+// A vocabulary, arranged for making masks. Build it once: it never changes, and threads share it.
+class TokenIndex {
+ public:
+  // `vocab` is the model's, and may exceed the tokenizer's size. Throws Error if no `eos` lies in it.
+  TokenIndex(const Tokenizer& tokenizer, int vocab, std::vector<Token> eos);
+
+ private:
+  friend class Matcher;
+  std::shared_ptr<const grammar::TokenTables> tables_;
+};
+
+// The texts that a reply may be. Immutable, and cheap to copy.
+class Grammar {
+ public:
+  // One JSON value that satisfies `schema`; {"type": "object"} is any object. Throws UsageError,
+  // naming the keyword and its place, for a schema that is malformed, passes a limit, cannot be
+  // enforced or allows nothing.
+  static Grammar json(const OrderedJson& schema);
+
+  // A call to any of `tools`, which is OpenAI's array, or with `several` one or more calls (but
+  // always one for Llama 3, whose templates take no more). Throws as json() does, and for kNone.
+  static Grammar tool_calls(ToolStyle style, const OrderedJson& tools, bool several);
+
+  // The same, after free text up to </think>. Unless it is `already_open`, thinking is optional.
+  Grammar after_thinking(bool already_open) const;
+
+ private:
+  friend class Matcher;
+  explicit Grammar(std::shared_ptr<const grammar::Rules> rules) : rules_(std::move(rules)) {}
+
+  std::shared_ptr<const grammar::Rules> rules_;
+};
+
+// One reply's way through a grammar. For one thread at a time.
+class Matcher {
+ public:
+  Matcher(Grammar grammar, std::shared_ptr<const TokenIndex> index);
+  Matcher(Matcher&&) noexcept;
+  Matcher& operator=(Matcher&&) noexcept;
+  ~Matcher();
+
+  // The tokens that may come next: token t is bit t % 32 of word t / 32, in ceil(vocab / 32) words.
+  // EOS is there only when the text is complete, and alone when nothing can follow. Never empty:
+  // throws Error if the vocabulary cannot spell any continuation.
+  std::vector<std::uint32_t> allowed();
+
+  // Throws Error, and changes nothing, for a token that is not allowed.
+  void accept(Token token);
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace pd
