@@ -5,7 +5,8 @@ include(GoogleTest)
 add_custom_target(tests)
 set_directory_properties(PROPERTIES EXCLUDE_FROM_ALL ON)
 
-pd_library(pd_test_support SOURCES support/support.cpp PUBLIC pd_base GTest::gtest GTest::gmock)
+pd_library(pd_test_support SOURCES support/mutator.cpp support/support.cpp
+  PUBLIC pd_base GTest::gtest GTest::gmock)
 target_include_directories(pd_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(pd_test_support PRIVATE PD_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 pd_library(pd_test_models SOURCES support/models.cpp support/quantised_models.cpp

@@ -1,9 +1,8 @@
 add_subdirectory(hub)
 
 pd_library(pd_model
-  SOURCES config.cpp matrix.cpp model.cpp quantised.cpp quantiser.cpp random_weights.cpp rope.cpp
-          safetensors.cpp spec.cpp
-          config_rules.cpp gguf/config.cpp gguf/file.cpp gguf/metadata.cpp gguf/tensors.cpp
-          gguf/types.cpp
+  SOURCES bit_stream.cpp config.cpp config_rules.cpp matrix.cpp mlx_quantised.cpp model.cpp
+          quantised.cpp quantiser.cpp random_weights.cpp rope.cpp safetensors.cpp spec.cpp
+          gguf/config.cpp gguf/file.cpp gguf/metadata.cpp gguf/tensors.cpp gguf/types.cpp
   PUBLIC pd_base
   PRIVATE PkgConfig::xxhash)

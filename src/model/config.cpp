@@ -107,8 +107,26 @@ void refuse_missing_features(const Fields& config, const Family& family) {
   if (config.number("partial_rotary_factor", 0, 1, 1) != 1) {
     config.refuse("partial_rotary_factor", kRemedy);
   }
-  if (config.find("quantization_config") || config.find("quantization")) {
-    config.refuse("a quantised checkpoint", "use the model's f32, f16 or bf16 release");
+}
+
+// Only MLX's affine kind is read. Each tensor's shape shows its own bits and group size.
+void refuse_other_quantisations(const Fields& config) {
+  const auto refuse = [&](const std::string& name) {
+    config.refuse(fmt::format("{:?} quantisation", name),
+                  "use the model's f16 or bf16 release, a GGUF file, or MLX's affine mode");
+  };
+  const auto check_mode = [&](const Fields& settings) {
+    if (const std::string mode = settings.text("mode", "affine"); mode != "affine") refuse(mode);
+  };
+  for (const char* key : {"quantization", "quantization_config"}) {
+    const Json* object = config.find(key);
+    if (!object) continue;
+    const Fields settings(*object, config.file());
+    if (settings.find("quant_method")) refuse(settings.text("quant_method"));
+    if (settings.flag("load_in_4bit") || settings.flag("load_in_8bit")) refuse("bitsandbytes");
+    if (!settings.find("bits")) config.reject(key, "an object with bits or a quant_method");
+    check_mode(settings);
+    for (const Json& module : *object) check_mode(Fields(module, config.file()));
   }
 }
 
@@ -187,6 +205,7 @@ void read_rope(const Fields& config, ModelSpec& spec) {
 ModelSpec read_spec(const Fields& config) {
   const Family& family = family_of(config);
   refuse_missing_features(config, family);
+  refuse_other_quantisations(config);
   ModelSpec spec;
   spec.vocab = config.integer("vocab_size", 1, kMaxWidth);
   spec.hidden = config.integer("hidden_size", 1, kMaxWidth);

@@ -13,6 +13,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/mapped_file.h"
+#include "model/mlx_quantised.h"
 
 namespace pd {
 namespace {
@@ -72,23 +73,9 @@ class Safetensors : public TensorSource {
   bool has(const std::string& name) const override { return entries_.contains(name); }
 
   Matrix get(const std::string& name, const std::vector<int>& shape) override {
-    const auto found = entries_.find(name);
-    if (found == entries_.end()) {
-      fail("{} lacks the tensor {}, which its config.json calls for; get a complete copy",
-           folder_.string(), name);
-    }
-    const Entry& entry = found->second;
-    if (!std::ranges::equal(entry.shape, shape)) {
-      fail("{}: the tensor {} has shape {}, but config.json implies {}; use the matching config",
-           folder_.string(), name, entry.shape, shape);
-    }
-    const Matrix matrix = {type_of(name, entry.dtype), shape.size() == 1 ? 1 : shape[0],
-                           shape.back(), entry.bytes.data(), entry.file};
-    if (matrix.bytes() != entry.bytes.size()) {
-      damaged(folder_, fmt::format("has {} bytes for {}, whose shape needs {}", entry.bytes.size(),
-                                   name, matrix.bytes()));
-    }
-    return matrix;
+    const Entry& entry = find(name);
+    if (shape.size() == 2 && entry.dtype == "U32") return quantised(name, shape[0], shape[1]);
+    return plain(name, shape);
   }
 
  private:
@@ -98,6 +85,68 @@ class Safetensors : public TensorSource {
     std::span<const std::byte> bytes;
     const MappedFile* file = nullptr;
   };
+
+  const Entry& find(const std::string& name) const {
+    const auto found = entries_.find(name);
+    if (found == entries_.end()) {
+      fail("{} lacks the tensor {}, which its config.json calls for; get a complete copy",
+           folder_.string(), name);
+    }
+    return found->second;
+  }
+
+  const Entry& shaped(const std::string& name, const std::vector<int>& shape) const {
+    const Entry& entry = find(name);
+    if (!std::ranges::equal(entry.shape, shape)) {
+      fail("{}: the tensor {} has shape {}, but config.json implies {}; use the matching config",
+           folder_.string(), name, entry.shape, shape);
+    }
+    return entry;
+  }
+
+  void check_size(const std::string& name, std::size_t needed) const {
+    if (const std::size_t size = find(name).bytes.size(); size != needed) {
+      damaged(folder_,
+              fmt::format("has {} bytes for {}, whose shape needs {}", size, name, needed));
+    }
+  }
+
+  Matrix plain(const std::string& name, const std::vector<int>& shape) const {
+    const Entry& entry = shaped(name, shape);
+    const Matrix matrix = {type_of(name, entry.dtype), shape.size() == 1 ? 1 : shape[0],
+                           shape.back(), entry.bytes.data(), entry.file};
+    check_size(name, matrix.bytes());
+    return matrix;
+  }
+
+  // MLX keeps X.weight as [rows, cols * bits / 32], and X.scales and X.biases as [rows, blocks].
+  Matrix quantised(const std::string& name, int rows, int cols) {
+    const std::string module = name.substr(0, name.rfind('.'));
+    const std::string scales = module + ".scales";
+    const auto width = [&](const std::string& part) {
+      const std::vector<std::uint64_t>& shape = find(part).shape;
+      return shape.size() == 2 ? static_cast<int>(std::clamp<std::uint64_t>(shape[1], 1, cols)) : 1;
+    };
+    const int words = width(name);
+    const int blocks = width(scales);
+    const int bits = static_cast<int>(std::int64_t{32} * words / cols);
+    const Scheme scheme = affine_scheme(bits, cols / blocks, type_of(scales, find(scales).dtype));
+    if (!scheme.supported() || scheme.block * blocks != cols || cols / 32 * bits != words) {
+      fail(
+          "{}: {} has shape {} and scales of shape {}, which for {} columns is not 2 to 6 or 8 "
+          "bits in groups of 32, 64 or 128; use the matching config, or convert the model again",
+          folder_.string(), name, find(name).shape, find(scales).shape, cols);
+    }
+    const Entry& codes = shaped(name, {rows, words});
+    check_size(name, sizeof(std::uint32_t) * rows * words);
+    const Matrix biases = plain(module + ".biases", {rows, blocks});
+    if (biases.type != scheme.scale_type) {
+      damaged(folder_, fmt::format("has scales and biases of two types for {}", name));
+    }
+    decoders_.push_back(make_mlx_quantised(scheme, codes.bytes, *codes.file,
+                                           plain(scales, {rows, blocks}), biases));
+    return Matrix::of(*decoders_.back(), rows, cols);
+  }
 
   DType type_of(const std::string& name, const std::string& dtype) const {
     if (dtype == "F32") return DType::kF32;
@@ -110,6 +159,7 @@ class Safetensors : public TensorSource {
   fs::path folder_;
   std::list<MappedFile> files_;
   std::map<std::string, Entry> entries_;
+  std::vector<std::unique_ptr<Quantised>> decoders_;
 };
 
 std::set<std::string> shards_listed_in(const fs::path& index_path) {

@@ -2,8 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
+
 #include "conformance/devices.h"
 #include "device/compare.h"
+#include "model/quantiser.h"
 #include "support/models.h"
 #include "support/quantised_models.h"
 #include "support/support.h"
@@ -63,6 +66,32 @@ TEST_P(QuantisedWeights, QuantisedWhileLoading) {
       SCOPED_TRACE(name + " at " + std::to_string(bits) + " bits");
       const std::filesystem::path folder = fixture(name);
       check(load_model(folder, read_config(folder), {.bits = bits, .random = true}));
+    }
+  }
+}
+
+// Rounding to whole numbers, of weights or of activations, can make a NaN look like any other.
+TEST_P(QuantisedWeights, NanOrInfiniteWeightIsAnErrorAndNeverAToken) {
+  if (!device.backend->decodes()) GTEST_SKIP() << "it gives no tokens";
+  for (const auto place : {&LayerWeights::k, &LayerWeights::gate, &LayerWeights::down}) {
+    for (const auto& [bad, bits] : {std::pair{NAN, 8}, {-INFINITY, 4}}) {
+      const auto model = quantised_model("odd_blocks", {symmetric_scheme(bits)});
+      Matrix& matrix = model->layers[0].*place;
+      std::vector<float> weights(static_cast<std::size_t>(matrix.rows) * matrix.cols, 0.01F);
+      weights[matrix.cols + 37] = bad;
+      const auto rounded = make_quantiser(
+          {DType::kF32, matrix.rows, matrix.cols, std::as_bytes(std::span(weights)).data()}, bits);
+      matrix.quantised = rounded.get();
+      const auto runner = device.load(model);
+      for (const int length : {1, 20}) {
+        runner->open(length, std::nullopt);
+        const Item item = {.seq = static_cast<SeqId>(length),
+                           .tokens = random_tokens(1, length, model->spec.vocab),
+                           .outputs = 1};
+        const ItemResult result = run_item(*runner, {0, model->spec.layers}, item);
+        EXPECT_THAT(result.error, testing::HasSubstr("NaN")) << bad << ", " << length << " tokens";
+        EXPECT_TRUE(result.tokens.empty());
+      }
     }
   }
 }

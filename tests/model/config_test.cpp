@@ -1,5 +1,9 @@
 #include "model/config.h"
 
+#include <cmath>
+
+#include "base/files.h"
+#include "support/mutator.h"
 #include "support/support.h"
 
 namespace pd {
@@ -82,7 +86,13 @@ TEST(Config, RefusesByName) {
             R"("gemma3" is not supported; use a model of one of llama)"},
            {R"("hidden_act": "gelu")", "gelu"},
            {R"("attention_bias": true)", "attention_bias"},
-           {R"("quantization_config": {})", "quantised"},
+           {R"("quantization_config": {})", "quantization_config"},
+           {R"("quantization_config": {"quant_method": "gptq", "bits": 4})", "gptq"},
+           {R"("quantization_config": {"quant_method": "awq", "bits": 4})", "awq"},
+           {R"("quantization_config": {"quant_method": "fp8"})", "fp8"},
+           {R"("quantization_config": {"load_in_8bit": true})", "bitsandbytes"},
+           {R"("quantization": {"bits": 4, "mode": "mxfp4"})", "mxfp4"},
+           {R"("quantization": {"bits": 4, "lm_head": {"mode": "nvfp4"}})", "nvfp4"},
            {R"("rope_scaling": {"type": "longrope"})", "longrope"},
            {R"("rope_scaling": {"type": "linear"})", R"("factor" is missing)"},
            {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
@@ -95,6 +105,34 @@ TEST(Config, RefusesByName) {
     const std::string text = keys;
     EXPECT_THAT(test::error_of([&] { config_with(text); }), HasSubstr(cause));
   }
+}
+
+TEST(Config, MutatedFilesGiveASoundSpecOrAreRefused) {
+  const std::string quantisation =
+      R"({"quantization": {"bits": 4, "mode": "affine", "a": false, "b": {"mode": "affine"}},)";
+  const std::string generation = R"({"eos_token_id": [7, 9], "do_sample": true, "top_k": 20,
+      "temperature": 0.5, "top_p": 0.75, "min_p": 0.1, "repetition_penalty": 1.25})";
+  const test::TempDir dir;
+  test::Mutator mutator;
+  for (const auto& family : std::filesystem::directory_iterator(test::fixture("families"))) {
+    const std::string whole = quantisation + read_file(family.path() / "config.json").substr(1);
+    for (int round = 0; round < 100; ++round) {
+      const std::string config = round % 5 > 0 ? mutator.json(whole) : whole;
+      const std::string wishes = round % 5 > 0 ? generation : mutator.json(generation);
+      dir.write("config.json", config);
+      dir.write("generation_config.json", wishes);
+      mutator.attempt(config + wishes, [&] {
+        const ModelSpec spec = read_config(dir.path()).spec;
+        EXPECT_TRUE(spec.context > 0 && spec.heads % spec.kv_heads == 0 &&
+                    spec.windows.size() == spec.layers && std::isfinite(spec.rope.scale) &&
+                    spec.rope.frequencies.size() * 2 == spec.head_dim)
+            << config;
+        for (const float frequency : spec.rope.frequencies) EXPECT_GT(frequency, 0) << config;
+      });
+    }
+  }
+  EXPECT_GT(mutator.accepted(), 100);
+  EXPECT_GT(mutator.refused(), 100);
 }
 
 }  // namespace

@@ -2,57 +2,32 @@
 
 #include <fmt/format.h>
 
-#include <map>
-#include <random>
-
-#include "base/error.h"
+#include "safetensors_writer.h"
+#include "support/mutator.h"
 #include "support/support.h"
 
 namespace pd {
 namespace {
 
+using test::counting;
 using testing::HasSubstr;
+using Tensors = test::StoredTensors;
 
-struct Stored {
-  std::string shape;
-  int count = 0;
-  DType type = DType::kF16;
-};
-using Tensors = std::map<std::string, Stored>;
-
-// Each tensor holds 0, 1, 2 and so on, and starts at an odd address.
-std::string safetensors(const Tensors& tensors) {
-  std::string header = R"({"__metadata__":null)";
-  std::string data;
-  for (const auto& [name, stored] : tensors) {
-    const std::size_t begin = data.size();
-    data.resize(begin + stored.count * size_of(stored.type));
-    for (int i = 0; i < stored.count; ++i) {
-      const auto value = static_cast<float>(i);
-      convert(&value, DType::kF32, &data[begin + i * size_of(stored.type)], stored.type, 1);
-    }
-    header +=
-        fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", name,
-                    stored.type == DType::kF16 ? "F16" : "F32", stored.shape, begin, data.size());
-  }
-  header += header.size() % 2 == 0 ? "}" : "} ";
-  const std::uint64_t size = header.size();
-  return std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + header + data;
-}
+std::string safetensors(const Tensors& tensors) { return test::SafetensorsFile(tensors).bytes(); }
 
 class ModelFiles : public testing::Test {
  protected:
   ModelFiles() {
     for (const char* name : {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
                              "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"}) {
-      tensors[fmt::format("model.layers.0.{}.weight", name)] = {"2,2", 4};
+      tensors[fmt::format("model.layers.0.{}.weight", name)] = counting("2,2", 4);
     }
     for (const char* name :
          {"layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"}) {
-      tensors[fmt::format("model.{}.weight", name)] = {"2", 2, DType::kF32};
+      tensors[fmt::format("model.{}.weight", name)] = counting("2", 2, DType::kF32);
     }
-    tensors["model.embed_tokens.weight"] = tensors["lm_head.weight"] = {"3,2", 6};
-    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = {"1", 1};
+    tensors["model.embed_tokens.weight"] = tensors["lm_head.weight"] = counting("3,2", 6);
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = counting("1", 1);
     config.spec = {.vocab = 3,
                    .hidden = 2,
                    .intermediate = 2,
@@ -127,10 +102,10 @@ TEST_F(ModelFiles, NamesWhatIsWrong) {
               HasSubstr("git lfs pull"));
   EXPECT_THAT(error("<!DOCTYPE html><html>"), HasSubstr("not a safetensors file"));
   EXPECT_THAT(error(whole.replace(whole.find("F16"), 3, "I16")), HasSubstr("I16"));
-  tensors["lm_head.weight"] = {"2,3", 6};
+  tensors["lm_head.weight"] = counting("2,3", 6);
   EXPECT_THAT(error(safetensors(tensors)),
               HasSubstr("shape [2, 3], but config.json implies [3, 2]"));
-  tensors["lm_head.weight"] = {"3,2", 5};
+  tensors["lm_head.weight"] = counting("3,2", 5);
   EXPECT_THAT(error(safetensors(tensors)), HasSubstr("has 10 bytes"));
 }
 
@@ -142,19 +117,28 @@ TEST_F(ModelFiles, TooLittleMemoryIsRefusedBeforeAnyIsTaken) {
 }
 
 TEST_F(ModelFiles, MutatedFilesLoadOrAreRefused) {
-  const std::string whole = safetensors(tensors);
-  std::mt19937 random(1);
-  int refused = 0;
+  test::Mutator mutator;
   for (int round = 0; round < 500; ++round) {
-    std::string bytes = whole;
-    bytes[random() % bytes.size()] = "0123456789-[]{},:\"e\xff"[random() % 20];
-    try {
-      load(bytes, {.type = DType::kF32});  // converting reads every weight
-    } catch (const Error&) {
-      ++refused;
-    }
+    test::SafetensorsFile file(tensors);
+    file.header = mutator.json(file.header);
+    // Converting reads every weight.
+    mutator.attempt(file.header, [&] { load(file.bytes(), {.type = DType::kF32}); });
   }
-  EXPECT_GT(refused, 250);
+  EXPECT_GT(mutator.accepted(), 0);
+  EXPECT_GT(mutator.refused(), 250);
+}
+
+TEST_F(ModelFiles, MutatedIndexesLoadOrAreRefused) {
+  dir.write("a", safetensors(tensors));
+  test::Mutator mutator;
+  for (int round = 0; round < 300; ++round) {
+    const std::string index =
+        mutator.json(R"({"metadata": {"total_size": 8}, "weight_map": {"x": "a", "y": "a"}})");
+    dir.write("model.safetensors.index.json", index);
+    mutator.attempt(index, [&] { load_model(dir.path(), config); });
+  }
+  EXPECT_GT(mutator.accepted(), 10);
+  EXPECT_GT(mutator.refused(), 100);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """The mlx device against mlx-lm, on folders that mlx_lm.convert writes."""
 
 import json
+import shutil
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -11,6 +12,10 @@ mlx_lm = pytest.importorskip("mlx_lm")
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUN = ["--device", "mlx", "--temperature", 0, "--repeat-penalty", 1, "--logprobs", 5]
+SPLIT = ["--prefill", "cpu", "--decode", "mlx", *RUN[2:]]
+WHOLE_BLOCKS = FAMILIES[0].parents[1] / "quantised/whole_blocks"
+ODD_BLOCKS = WHOLE_BLOCKS.with_name("odd_blocks")
+[LLAMA3] = [folder for folder in FAMILIES if folder.name == "llama3"]
 ON_GPU = mx.default_device() == mx.gpu
 
 mx.disable_compile()  # On the CPU it would need a recent g++ at run time.
@@ -82,12 +87,73 @@ def test_converted_smollm2(pd, tmp_path):
     assert pd("tokenize", folder, json.dumps(chat), "--chat")["ids"] == expected
 
 
-def test_what_cannot_be_read_is_refused(pd, tmp_path):
-    [family] = [folder for folder in FAMILIES if folder.name == "llama3"]
-    quantised = convert(family, tmp_path / "quantised", quantize=True, q_group_size=32)
-    assert "quantised" in pd.error("run", quantised, "--ids", "1,2", *RUN)
+@pytest.fixture(scope="module")
+def plain_weights():
+    state = random_model(WHOLE_BLOCKS).state_dict()
+    return {name: mx.array(tensor.numpy()) for name, tensor in state.items()}
 
-    interleaved = convert(family, tmp_path / "interleaved")
+
+@pytest.mark.parametrize("group_size", [32, 64, 128])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_decodes_as_dequantize(pd, tmp_path, plain_weights, bits, group_size):
+    """Every log-probability equals, to the last bit, that of the model which MLX has expanded."""
+    settings = {"bits": bits, "group_size": group_size}
+    scale_type = mx.float16 if group_size == 64 else mx.bfloat16
+    packed, expanded = dict(plain_weights), dict(plain_weights)
+    for name, weight in plain_weights.items():
+        if weight.ndim == 2:
+            codes, *factors = mx.quantize(weight.astype(scale_type), **settings)
+            names = [name.replace("weight", part) for part in ("weight", "scales", "biases")]
+            packed.update(zip(names, [codes, *factors], strict=True))
+            wide = [factor.astype(mx.float32) for factor in factors]
+            expanded[name] = mx.dequantize(codes, *wide, **settings)
+
+    shutil.copy(WHOLE_BLOCKS / "config.json", tmp_path)
+    command = ["run", tmp_path, "--ids", "0,150,300", "-n", 2, "--temperature", 0]
+    results = []
+    for weights in (packed, expanded):
+        # The metadata's length moves the tensors to various addresses.
+        mx.save_safetensors(str(tmp_path / "model.safetensors"), weights, {"": " " * bits})
+        results.append(pd(*command, "--device", "reference", "--logprobs", 301)["top_logprobs"])
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (WHOLE_BLOCKS, {"quant_predicate": "mixed_3_6"}),
+        (ODD_BLOCKS, {"q_group_size": 32, "q_bits": 5}),  # tied, with biases on q, k and v
+        (LLAMA3, {"q_group_size": 32}),  # its down matrices stay plain
+    ],
+    ids=["mixed", "tied", "partly"],
+)
+def test_quantised_folder(pd, tmp_path, family, options):
+    folder = convert(family, tmp_path, quantize=True, **options)
+    command = ["run", folder, "--ids", "1,2,3,5,8,13,21", "-n", 3, "--ignore-eos", *RUN]
+    assert worst_difference(folder, pd(*command)) < (0.04 if ON_GPU else 1e-3)
+
+
+def test_quantised_smollm2_through_a_split(pd, tmp_path):
+    folder = tmp_path / "converted"
+    source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
+    # At 4 bits, mlx-lm itself goes on with " the".
+    mlx_lm.convert(source, str(folder), quantize=True, q_bits=8)
+    result = pd("run", folder, "The capital of France is", "--raw", "-n", 2, *SPLIT)
+    assert [part["device"] for part in result["plan"]] == ["cpu", "mlx"]
+    assert result["text"].startswith(" Paris")
+    worst = worst_difference(folder, result)
+    print(f"cpu to mlx: {result['text']!r}, log-probabilities within {worst:.4f}")
+    assert worst < 0.15  # the conformance suite's limit for cpu's 8-bit activations
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
+def test_other_modes_are_refused(pd, tmp_path, mode):
+    folder = convert(ODD_BLOCKS, tmp_path, quantize=True, q_mode=mode)
+    assert f'"{mode}" quantisation' in pd.error("run", folder, "--ids", "1,2", *RUN)
+
+
+def test_interleaved_rope_is_refused(pd, tmp_path):
+    interleaved = convert(LLAMA3, tmp_path)
     config = json.loads((interleaved / "config.json").read_text())
     (interleaved / "config.json").write_text(json.dumps({**config, "rope_traditional": True}))
     assert "rope_traditional" in pd.error("run", interleaved, "--ids", "1,2", *RUN)

@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/random.h"
+#include "support/mutator.h"
 #include "support/support.h"
 
 namespace pd::coreml {
@@ -143,7 +144,7 @@ TEST_F(Simulator, SurvivesDamagedFiles) {
   ops.output_last("y");
   load(ops.finish());
 
-  int refused = 0;
+  test::Mutator mutator;
   constexpr int kTrials = 900;
   const std::vector<Half> input(12, to_half(1));
   std::vector<Half> output(18);
@@ -152,21 +153,13 @@ TEST_F(Simulator, SurvivesDamagedFiles) {
                               : trial % 9 == 1 ? kWeightFile
                                                : kModelFile);
     const std::string original = read_file(file);
-    std::string bytes = original;
-    const std::size_t at = random_bits(trial, 0) % bytes.size();
-    const int noise = static_cast<int>(random_bits(trial, 1) % 256);
-    bytes[at] = static_cast<char>(trial % 2 ? noise : bytes[at] ^ 1 << noise % 3);
-    if (trial % 10 == 0) bytes.resize(at);
-    write_file(file, bytes);
-    try {
-      simulator->load(path)->predict({{"x", input}}, {{"y", output}});
-    } catch (const Error&) {
-      ++refused;
-    }
+    write_file(file, trial % 9 == 0 ? mutator.json(original) : mutator.bytes(original));
+    mutator.attempt(fmt::format("trial {}", trial),
+                    [&] { simulator->load(path)->predict({{"x", input}}, {{"y", output}}); });
     write_file(file, original);
   }
-  EXPECT_GT(refused, kTrials / 2);
-  EXPECT_LT(refused, kTrials);
+  EXPECT_GT(mutator.refused(), kTrials / 2);
+  EXPECT_GT(mutator.accepted(), 0);
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 #include <nlohmann/json.hpp>
-#include <random>
 
 #include "base/files.h"
 #include "base/utf8.h"
+#include "support/mutator.h"
 #include "support/support.h"
 #include "text/chat/chat_template.h"
 #include "text/chat/jinja/interpreter.h"
@@ -142,33 +142,27 @@ TEST(JinjaLimits, Integers) {
             "(0, 'ab', 'b', Undefined, '', [-1])");
 }
 
-// Any other exception, or a sanitizer's report, fails this test.
 TEST(Jinja, MutatedTemplatesRenderOrGiveAnError) {
   const OrderedJson cases = read_cases();
-  std::mt19937 random(1);
-  const auto pick = [&] {
-    return cases["working"][random() % cases["working"].size()][0].get<std::string>();
-  };
-  int rendered = 0;
+  const OrderedJson& working = cases["working"];
+  test::Mutator mutator;
+  const auto pick = [&] { return working[mutator.below(working.size())][0].get<std::string>(); };
   for (int round = 0; round < 20000; ++round) {
     std::string source = pick();
-    for (int edits = 1 + random() % 2; edits > 0; --edits) {
-      const std::string donor = pick();
-      const std::size_t from = random() % donor.size();
-      const std::string piece = donor.substr(from, random() % 8);
-      const std::size_t at = random() % source.size();
-      source.replace(at, random() % 4, piece);
-    }
+    for (int edit = 0; edit <= round % 2; ++edit) source = mutator.splice(source, pick());
     if (valid_utf8_prefix(source) < source.size()) continue;
-    try {
-      const std::string text = render(source);
-      ASSERT_EQ(valid_utf8_prefix(text), text.size()) << source;
-      ++rendered;
-    } catch (const Error& error) {
-      ASSERT_STRNE(error.what(), "") << source;
-    }
+    mutator.attempt(source, [&] {
+      try {
+        const std::string text = render(source);
+        EXPECT_EQ(valid_utf8_prefix(text), text.size()) << source;
+      } catch (const Error& error) {
+        EXPECT_STRNE(error.what(), "") << source;
+        fail("{:?}", error.what());  // it may quote a newline, which is ChatTemplate's to remove
+      }
+    });
   }
-  EXPECT_GT(rendered, 1000);
+  EXPECT_GT(mutator.accepted(), 1000);
+  EXPECT_GT(mutator.refused(), 1000);
 }
 
 }  // namespace

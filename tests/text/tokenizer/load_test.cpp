@@ -1,7 +1,5 @@
-#include <random>
-
-#include "base/error.h"
 #include "styles.h"
+#include "support/mutator.h"
 #include "support/support.h"
 
 namespace pd::test {
@@ -110,11 +108,7 @@ TEST(TokenizerLoad, NamesWhatIsUnsupportedOrWrong) {
 }
 
 TEST(TokenizerLoad, ADamagedFileLoadsOrGivesOneLine) {
-  const std::vector<std::string> values = {"null", "true", "-1",   "0",    "0.5",     "99999999999",
-                                           "[]",   "{}",   "[[]]", "\"\"", "\"\\\\\""};
-  std::mt19937 random(1);
-  int loaded = 0;
-  int refused = 0;
+  Mutator mutator;
   for (const char* style : {"llama3", "llama2", "qwen", "unknown"}) {
     // With few tokens, most of the damage falls on the steps.
     const std::string steps = style_document(style, R"({"model": null})");
@@ -122,29 +116,17 @@ TEST(TokenizerLoad, ADamagedFileLoadsOrGivesOneLine) {
                                  R"("vocab":{"a":0,"b":1,"ab":2}},)" +
                                  steps.substr(1);
     for (int round = 0; round < 250; ++round) {
-      std::string document = original;
-      const std::size_t at = random() % document.size();
-      const std::size_t colon = document.find(':', at);
-      if (round % 3 == 0 || colon == document.npos) {
-        document[at] = static_cast<char>(random() % 128);
-      } else {
-        // A new value, with the old one left under another key.
-        document.insert(colon + 1, values[random() % values.size()] + ",\"old\":");
-      }
-      try {
+      const std::string document = mutator.json(original);
+      mutator.attempt(document, [&] {
         const Tokenizer tokenizer = load_document(document);
         const std::vector<Token> ids = tokenizer.encode("ab <s> 12 é🦉 <L>word a b\n", true);
         for (const Token id : ids) ASSERT_TRUE(id >= 0 && id < tokenizer.size()) << document;
         decode(tokenizer, ids);
-        ++loaded;
-      } catch (const Error& error) {
-        ASSERT_EQ(std::string_view(error.what()).find('\n'), std::string_view::npos) << document;
-        ++refused;
-      }
+      });
     }
   }
-  EXPECT_GT(loaded, 100);
-  EXPECT_GT(refused, 100);
+  EXPECT_GT(mutator.accepted(), 100);
+  EXPECT_GT(mutator.refused(), 100);
 }
 
 }  // namespace

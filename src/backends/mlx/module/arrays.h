@@ -17,10 +17,13 @@ inline mx::Dtype dtype_of(DType type) {
 }
 
 // An array for the host to fill in before its first use.
-inline mx::array allocate(const mx::Shape& shape, DType type) {
-  std::size_t bytes = size_of(type);
+inline mx::array allocate(const mx::Shape& shape, mx::Dtype type) {
+  std::size_t bytes = type.size();
   for (const int size : shape) bytes *= size;
-  return mx::array(mx::allocator::malloc(bytes), shape, dtype_of(type));
+  return mx::array(mx::allocator::malloc(bytes), shape, type);
+}
+inline mx::array allocate(const mx::Shape& shape, DType type) {
+  return allocate(shape, dtype_of(type));
 }
 
 // A view of the indices `range` along one axis.

@@ -61,8 +61,8 @@ class MlxBackend : public Backend {
   std::string obstacle(const Model& model, int /*index*/) const override {
     const std::size_t needed = weight_bytes(model) + kWorkingBytes;
     if (const std::size_t free = free_bytes(); needed > free) {
-      return fmt::format("it needs {} of memory as {}, and {} is free", format_bytes(needed),
-                         name_of(compute_type(model)), format_bytes(free));
+      return fmt::format("it needs {} of memory, and {} is free", format_bytes(needed),
+                         format_bytes(free));
     }
     return "";
   }
@@ -91,9 +91,7 @@ class MlxBackend : public Backend {
   }
 
   std::size_t weight_bytes(const Model& model) const {
-    const ModelSpec& spec = model.spec;
-    const std::size_t tables = spec.embedding_parameters() * (spec.tied_embeddings ? 1 : 2);
-    return (spec.layer_parameters() + tables) * size_of(compute_type(model));
+    return Transformer::most_bytes(model, compute_type(model));
   }
 
   std::size_t free_bytes() const {

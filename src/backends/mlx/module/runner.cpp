@@ -24,7 +24,7 @@ class MlxRunner : public Runner {
         position_bytes_(2 * size_of(type) * model_->spec.kv_dim() * model_->spec.layers),
         free_positions_((options.kv_bytes ? options.kv_bytes : spare_bytes) / position_bytes_),
         progress_(model_->spec, fit_capacity(model_->spec, options, free_positions_, step_tokens)) {
-    call([&] { session_ = std::make_unique<Session>(*model_, type, thread_); });
+    call([&] { session_ = std::make_unique<Session>(*model_, type, options.threads, thread_); });
   }
 
   ~MlxRunner() override {

@@ -13,8 +13,11 @@ std::string describe_fault(const std::exception& error) {
                      what.substr(0, what.find('\n')));
 }
 
-Session::Session(const Model& model, DType type, MlxThread& thread)
-    : spec_(model.spec), kv_type_(inner_type(type)), thread_(thread), transformer_(model, type) {}
+Session::Session(const Model& model, DType type, int load_threads, MlxThread& thread)
+    : spec_(model.spec),
+      kv_type_(inner_type(type)),
+      thread_(thread),
+      transformer_(model, type, ThreadPool(load_threads)) {}
 
 void Session::guard(const std::function<void()>& action) {
   if (!fault_.empty()) return;

@@ -24,7 +24,7 @@ class Session {
   using Done = std::function<void(std::vector<ItemResult>, std::string fault)>;
 
   // `model` must outlive this.
-  Session(const Model& model, DType type, MlxThread& thread);
+  Session(const Model& model, DType type, int load_threads, MlxThread& thread);
 
   void open(SeqId seq, std::optional<Prefix> from);
   void truncate(SeqId seq, int length);

@@ -4,23 +4,14 @@
 #include <mlx/fast.h>
 
 #include <cmath>
+#include <map>
 
 namespace pd::mlx {
 namespace {
 
-// One matrix on top of the next.
-mx::array upload(std::initializer_list<Matrix> matrices, DType type) {
-  const int cols = matrices.begin()->cols;
-  int rows = 0;
-  for (const Matrix& matrix : matrices) rows += matrix.rows;
-  mx::array stacked = allocate({rows, cols}, type);
-  auto* to = stacked.data<std::byte>();
-  for (const Matrix& matrix : matrices) {
-    const std::size_t count = static_cast<std::size_t>(matrix.rows) * cols;
-    convert(matrix.data, matrix.type, to, type, count);
-    to += count * size_of(type);
-  }
-  return stacked;
+// This product alone can outgrow f16. The f16 scales of quantised weights do not say that it won't.
+DType down_type(const Matrix& down, DType type) {
+  return type == DType::kF32 ? type : down.quantised ? DType::kBF16 : down.type;
 }
 
 mx::array upload_vector(std::span<const float> values, DType type) {
@@ -54,10 +45,10 @@ Elementwise fuse(Elementwise function) {
   };
 }
 
-Elementwise swiglu(DType result) {
+Elementwise swiglu(mx::Dtype result) {
   return [result](const mx::array& gate, const mx::array& up) {
     const mx::array wide = mx::astype(gate, mx::float32);
-    return mx::astype(wide * mx::sigmoid(wide) * up, dtype_of(result));
+    return mx::astype(wide * mx::sigmoid(wide) * up, result);
   };
 }
 
@@ -70,23 +61,25 @@ mx::array window_mask(Range queries, Range keys, int window) {
 
 }  // namespace
 
-Transformer::Transformer(const Model& model, DType type)
+Transformer::Transformer(const Model& model, DType type, ThreadPool&& loaders)
     : spec_(model.spec),
       inner_(inner_type(type)),
       attention_type_(attention_type(spec_, inner_)),
-      embedding_(upload({model.embedding}, inner_)),
+      embedding_({model.embedding}, inner_, loaders),
       final_norm_(upload_vector(model.final_norm, DType::kF32)),
-      head_(mx::transpose(spec_.tied_embeddings ? embedding_ : upload({model.head}, inner_))),
+      head_(spec_.tied_embeddings ? embedding_ : Linear({model.head}, inner_, loaders)),
       periods_(periods_of(spec_.rope)),
-      swiglu_(fuse(swiglu(type))),
       add_(fuse([](const mx::array& a, const mx::array& b) { return a + b; })) {
+  std::map<mx::Dtype::Val, Elementwise> swiglus;
   for (const LayerWeights& w : model.layers) {
     Layer layer = {.attention_norm = upload_vector(w.attention_norm, DType::kF32),
-                   .qkv = mx::transpose(upload({w.q, w.k, w.v}, inner_)),
-                   .out = mx::transpose(upload({w.out}, inner_)),
+                   .qkv = Linear({w.q, w.k, w.v}, inner_, loaders),
+                   .out = Linear({w.out}, inner_, loaders),
                    .mlp_norm = upload_vector(w.mlp_norm, DType::kF32),
-                   .gate_up = mx::transpose(upload({w.gate, w.up}, inner_)),
-                   .down = mx::transpose(upload({w.down}, type))};
+                   .gate_up = Linear({w.gate, w.up}, inner_, loaders),
+                   .down = Linear({w.down}, down_type(w.down, type), loaders)};
+    const mx::Dtype gated = layer.down.type();
+    layer.swiglu = swiglus.try_emplace(gated.val(), fuse(swiglu(gated))).first->second;
     if (spec_.qkv_bias) {
       layer.qkv_bias =
           mx::concatenate({upload_vector(w.q_bias, inner_), upload_vector(w.k_bias, inner_),
@@ -98,6 +91,17 @@ Transformer::Transformer(const Model& model, DType type)
     }
     layers_.push_back(std::move(layer));
   }
+}
+
+std::size_t Transformer::most_bytes(const Model& model, DType type) {
+  std::size_t total = Linear::most_bytes(model.embedding, type);
+  if (!model.spec.tied_embeddings) total += Linear::most_bytes(model.head, type);
+  for (const LayerWeights& w : model.layers) {
+    for (const Matrix* matrix : w.matrices()) {
+      total += Linear::most_bytes(*matrix, matrix == &w.down ? down_type(w.down, type) : type);
+    }
+  }
+  return total;
 }
 
 mx::array Transformer::narrow(const mx::array& x) const { return mx::astype(x, dtype_of(inner_)); }
@@ -142,28 +146,23 @@ mx::array Transformer::attend(int layer, const mx::array& qkv, const Segment& se
   return mx::reshape(mx::swapaxes(narrow(attended), 1, 2), {rows, spec_.q_dim()});
 }
 
-mx::array Transformer::embed(const mx::array& tokens) const {
-  return mx::astype(mx::take(embedding_, tokens, 0), mx::float32);
-}
+mx::array Transformer::embed(const mx::array& tokens) const { return embedding_.rows(tokens); }
 
 mx::array Transformer::run_layer(int layer, const mx::array& x,
                                  std::span<const Segment> segments) const {
   const Layer& w = layers_[layer];
-  const mx::array normed = narrow(norm(x, w.attention_norm));
-  const mx::array qkv =
-      w.qkv_bias ? mx::addmm(*w.qkv_bias, normed, w.qkv) : mx::matmul(normed, w.qkv);
+  const mx::array qkv = narrow(w.qkv(norm(x, w.attention_norm), w.qkv_bias));
   std::vector<mx::array> attended;
   attended.reserve(segments.size());
   for (const Segment& segment : segments) attended.push_back(attend(layer, qkv, segment));
-  const mx::array y = add_(x, mx::matmul(mx::concatenate(std::move(attended), 0), w.out));
+  const mx::array y = add_(x, w.out(mx::concatenate(std::move(attended), 0)));
 
-  const std::vector<mx::array> gate_up =
-      mx::split(mx::matmul(narrow(norm(y, w.mlp_norm)), w.gate_up), 2, 1);
-  return add_(y, mx::matmul(swiglu_(gate_up[0], gate_up[1]), w.down));
+  const std::vector<mx::array> gate_up = mx::split(w.gate_up(norm(y, w.mlp_norm)), 2, 1);
+  return add_(y, w.down(w.swiglu(gate_up[0], gate_up[1])));
 }
 
 mx::array Transformer::logits(const mx::array& x) const {
-  return mx::astype(mx::matmul(narrow(norm(x, final_norm_)), head_), mx::float32);
+  return mx::astype(head_(norm(x, final_norm_)), mx::float32);
 }
 
 }  // namespace pd::mlx

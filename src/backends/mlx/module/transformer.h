@@ -7,6 +7,7 @@
 
 #include "backends/mlx/module/arrays.h"
 #include "backends/mlx/module/kv_cache.h"
+#include "backends/mlx/module/linear.h"
 #include "model/model.h"
 
 namespace pd::mlx {
@@ -31,9 +32,12 @@ using Elementwise = std::function<mx::array(const mx::array&, const mx::array&)>
 // and attention takes a segment at a time.
 class Transformer {
  public:
-  // The MLP's last product has `type`, and the others inner_type(type). `model.spec` must outlive
-  // this.
-  Transformer(const Model& model, DType type);
+  // With f32 as `type`, so is everything. Otherwise the MLP's last product goes by its weights, and
+  // the others have inner_type(type). `model.spec` must outlive this.
+  Transformer(const Model& model, DType type, ThreadPool&& loaders);
+
+  // What the weights take at most.
+  static std::size_t most_bytes(const Model& model, DType type);
 
   mx::array embed(const mx::array& tokens) const;
   // Also appends to each segment's KV.
@@ -42,15 +46,15 @@ class Transformer {
   mx::array logits(const mx::array& x) const;
 
  private:
-  // Matrices are [in, out] views. Those with the same input are stacked, to make one product.
   struct Layer {
     mx::array attention_norm;
-    mx::array qkv;
+    Linear qkv;
     std::optional<mx::array> qkv_bias, q_norm, k_norm;
-    mx::array out;
+    Linear out;
     mx::array mlp_norm;
-    mx::array gate_up;
-    mx::array down;
+    Linear gate_up;
+    Linear down;
+    Elementwise swiglu;  // gives what `down` takes
   };
 
   mx::array narrow(const mx::array& x) const;
@@ -61,12 +65,11 @@ class Transformer {
   const ModelSpec& spec_;
   DType inner_;
   mx::Dtype attention_type_;
-  mx::array embedding_;  // [vocab, hidden]
+  Linear embedding_;
   std::vector<Layer> layers_;
   mx::array final_norm_;
-  mx::array head_;
+  Linear head_;
   mx::array periods_;  // RoPE's, in positions to a radian
-  Elementwise swiglu_;
   Elementwise add_;
 };
 

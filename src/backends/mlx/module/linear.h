@@ -1,0 +1,34 @@
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "backends/mlx/module/packed.h"
+
+namespace pd::mlx {
+
+// Matrices with the same input, one on top of the next, in MLX's memory. Neighbours that are stored
+// alike make one product.
+class Linear {
+ public:
+  // Plain matrices are converted to `type`. Quantised ones stay packed, and may need f32 instead.
+  Linear(std::initializer_list<Matrix> matrices, DType type, ThreadPool& pool);
+
+  static std::size_t most_bytes(const Matrix& matrix, DType type);
+
+  // [n, cols] of any type to [n, rows].
+  mx::array operator()(const mx::array& x, const std::optional<mx::array>& bias = {}) const;
+
+  // These two are for a single matrix.
+  mx::Dtype type() const;
+  mx::array rows(const mx::array& indices) const;  // [indices, cols], in f32
+
+ private:
+  using Part = std::variant<mx::array, Packed>;  // the array is [rows, cols]
+
+  std::vector<Part> parts_;
+};
+
+}  // namespace pd::mlx

@@ -1,0 +1,62 @@
+#include "backends/mlx/module/linear.h"
+
+#include <gtest/gtest.h>
+#include <mlx/memory.h>
+#include <mlx/transforms.h>
+
+#include "support/quantised_models.h"
+
+namespace pd::mlx {
+namespace {
+
+constexpr int kRows = 128;
+constexpr int kCols = 1024;
+
+class MlxLinear : public testing::Test {
+ protected:
+  Matrix matrix(const Scheme& scheme, float deviation = 0.05F) {
+    coded = test::random_quantised(scheme, kRows, kCols, deviation, 1);
+    return Matrix::of(*coded, kRows, kCols);
+  }
+
+  std::unique_ptr<Quantised> coded;
+  ThreadPool pool{2};
+};
+
+// The tiny weights have factors that f16 would round.
+TEST_F(MlxLinear, HoldsExactlyTheStoredWeights) {
+  for (const Scheme& scheme : test::sample_schemes()) {
+    if (scheme.scale_type == DType::kF32) continue;  // there, fusing scale * code + min shows
+    for (const float deviation : {0.05F, 1e-5F}) {
+      const Matrix stored = matrix(scheme, deviation);
+      std::vector<float> expected(kCols);
+      stored.read_row(kRows - 1, expected.data());
+      for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
+        mx::array row = Linear({stored}, type, pool).rows(mx::array({kRows - 1}));
+        mx::eval(row);
+        EXPECT_TRUE(std::equal(expected.begin(), expected.end(), row.data<float>()))
+            << test::describe(scheme) << " as " << name_of(type) << " at " << deviation;
+      }
+    }
+  }
+}
+
+TEST_F(MlxLinear, StaysPackedWithTheNarrowestExactFactors) {
+  for (const auto& [scheme, bits_a_weight] : {std::pair{affine_scheme(4, 64, DType::kBF16), 4.5},
+                                              {symmetric_scheme(4), 5},
+                                              {symmetric_scheme(8), 9},
+                                              {grouped_scheme(4), 6},
+                                              {grouped_scheme(6), 8}}) {
+    const Matrix stored = matrix(scheme);
+    mx::synchronize();
+    mx::clear_cache();
+    const std::size_t before = mx::get_active_memory();
+    const Linear linear({stored, stored, stored, stored}, DType::kF16, pool);
+    const std::size_t each = (mx::get_active_memory() - before) / 4;
+    EXPECT_NEAR(8.0 * each / (kRows * kCols), bits_a_weight, 0.01) << test::describe(scheme);
+    EXPECT_LE(each, Linear::most_bytes(stored, DType::kF16));
+  }
+}
+
+}  // namespace
+}  // namespace pd::mlx
