@@ -23,7 +23,7 @@ struct Hardware {
 };
 
 template <class T>
-T fact(const char* key, T fallback) {
+T fact(const char* key, const T& fallback) {
   const auto& facts = mx::device_info(mx::default_device());
   const auto found = facts.find(key);
   const T* value = found == facts.end() ? nullptr : std::get_if<T>(&found->second);
