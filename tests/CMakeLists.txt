@@ -27,6 +27,7 @@ endfunction()
 
 add_subdirectory(base)
 add_subdirectory(model)
+add_subdirectory(model/gguf)
 add_subdirectory(model/hub)
 add_subdirectory(text/tokenizer)
 add_subdirectory(text/chat)

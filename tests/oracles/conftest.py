@@ -35,3 +35,10 @@ class Program:
 @pytest.fixture(scope="session")
 def pd():
     return Program()
+
+
+@pytest.fixture
+def data():
+    if not os.environ.get("PD_TEST_DATA"):
+        pytest.skip("PD_TEST_DATA does not name a folder of public vocabularies")
+    return Path(os.environ["PD_TEST_DATA"])

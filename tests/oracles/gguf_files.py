@@ -65,7 +65,6 @@ def add_config(writer, config):
 def add_tokenizer(writer, folder, pre):
     """A byte-level tokenizer that splits text as `pre` does."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
     added = tokenizer["added_tokens"]
     ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
     types = [gguf.TokenType.NORMAL] * len(ids)
@@ -78,10 +77,12 @@ def add_tokenizer(writer, folder, pre):
     writer.add_token_list(sorted(ids, key=ids.get))
     writer.add_token_types(types)
     writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
-    writer.add_bos_token_id(ids[settings["bos_token"]])
-    writer.add_eos_token_id(ids[settings["eos_token"]])
-    writer.add_add_bos_token(settings.get("add_bos_token", False))
-    writer.add_chat_template(settings["chat_template"])
+    if (path := folder / "tokenizer_config.json").exists():
+        settings = json.loads(path.read_text())
+        writer.add_bos_token_id(ids[settings["bos_token"]])
+        writer.add_eos_token_id(ids[settings["eos_token"]])
+        if "chat_template" in settings:
+            writer.add_chat_template(settings["chat_template"])
 
 
 def finish(writer):
@@ -91,11 +92,11 @@ def finish(writer):
     writer.close()
 
 
-def convert(folder, path, pre=None, store=lambda name, matrix: (matrix, None), **splitting):
+def convert(folder, path, pre=None, store=lambda name, matrix: (matrix, None)):
     """`store` gives a matrix's bytes and type; by default they stay f32. No `pre`, no tokenizer."""
     config = json.loads((folder / "config.json").read_text())
     architecture = config["model_type"].replace("mistral", "llama")
-    writer = gguf.GGUFWriter(path, architecture, **splitting)
+    writer = gguf.GGUFWriter(path, architecture)
     add_config(writer, config)
     if pre:
         add_tokenizer(writer, folder, pre)

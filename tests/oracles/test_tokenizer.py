@@ -3,7 +3,6 @@
 import base64
 import functools
 import json
-import os
 import random
 import unicodedata
 from pathlib import Path
@@ -19,13 +18,6 @@ MEGABYTE = 1 << 20
 @pytest.fixture(scope="module")
 def megabyte():
     return styles.mixed_text(MEGABYTE, seed=7)
-
-
-@pytest.fixture
-def data():
-    if not os.environ.get("PD_TEST_DATA"):
-        pytest.skip("PD_TEST_DATA does not name a folder of public vocabularies")
-    return Path(os.environ["PD_TEST_DATA"])
 
 
 @pytest.fixture

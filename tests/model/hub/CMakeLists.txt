@@ -2,6 +2,7 @@
 find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 
 pd_test(hub_test
-  SOURCES cache_test.cpp download_test.cpp find_model_test.cpp mock_hub.cpp settings_test.cpp
+  SOURCES cache_test.cpp download_test.cpp find_model_test.cpp gguf_test.cpp mock_hub.cpp
+          settings_test.cpp
   LIBRARIES pd_hub OpenSSL::Crypto)
 target_include_directories(hub_test SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})

@@ -1,0 +1,148 @@
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "base/files.h"
+#include "engine/model_text.h"
+#include "model/gguf/writer.h"
+#include "support/support.h"
+
+namespace pd::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+class GgufText : public testing::Test {
+ protected:
+  ModelText open(const EngineOptions& options = {}) const {
+    return {dir.write("a.gguf", file.bytes()), options};
+  }
+  std::vector<Token> encode(std::string_view input) const {
+    return open().tokenizer().encode(input, true);
+  }
+  std::string refusal() const {
+    return error_of([&] { open().tokenizer(); });
+  }
+  std::string render(const EngineOptions& options = {}) const {
+    constexpr std::string_view kChat = R"([{"role": "user", "content": "ab"}])";
+    return open(options).render(parse_ordered_json(kChat, "the test"));
+  }
+
+  void use_bytes(const std::string& pre) {
+    file.keys = {{"tokenizer.ggml.model", text("gpt2")},
+                 {"tokenizer.ggml.pre", text(pre)},
+                 {"tokenizer.ggml.tokens", texts({"<s>", "a", "b", "ab", "ba", "<x>", "[PAD6]"})},
+                 {"tokenizer.ggml.token_type", floats({3, 1, 1, 1, 1, 4, 5})},
+                 {"tokenizer.ggml.merges", texts({"a b"})},
+                 {"tokenizer.ggml.bos_token_id", u32(0)}};
+  }
+
+  TempDir dir;
+  GgufWriter file;
+};
+
+TEST_F(GgufText, MergesByScoreAndThenFromTheLeft) {
+  file.add_pieces({{"a", 0}, {"b", 0}, {"c", 0}, {"bc", -1}, {"ab", -1}, {"ca", -0.5}});
+  file.keys["tokenizer.ggml.add_bos_token"] = flag(false);
+  file.keys["tokenizer.ggml.add_space_prefix"] = flag(false);
+  EXPECT_THAT(encode("abc"), ElementsAre(7, 5));
+  EXPECT_THAT(encode("bca"), ElementsAre(4, 8));
+}
+
+TEST_F(GgufText, SentencePieceHasBosASpaceAndBytesByDefault) {
+  file.add_pieces({{"▁", -2}, {"a", -3}, {"▁a", -1}, {"<0x0A>", 0}});
+  EXPECT_THAT(encode("a\n?"), ElementsAre(1, 5, 6, 0));
+  EXPECT_THAT(encode("a</s>a</s> a"), ElementsAre(1, 5, 2, 5, 2, 3, 5));
+  const Tokenizer tokenizer = open().tokenizer();
+  EXPECT_EQ(tokenizer.token_bytes(5) + tokenizer.token_bytes(6), " a\n");
+  EXPECT_EQ(tokenizer.token_bytes(5, true), "a");
+  file.keys["tokenizer.ggml.add_eos_token"] = flag(true);
+  EXPECT_THAT(encode("a"), ElementsAre(1, 5, 2));
+}
+
+TEST_F(GgufText, PreDecidesBosAndWholeWordLookUp) {
+  use_bytes("llama-bpe");
+  EXPECT_THAT(encode("ba"), ElementsAre(0, 4));
+  file.keys["tokenizer.ggml.add_bos_token"] = flag(false);
+  EXPECT_THAT(encode("ba"), ElementsAre(4));
+  use_bytes("qwen2");
+  EXPECT_THAT(encode("ba"), ElementsAre(2, 1));
+}
+
+TEST_F(GgufText, TypesDecideWhatIsFoundAndPrinted) {
+  use_bytes("gpt-2");
+  EXPECT_THAT(encode("a<s>ab<x>"), ElementsAre(1, 0, 3, 5));
+  const Tokenizer tokenizer = open().tokenizer();
+  EXPECT_TRUE(tokenizer.is_special(0));
+  EXPECT_FALSE(tokenizer.is_special(5));
+  EXPECT_EQ(tokenizer.token_bytes(5) + tokenizer.token_bytes(6), "<x>");
+  file.keys.erase("tokenizer.ggml.token_type");
+  EXPECT_THAT(encode("a<s>"), ElementsAre(1, 0));
+}
+
+TEST_F(GgufText, RefusesByName) {
+  EXPECT_FALSE(open().has_tokenizer());
+  const std::vector<std::array<std::string, 3>> cases = {
+      {"model", text("none"), "has no tokenizer; give the prompt as token ids"},
+      {"model", text("bert"), "a.gguf: the tokenizer model \"bert\" is not supported"},
+      {"pre", text("gpt-4o"), "the pre-tokenizer \"gpt-4o\" is not supported"},
+      {"pre", text("default"), "names no pre-tokenizer"},
+      {"merges", texts({"ab"}), "\"ab\" is not a pair"},
+      {"merges", texts({"a a"}), "a merge needs \"aa\""},
+      {"token_type", floats({1}), "7 tokens but 1 types"},
+      {"token_type", floats({7}), "from 0 to 6"},
+      {"tokens", texts({"\xFF", "a", "b", "ab", "", "", ""}), "token 0 is not valid UTF-8"},
+      {"eos_token_id", u32(7), "token id 7 is outside"},
+      {"normalizer.lowercase", flag(true), "lowercase is not supported"}};
+  for (const auto& [key, value, message] : cases) {
+    use_bytes("gpt-2");
+    file.keys["tokenizer.ggml." + key] = value;
+    EXPECT_THAT(refusal(), HasSubstr(message));
+  }
+}
+
+TEST_F(GgufText, TemplateSeesTheSpecialTokens) {
+  file.add_pieces({});
+  EXPECT_FALSE(open().has_chat_template());
+  file.keys["tokenizer.chat_template"] = text("{{ messages[0].content + eos_token }}");
+  EXPECT_EQ(render(), "ab</s>");
+  EXPECT_EQ(render({.chat_template = dir.write("t.jinja", "{{ bos_token }}!")}), "<s>!");
+  file.keys["tokenizer.chat_template.tool_use"] = text("tools");
+  constexpr std::string_view kChat = R"({"messages": [{"role": "user"}], "tools": [{}]})";
+  EXPECT_EQ(open().render(parse_ordered_json(kChat, "the test")), "tools");
+  file.keys["tokenizer.chat_template"] = text("{% if %}");
+  EXPECT_THAT(error_of([&] { render(); }), HasSubstr("a.gguf fails"));
+}
+
+TEST_F(GgufText, ALlama3ChatHasExactlyOneBos) {
+  use_bytes("llama-bpe");
+  for (const std::string opening : {"", "<s>", "{{- bos_token }}"}) {
+    file.keys["tokenizer.chat_template"] = text(opening + "{{ messages[0].content }}");
+    EXPECT_EQ(render(), "<s>ab");
+  }
+}
+
+TEST_F(GgufText, PublicVocabulariesGiveTheirVectors) {
+  if (!public_data()) GTEST_SKIP() << "PD_TEST_DATA does not name a folder of public vocabularies";
+  constexpr std::string_view kEnd = "\n__ggml_vocab_test__\n";
+  for (const std::string name : {"gpt-2", "llama-spm"}) {
+    const std::string path = *public_data() / "vocab" / ("ggml-vocab-" + name + ".gguf");
+    const Tokenizer tokenizer = ModelText(path, {}).tokenizer();
+    const std::string inputs = read_file(path + ".inp");
+    std::istringstream answers(read_file(path + ".out"));
+    int count = 0;
+    for (std::size_t at = 0; at < inputs.size(); ++count) {
+      const std::string input = inputs.substr(at, inputs.find(kEnd, at) - at);
+      at += input.size() + kEnd.size();
+      std::string answer;
+      std::getline(answers, answer);
+      std::string ids;
+      for (const Token id : tokenizer.encode(input, false)) ids += " " + std::to_string(id);
+      EXPECT_EQ(ids, answer) << name << ": " << input;
+    }
+    EXPECT_EQ(count, 46);
+  }
+}
+
+}  // namespace
+}  // namespace pd::test
