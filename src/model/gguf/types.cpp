@@ -32,14 +32,16 @@ void split_nibbles(const Byte* __restrict packed, Byte* __restrict codes) {
   for (int i = 0; i < kCount; ++i) codes[kCount + i] = packed[i] >> 4;
 }
 
-// 32 codes from 4 bytes of fifth bits and 16 of nibbles.
+// 32 codes from 4 bytes of fifth bits and 16 of nibbles, eight to a word.
 void split_five_bits(const Byte* __restrict packed, Byte* __restrict codes) {
+  constexpr std::uint64_t kLowNibbles = 0x0F0F0F0F0F0F0F0F;
   for (int half = 0; half < 2; ++half) {
-    const std::array words = {kFifthBits[packed[2 * half]], kFifthBits[packed[2 * half + 1]]};
-    const auto* fifth = reinterpret_cast<const Byte*>(words.data());
-    for (int i = 0; i < 16; ++i) {
-      codes[16 * half + i] = (packed[4 + i] >> 4 * half & 15) | fifth[i];
-    }
+    std::uint64_t nibbles;
+    std::memcpy(&nibbles, packed + 4 + 8 * half, 8);
+    const std::uint64_t low = (nibbles & kLowNibbles) | kFifthBits[packed[half]];
+    const std::uint64_t high = (nibbles >> 4 & kLowNibbles) | kFifthBits[packed[2 + half]];
+    std::memcpy(codes + 8 * half, &low, 8);
+    std::memcpy(codes + 16 + 8 * half, &high, 8);
   }
 }
 
