@@ -26,8 +26,8 @@ struct Config {
   GenerationDefaults generation;
 };
 
-// Reads config.json and, if it is there, generation_config.json. Throws Error, naming the key, for
-// a family or a feature that ModelSpec cannot express.
+// Reads config.json and any generation_config.json, or the metadata if given a GGUF file instead.
+// Throws Error, naming the key, for a family or a feature that ModelSpec cannot express.
 Config read_config(const std::filesystem::path& folder);
 
 }  // namespace pd

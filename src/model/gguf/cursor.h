@@ -32,7 +32,7 @@ class Cursor {
 
   std::string_view take(std::uint64_t size) {
     if (size > rest_.size()) overrun();
-    const std::string_view taken(rest_.data(), size);
+    const std::string_view taken = rest_.substr(0, size);
     rest_.remove_prefix(size);
     return taken;
   }
@@ -40,7 +40,8 @@ class Cursor {
   template <class T>
   T read() {
     T value;
-    std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+    const std::string_view field = take(sizeof(T));
+    std::memcpy(&value, field.data(), field.size());
     return value;
   }
 
