@@ -42,7 +42,14 @@ HWY_INLINE Vec widen(const std::byte* from, int count = kLanes) {
   if constexpr (kType == DType::kF32) {
     return hn::BitCast(kFloats, raw);
   } else if constexpr (kType == DType::kF16) {
-    return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), raw));
+    const Vec value =
+        hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), raw));
+    // Without F16C, Highway reads infinity and NaN as numbers past f16's range.
+    if constexpr (HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2) {
+      const auto beyond = hn::Ge(hn::Abs(value), hn::Set(kFloats, 0x1p16F));
+      return hn::IfThenElse(beyond, hn::NaN(kFloats), value);
+    }
+    return value;
   } else {
     return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::bfloat16_t, Floats>(), raw));
   }
