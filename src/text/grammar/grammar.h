@@ -21,7 +21,8 @@ struct TokenTables;
 // A vocabulary, arranged for making masks. Build it once: it never changes, and threads share it.
 class TokenIndex {
  public:
-  // `vocab` is the model's, and may exceed the tokenizer's size. Throws Error if no `eos` lies in it.
+  // `vocab` is the model's, and may exceed the tokenizer's size. Throws Error if no `eos` lies in
+  // it.
   TokenIndex(const Tokenizer& tokenizer, int vocab, std::vector<Token> eos);
 
  private:
@@ -40,6 +41,13 @@ class Grammar {
   // A call to any of `tools`, which is OpenAI's array, or with `several` one or more calls (but
   // always one for Llama 3, whose templates take no more). Throws as json() does, and for kNone.
   static Grammar tool_calls(ToolStyle style, const OrderedJson& tools, bool several);
+
+  // Any text, but from the style's opening marker on, only what tool_calls() allows. Llama 3's
+  // marker is a reply that begins with {"name", {"type": "function" or its tag.
+  static Grammar text_or_tool_calls(ToolStyle style, const OrderedJson& tools, bool several);
+
+  // Whatever `a` or `b` allows.
+  static Grammar either(const Grammar& a, const Grammar& b);
 
   // The same, after free text up to </think>. Unless it is `already_open`, thinking is optional.
   Grammar after_thinking(bool already_open) const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string_view>
 
 namespace pd {
@@ -18,5 +19,9 @@ inline constexpr std::string_view kQwenCallOpen = "<tool_call>";
 inline constexpr std::string_view kQwenCallClose = "</tool_call>";
 inline constexpr std::string_view kLlama3CallOpen = "<|python_tag|>";
 inline constexpr std::string_view kMistralCallOpen = "[TOOL_CALLS]";
+
+// A marker's first byte occurs nowhere else in it, so a search for one never has to back up.
+inline constexpr std::array kMarkers = {kThinkOpen,     kThinkClose,     kQwenCallOpen,
+                                        kQwenCallClose, kLlama3CallOpen, kMistralCallOpen};
 
 }  // namespace pd
