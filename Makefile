@@ -43,7 +43,7 @@ test-asan test-tsan: test-%:
 	$(CTEST) --preset $*
 
 test-oracles:
-	@$(BUILD) release pd-engine coreml_predict gguf_expand
+	@$(BUILD) release pd-engine coreml_predict gguf_expand grammar_walk
 	@$(SETUP) oracles
 	$(PYTHON) -m pytest tests/oracles $(PYTEST_FLAGS)
 

@@ -1,3 +1,4 @@
 add_subdirectory(tokenizer)
 add_subdirectory(chat)
 add_subdirectory(reply)
+add_subdirectory(grammar)

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "text/grammar/rules.h"
+
+namespace pd::grammar {
+
+// Sets of these are masks. The type "number" is kInteger | kFraction.
+enum Type : unsigned {
+  kNull = 1,
+  kBoolean = 2,
+  kInteger = 4,
+  kFraction = 8,
+  kString = 16,
+  kArray = 32,
+  kObject = 64,
+  kAnyType = 127,
+};
+
+struct Schema;
+using Parts = std::vector<const Schema*>;  // that all apply to one value
+
+// A value of `enum` or `const`.
+struct Constant {
+  Type type;
+  std::string text;      // as JSON
+  Fixed floor, ceiling;  // of a number
+  int length;            // of a string
+};
+using Constants = std::map<std::string, Constant>;  // by a spelling that equal values share
+
+// The keywords that can be merged without looking at other schemas.
+struct Bounds {
+  unsigned types = kAnyType;
+  Fixed low = -kLargest, high = kLargest;
+  int min_length = 0, max_length = kUnbounded;
+  int min_items = 0, max_items = kUnbounded;
+};
+
+// One schema object, checked.
+struct Schema {
+  std::string place;        // for messages
+  bool constrains = false;  // by more than pointing to other schemas
+  bool nullable = false;
+  Parts all_of;  // with $ref
+  std::vector<const Schema*> any_of, one_of;
+
+  Bounds bounds;
+  std::optional<Constants> constants;
+  std::string_view format;  // as a Builder::pattern
+
+  unsigned described = 0;  // kArray and kObject, if it has keywords for them
+  std::vector<const Schema*> prefix_items;
+  const Schema* items = nullptr;
+
+  std::optional<std::vector<std::string>> names;  // of `properties`, in order
+  std::map<std::string, const Schema*> properties;
+  std::vector<std::string> required;
+  const Schema* additional = nullptr;
+  const Schema* property_names = nullptr;
+};
+
+struct Tool {
+  std::string name;
+  const Schema* parameters;
+};
+
+// Reads schemas and owns them. Its methods throw UsageError.
+class Schemas {
+ public:
+  const Schema* read(const OrderedJson& document, const std::string& place);
+  std::vector<Tool> read_tools(const OrderedJson& tools);
+
+  // A value satisfies `parts` if it satisfies the own keywords of all in one of the results.
+  std::vector<Parts> alternatives(const Parts& parts);
+
+  const Schema* of_type(Type type);
+
+  // Counts work against a limit, since combining schemas can take exponential time.
+  void spend(std::size_t steps);
+
+ private:
+  class Reader;
+
+  const std::vector<Parts>& expand(const Schema& schema, int depth);
+  std::vector<Parts> product(const std::vector<Parts>& left, const std::vector<Parts>& right,
+                             const Schema& where);
+  void check_one_of(const Schema& schema);
+  bool impossible(const Parts& parts, bool look_inside);
+
+  std::deque<Schema> schemas_;
+  std::map<const Schema*, std::vector<Parts>> expanded_;
+  std::map<Type, const Schema*> typed_;
+  std::size_t values_ = 0, steps_ = 0;
+};
+
+// These look only at the parts' own keywords.
+Bounds bounds_of(const Parts& parts);
+Parts property_of(const Parts& parts, const std::string& name);
+// The constants that all allow, or nullopt if none lists any.
+std::optional<std::vector<const Constant*>> constants_of(const Parts& parts);
+
+std::string json_string(const std::string& text);
+
+[[noreturn]] void refuse(const Schema& schema, std::string_view keyword, std::string_view cause);
+
+}  // namespace pd::grammar
