@@ -185,7 +185,7 @@ TEST_P(Alone, ObeysBiasesAndMasks) {
 
 TEST_P(Alone, RunningOutOfMemoryChangesNothing) {
   use("llama2");
-  const auto runner = device.load(model, {.kv_bytes = 250 << 10, .step_tokens = 900});
+  const auto runner = device.load(model, {.kv_bytes = 250 << 10, .step_tokens = 900 + 64});
   const int room = runner->capacity().context;
   ASSERT_LT(room, 900);
   runner->open(1, std::nullopt);
