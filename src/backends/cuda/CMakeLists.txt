@@ -4,8 +4,9 @@ if(NOT PD_HAVE_CUDA)
 endif()
 
 pd_library(pd_cuda
-  SOURCES batch_writer.cpp blas.cpp card.cpp cuda.cpp forward.cpp resources.cpp runner.cpp
-          weights.cpp kernels/decode_attention.cu kernels/elementwise.cu kernels/matvec.cu
+  SOURCES batch_writer.cpp blas.cpp card.cpp cuda.cpp forward.cpp packing.cpp products.cpp
+          resources.cpp runner.cpp weights.cpp kernels/decode_attention.cu kernels/elementwise.cu
+          kernels/matvec.cu kernels/packed_matvec.cu kernels/packed_products.cu
           kernels/prefill_attention.cu kernels/sampling.cu
   PUBLIC pd_device
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -38,11 +38,16 @@ void add_outputs(const Placed& placed, int vocab, Writer& writer, std::vector<Ou
     tokens.insert(tokens.end(), item.tokens.begin(), item.tokens.end());
     seen = writer.append(tokens);
   }
+  const LogitBias* biases = writer.append(item.edits.biases);
+  const std::uint32_t* allowed = writer.append(item.edits.allowed);
   for (int i = 0; i < item.outputs; ++i) {
     outputs.push_back(
         {.row = placed.first_row + item.size() - item.outputs + i,
          .sampling = item.sampling,
          .seen = seen,
+         .biases = biases,
+         .bias_count = static_cast<int>(item.edits.biases.size()),
+         .allowed = item.edits.allowed.empty() ? nullptr : allowed,
          .keep = i == item.outputs - 1 ? placed.last_sample : nullptr,
          .token = placed.tokens + i,
          .logits = placed.logits ? placed.logits + static_cast<std::size_t>(i) * vocab : nullptr});
@@ -57,7 +62,8 @@ std::size_t batch_bytes(std::span<const Placed> items) {
     const Item& item = *placed.item;
     bytes += item.size() * (sizeof(Row) + sizeof(Tile) + sizeof(Token)) +
              item.outputs * sizeof(Output) + item.history.size() * sizeof(Token) +
-             placed.pages->size() * sizeof(std::byte*) + kAlignment;
+             placed.pages->size() * sizeof(std::byte*) + std::span(item.edits.biases).size_bytes() +
+             std::span(item.edits.allowed).size_bytes() + 2 * kAlignment;
   }
   return bytes;
 }

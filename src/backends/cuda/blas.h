@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "backends/cuda/kernels/batch.h"
+#include "backends/cuda/kernels/matrix.h"
 
 namespace pd::cuda {
 

@@ -5,6 +5,7 @@
 #include "backends/cuda/kernels/kernels.h"
 #include "backends/cuda/resources.h"
 #include "backends/cuda/runner.h"
+#include "backends/cuda/weights.h"
 #include "base/error.h"
 #include "base/system.h"
 
@@ -44,9 +45,17 @@ DeviceInfo describe(int index) {
   return info;
 }
 
+// Roughly what a runner needs beside its weights.
+std::size_t working_bytes(const ModelSpec& spec) {
+  const std::size_t logits_and_first_kv = std::size_t{512} << 20;
+  const std::size_t full_step = (std::size_t{32} << 10) * (spec.hidden + spec.intermediate);
+  const std::size_t expanded_matrix = std::size_t{4} * spec.hidden * spec.intermediate;
+  return logits_and_first_kv + full_step + expanded_matrix;
+}
+
 class CudaBackend : public Backend {
  public:
-  explicit CudaBackend(CudaOptions options) : options_(options) {}
+  explicit CudaBackend(CudaOptions options) : options_(std::move(options)) {}
 
   std::string name() const override { return "cuda"; }
   bool uses_host_threads() const override { return false; }
@@ -79,12 +88,10 @@ class CudaBackend : public Backend {
     if (shared < tile_shared_bytes({spec.heads, spec.kv_heads, spec.head_dim})) {
       return "the GPU has too little shared memory for its head size";
     }
-    // Activations for a full step, logits, and the first KV.
-    const std::size_t working =
-        (std::size_t{512} << 20) + (std::size_t{32} << 10) * (spec.hidden + spec.intermediate);
-    if (model.bytes() + working > free) {
-      return fmt::format("it needs {} of GPU memory, and {} is free",
-                         format_bytes(model.bytes() + working), format_bytes(free));
+    const std::size_t needed = DeviceWeights::bytes_for(model) + working_bytes(spec);
+    if (needed > free) {
+      return fmt::format("it needs {} of GPU memory, and {} is free", format_bytes(needed),
+                         format_bytes(free));
     }
     return "";
   }
@@ -94,7 +101,7 @@ class CudaBackend : public Backend {
     if (const std::string why = obstacle(*model, options.index); !why.empty()) {
       fail("cuda cannot run this model: {}; use --device cpu", why);
     }
-    return make_runner(model, options, !options_.baseline_only);
+    return make_runner(model, options, options_);
   }
 
  private:
@@ -106,7 +113,7 @@ class CudaBackend : public Backend {
 
 namespace pd {
 
-std::unique_ptr<Backend> make_cuda_backend(CudaOptions options) {
+std::unique_ptr<Backend> make_cuda_backend(const CudaOptions& options) {
   return std::make_unique<cuda::CudaBackend>(options);
 }
 

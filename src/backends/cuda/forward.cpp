@@ -6,7 +6,10 @@
 namespace pd::cuda {
 namespace {
 
-constexpr std::size_t kMaxGraphs = 128;
+constexpr std::size_t kMaxGraphs = 256;
+// For Launch::shared_share. A single token's packed weights wait in shared memory.
+constexpr int kMostlyCache = 25;
+constexpr int kAllShared = 100;
 
 // Rounds up by at most a quarter, or to eight; 0 and 1 stay as they are.
 int bucket(int count) {
@@ -14,39 +17,51 @@ int bucket(int count) {
   return round_up(count, std::clamp<int>(std::bit_floor<unsigned>(count) / 4, 8, 128));
 }
 
+Launch make_launch(cudaStream_t stream, const CudaOptions& options, bool overlap,
+                   int shared_share) {
+  Gpu gpu = current_gpu();
+  gpu.hopper &= !options.baseline_only;
+  return {stream, gpu, overlap, shared_share};
+}
+
 }  // namespace
 
-Forward::Forward(const Model& model, int device, int max_rows, int max_outputs, bool overlap)
+Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOptions& options)
     : spec_(model.spec),
-      type_(model.type()),
       heads_{spec_.heads, spec_.kv_heads, spec_.head_dim},
-      in_order_{stream()},
-      overlapped_{stream(), overlap},
+      on_capture_(options.on_capture),
       weights_(model),
-      blas_(stream()) {
-  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device));
+      type_(weights_.type),
+      in_order_(make_launch(stream(), options, false, kMostlyCache)),
+      overlapped_(
+          make_launch(stream(), options, true, weights_.any_packed ? kAllShared : kMostlyCache)),
+      products_(make_launch(stream(), options, true, kMostlyCache), weights_) {
+  const int multiprocessors = in_order_.gpu.multiprocessors;
   const std::size_t rows = bucket(max_rows);
   const std::size_t outputs = bucket(max_outputs);
   const std::size_t row_bytes = rows * size_of(type_);
   const int hidden = weights_.embedding.cols;
   const int intermediate = weights_.layers.front().down.cols;
   hidden_ = device_zeros<float>(rows * hidden);
+  output_hidden_ = device_zeros<float>(outputs * hidden);
   angles_ = device_zeros<float>(rows * spec_.head_dim);
   qkv_ = device_zeros<float>(rows * heads_.qkv_width());
-  partials_ = device_zeros<float>(multiprocessors_ * kBlockHeads * (heads_.padded_dim() + 2));
-  arrivals_ = device_zeros<unsigned>(multiprocessors_);
+  partials_ = device_zeros<float>(multiprocessors * kBlockHeads * (heads_.padded_dim() + 2));
+  arrivals_ = device_zeros<unsigned>(multiprocessors);
   logits_ = device_zeros<float>(outputs * weights_.head.rows);
   scratch_ = device_zeros<float>(outputs * weights_.head.rows);
   attended_row_ = device_zeros<float>(heads_.q_width());
+  gate_up_row_ = device_zeros<float>(2 * intermediate);
   activated_row_ = device_zeros<float>(intermediate);
   normed_ = device_zeros(row_bytes * hidden);
   attended_ = device_zeros(row_bytes * heads_.q_width());
+  output_attended_ = device_zeros(outputs * size_of(type_) * heads_.q_width());
   gate_up_ = device_zeros(row_bytes * 2 * intermediate);
   activated_ = device_zeros(row_bytes * intermediate);
   queries_ = device_zeros(rows * spec_.heads * heads_.padded_dim() * size_of(DType::kF16));
 
   // cuBLASLt takes a fifth of a second to wake, which belongs to loading and not to a request.
-  run_batched({.rows = std::min(bucket(max_rows), 32)}, 0);
+  run_batched({.rows = std::min(bucket(max_rows), 128)}, 0);
   check(cudaStreamSynchronize(stream()));
 }
 
@@ -60,28 +75,33 @@ Grids Forward::grids_for(const Batch* batch, const Batch& counts, int longest) c
   if (grids.singles > 0) {
     // Split the context only as far as there are idle SMs, which also bounds the scratch.
     const int wanted = std::bit_ceil<unsigned>(ceil_div(longest, positions_per_split(heads_)));
-    grids.splits = std::clamp(multiprocessors_ / (grids.singles * heads_.head_blocks()), 1, wanted);
+    grids.splits = std::clamp(
+        in_order_.gpu.multiprocessors / (grids.singles * heads_.head_blocks()), 1, wanted);
   }
   return grids;
 }
 
 void Forward::run_whole(const Grids& grids) {
+  const auto enqueue = [&] {
+    embed(grids);
+    for (int layer = 0; layer < spec_.layers; ++layer) run_layer(grids, layer, layer > 0);
+    sample(grids);
+  };
+  // A prompt that joins running sequences makes a step of too many possible sizes to keep a graph
+  // for each. Its kernels are launched while the step before it runs.
+  if (grids.singles > 0 && grids.tiles > 0) return enqueue();
   if (!graphs_.contains(grids)) {
     if (graphs_.size() == kMaxGraphs) graphs_.clear();  // one that is running ends first
-    graphs_.emplace(grids, capture(stream(), [&] {
-                      embed(grids);
-                      for (int layer = 0; layer < spec_.layers; ++layer)
-                        run_layer(grids, layer, layer > 0);
-                      sample(grids);
-                    }));
+    graphs_.emplace(grids, capture(stream(), enqueue));
+    on_capture_();
   }
   check(cudaGraphLaunch(graphs_.at(grids).get(), stream()));
 }
 
 void Forward::embed(const Grids& grids) {
   cuda::embed(in_order_,
-              {grids.batch, weights_.embedding, weights_.frequencies, spec_.rope.scale,
-               spec_.head_dim, hidden_.get(), angles_.get()},
+              {grids.batch, weights_.embedding.parts.front(), weights_.frequencies,
+               spec_.rope.scale, spec_.head_dim, hidden_.get(), angles_.get()},
               grids.rows);
 }
 
@@ -97,10 +117,11 @@ void Forward::sample(const Grids& grids) {
   if (grids.outputs == 0) return;
   const bool fused = grids.rows == 1;
   if (fused) {
-    matvec(overlapped_, normed_product(weights_.head, weights_.final_norm, logits_.get()));
+    matvec(overlapped_, weights_.head, normed(weights_.final_norm, logits_.get()));
   } else {
-    norm_rows(weights_.final_norm, grids.outputs, grids.batch);
-    blas_.multiply(weights_.head, normed_.get(), grids.outputs, logits_.get(), DType::kF32, false);
+    norm_rows(output_hidden_.get(), weights_.final_norm, grids.outputs);
+    products_.multiply(weights_.head, normed_.get(), grids.outputs, logits_.get(), DType::kF32,
+                       false);
   }
   cuda::sample(fused ? overlapped_ : in_order_,
                {grids.batch, logits_.get(), scratch_.get(), spec_.vocab}, grids.outputs);
@@ -126,47 +147,72 @@ Attention Forward::attention(const Grids& grids, int layer) const {
           .arrivals = arrivals_.get()};
 }
 
-Matvec Forward::normed_product(const DeviceMatrix& weight, const float* norm, float* out) const {
-  return {weight, hidden_.get(), norm, spec_.norm_eps, spec_.hidden, out};
+void Forward::matvec(const Launch& launch, const Projection& weight, Matvec args) const {
+  for (const DeviceMatrix& part : weight.parts) {
+    args.weight = part;
+    (part.packed ? packed_matvec : plain_matvec)(launch, args);
+  }
 }
 
-void Forward::norm_rows(const float* weight, int rows, const Batch* outputs_of) {
-  rms_norm(in_order_,
-           {outputs_of, hidden_.get(), weight, spec_.norm_eps, spec_.hidden, normed_.get(), type_},
-           rows);
+Matvec Forward::normed(const float* norm, float* out) const {
+  return {.x = hidden_.get(),
+          .norm = norm,
+          .eps = spec_.norm_eps,
+          .norm_size = spec_.hidden,
+          .out = out};
+}
+
+void Forward::norm_rows(const float* hidden, const float* weight, int rows) {
+  rms_norm(in_order_, {hidden, weight, spec_.norm_eps, spec_.hidden, normed_.get(), type_}, rows);
 }
 
 void Forward::run_fused(const Grids& grids, int layer, bool follows_layer) {
   const DeviceWeights::Layer& w = weights_.layers[layer];
   // Later kernels read what embed wrote before they wait, so it must be complete by now.
-  matvec(follows_layer ? overlapped_ : in_order_,
-         normed_product(w.qkv, w.attention_norm, qkv_.get()));
+  Launch first = overlapped_;
+  first.overlap = follows_layer;
+  matvec(first, w.qkv, normed(w.attention_norm, qkv_.get()));
   attend_singles(overlapped_, attention(grids, layer), 1, grids.splits);
-  matvec(overlapped_,
-         {.weight = w.out, .x = attended_row_.get(), .out = hidden_.get(), .then = Matvec::kAdd});
-  Matvec gate_up = normed_product(w.gate_up, w.mlp_norm, activated_row_.get());
-  gate_up.then = Matvec::kSwiglu;
-  matvec(overlapped_, gate_up);
-  matvec(overlapped_,
-         {.weight = w.down, .x = activated_row_.get(), .out = hidden_.get(), .then = Matvec::kAdd});
+  matvec(overlapped_, w.out,
+         {.x = attended_row_.get(), .out = hidden_.get(), .then = Matvec::kAdd});
+  if (w.gate_up.parts.size() == 1) {
+    Matvec gate_up = normed(w.mlp_norm, activated_row_.get());
+    gate_up.then = Matvec::kSwiglu;
+    matvec(overlapped_, w.gate_up, gate_up);
+  } else {
+    matvec(overlapped_, w.gate_up, normed(w.mlp_norm, gate_up_row_.get()));
+    swiglu(in_order_, gate_up_row_.get(), activated_row_.get(), DType::kF32, w.down.cols);
+  }
+  matvec(overlapped_, w.down,
+         {.x = activated_row_.get(), .out = hidden_.get(), .then = Matvec::kAdd});
 }
 
 void Forward::run_batched(const Grids& grids, int layer) {
   const DeviceWeights::Layer& w = weights_.layers[layer];
   const int rows = grids.rows;
-  norm_rows(w.attention_norm, rows);
-  blas_.multiply(w.qkv, normed_.get(), rows, qkv_.get(), DType::kF32, false);
+  norm_rows(hidden_.get(), w.attention_norm, rows);
+  products_.multiply(w.qkv, normed_.get(), rows, qkv_.get(), DType::kF32, false);
   if (grids.singles > 0)
     attend_singles(in_order_, attention(grids, layer), grids.singles, grids.splits);
   if (grids.tiles > 0) attend_tiles(in_order_, attention(grids, layer), rows, grids.tiles);
-  if (layer == spec_.layers - 1 && grids.outputs == 0) return;  // only its KV was needed
+  if (layer < spec_.layers - 1) return finish_layer(w, attended_.get(), hidden_.get(), rows);
 
-  blas_.multiply(w.out, attended_.get(), rows, hidden_.get(), DType::kF32, true);
-  norm_rows(w.mlp_norm, rows);
-  blas_.multiply(w.gate_up, normed_.get(), rows, gate_up_.get(), type_, false);
+  // The other rows were needed only for their KV.
+  if (grids.outputs == 0) return;
+  pick_outputs(in_order_, grids.batch, {hidden_.get(), output_hidden_.get(), hidden_row_bytes()},
+               {attended_.get(), output_attended_.get(), heads_.q_width() * size_of(type_)},
+               grids.outputs);
+  finish_layer(w, output_attended_.get(), output_hidden_.get(), grids.outputs);
+}
+
+void Forward::finish_layer(const DeviceWeights::Layer& w, const void* attended, float* hidden,
+                           int rows) {
+  products_.multiply(w.out, attended, rows, hidden, DType::kF32, true);
+  norm_rows(hidden, w.mlp_norm, rows);
+  products_.multiply(w.gate_up, normed_.get(), rows, gate_up_.get(), type_, false);
   swiglu(in_order_, gate_up_.get(), activated_.get(), type_,
          static_cast<std::size_t>(rows) * w.down.cols);
-  blas_.multiply(w.down, activated_.get(), rows, hidden_.get(), DType::kF32, true);
+  products_.multiply(w.down, activated_.get(), rows, hidden, DType::kF32, true);
 }
 
 }  // namespace pd::cuda

@@ -24,7 +24,7 @@ class NotBuilt : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cuda_backend(CudaOptions /*options*/) {
+std::unique_ptr<Backend> make_cuda_backend(const CudaOptions& /*options*/) {
   return std::make_unique<NotBuilt>();
 }
 

@@ -249,11 +249,10 @@ class CudaRunner : public PagedRunner {
 }  // namespace
 
 std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
-                                    const RunnerOptions& options, bool allow_overlap) {
+                                    const RunnerOptions& options, const CudaOptions& cuda) {
   check(cudaSetDevice(options.index));
   const Capacity most = fit_capacity(model->spec, options, SIZE_MAX, kStepTokens);
-  auto forward = std::make_unique<Forward>(*model, options.index, most.step_tokens,
-                                           most.step_outputs, allow_overlap && can_overlap());
+  auto forward = std::make_unique<Forward>(*model, most.step_tokens, most.step_outputs, cuda);
   return std::make_unique<CudaRunner>(model, options, std::move(forward), spare_memory());
 }
 

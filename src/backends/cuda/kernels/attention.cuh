@@ -23,39 +23,16 @@ __device__ inline half* key_at(const Attention& args, const Row& row, int kv_hea
          position % kPageTokens * args.heads.padded_dim();
 }
 
-// c[16][8] += a[16][16] * b[16][8] on tensor cores, from f16 into fp32. With g = lane / 4 and
-// t = lane % 4, a lane holds: in a0 and a2, columns 2t and 2t + 8 of row g, and the next of each;
-// in a1 and a3, the same of row g + 8; in b0 and b1, those rows of column g; in c, columns 2t and
-// 2t + 1 of row g, then of row g + 8.
-__device__ inline void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3,
-                           unsigned b0, unsigned b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-
-__device__ inline unsigned pack_halves(float low, float high) {
-  const half2 pair = __floats2half2_rn(low, high);
-  return *reinterpret_cast<const unsigned*>(&pair);
-}
-
-// Both combine the four lanes that hold one row of an mma.
-__device__ inline float row_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
-  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
-}
-
-__device__ inline float row_sum(float value) {
-  value += __shfl_xor_sync(kAllLanes, value, 1);
-  return value + __shfl_xor_sync(kAllLanes, value, 2);
-}
-
 // Takes one head of one row from the raw projection to f16, with a whole warp. Heads are numbered
 // through the queries, the keys and the values. Construction reads only what is fixed for the step.
 template <int kDim>
 class HeadFinisher {
  public:
+  static constexpr int kPairs = kDim / 64;
+  struct Raw {
+    float at[kPairs][2];
+  };
+
   __device__ HeadFinisher(const Attention& args, int row, int head)
       : raw_(args.qkv + std::size_t{1} * row * args.heads.qkv_width() + head * args.heads.dim),
         half_(args.heads.dim / 2),
@@ -75,15 +52,27 @@ class HeadFinisher {
     }
   }
 
+  // Separate from write, so that a warp can have several heads on their way.
+  __device__ Raw read() const {
+    Raw raw;
+#pragma unroll
+    for (int p = 0; p < kPairs; ++p) {
+#pragma unroll
+      for (int side = 0; side < 2; ++side)
+        raw.at[p][side] = raw_[min(pair(p), half_ - 1) + side * half_];
+    }
+    return raw;
+  }
+
   // Writes kDim numbers, the padding included.
-  __device__ void write(half* out) const {
+  __device__ void write(const Raw& raw, half* out) const {
     float x[kPairs][2];
     float squares = 0;
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        x[p][side] = pair(p) < half_ ? raw_[pair(p) + side * half_] + bias_[p][side] : 0;
+        x[p][side] = pair(p) < half_ ? raw.at[p][side] + bias_[p][side] : 0;
         squares += x[p][side] * x[p][side];
       }
     }
@@ -99,8 +88,6 @@ class HeadFinisher {
   }
 
  private:
-  static constexpr int kPairs = kDim / 64;
-
   __device__ static int pair(int p) { return p * 32 + threadIdx.x % 32; }
   // An overflow becomes NaN, which reaches the logits; an infinite key might just be ignored.
   __device__ static half narrow(float value) { return fabsf(value) < 65520 ? value : NAN; }

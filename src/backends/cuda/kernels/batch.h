@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/numbers.h"
+#include "backends/cuda/kernels/matrix.h"
 #include "device/kv_pages.h"
 #include "device/sampling.h"
 
@@ -11,17 +11,8 @@
 // memory, so that one captured graph serves every step of the same size.
 namespace pd::cuda {
 
-// Rows and columns of every matrix are padded with zeros to a multiple of this.
-inline constexpr int kPad = 8;
 inline constexpr int kTileTokens = 64;  // queries in one block of prefill attention
 inline constexpr int kBlockHeads = 8;   // query heads in one block of decode attention
-
-struct DeviceMatrix {
-  const void* data = nullptr;
-  DType type = DType::kF32;
-  int rows = 0;
-  int cols = 0;
-};
 
 // A page is f16 [layer][kv_head][keys, values][kPageTokens][padded_dim], padded with zeros.
 struct Heads {
@@ -58,9 +49,12 @@ struct Output {
   int row = 0;
   Sampling sampling;
   const Token* seen = nullptr;  // the sequence before this row, if there is a penalty
-  Token* keep = nullptr;        // on the device, for the next step; may be null
-  Token* token = nullptr;       // on the host
-  float* logits = nullptr;      // on the host; may be null
+  const LogitBias* biases = nullptr;
+  int bias_count = 0;
+  const std::uint32_t* allowed = nullptr;  // as in LogitEdits; null for all
+  Token* keep = nullptr;                   // on the device, for the next step; may be null
+  Token* token = nullptr;                  // on the host
+  float* logits = nullptr;                 // on the host; may be null
 };
 
 // Rows that are alone in their sequence come first, and need no tile.

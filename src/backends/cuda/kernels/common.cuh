@@ -17,15 +17,16 @@ void start(const Launch& launch, void (*kernel)(Args...), dim3 grid, int threads
            std::size_t shared_bytes, const std::type_identity_t<Args>&... args) {
   cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
+  const unsigned attributes = launch.overlap && launch.gpu.hopper ? 1 : 0;
   const cudaLaunchConfig_t config = {grid,          dim3(threads), shared_bytes,
-                                     launch.stream, &overlap,      launch.overlap ? 1U : 0U};
+                                     launch.stream, &overlap,      attributes};
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 
-// Kernels can share an SM only if they divide its memory alike between cache and shared memory.
 template <class Kernel>
-void share_sms(Kernel kernel) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 25));
+void share_sms(const Launch& launch, Kernel kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             launch.shared_share));
 }
 
 // Calls `use` with a value of the C++ type for `type`.
@@ -87,6 +88,44 @@ __device__ inline void store_pair(DType type, void* to, std::size_t index, float
     static_cast<nv_bfloat162*>(to)[index / 2] = __floats2bfloat162_rn(low, high);
 }
 
+// c[16][8] += a[16][16] * b[16][8] on tensor cores, from 16 bits into fp32. With g = lane / 4 and
+// t = lane % 4, a lane holds: in a0 and a2, columns 2t and 2t + 8 of row g, and the next of each;
+// in a1 and a3, the same of row g + 8; in b0 and b1, those rows of column g; in c, columns 2t and
+// 2t + 1 of row g, then of row g + 8.
+template <class T = half>
+__device__ void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                    unsigned b1) {
+  if constexpr (std::is_same_v<T, half>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  }
+}
+
+template <class T = half>
+__device__ unsigned pack_pair(float low, float high) {
+  const auto bits = [](const auto& pair) { return *reinterpret_cast<const unsigned*>(&pair); };
+  return std::is_same_v<T, half> ? bits(__floats2half2_rn(low, high))
+                                 : bits(__floats2bfloat162_rn(low, high));
+}
+
+// Both combine the four lanes that hold one row of an mma.
+__device__ inline float row_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+__device__ inline float row_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
 // kPad numbers, moved with 16-byte instructions.
 template <class T>
 struct alignas(16) Chunk {
@@ -94,5 +133,28 @@ struct alignas(16) Chunk {
 };
 
 __device__ inline float silu(float x) { return x / (1 + __expf(-x)); }
+
+// A Matvec's block gives up to `count` rows to its first threads, and -1 to the rest.
+__device__ inline int row_of_thread(const Matvec& args, int first, int count) {
+  const int row = first + threadIdx.x;
+  return threadIdx.x < count && row < args.weight.rows ? row : -1;
+}
+
+__device__ inline float residual_of(const Matvec& args, int row) {
+  return args.then == Matvec::kAdd && row >= 0 ? args.out[args.weight.out_of(row)] : 0;
+}
+
+// Ends a Matvec. The whole warp calls it. `squares` is that of the whole input.
+__device__ inline void finish_row(const Matvec& args, int row, float total, float squares,
+                                  float residual) {
+  // The norm's scale is one number for the whole input, so it can wait until now.
+  if (args.norm) total *= rsqrtf(squares / args.norm_size + args.eps);
+  if (args.then == Matvec::kSwiglu) {
+    const float up = __shfl_xor_sync(kAllLanes, total, 1);
+    if (row >= 0 && row % 2 == 0) args.out[row / 2] = silu(total) * up;
+  } else if (row >= 0) {
+    args.out[args.weight.out_of(row)] = total + residual;
+  }
+}
 
 }  // namespace pd::cuda

@@ -7,7 +7,7 @@
 namespace pd::cuda {
 namespace {
 
-constexpr int kWarps = kBlockHeads + 2;  // one to finish each query, the key and the value
+constexpr int kWarps = kBlockHeads;  // one to finish each query
 
 __host__ __device__ constexpr int chunk_keys(int padded_dim) { return 2048 / padded_dim; }
 
@@ -92,7 +92,7 @@ struct Running {
       const float low = exp2f(scores[j][0] - peak);
       const float high = exp2f(scores[j][1] - peak);
       total += low + high;
-      weights[j] = pack_halves(low, high);
+      weights[j] = pack_pair(low, high);
     }
 #pragma unroll
     for (int n = 0; n < kDim / 8; ++n) {
@@ -194,16 +194,18 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
   };
   fetch();
   half* new_key = key_at(args, row, kv_head, row.position);
-  const int is_value = warp - kBlockHeads;  // negative for a query
-  const HeadFinisher<kDim> finisher(args, blockIdx.z,
-                                    is_value < 0
-                                        ? first_head + min(warp, heads - 1)
-                                        : shape.heads + is_value * shape.kv_heads + kv_head);
+  const int is_value = warp % 2;
+  const HeadFinisher<kDim> of_query(args, blockIdx.z, first_head + min(warp, heads - 1));
+  const HeadFinisher<kDim> of_kv(args, blockIdx.z,
+                                 shape.heads + is_value * shape.kv_heads + kv_head);
   wait_for_previous();
 
-  finisher.write(is_value < 0 ? queries[warp] : key_and_value[is_value]);
+  const auto raw_query = of_query.read();
+  const auto raw_kv = of_kv.read();
+  if (warp < 2) of_kv.write(raw_kv, key_and_value[is_value]);
+  of_query.write(raw_query, queries[warp]);
   __syncthreads();
-  if (is_value >= 0 && blockIdx.x == 0 && skipped == 0 && threadIdx.x % 32 < kDim / 8) {
+  if (warp < 2 && blockIdx.x == 0 && skipped == 0 && threadIdx.x % 32 < kDim / 8) {
     reinterpret_cast<uint4*>(new_key + is_value * kPageTokens * kDim)[threadIdx.x % 32] =
         reinterpret_cast<const uint4*>(key_and_value[is_value])[threadIdx.x % 32];
   }
@@ -256,10 +258,13 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
-    __threadfence();
     // The count wraps to zero as the last block arrives.
-    last = atomicInc(args.arrivals + group, splits - 1) == splits - 1;
-    __threadfence();
+    unsigned before = 0;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(args.arrivals + group), "r"(splits - 1)
+                 : "memory");
+    last = before == splits - 1;
   }
   if (!__syncthreads_or(last)) return;
   each_pair([&](int head, int i) {
@@ -276,7 +281,7 @@ int positions_per_split(const Heads& heads) { return kWarps * chunk_keys(heads.p
 void attend_singles(const Launch& launch, const Attention& args, int rows, int splits) {
   const auto kernel =
       args.heads.padded_dim() == 64 ? decode_attention_kernel<64> : decode_attention_kernel<128>;
-  share_sms(kernel);
+  share_sms(launch, kernel);
   start(launch, kernel, dim3(splits, args.heads.head_blocks(), rows), kWarps * 32, 0, args);
 }
 

@@ -1,12 +1,41 @@
 // The small kernels around the products: embedding, norm, activation and KV copies.
 
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/patch.cuh"
 
 namespace pd::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 
+// Both call use(index, chunk) for this thread's share of a row.
+template <class W, class Use>
+__device__ void each_chunk(W, const DeviceMatrix& table, int row, const Use& use) {
+  const int chunks = table.cols / kPad;
+  for (int i = threadIdx.x; i < chunks; i += kThreads) {
+    const Chunk<W> stored =
+        reinterpret_cast<const Chunk<W>*>(table.data)[std::size_t{1} * row * chunks + i];
+    Chunk<float> wide;
+#pragma unroll
+    for (int j = 0; j < kPad; ++j) wide.at[j] = stored.at[j];
+    use(i, wide);
+  }
+}
+
+template <int kWidth, class Use>
+__device__ void each_chunk(Width<kWidth>, const DeviceMatrix& table, int row, const Use& use) {
+  for (int across = threadIdx.x / 32; across < table.patches_across(); across += kThreads / 32) {
+    const Patch<kWidth> patch(table, row / kStripRows, across);
+#pragma unroll
+    for (int j = 0; j < kPatchGroups; ++j) {
+      const Chunk<float> wide = row % kStripRows < 8 ? patch.weights(j, 0, table.scheme)
+                                                     : patch.weights(j, 1, table.scheme);
+      const int col = across * kPatchCols + j * kGroupCols + threadIdx.x % 4 * kPad;
+      if (threadIdx.x % 32 / 4 == row % 8 && col < table.cols) use(col / kPad, wide);
+    }
+  }
+}
+
+// W is the type of a plain embedding, or the Width of a packed one.
 template <class W>
 __global__ void embed_kernel(const Embed args) {
   const int cols = args.embedding.cols;
@@ -18,17 +47,11 @@ __global__ void embed_kernel(const Embed args) {
   Row& row = args.batch->rows[blockIdx.x];
   const Token token = row.fed_from ? *row.fed_from : row.token;
   if (row.fed_from && threadIdx.x == 0) row.token = max(token, 0);
-
-  const auto* table = static_cast<const Chunk<W>*>(args.embedding.data);
-  for (int i = threadIdx.x; i < cols / kPad; i += kThreads) {
-    const Chunk<W> stored = table[std::size_t{1} * max(token, 0) * (cols / kPad) + i];
-    Chunk<float> wide;
+  each_chunk(W(), args.embedding, max(token, 0), [&](int i, Chunk<float> numbers) {
     // A step that was queued behind a failed one must fail too.
-#pragma unroll
-    for (int j = 0; j < kPad; ++j)
-      wide.at[j] = token == kNoToken ? NAN : static_cast<float>(stored.at[j]);
-    hidden[i] = wide;
-  }
+    if (token == kNoToken) numbers.at[0] = NAN;
+    hidden[i] = numbers;
+  });
 
   if (const int half = args.head_dim / 2; threadIdx.x < half) {
     float sin = 0;
@@ -40,13 +63,21 @@ __global__ void embed_kernel(const Embed args) {
   }
 }
 
+// The grid is [outputs][first, second].
+__global__ void pick_kernel(const Batch* batch, const Pick first, const Pick second) {
+  const Pick args = blockIdx.y == 0 ? first : second;
+  const std::size_t words = args.row_bytes / sizeof(uint4);
+  const int row = blockIdx.x < batch->output_count ? batch->outputs[blockIdx.x].row : -1;
+  for (int i = threadIdx.x; i < words; i += kThreads) {
+    static_cast<uint4*>(args.to)[blockIdx.x * words + i] =
+        row < 0 ? uint4() : static_cast<const uint4*>(args.from)[row * words + i];
+  }
+}
+
 template <class T>
 __global__ void rms_norm_kernel(const Norm args) {
-  std::size_t row = blockIdx.x;
-  if (args.outputs_of) {
-    if (row >= args.outputs_of->output_count) return;
-    row = args.outputs_of->outputs[row].row;
-  }
+  let_next_start();
+  const std::size_t row = blockIdx.x;
   const int chunks = ceil_div(args.size, +kPad);
   const auto* x = reinterpret_cast<const Chunk<float>*>(args.x) + row * chunks;
   float squares = 0;
@@ -62,12 +93,13 @@ __global__ void rms_norm_kernel(const Norm args) {
     Chunk<T> out;
 #pragma unroll
     for (int j = 0; j < kPad; ++j) out.at[j] = values.at[j] * scale * gain.at[j];
-    static_cast<Chunk<T>*>(args.out)[std::size_t{blockIdx.x} * chunks + i] = out;
+    static_cast<Chunk<T>*>(args.out)[row * chunks + i] = out;
   }
 }
 
 template <class T>
 __global__ void swiglu_kernel(const Chunk<T>* pairs, Chunk<T>* out, std::size_t chunks) {
+  let_next_start();
   const std::size_t i = std::size_t{blockIdx.x} * kThreads + threadIdx.x;
   if (i >= chunks) return;
   const Chunk<T> in[2] = {pairs[2 * i], pairs[2 * i + 1]};
@@ -107,8 +139,14 @@ __global__ void copy_kv_kernel(const KvCopy args) {
 }  // namespace
 
 void embed(const Launch& launch, const Embed& args, int rows) {
-  with_type(args.embedding.type,
-            [&]<class W>(W) { start(launch, embed_kernel<W>, rows, kThreads, 0, args); });
+  const auto run = [&]<class W>(W) { start(launch, embed_kernel<W>, rows, kThreads, 0, args); };
+  if (args.embedding.packed) return with_width(args.embedding.scheme, run);
+  with_type(args.embedding.type, run);
+}
+
+void pick_outputs(const Launch& launch, const Batch* batch, const Pick& first, const Pick& second,
+                  int outputs) {
+  start(launch, pick_kernel, dim3(outputs, 2), kThreads, 0, batch, first, second);
 }
 
 void rms_norm(const Launch& launch, const Norm& args, int rows) {

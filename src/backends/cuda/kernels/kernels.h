@@ -8,14 +8,23 @@
 // of the grid, and may be more than the Batch holds.
 namespace pd::cuda {
 
+struct Gpu {
+  int multiprocessors = 0;
+  int block_shared_bytes = 0;  // the most that a block may ask for
+  bool hopper = false;         // whether it, and the code it was given, have what sm_90 added
+};
+Gpu current_gpu();
+
 struct Launch {
   cudaStream_t stream = nullptr;
+  Gpu gpu;
   // Start while the kernel before is still running, and fetch weights until its results are there.
+  // Only Hopper can.
   bool overlap = false;
+  // How much of an SM's fast memory is shared memory, in percent; the rest is its cache. Kernels
+  // can share an SM only if they agree on it.
+  int shared_share = 25;
 };
-
-// Whether the current device, and the code it was given, can overlap launches.
-bool can_overlap();
 
 // hidden[row] = embedding[token]; angles[row] = the cosines, then the sines, for its position.
 struct Embed {
@@ -37,12 +46,38 @@ struct Matvec {
   float eps = 0;
   int norm_size = 0;  // cols without the padding
   float* out = nullptr;
-  enum Then { kStore, kAdd, kSwiglu } then = kStore;  // kSwiglu: rows alternate gate and up
+  // kAdd is never with a norm. For kSwiglu, rows alternate gate and up.
+  enum Then { kStore, kAdd, kSwiglu } then = kStore;
 };
-void matvec(const Launch& launch, const Matvec& args);
+void plain_matvec(const Launch& launch, const Matvec& args);
+void packed_matvec(const Launch& launch, const Matvec& args);
+
+// out[tokens][width] = (or +=) x[tokens][cols] * weight, for packed weights. `x` has their type;
+// `out` has that type or f32, and always f32 to accumulate.
+struct Product {
+  DeviceMatrix weight;
+  const void* x = nullptr;
+  int tokens = 0;
+  void* out = nullptr;
+  DType out_type = DType::kF32;
+  int width = 0;
+  bool accumulate = false;
+};
+void packed_product(const Launch& launch, const Product& args);
+
+// Writes each row r of packed weights to row out_of(r) of a plain matrix of their type.
+void expand(const Launch& launch, const DeviceMatrix& weight, void* out);
+
+// Copies the rows that are the batch's outputs, in their order, and fills the rest with zeros.
+struct Pick {
+  const void* from = nullptr;
+  void* to = nullptr;
+  std::size_t row_bytes = 0;  // a multiple of 16
+};
+void pick_outputs(const Launch& launch, const Batch* batch, const Pick& first, const Pick& second,
+                  int outputs);
 
 struct Norm {
-  const Batch* outputs_of = nullptr;  // if set, out's rows are that batch's outputs
   const float* x = nullptr;
   const float* weight = nullptr;
   float eps = 0;

@@ -1,5 +1,5 @@
-// One token times a matrix. A block takes a few rows, and its threads share out the columns: each
-// has its weights on their way into registers before the input even exists.
+// One token times plain weights. A block takes a few rows, and its threads share out the columns:
+// each has its weights on their way into registers before the input even exists.
 
 #include "backends/cuda/kernels/common.cuh"
 
@@ -56,7 +56,7 @@ __device__ float warp_sums(float (&values)[kRows]) {
 }
 
 // A thread holds kSlices chunks of each of kRows rows at a time.
-template <class W, int kRows, int kSlices>
+template <class W, int kRows, int kSlices, bool kNormed>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
                                                : kSlices == 3 ? 3
                                                               : 4)
@@ -64,7 +64,8 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
   let_next_start();
   const int cols = args.weight.cols;
   const int stride = blockDim.x * kPad;
-  const W* rows = static_cast<const W*>(args.weight.data) + std::size_t{blockIdx.x} * kRows * cols;
+  const W* rows =
+      reinterpret_cast<const W*>(args.weight.data) + std::size_t{blockIdx.x} * kRows * cols;
   std::uint64_t evict_first = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
 
@@ -76,15 +77,15 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
       if (col >= cols) continue;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) weights[s][r].load(rows + r * cols + col, evict_first);
-      if (args.norm) asm volatile("prefetch.global.L2 [%0];" ::"l"(args.norm + col));
+      if constexpr (kNormed) asm volatile("prefetch.global.L2 [%0];" ::"l"(args.norm + col));
     }
   };
   int first = threadIdx.x * kPad;
   fetch(first);
   wait_for_previous();
 
-  const int row = blockIdx.x * kRows + threadIdx.x;
-  const float residual = args.then == Matvec::kAdd && threadIdx.x < kRows ? args.out[row] : 0;
+  const auto row = [&] { return row_of_thread(args, blockIdx.x * kRows, kRows); };
+  const float residual = kNormed ? 0 : residual_of(args, row());
   float sums[kRows] = {};
   float squares = 0;
   while (first < cols) {
@@ -93,7 +94,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
       const int col = first + s * stride;
       if (col >= cols) continue;
       Chunk<float> x = *reinterpret_cast<const Chunk<float>*>(args.x + col);
-      if (args.norm) {
+      if constexpr (kNormed) {
         const Chunk<float> gain = *reinterpret_cast<const Chunk<float>*>(args.norm + col);
 #pragma unroll
         for (int i = 0; i < kPad; ++i) {
@@ -115,28 +116,21 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
   __shared__ float of_warps[kMaxWarps][kRows + 1];
   const int lane = threadIdx.x % 32;
   const float sum = warp_sums(sums);
-  if (args.norm) squares = warp_sum(squares);
+  if constexpr (kNormed) squares = warp_sum(squares);
   if (lane % (32 / kRows) == 0) of_warps[threadIdx.x / 32][lane / (32 / kRows)] = sum;
   if (lane == 0) of_warps[threadIdx.x / 32][kRows] = squares;
   __syncthreads();
-  if (threadIdx.x >= kRows) return;
+  if (threadIdx.x >= 32) return;
 
   float total = 0;
   squares = 0;
 #pragma unroll
   for (int warp = 0; warp < kMaxWarps; ++warp) {
     if (warp * 32 >= blockDim.x) continue;
-    total += of_warps[warp][lane];
+    total += of_warps[warp][lane % kRows];
     squares += of_warps[warp][kRows];
   }
-  // The norm's scale is one number for the whole input, so it can wait until now.
-  if (args.norm) total *= rsqrtf(squares / args.norm_size + args.eps);
-  if (args.then == Matvec::kSwiglu) {
-    const float up = __shfl_xor_sync((1 << kRows) - 1, total, 1);
-    if (lane % 2 == 0) args.out[row / 2] = silu(total) * up;
-  } else {
-    args.out[row] = total + residual;
-  }
+  finish_row(args, row(), total, squares, residual);
 }
 
 template <class W, int kRows, int kSlices>
@@ -144,13 +138,15 @@ void start_matvec(const Launch& launch, const Matvec& args) {
   const int chunks = args.weight.cols / kPad;
   const int rounds = ceil_div(chunks, kSlices * kMaxThreads);
   const int threads = round_up(ceil_div(chunks, kSlices * rounds), 32);
-  share_sms(matvec_kernel<W, kRows, kSlices>);
-  start(launch, matvec_kernel<W, kRows, kSlices>, args.weight.rows / kRows, threads, 0, args);
+  const auto kernel =
+      args.norm ? matvec_kernel<W, kRows, kSlices, true> : matvec_kernel<W, kRows, kSlices, false>;
+  share_sms(launch, kernel);
+  start(launch, kernel, ceil_div(args.weight.rows, kRows), threads, 0, args);
 }
 
 }  // namespace
 
-void matvec(const Launch& launch, const Matvec& args) {
+void plain_matvec(const Launch& launch, const Matvec& args) {
   with_type(args.weight.type, [&]<class W>(W) {
     const int slices = ceil_div(args.weight.cols, kPad * kMaxThreads);
     if (slices == 1) start_matvec<W, 8, 1>(launch, args);
@@ -159,10 +155,17 @@ void matvec(const Launch& launch, const Matvec& args) {
   });
 }
 
-bool can_overlap() {
+Gpu current_gpu() {
+  Gpu gpu;
+  int device = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaDeviceGetAttribute(&gpu.block_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                               device));
   cudaFuncAttributes compiled = {};
-  check(cudaFuncGetAttributes(&compiled, matvec_kernel<half, 8, 1>));
-  return compiled.ptxVersion >= 90;
+  check(cudaFuncGetAttributes(&compiled, matvec_kernel<half, 8, 1, true>));
+  gpu.hopper = compiled.ptxVersion >= 90;
+  return gpu;
 }
 
 }  // namespace pd::cuda

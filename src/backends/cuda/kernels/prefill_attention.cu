@@ -11,23 +11,35 @@ namespace {
 
 constexpr int kThreads = kTileTokens / 16 * 32;  // a warp for each 16 queries
 constexpr int kRowPadding = 8;                   // puts neighbouring rows in different banks
+constexpr int kWarpHeads = 4;                    // enough loads in flight to fill the bus
 
-// The grid is [rows][heads of all three kinds, a warp for each].
+// The grid is [rows][heads of all three kinds, a warp for each kWarpHeads].
 template <int kDim>
 __global__ void finish_heads_kernel(const Attention args) {
   const Heads& shape = args.heads;
   const int index = blockIdx.x;
-  const int head = (blockIdx.y * blockDim.x + threadIdx.x) / 32;
-  const int kv = head - shape.heads;
-  if (index < args.batch->single_count || index >= args.batch->row_count ||
-      kv >= 2 * shape.kv_heads)
-    return;
-  const Row& row = args.batch->rows[index];
-  HeadFinisher<kDim>(args, index, head)
-      .write(kv < 0 ? static_cast<half*>(args.queries) +
-                          (std::size_t{1} * index * shape.heads + head) * kDim
-                    : key_at(args, row, kv % shape.kv_heads, row.position) +
-                          kv / shape.kv_heads * kPageTokens * kDim);
+  const int first = (blockIdx.y * blockDim.x + threadIdx.x) / 32 * kWarpHeads;
+  const int last = shape.heads + 2 * shape.kv_heads - 1;
+  if (index < args.batch->single_count || index >= args.batch->row_count || first > last) return;
+  const Row row = args.batch->rows[index];
+  const auto finisher = [&](int i) {
+    return HeadFinisher<kDim>(args, index, min(first + i, last));
+  };
+  const HeadFinisher<kDim> finishers[kWarpHeads] = {finisher(0), finisher(1), finisher(2),
+                                                    finisher(3)};
+  typename HeadFinisher<kDim>::Raw raws[kWarpHeads];
+#pragma unroll
+  for (int i = 0; i < kWarpHeads; ++i) raws[i] = finishers[i].read();
+#pragma unroll
+  for (int i = 0; i < kWarpHeads; ++i) {
+    const int head = first + i;
+    const int kv = head - shape.heads;
+    if (head > last) return;
+    finishers[i].write(raws[i], kv < 0 ? static_cast<half*>(args.queries) +
+                                             (std::size_t{1} * index * shape.heads + head) * kDim
+                                       : key_at(args, row, kv % shape.kv_heads, row.position) +
+                                             kv / shape.kv_heads * kPageTokens * kDim);
+  }
 }
 
 // Four 8 x 8 matrices; lane l gives the address of row l % 8 of matrix l / 8.
@@ -155,7 +167,7 @@ __global__ void __launch_bounds__(kThreads) prefill_attention_kernel(const Atten
         const float low = exp2f(scores[j][2 * r] * scale - peak);
         const float high = exp2f(scores[j][2 * r + 1] * scale - peak);
         total[r] += low + high;
-        weights[j][r] = pack_halves(low, high);
+        weights[j][r] = pack_pair(low, high);
       }
     }
 
@@ -190,9 +202,9 @@ __global__ void __launch_bounds__(kThreads) prefill_attention_kernel(const Atten
 
 template <int kDim>
 void start_tiles(const Launch& launch, const Attention& args, int rows, int tiles) {
-  constexpr int kFinishers = 4;
+  constexpr int kFinishers = 2;
   const int all_heads = args.heads.heads + 2 * args.heads.kv_heads;
-  start(launch, finish_heads_kernel<kDim>, dim3(rows, ceil_div(all_heads, kFinishers)),
+  start(launch, finish_heads_kernel<kDim>, dim3(rows, ceil_div(all_heads, kFinishers * kWarpHeads)),
         kFinishers * 32, 0, args);
   constexpr int kShared = 2 * sizeof(SharedPage<kDim>);
   check(cudaFuncSetAttribute(prefill_attention_kernel<kDim>,

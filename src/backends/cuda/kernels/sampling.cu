@@ -1,5 +1,6 @@
-// Sampling, a block for each row of logits. Nothing is sorted: each filter is a lowest logit,
-// found by bisection, and the draw is a largest score.
+// Sampling, a block for each row of logits. Nothing is sorted. A cheap bound usually leaves few
+// enough candidates for each to have a thread, and to count those above it; if not, each filter is
+// a lowest logit, found by bisection. The draw is a largest score.
 
 #include "backends/cuda/kernels/common.cuh"
 
@@ -59,54 +60,129 @@ __device__ float highest_where(const Enough& enough) {
   return value_of(rank);
 }
 
-// The lowest logit that passes top-k and top-p. `my_best` is the best of this thread's share.
-__device__ float lowest_kept(const float* logits, float* scratch, int vocab, const Sampling& rules,
-                             float best, float my_best) {
-  const bool limited = rules.top_k > 0 && rules.top_k < vocab;
-  if (!limited && rules.top_p >= 1) return -INFINITY;
-  const auto weight = [&](float logit) { return expf((logit - best) / rules.temperature); };
+struct Candidate {
+  float logit;
+  Token token;
+};
 
-  // First a cheap bound that leaves few candidates. The k best threads hold at least k tokens; and
-  // tokens lighter than (1 - top_p) / vocab cannot reach 1 - top_p together.
-  float lowest = -INFINITY;
-  if (!limited) {
-    lowest = best + rules.temperature * logf((1 - rules.top_p) / vocab);
-  } else if (rules.top_k <= kThreads) {
-    lowest = highest_where([&](unsigned rank) {
+// A draw at a temperature, by the whole block.
+struct Draw {
+  const float* logits;
+  int vocab;
+  Sampling rules;
+  float best;
+  std::uint64_t key;
+
+  __device__ bool limited() const { return rules.top_k > 0 && rules.top_k < vocab; }
+  __device__ float weight(float logit) const { return expf((logit - best) / rules.temperature); }
+
+  // `my_best` is the best of this thread's share.
+  __device__ Token run(float my_best, float* scratch) const {
+    float lowest = -INFINITY;
+    if (limited() || rules.top_p < 1) {
+      __shared__ Candidate candidates[kThreads];
+      const float bound = cheap_bound(my_best);
+      float dropped = 0;
+      const int count = list_from(bound, candidates, dropped);
+      if (count <= kThreads) return among(candidates, count, dropped);
+      lowest = lowest_kept(bound, dropped, scratch);
+    }
+    Best winner;
+    each_logit(logits, vocab, [&](float logit, Token token) {
+      if (logit >= lowest) enter(logit, token, winner);
+    });
+    return winner.in_block().token;
+  }
+
+  __device__ void enter(float logit, Token token, Best& winner) const {
+    if (logit < best + rules.temperature * logf(rules.min_p)) return;
+    winner.offer((logit - best) / rules.temperature - logf(-logf(random_unit(key, token))), token);
+  }
+
+  // The k best threads hold at least k tokens; and tokens lighter than (1 - top_p) / vocab cannot
+  // reach 1 - top_p together.
+  __device__ float cheap_bound(float my_best) const {
+    if (!limited()) return best + rules.temperature * logf((1 - rules.top_p) / vocab);
+    if (rules.top_k > kThreads) return -INFINITY;
+    return highest_where([&](unsigned rank) {
       return __syncthreads_count(rank_of(my_best) >= rank) >= rules.top_k;
     });
   }
-  // Each thread lists its own candidates, in the places of its own logits.
-  const auto slot = [&](int i) -> float& {
-    return scratch[(i / 4 * kThreads + threadIdx.x) * 4 + i % 4];
-  };
-  int count = 0;
-  float dropped = 0;
-  each_logit(logits, vocab, [&](float logit, Token /*token*/) {
-    if (logit >= lowest) {
-      slot(count++) = logit;
-    } else if (!limited) {
-      dropped += weight(logit);
-    }
-  });
-  const auto sum_from = [&](unsigned rank, const auto& term) {
-    float sum = 0;
-    for (int i = 0; i < count; ++i) sum += rank_of(slot(i)) >= rank ? term(slot(i)) : 0;
-    return block_sum(sum);
-  };
 
-  if (limited) {
-    lowest = highest_where(
-        [&](unsigned rank) { return sum_from(rank, [](float) { return 1.0F; }) >= rules.top_k; });
+  // Counts the allowed tokens from `bound` up, and lists as many as fit, in no fixed order.
+  // `dropped` gets the weight of the rest, where top-p is a share of that too.
+  __device__ int list_from(float bound, Candidate* candidates, float& dropped) const {
+    __shared__ int count;
+    if (threadIdx.x == 0) count = 0;
+    __syncthreads();
+    each_logit(logits, vocab, [&](float logit, Token token) {
+      if (logit >= bound && logit > -INFINITY) {
+        if (const int at = atomicAdd(&count, 1); at < kThreads) candidates[at] = {logit, token};
+      } else if (!limited()) {
+        dropped += weight(logit);
+      }
+    });
+    dropped = block_sum(dropped);
+    return count;
   }
-  if (rules.top_p < 1) {
-    const float wanted = rules.top_p * (sum_from(rank_of(lowest), weight) + block_sum(dropped));
-    const float by_mass = highest_where(
-        [&](unsigned rank) { return rank <= rank_of(best) && sum_from(rank, weight) >= wanted; });
-    lowest = fmaxf(lowest, by_mass);
+
+  __device__ Token among(const Candidate* candidates, int count, float dropped) const {
+    // Weights are whole numbers here, so that the order of the list does not change their sums.
+    using Mass = unsigned long long;
+    constexpr float kWhole = 0x1p40F;
+    __shared__ Mass masses[kThreads];
+    const bool real = threadIdx.x < count;
+    const Candidate mine = real ? candidates[threadIdx.x] : Candidate{-INFINITY, 0};
+    const Mass my_mass = masses[threadIdx.x] = weight(mine.logit) * kWhole;
+    __syncthreads();
+    int above = 0;
+    Mass mass_above = 0;
+    for (int i = 0; real && i < count; ++i) {
+      const bool higher = candidates[i].logit > mine.logit;
+      above += higher;
+      mass_above += higher ? masses[i] : 0;
+    }
+    const bool in_top_k = real && (!limited() || above < rules.top_k);
+    const Mass total =
+        block_reduce(in_top_k ? my_mass : 0, Mass{0}, [](Mass a, Mass b) { return a + b; });
+    const bool in_top_p = above == 0 || rules.top_p >= 1 ||
+                          mass_above < rules.top_p * (total + double{dropped} * kWhole);
+    Best winner;
+    if (in_top_k && in_top_p) enter(mine.logit, mine.token, winner);
+    return winner.in_block().token;
   }
-  return lowest;
-}
+
+  // The lowest logit that passes top-k and top-p, however many are above `bound`.
+  __device__ float lowest_kept(float bound, float dropped, float* scratch) const {
+    // Each thread lists its own candidates, in the places of its own logits.
+    const auto slot = [&](int i) -> float& {
+      return scratch[(i / 4 * kThreads + threadIdx.x) * 4 + i % 4];
+    };
+    int count = 0;
+    each_logit(logits, vocab, [&](float logit, Token /*token*/) {
+      if (logit >= bound) slot(count++) = logit;
+    });
+    const auto sum_from = [&](unsigned rank, const auto& term) {
+      float sum = 0;
+      for (int i = 0; i < count; ++i) sum += rank_of(slot(i)) >= rank ? term(slot(i)) : 0;
+      return block_sum(sum);
+    };
+    const auto mass_from = [&](unsigned rank) {
+      return sum_from(rank, [&](float logit) { return weight(logit); });
+    };
+
+    float lowest = bound;
+    if (limited()) {
+      lowest = highest_where(
+          [&](unsigned rank) { return sum_from(rank, [](float) { return 1.0F; }) >= rules.top_k; });
+    }
+    if (rules.top_p >= 1) return lowest;
+    const float wanted = rules.top_p * (mass_from(rank_of(lowest)) + dropped);
+    return fmaxf(lowest, highest_where([&](unsigned rank) {
+                   return rank <= rank_of(best) && mass_from(rank) >= wanted;
+                 }));
+  }
+};
 
 // A token may have been seen many times, so the results wait in `scratch` until all have read.
 __device__ void penalise(float* logits, float* scratch, const Output& output, const Row& row) {
@@ -117,6 +193,17 @@ __device__ void penalise(float* logits, float* scratch, const Output& output, co
   }
   __syncthreads();
   for (int i = threadIdx.x; i <= row.position; i += kThreads) logits[seen(i)] = scratch[seen(i)];
+  __syncthreads();
+}
+
+__device__ void edit(float* logits, int vocab, const Output& output) {
+  __syncthreads();
+  for (int i = threadIdx.x; i < output.bias_count; i += kThreads)
+    logits[output.biases[i].id] += output.biases[i].amount;
+  __syncthreads();
+  for (int token = threadIdx.x; output.allowed && token < vocab; token += kThreads) {
+    if ((output.allowed[token / 32] >> token % 32 & 1) == 0) logits[token] = -INFINITY;
+  }
   __syncthreads();
 }
 
@@ -132,7 +219,6 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample args) {
   if (output.logits) {
     for (int i = threadIdx.x; i < args.vocab; i += kThreads) output.logits[i] = logits[i];
   }
-  if (rules.repeat_penalty != 1) penalise(logits, args.scratch + offset, output, row);
 
   Best mine;
   bool finite = true;
@@ -140,21 +226,20 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample args) {
     finite &= isfinite(logit);
     mine.offer(logit, token);
   });
+  const bool edited = output.bias_count > 0 || output.allowed;
+  if (rules.repeat_penalty != 1) penalise(logits, args.scratch + offset, output, row);
+  if (edited) edit(logits, args.vocab, output);
+  if (rules.repeat_penalty != 1 || edited) {
+    mine = {};
+    each_logit(logits, args.vocab, [&](float logit, Token token) { mine.offer(logit, token); });
+  }
   const Best best = mine.in_block();
-  Token choice = __syncthreads_and(finite) ? best.token : kNoToken;
+  Token choice = __syncthreads_and(finite && isfinite(best.score)) ? best.token : kNoToken;
 
   if (choice != kNoToken && rules.temperature > 0) {
-    const float lowest =
-        fmaxf(lowest_kept(logits, args.scratch + offset, args.vocab, rules, best.score, mine.score),
-              best.score + rules.temperature * logf(rules.min_p));
-    const std::uint64_t key = draw_key(rules.seed, row.position + 1);
-    Best draw;
-    each_logit(logits, args.vocab, [&](float logit, Token token) {
-      if (logit < lowest) return;
-      draw.offer((logit - best.score) / rules.temperature - logf(-logf(random_unit(key, token))),
-                 token);
-    });
-    choice = draw.in_block().token;
+    const Draw draw = {logits, args.vocab, rules, best.score,
+                       draw_key(rules.seed, row.position + 1)};
+    choice = draw.run(mine.score, args.scratch + offset);
   }
   if (threadIdx.x != 0) return;
   *output.token = choice;
@@ -164,7 +249,7 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample args) {
 }  // namespace
 
 void sample(const Launch& launch, const Sample& args, int outputs) {
-  share_sms(sample_kernel);
+  share_sms(launch, sample_kernel);
   start(launch, sample_kernel, outputs, kThreads, 0, args);
 }
 

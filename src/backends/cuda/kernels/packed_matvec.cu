@@ -1,0 +1,314 @@
+// One token times packed weights. A block takes a few strips, and its warps share out the columns:
+// each has its patches on their way into shared memory before the input even exists.
+//
+// The codes go into integer tensor-core products as they are. The input joins them in 16-bit fixed
+// point, scaled for each 256 columns, as an upper and a lower byte. The product's eight columns
+// are those two bytes for four groups, each zero outside its group, so that a whole patch is summed
+// before any factor is applied.
+
+#include <cuda_pipeline_primitives.h>
+
+#include "backends/cuda/kernels/patch.cuh"
+
+namespace pd::cuda {
+namespace {
+
+// Blocks are small enough for an SM to hold those of the next kernel too, with their patches.
+constexpr int kWarpsPerSm = 28;  // which bounds the registers
+constexpr int kBlocksPerSm = 2;  // of one kernel, unless they would need more than kMaxStrips
+constexpr int kMaxWarps = 16;
+constexpr int kMaxStrips = 3;
+constexpr int kMaxSharedBytes = 112 << 10;
+
+struct Plan {
+  int strips = 1;  // for each block
+  int held = 1;    // how many patches of each strip a warp has room for
+  bool bulk = false;
+  int patch_bytes = 0;
+};
+
+// Brings one warp's patches into shared memory: by Hopper's copy engine, or else with its lanes.
+class Copier {
+ public:
+  __device__ Copier(bool bulk, std::uint64_t* barrier)
+      : bulk_(bulk), barrier_(__cvta_generic_to_shared(barrier)) {
+    // Each is used once, so it should not push the input or the KV out of the cache.
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first_));
+#if __CUDA_ARCH__ >= 900
+    if (bulk_ && threadIdx.x % 32 == 0) {
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier_) : "memory");
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+#endif
+  }
+
+  __device__ void start(std::byte* to, const std::byte* from, int bytes) const {
+    const unsigned address = __cvta_generic_to_shared(to);
+#if __CUDA_ARCH__ >= 900
+    if (bulk_) {
+      if (threadIdx.x % 32 != 0) return;
+      asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier_), "r"(bytes)
+                   : "memory");
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+          "[%0], [%1], %2, [%3], %4;" ::"r"(address),
+          "l"(from), "r"(bytes), "r"(barrier_), "l"(evict_first_)
+          : "memory");
+      return;
+    }
+#endif
+#pragma unroll 1
+    for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address + at), "l"(from + at)
+                   : "memory");
+    }
+  }
+
+  // Ends a round of copies.
+  __device__ void commit() const {
+#if __CUDA_ARCH__ >= 900
+    if (bulk_ && threadIdx.x % 32 == 0) {
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier_) : "memory");
+    }
+#endif
+    __pipeline_commit();
+    __syncwarp();
+  }
+
+  __device__ void wait() {
+#if __CUDA_ARCH__ >= 900
+    for (int done = !bulk_; !done;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(barrier_), "r"(round_ % 2)
+          : "memory");
+    }
+#endif
+    ++round_;
+    __pipeline_wait_prior(0);
+    __syncwarp();
+  }
+
+ private:
+  bool bulk_;
+  unsigned barrier_;
+  unsigned round_ = 0;
+  std::uint64_t evict_first_ = 0;
+};
+
+// c[16][8] += a[16][32] * b[32][8], from signed bytes. The lanes are as for f16, with four numbers
+// to a word.
+__device__ inline void mma_bytes(int (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+                                 unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// 256 numbers of the input, of which each lane brings eight.
+class FixedPoint {
+ public:
+  __device__ explicit FixedPoint(const Chunk<float>& x) {
+    constexpr float kSteps = 32000;
+    float sum = 0;
+    float peak = 1e-30F;
+#pragma unroll
+    for (const float value : x.at) {
+      sum += value;
+      peak = fmaxf(peak, fabsf(value));
+    }
+    // A NaN has the largest bits of all, and so reaches every result.
+    peak = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(peak + sum * 0)));
+    unit_ = peak * (1 / kSteps);
+    const float scale = __fdividef(kSteps, peak);
+
+    const bool odd = threadIdx.x & 4;
+    sum = row_sum(sum);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // The sum rounds to a whole number, and its 128 makes the lower byte a signed one.
+      const auto bits = [&](int at) {
+        return __float_as_uint(fmaf(x.at[4 * i + at], scale, 0x1.8p23F + 128));
+      };
+      const unsigned first = __byte_perm(bits(0), bits(1), 0x5140);
+      const unsigned second = __byte_perm(bits(2), bits(3), 0x5140);
+      const unsigned lower = __byte_perm(first, second, 0x5410) ^ 0x80808080;
+      const unsigned upper = __byte_perm(first, second, 0x7632);
+      const unsigned traded = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
+      bytes_[0][i] = odd ? traded : upper;
+      bytes_[1][i] = odd ? lower : traded;
+      sums_[i] = __shfl_sync(kAllLanes, sum, (threadIdx.x % 4 * 2 + i) * 4);
+    }
+  }
+
+  // The lane's two groups of rows g and g + 8.
+  template <int kWidth, int kHalves>
+  __device__ float2 times(const std::byte* patch, const Scheme& scheme) const {
+    const Codes<kWidth> codes(patch);
+    int dots[kHalves][2][4] = {};  // of whole groups, and then of their second halves
+#pragma unroll
+    for (int j = 0; j < kPatchGroups; ++j) {
+      const bool mine = threadIdx.x % 32 / 8 == j / 2;
+#pragma unroll
+      for (int h = 0; h < kHalves; ++h) {
+        const auto a = [&](int quarter) {
+          return threadIdx.x % 4 / 2 >= h ? codes(j, quarter) : 0;
+        };
+        mma_bytes(dots[h][j % 2], a(0), a(1), a(2), a(3), mine ? bytes_[j % 2][0] : 0,
+                  mine ? bytes_[j % 2][1] : 0);
+      }
+    }
+    const Factors<kWidth> factors(patch, scheme);
+    const auto of_row = [&](int r) {
+      float scaled = 0;
+      float shifted = 0;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const auto dot = [&](int h) { return dots[h][i][2 * r] * 256 + dots[h][i][2 * r + 1]; };
+        if constexpr (kHalves == 2) {
+          scaled += factors.step[i][r] * (dot(0) - dot(1)) + factors.offset[i][r] * dot(1);
+        } else {
+          scaled += factors.step[i][r] * dot(0);
+          shifted += factors.offset[i][r] * sums_[i];
+        }
+      }
+      return scaled * unit_ + shifted;
+    };
+    return {of_row(0), of_row(1)};
+  }
+
+ private:
+  unsigned bytes_[2][2];  // of groups g & ~1 and g | 1: the upper bytes if g is even, or the lower
+  float sums_[2];         // of groups 2t and 2t + 1
+  float unit_;
+};
+
+// What a warp has in shared memory for each strip, beside its patches: [row][t].
+using StripSums = float4[kStripRows];
+
+template <int kWidth, int kHalves>
+__global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
+    packed_matvec_kernel(const Matvec args, const Plan plan) {
+  extern __shared__ uint4 shared[];
+  __shared__ std::uint64_t barriers[kMaxWarps];
+  __shared__ float squares_of[kMaxWarps];
+  let_next_start();
+  const DeviceMatrix& weight = args.weight;
+  const int warps = blockDim.x / 32;
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const int first_strip = blockIdx.x * plan.strips;
+  const int strips = min(plan.strips, weight.strips() - first_strip);
+  const int bytes = plan.patch_bytes;
+  auto* sums_of = reinterpret_cast<StripSums*>(shared);  // [warp][strip]
+  const auto slot = [&](int held, int strip) {
+    return reinterpret_cast<std::byte*>(sums_of + warps * plan.strips) +
+           ((warp * plan.held + held) * plan.strips + strip) * bytes;
+  };
+
+  Copier copier(plan.bulk, barriers + warp);
+  const auto fetch = [&](int across) {
+#pragma unroll 1
+    for (int held = 0; held < plan.held && across < weight.patches_across(); ++held) {
+#pragma unroll 1
+      for (int s = 0; s < strips; ++s) {
+        const std::size_t patch = (first_strip + s) * weight.patches_across() + across;
+        copier.start(slot(held, s), weight.data + patch * bytes, bytes);
+      }
+      across += warps;
+    }
+    copier.commit();
+  };
+  const auto numbers = [&](const float* of, int across) {
+    const int col = across * kPatchCols + lane * kPad;
+    return of && col < weight.cols ? *reinterpret_cast<const Chunk<float>*>(of + col)
+                                   : Chunk<float>();
+  };
+  const Chunk<float> gain = numbers(args.norm, warp);
+  fetch(warp);
+  for (int i = lane; i < strips * kStripRows * 4; i += 32)
+    (&sums_of[warp * plan.strips][0].x)[i] = 0;
+  const int rows = strips * kStripRows;
+  const int row = row_of_thread(args, first_strip * kStripRows, rows);
+  wait_for_previous();
+
+  const float residual = residual_of(args, row);
+  float squares = 0;
+  const auto prepare = [&](Chunk<float> x, const Chunk<float>& gains) {
+#pragma unroll
+    for (int i = 0; i < kPad; ++i) {
+      squares += x.at[i] * x.at[i];
+      x.at[i] *= args.norm ? gains.at[i] : 1;
+    }
+    return FixedPoint(x);
+  };
+  Chunk<float> next = numbers(args.x, warp + warps);
+  FixedPoint input = prepare(numbers(args.x, warp), gain);
+  copier.wait();
+  for (int across = warp, held = 0;;) {
+#pragma unroll 1
+    for (int s = 0; s < strips; ++s) {
+      float* sums = &sums_of[warp * plan.strips + s][0].x + lane;
+      const float2 more = input.times<kWidth, kHalves>(slot(held, s), weight.scheme);
+      sums[0] += more.x;
+      sums[32] += more.y;
+    }
+    across += warps;
+    if (across >= weight.patches_across()) break;
+    if (++held == plan.held) {
+      held = 0;
+      __syncwarp();
+      fetch(across);
+    }
+    input = prepare(next, numbers(args.norm, across));
+    next = numbers(args.x, across + warps);
+    if (held == 0) copier.wait();
+  }
+  if (args.norm) squares = warp_sum(squares);
+  if (lane == 0) squares_of[warp] = squares;
+  __syncthreads();
+  if (warp * 32 >= rows) return;
+
+  const int mine = min(threadIdx.x, rows - 1);
+  float total = 0;
+  squares = 0;
+#pragma unroll 8
+  for (int from = 0; from < warps; ++from) {
+    const float4 four = sums_of[from * plan.strips + mine / kStripRows][mine % kStripRows];
+    total += (four.x + four.y) + (four.z + four.w);
+    squares += squares_of[from];
+  }
+  finish_row(args, row, total, squares, residual);
+}
+
+}  // namespace
+
+void packed_matvec(const Launch& launch, const Matvec& args) {
+  const DeviceMatrix& weight = args.weight;
+  const int bytes = patch_bytes(weight.scheme);
+  const int room = std::min(kMaxSharedBytes, launch.gpu.block_shared_bytes - 1024);
+  const int most_warps = std::min<int>(kMaxWarps, room / (bytes + sizeof(StripSums)));
+  const int turns = ceil_div(weight.patches_across(), most_warps);
+  const int warps = ceil_div(weight.patches_across(), turns);
+  const auto needs = [&](int strips, int held) -> int {
+    return warps * strips * (held * bytes + sizeof(StripSums));
+  };
+  Plan plan = {ceil_div(weight.strips(), kBlocksPerSm * launch.gpu.multiprocessors), turns,
+               launch.gpu.hopper, bytes};
+  plan.strips =
+      std::clamp(std::min({plan.strips, kMaxStrips, room / needs(1, turns)}), 1, 2 * warps);
+  while (needs(plan.strips, plan.held) > room) --plan.held;
+
+  with_width(weight.scheme, [&]<int kWidth>(Width<kWidth>) {
+    const auto kernel = has_half_groups(weight.scheme) ? packed_matvec_kernel<6, 2>
+                                                       : packed_matvec_kernel<kWidth, 1>;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room));
+    share_sms(launch, kernel);
+    start(launch, kernel, ceil_div(weight.strips(), plan.strips), warps * 32,
+          needs(plan.strips, plan.held), args, plan);
+  });
+}
+
+}  // namespace pd::cuda

@@ -1,0 +1,93 @@
+#include "backends/cuda/packing.h"
+
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+namespace pd::cuda {
+namespace {
+
+constexpr std::uint32_t kEachByte = 0x01010101;
+
+template <class T>
+T read(const void* array, int index) {
+  T value;
+  std::memcpy(&value, static_cast<const std::byte*>(array) + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+template <class T>
+void merge(std::byte* array, int index, T bits) {
+  bits |= read<T>(array, index);
+  std::memcpy(array + index * sizeof(T), &bits, sizeof(T));
+}
+
+// Both add group `group` of the strip's row `row` to its patch, which began as zeros.
+
+void pack_codes(const CodedRow& from, int row, int group, std::byte* patch) {
+  const int width = code_width(from.scheme);
+  const std::uint32_t sign = kEachByte << (width - 1);
+  const std::uint32_t widening = sign - (kEachByte << (from.scheme.bits - 1));
+  const int j = group % 8;
+  for (int four = 0; four < kGroupCols / 4; ++four) {
+    const auto add = [&, lane = row % 8 * 4 + four / 2](int word, std::uint32_t bits) {
+      merge(patch, (word / 4 * 32 + lane) * 4 + word % 4, bits);
+    };
+    const std::uint32_t codes =
+        (read<std::uint32_t>(from.codes.data(), group * kGroupCols / 4 + four) + widening) ^ sign;
+    const int quarter = four % 2 * 2 + row / 8;
+    if (width == 8) {
+      add(4 * j + quarter, codes);
+    } else {
+      add(2 * j + quarter % 2, (codes >> (width - 4) & 15 * kEachByte) << (quarter < 2 ? 4 : 0));
+    }
+    if (width == 6) add(16 + j, (codes & 3 * kEachByte) << 2 * quarter);
+  }
+}
+
+void pack_factors(const CodedRow& from, int row, int group, std::byte* planes) {
+  const Scheme& scheme = from.scheme;
+  const int block = group * kGroupCols / scheme.block;
+  const int cell = (row % 8 * 8 + group % 8) * 2 + row / 8;
+  const auto add = [&](int plane, int index, std::uint16_t bits) {
+    merge(planes + plane * kPlaneBytes, index, bits);
+  };
+  if (scheme.grouped()) {
+    const bool halves = has_half_groups(scheme);
+    const std::uint8_t first = from.group_scales[halves ? 2 * group : group];
+    const std::uint8_t second = halves ? from.group_scales[2 * group + 1] : from.group_mins[group];
+    add(0, cell, first | second << 8);
+  }
+  for (int is_min = 0; is_min <= static_cast<int>(scheme.affine); ++is_min) {
+    const std::byte* numbers = (is_min ? from.mins : from.scales).data();
+    if (scheme.grouped()) {
+      add(1, (row % 8 * 2 + row / 8) * 2 + is_min, read<std::uint16_t>(numbers, block));
+    } else if (scheme.scale_type == DType::kF32) {
+      add(is_min, cell, read<std::uint16_t>(numbers, 2 * block + 1));
+      add(2 + is_min, cell, read<std::uint16_t>(numbers, 2 * block));
+    } else {
+      add(is_min, cell, read<std::uint16_t>(numbers, block));
+    }
+  }
+}
+
+}  // namespace
+
+void pack(const DeviceMatrix& matrix, const std::function<void(int row, CodedRow&)>& decode,
+          ThreadPool& pool, std::byte* out) {
+  std::vector<CodedRow> of_threads(pool.size(), CodedRow(matrix.scheme, matrix.cols));
+  pool.run(matrix.strips(), [&](int strip, int thread) {
+    CodedRow& coded = of_threads[thread];
+    std::memset(out + matrix.patch_offset(strip, 0), 0, matrix.patch_offset(1, 0));
+    for (int row = 0; row < std::min(kStripRows, matrix.rows - strip * kStripRows); ++row) {
+      decode(strip * kStripRows + row, coded);
+      for (int group = 0; group < matrix.cols / kGroupCols; ++group) {
+        std::byte* patch = out + matrix.patch_offset(strip, group * kGroupCols / kPatchCols);
+        pack_codes(coded, row, group, patch);
+        pack_factors(coded, row, group, patch + code_bytes(code_width(matrix.scheme)));
+      }
+    }
+  });
+}
+
+}  // namespace pd::cuda

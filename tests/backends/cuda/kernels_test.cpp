@@ -1,0 +1,293 @@
+// The kernels against the host, at sizes that the conformance suite's small models do not reach.
+// These tests cover every kernel that uses shared memory, and none needs cuBLASLt.
+
+#include "backends/cuda/kernels/kernels.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "backends/cuda/on_gpu.h"
+#include "backends/cuda/packing.h"
+#include "backends/cuda/resources.h"
+#include "support/quantised_models.h"
+
+namespace pd::cuda {
+namespace {
+
+using CudaKernels = test::OnGpu;
+
+template <class T>
+DeviceArray<T> to_device(const std::vector<T>& values) {
+  DeviceArray<T> copy = device_zeros<T>(values.size());
+  check(cudaMemcpy(copy.get(), values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice));
+  return copy;
+}
+
+template <class T>
+std::vector<T> to_host(const std::unique_ptr<T, Destroy<cudaFree>>& values, std::size_t count) {
+  std::vector<T> copy(count);
+  check(cudaMemcpy(copy.data(), values.get(), count * sizeof(T), cudaMemcpyDeviceToHost));
+  return copy;
+}
+
+std::vector<float> random_numbers(std::uint64_t seed, int count, float width) {
+  std::vector<float> numbers(count);
+  for (int i = 0; i < count; ++i) numbers[i] = (random_unit(seed, i) - 0.5F) * width;
+  return numbers;
+}
+
+std::vector<std::uint16_t> to_f16(const std::vector<float>& numbers) {
+  std::vector<std::uint16_t> narrow(numbers.size());
+  convert(numbers.data(), DType::kF32, narrow.data(), DType::kF16, narrow.size());
+  return narrow;
+}
+
+std::vector<float> from_f16(const std::vector<std::uint16_t>& narrow) {
+  std::vector<float> numbers(narrow.size());
+  convert(narrow.data(), DType::kF16, numbers.data(), DType::kF32, narrow.size());
+  return numbers;
+}
+
+double relative_error(const std::vector<float>& found, const std::vector<float>& truth) {
+  double error = 0;
+  double size = 0;
+  for (std::size_t i = 0; i < truth.size(); ++i) {
+    error += std::pow(found[i] - truth[i], 2);
+    size += std::pow(truth[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+// [tokens][rows], from [rows][cols] and [tokens][cols].
+std::vector<float> product(const std::vector<float>& weights, const std::vector<float>& x,
+                           int cols) {
+  std::vector<float> out;
+  for (const float* token = x.data(); token != x.data() + x.size(); token += cols) {
+    for (const float* row = weights.data(); row != weights.data() + weights.size(); row += cols)
+      out.push_back(static_cast<float>(std::inner_product(row, row + cols, token, 0.0)));
+  }
+  return out;
+}
+
+std::vector<float> normed(std::vector<float> x, const std::vector<float>& gains) {
+  const float scale =
+      std::sqrt(static_cast<float>(x.size()) / product(x, x, static_cast<int>(x.size()))[0]);
+  for (std::size_t i = 0; i < x.size(); ++i) x[i] *= scale * gains[i];
+  return x;
+}
+
+// [heads][dim] for the row at `position`, with one KV head and no RoPE.
+std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, int position) {
+  const auto head_at = [&](int row, int head) {
+    return &qkv[row * shape.qkv_width() + head * shape.dim];
+  };
+  std::vector<float> out;
+  for (int head = 0; head < shape.heads; ++head) {
+    const float* query = head_at(position, head);
+    std::vector<double> sums(shape.dim);
+    double total = 0;
+    for (int row = 0; row <= position; ++row) {
+      const double score =
+          std::inner_product(query, query + shape.dim, head_at(row, shape.heads), 0.0);
+      const double weight = std::exp(score / std::sqrt(shape.dim));
+      total += weight;
+      for (int i = 0; i < shape.dim; ++i) sums[i] += weight * head_at(row, shape.heads + 1)[i];
+    }
+    for (const double sum : sums) out.push_back(static_cast<float>(sum / total));
+  }
+  return out;
+}
+
+// Random codes on the device, and the weights that they stand for on the host.
+struct Packed {
+  Packed(const Scheme& scheme, int rows, int cols)
+      : matrix{nullptr, DType::kF16, rows, cols, true, scheme},
+        weights(static_cast<std::size_t>(rows) * cols) {
+    const auto source = test::random_quantised(scheme, rows, cols, 0.05F, 1);
+    const auto decode = [&](int row, CodedRow& out) {
+      source->decode(row, out);
+      out.expand(&weights[static_cast<std::size_t>(row) * cols]);
+    };
+    std::vector<std::byte> bytes(matrix.bytes());
+    ThreadPool pool(2);
+    pack(matrix, decode, pool, bytes.data());
+    memory = to_device(bytes);
+    matrix.data = memory.get();
+  }
+
+  DeviceMatrix matrix;
+  std::vector<float> weights;
+  DeviceArray<> memory;
+};
+
+// The widths take one, two and three slices, and then a second round.
+TEST_F(CudaKernels, OneTokenTimesPlainWeights) {
+  constexpr int kRows = 16;
+  for (const int cols : {2048, 4000, 5632, 14336}) {
+    const auto weights = to_f16(random_numbers(1, kRows * cols, 1));
+    const std::vector<float> x = random_numbers(2, cols, 3);
+    const std::vector<float> gains = random_numbers(3, cols, 2);
+    const auto matrix = to_device(weights);
+    const auto input = to_device(x);
+    const auto norm = to_device(gains);
+    const auto out = device_zeros<float>(kRows);
+    Matvec args = {
+        .weight = {reinterpret_cast<const std::byte*>(matrix.get()), DType::kF16, kRows, cols},
+        .x = input.get(),
+        .out = out.get()};
+    plain_matvec({}, args);
+    EXPECT_LT(relative_error(to_host(out, kRows), product(from_f16(weights), x, cols)), 1e-5)
+        << cols;
+
+    args.norm = norm.get();
+    args.norm_size = cols;
+    plain_matvec({}, args);
+    EXPECT_LT(
+        relative_error(to_host(out, kRows), product(from_f16(weights), normed(x, gains), cols)),
+        1e-5)
+        << cols;
+
+    const auto alone = device_zeros<float>(cols);
+    rms_norm({}, {input.get(), norm.get(), 0, cols, alone.get()}, 1);
+    EXPECT_LT(relative_error(to_host(alone, cols), normed(x, gains)), 1e-5) << cols;
+  }
+}
+
+// On a small GPU a block takes several strips; with little shared memory it fetches in rounds.
+TEST_F(CudaKernels, OneTokenTimesPackedWeights) {
+  const Gpu whole = current_gpu();
+  for (const Scheme& scheme : test::sample_schemes()) {
+    SCOPED_TRACE(test::describe(scheme));
+    const Packed packed(scheme, 75, 17 * 256 + scheme.block);
+    std::vector<float> x = random_numbers(2, packed.matrix.cols, 1e6F);
+    x[300] *= 100;
+    const std::vector<float> truth = product(packed.weights, x, packed.matrix.cols);
+    const auto input = to_device(x);
+    for (const Gpu gpu : {whole, Gpu{1, whole.block_shared_bytes, whole.hopper},
+                          Gpu{1, 24 << 10, whole.hopper}, Gpu{1, 24 << 10, false}}) {
+      const auto out = device_zeros<float>(truth.size());
+      packed_matvec({nullptr, gpu}, {.weight = packed.matrix, .x = input.get(), .out = out.get()});
+      EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 3e-4);
+    }
+  }
+}
+
+TEST_F(CudaKernels, ANanOrInfiniteInputReachesEveryResult) {
+  const Packed packed(grouped_scheme(6), 16, 512);
+  for (const float bad : {NAN, INFINITY}) {
+    std::vector<float> x = random_numbers(2, 512, 1);
+    x[77] = bad;
+    const auto input = to_device(x);
+    const auto out = device_zeros<float>(16);
+    packed_matvec({nullptr, current_gpu()},
+                  {.weight = packed.matrix, .x = input.get(), .out = out.get()});
+    for (const float result : to_host(out, 16)) EXPECT_TRUE(std::isnan(result));
+  }
+}
+
+TEST_F(CudaKernels, SeveralTokensTimesPackedWeights) {
+  constexpr int kTokens = 35;
+  constexpr int kRows = 19;
+  for (const Scheme& scheme : test::sample_schemes()) {
+    SCOPED_TRACE(test::describe(scheme));
+    const Packed packed(scheme, kRows, 17 * 256 + scheme.block);
+    const auto x = to_f16(random_numbers(2, kTokens * packed.matrix.cols, 4));
+    const std::vector<float> truth = product(packed.weights, from_f16(x), packed.matrix.cols);
+    const auto input = to_device(x);
+    const auto out = device_zeros<float>(truth.size());
+    packed_product({}, {packed.matrix, input.get(), kTokens, out.get(), DType::kF32, kRows});
+    EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 5e-4);
+
+    const auto plain = device_zeros<std::uint16_t>(packed.weights.size());
+    expand({}, packed.matrix, plain.get());
+    const std::vector<float> expanded = from_f16(to_host(plain, packed.weights.size()));
+    EXPECT_LT(relative_error(expanded, from_f16(to_f16(packed.weights))), 2e-5);
+  }
+}
+
+// The last token is read as the end of a run, and then alone, by one block and by several.
+TEST_F(CudaKernels, AttendsToALongContext) {
+  constexpr int kTokens = 300;
+  constexpr int kLast = kTokens - 1;
+  for (const Heads shape : {Heads{3, 1, 48}, Heads{1, 1, 128}}) {
+    SCOPED_TRACE(shape.dim);
+    const std::vector<float> qkv = random_numbers(1, kTokens * shape.qkv_width(), 4);
+    std::vector<float> no_turn(static_cast<std::size_t>(kTokens) * shape.dim);
+    for (int i = 0; i < kTokens * shape.dim; ++i)
+      no_turn[i] = i % shape.dim < shape.dim / 2 ? 1 : 0;
+
+    std::vector<DeviceArray<>> pages;
+    std::vector<std::uintptr_t> addresses;
+    std::vector<Tile> tiles;
+    for (int row = 0; row < kTokens; row += kPageTokens) {
+      pages.push_back(device_zeros(2 * shape.keys_offset(1, 0)));
+      addresses.push_back(reinterpret_cast<std::uintptr_t>(pages.back().get()));
+      tiles.push_back({row, std::min(kTileTokens, kTokens - row)});
+    }
+    const int tile_count = static_cast<int>(tiles.size());
+    const auto table = to_device(addresses);
+    std::vector<Row> rows(kTokens, {.pages = reinterpret_cast<std::byte* const*>(table.get())});
+    for (int i = 0; i < kTokens; ++i) rows[i].position = i;
+
+    const auto all_rows = to_device(rows);
+    const auto all_tiles = to_device(tiles);
+    const auto run =
+        to_device<Batch>({{kTokens, 0, tile_count, 0, all_rows.get(), all_tiles.get()}});
+    const auto alone = to_device<Batch>({{1, 1, 0, 0, all_rows.get() + kLast}});
+    const auto raw = to_device(qkv);
+    const auto angles = to_device(no_turn);
+    const auto queries = device_zeros<std::uint16_t>(kTokens * shape.heads * Heads::kMaxDim);
+    const auto partials = device_zeros<float>(4 * kBlockHeads * (Heads::kMaxDim + 2));
+    const auto arrivals = device_zeros<unsigned>(1);
+    const auto out = device_zeros<float>(kTokens * shape.q_width());
+    Attention args = {.batch = run.get(),
+                      .heads = shape,
+                      .qkv = raw.get(),
+                      .angles = angles.get(),
+                      .out = out.get(),
+                      .queries = queries.get(),
+                      .partials = partials.get(),
+                      .arrivals = arrivals.get()};
+    const std::vector<float> truth = attended(shape, qkv, kLast);
+    attend_tiles({}, args, kTokens, tile_count);
+    const std::vector<float> found = to_host(out, kTokens * shape.q_width());
+    EXPECT_LT(relative_error({found.end() - shape.q_width(), found.end()}, truth), 2e-3);
+
+    args.batch = alone.get();
+    args.qkv += kLast * shape.qkv_width();
+    for (const int splits : {1, 2, 4}) {
+      const auto row = device_zeros<float>(shape.q_width());
+      args.out = row.get();
+      attend_singles({}, args, 1, splits);
+      EXPECT_LT(relative_error(to_host(row, shape.q_width()), truth), 2e-3) << splits << " splits";
+    }
+  }
+}
+
+// Logits in steps of a sixteenth have many ties. Some rules leave few candidates, and some many.
+TEST_F(CudaKernels, SamplesFromALargeVocabulary) {
+  constexpr int kVocab = 50000;
+  const std::vector<Sampling> all = {{.temperature = 0.8F, .top_k = 40, .top_p = 0.95F},
+                                     {.temperature = 3, .top_k = 300},
+                                     {.temperature = 3, .top_k = 5000, .top_p = 0.7F},
+                                     {.temperature = 0.02F, .top_p = 0.99F},
+                                     {.temperature = 2, .top_p = 0.3F, .min_p = 0.1F}};
+  for (int seed = 0; seed < 20; ++seed) {
+    std::vector<float> logits = random_numbers(seed, kVocab, 20);
+    for (float& logit : logits) logit = seed % 2 ? std::round(logit * 16) / 16 : logit;
+    Sampling rules = all[seed % all.size()];
+    rules.seed = seed;
+
+    const auto token = device_zeros<Token>(1);
+    const auto rows = to_device<Row>({{}});
+    const auto outputs = to_device<Output>({{.sampling = rules, .token = token.get()}});
+    const auto batch = to_device<Batch>({{1, 1, 0, 1, rows.get(), nullptr, outputs.get()}});
+    const auto input = to_device(logits);
+    const auto scratch = device_zeros<float>(kVocab);
+    sample({}, {batch.get(), input.get(), scratch.get(), kVocab}, 1);
+    EXPECT_EQ(to_host(token, 1)[0], pd::sample(logits, rules, 1, {})) << "seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace pd::cuda
