@@ -25,6 +25,7 @@ add_subdirectory(src/backends/coreml)
 add_subdirectory(src/scheduler)
 add_subdirectory(src/engine)
 add_subdirectory(src/cli)
+add_subdirectory(bench)
 
 if(PD_TESTS)
   enable_testing()

@@ -1,17 +1,22 @@
-"""Times PD-Engine and compiled PyTorch on one GPU, with random bf16 weights and greedy sampling.
+"""Times PD-Engine and compiled PyTorch on one GPU, with random weights, against its read ceiling.
 
 The peer is a minimal Llama with each layer compiled by torch.compile, a whole step captured in a
-CUDA graph, and no token read by the host. Exits with 1 if our decode is the slower.
+CUDA graph, and no token read by the host. Build the target gpu_read_ceiling first. Exits with 1 if
+we miss a target; those are for TinyLlama's shape on an H100.
 """
 
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import Shape, bench, make_parser, print_table
+from common import HERE, Shape, json_from, make_parser
+from random_gguf import write_gguf
 from torch import Tensor
 
 PROMPTS = (128, 512, 2048)
@@ -142,15 +147,77 @@ class Peer:
 
         return DECODE_STEPS / median_seconds(answer, 9)
 
-    def prefill_rate(self, length: int) -> float:
+    def first_token_ms(self, length: int) -> float:
         tokens, at, cache = (
             torch.randint(self.shape.vocab, (length,)),
             torch.arange(length),
             self.cache(length),
         )
-        return length / median_seconds(
+        return 1e3 * median_seconds(
             capture(lambda: self.next_token(tokens, at, cache, None)).replay, 21
         )
+
+
+@dataclass
+class Row:
+    name: str
+    figure: float
+    unit: str = "tok/s"
+    gb_s: float = 0  # the weights and KV that it reads
+    peer: float = 0
+    target: float = 0  # the least rate or the longest time; 0 for none
+
+    def missed(self) -> bool:
+        return self.target > 0 and (self.figure > self.target) == (self.unit == "ms")
+
+    def line(self, ceiling: float) -> str:
+        def cell(value: float) -> str:
+            return f"{value:,.{2 if self.unit == 'ms' else 0}f}" if value else ""
+
+        share = f"{self.gb_s / ceiling:.0%}" if self.gb_s else ""
+        target = cell(self.target) + (" (missed)" if self.missed() else "")
+        cells = [f"{self.name}, {self.unit}", cell(self.figure), share, cell(self.peer), target]
+        return f"| {' | '.join(cells)} |"
+
+
+def measure(engine: Path, shape: Shape, scratch: Path) -> Iterator[Row]:
+    answers = ["-n", DECODE_STEPS, "--repeat", 5]
+
+    def results(model: Path, weights: str, *flags: object) -> list[dict[str, float]]:
+        random = [] if model.is_file() else ["--random-weights"]
+        command = ["bench", model, "--weights", weights, "--device", "cuda"]
+        return list(json_from(engine, *command, *random, *flags, "--json")["results"])
+
+    def rate(name: str, result: dict[str, float], target: float = 0, peer: float = 0) -> Row:
+        return Row(name, result["decode_tok_s"], "tok/s", result["decode_gb_s"], peer, target)
+
+    def decode(name: str, model: Path, weights: str, target: float, *flags: object) -> Row:
+        [result] = results(model, weights, "-p", 128, *answers, *flags)
+        return rate(name, result, target)
+
+    folder, gguf = shape.folder, scratch / "model.gguf"
+    yield decode("decode, q8", folder, "q8", 1500)
+    yield decode("decode, q4", folder, "q4", 1900)
+    write_gguf(gguf, shape, "Q4_K_M")
+    yield decode("decode, a Q4_K_M file", gguf, "auto", 0)
+
+    peer = Peer(shape)
+    theirs = peer.decode_rate(128)
+    short, long = results(folder, "bf16", "-p", "128,1920", *answers)
+    yield rate("decode, bf16", short, max(1100, 1.4 * theirs), theirs)
+    yield rate("after 1,920 tokens", long, 0.9 * short["decode_tok_s"])
+    sampling = ["--temperature", 0.8, "--top-k", 40, "--top-p", 0.95]
+    yield decode("with sampling", folder, "bf16", 0.95 * short["decode_tok_s"], *sampling)
+    lengths = ",".join(map(str, PROMPTS))
+    firsts = results(folder, "bf16", "-p", lengths, "-n", 1, "--repeat", 21)
+    for length, result in zip(PROMPTS, firsts, strict=True):
+        theirs = peer.first_token_ms(length)
+        yield Row(f"first token at {length:,}", result["ttft_ms"], "ms", 0, theirs, 1.1 * theirs)
+
+    yield decode("32 sequences, summed", folder, "bf16", 18000, "--batch", 32)
+    yield decode("Qwen3-0.6B's shape", HERE / "shapes/qwen3-0.6b", "bf16", 0)
+    yield decode("Llama-3.1-8B's shape", HERE / "shapes/llama3-8b", "bf16", 175)
+    yield decode("32 sequences, a Q4_K_M file", gguf, "auto", 0, "--batch", 32)
 
 
 def main() -> int:
@@ -159,21 +226,16 @@ def main() -> int:
     torch.set_grad_enabled(False)
     torch.set_default_dtype(torch.bfloat16)
     torch.set_default_device("cuda")
-    peer = Peer(args.shape)
 
-    def ours(*flags: object) -> dict[str, float]:
-        common = ["--random-weights", "--weights", "bf16", "--device", "cuda", "--repeat", 9]
-        return bench(args.engine, args.shape.folder, *common, *flags)
-
-    decode = ours("-p", 128, "-n", DECODE_STEPS)
-    rows = [("decode after 128, tok/s", decode["decode_tok_s"], peer.decode_rate(128))]
-    for length in PROMPTS:
-        rate = ours("-p", length, "-n", 1)["prefill_tok_s"]
-        rows.append((f"prefill {length}, tok/s", rate, peer.prefill_rate(length)))
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    print_table("PyTorch", rows)
-    print(f"our decode reads {decode['decode_gb_s']:,.0f} GB/s")
-    return int(rows[0][1] < rows[0][2])
+    ceiling = json_from(args.engine.with_name("gpu_read_ceiling"))
+    print(f"{torch.cuda.get_device_name()} reads {ceiling:,} GB/s; PyTorch {torch.__version__}")
+    print("| | PD-Engine | Of the ceiling | PyTorch | Target |\n|---|---:|---:|---:|---:|")
+    missed = False
+    with tempfile.TemporaryDirectory() as scratch:
+        for row in measure(args.engine, args.shape, Path(scratch)):
+            print(row.line(ceiling), flush=True)
+            missed |= row.missed()
+    return int(missed)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,69 @@
 #!/usr/bin/env bash
-# gpu_checks.sh [TOOL]: runs the conformance suite's CUDA tests from build/bundle. With a
-# compute-sanitizer tool, such as memcheck or racecheck, it runs those of cuda and cpu under it.
+# gpu_checks.sh [CHECK...]: runs the checks named, or all, in an unpacked bundle (see bundle.sh).
+#   cuda, cpu            the tests of that device
+#   memcheck, racecheck  the kernels and some whole models, under compute-sanitizer
+#   transformers         full-size random weights, and a slice of a real model
+#   bench                the table in docs/performance.md; it runs last, and alone
 
 source "$(dirname "$0")/common.sh"
 
-export PD_TESTS_DIR=$root/tests
-build/bundle/pd-engine devices --json | grep -q '"name":"cuda","available":true' ||
+[ $# -gt 0 ] || set -- cuda cpu memcheck racecheck transformers bench
+export PD_TESTS_DIR=$root/tests PYTHONUNBUFFERED=1
+tests=build/tests/bin
+build/bin/pd-engine devices --json | grep -q '"name":"cuda","available":true' ||
   die "cuda is not available, so every test would be skipped; see 'pd-engine devices'"
+rm -rf logs
+mkdir logs
 
-suite=(build/bundle/conformance_test --gtest_brief=1)
-[ $# -gt 0 ] || exec "${suite[@]}" --gtest_filter='*cuda*'
-# racecheck reports hazards inside cuBLASLt's own kernels, so it is kept to ours (pd::cuda).
-only_ours=
-[ "$1" != racecheck ] || only_ours="--kernel-name kns=2pd4cuda"
-compute-sanitizer --tool "$1" $only_ours --error-exitcode 1 --target-processes all \
-  "${suite[@]}" --gtest_filter='*/cuda:*/cuda_to_cuda:*/cuda_to_cpu:*/cpu_to_cuda'
+# start NAME COMMAND...: runs it in the background, into logs/NAME, and reports when it ends.
+start() {
+  (
+    if "${@:2}" >"logs/$1" 2>&1; then
+      say "$1 passed after $SECONDS s:" $(grep -E 'PASSED|SKIPPED.*tests?\.|SUMMARY|within' "logs/$1")
+    else
+      touch logs/failed
+      say "$1 FAILED after $SECONDS s; logs/$1 ends:"$'\n'"$(tail -n 12 "logs/$1")"
+    fi
+  ) &
+}
+
+# sharded NAME SHARDS COMMAND...: shares out the tests of a GoogleTest program.
+sharded() {
+  local shard
+  for ((shard = 0; shard < $2; ++shard)); do
+    start "$1-$shard" env GTEST_TOTAL_SHARDS="$2" GTEST_SHARD_INDEX=$shard "${@:3}"
+  done
+}
+
+sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --tool)
+kernels=($tests/cuda_test --gtest_filter='CudaKernels.*')
+mixed='*MixedInOneModel/cuda'
+models="$mixed:*ObeysBiases*/cuda:*LongContext*/cuda:*MixesChunks*/cuda:*LayerByLayer/cuda_to_cuda"
+timed=
+for check in "$@"; do
+  case $check in
+    cuda)
+      sharded cuda 3 $tests/conformance_test --gtest_filter='*cuda*'
+      sharded cuda-alone 1 $tests/cuda_test
+      ;;
+    cpu)
+      sharded cpu 3 $tests/conformance_test --gtest_filter='*cpu*-*cuda*'
+      sharded cpu-kernels 1 $tests/cpu_kernels_test
+      ;;
+    memcheck)
+      sharded memcheck 2 "${sanitizer[@]}" memcheck $tests/conformance_test --gtest_filter="$models"
+      sharded memcheck-kernels 1 "${sanitizer[@]}" memcheck "${kernels[@]}"
+      ;;
+    racecheck)
+      # Few models: in others it reports hazards inside cuBLASLt, and it crashes if told to skip that.
+      sharded racecheck 1 "${sanitizer[@]}" racecheck $tests/conformance_test --gtest_filter="$mixed"
+      sharded racecheck-kernels 3 "${sanitizer[@]}" racecheck "${kernels[@]}"
+      ;;
+    transformers) start transformers python -m pytest -qs -p no:cacheprovider tests/oracles/test_cuda.py ;;
+    bench) timed=yes ;;
+    *) die "there is no check '$check'; the top of scripts/gpu_checks.sh lists them" ;;
+  esac
+done
+wait
+[ -z "$timed" ] || python bench/gpu_vs_pytorch.py || touch logs/failed
+[ ! -e logs/failed ] || die "a check failed; see above, and $root/logs"

@@ -59,4 +59,4 @@ def save_byte_tokenizer(folder, bos=False):
 @torch.no_grad()
 def logprobs(model, ids):
     """[position][token]"""
-    return model(torch.tensor([ids])).logits[0].log_softmax(-1)
+    return model(torch.tensor([ids], device=model.device)).logits[0].log_softmax(-1)
