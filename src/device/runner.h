@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -21,6 +22,9 @@ struct Prefix {
   int length = 0;
 };
 
+// Names work that another machine has already begun on a prompt. Dropping the last copy lets it go.
+using Ticket = std::shared_ptr<const std::string>;
+
 // One sequence's part of a step: consecutive tokens, from position `start`.
 struct Item {
   SeqId seq = 0;
@@ -31,11 +35,12 @@ struct Item {
 
   int outputs = 0;  // how many trailing positions get logits and a sample; 0 for a prefill chunk
   Sampling sampling;
-  std::vector<Token> history;  // the tokens before `start`; needed only with a repeat penalty
+  std::vector<Token> history;  // the tokens before `start`, for a repeat penalty or see holds_kv
   bool want_logits = false;
   LogitEdits edits;  // the same for each output
 
-  KvSink tee;  // if set, gets each layer's new KV as that layer finishes
+  KvSink tee;     // if set, gets each layer's new KV as that layer finishes
+  Ticket ticket;  // for a runner that holds no KV
 
   int size() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
   int end() const { return start + size(); }
@@ -75,6 +80,9 @@ struct Capacity {
   int step_outputs = 0;
   // A step's layers start at a multiple of this, and end at one or at the last.
   int layer_group = 1;
+  // False if its KV lives on another machine. It then neither imports nor exports, and an item that
+  // has its history may start anywhere.
+  bool holds_kv = true;
 };
 
 // A model loaded on a device, and the KV of its sequences.

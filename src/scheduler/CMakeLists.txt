@@ -1,3 +1,3 @@
 pd_library(pd_scheduler
-  SOURCES prefix_cache.cpp scheduler.cpp worker.cpp
+  SOURCES prefix_cache.cpp scheduler.cpp steering.cpp worker.cpp
   PUBLIC pd_device)

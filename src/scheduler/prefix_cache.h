@@ -9,16 +9,25 @@
 
 namespace pd {
 
+int common_length(std::span<const Token> a, std::span<const Token> b);
+
 // The finished sequences that one runner still holds, and the tokens whose KV they have.
 // It only keeps the books: the caller closes the sequences that it gives back.
 class PrefixCache {
  public:
-  static constexpr std::size_t kMaxEntries = 8;
+  static constexpr std::size_t kMaxEntries = 256;
+
+  // `budget` is in positions. An entry counts in whole pages, as if it shared none.
+  explicit PrefixCache(std::size_t budget = 0) : budget_(budget) {}
+
+  std::size_t positions() const { return positions_; }
+  int longest_entry() const;  // that the budget has room for
 
   // The longest start of `tokens` that is held.
   std::optional<Prefix> find(std::span<const Token> tokens) const;
 
-  // Gives back the sequences that this one extends, and the oldest if there are too many.
+  // Gives back the sequences that are now redundant, which may be this one, and the least recently
+  // used until the rest fit.
   std::vector<SeqId> insert(SeqId seq, std::span<const Token> tokens);
 
   std::vector<SeqId> clear();
@@ -28,7 +37,9 @@ class PrefixCache {
     SeqId seq = 0;
     std::vector<Token> tokens;
   };
-  std::deque<Entry> entries_;  // oldest first
+  std::size_t budget_;
+  std::size_t positions_ = 0;
+  std::deque<Entry> entries_;  // least recently used first
 };
 
 }  // namespace pd

@@ -2,14 +2,31 @@
 
 #include <climits>
 #include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "base/system.h"
-#include "device/sampling.h"
+#include "device/runner.h"
 
 namespace pd {
+
+// Says which tokens an answer may go on with. Either function may throw Error, which fails the
+// request. Once the request is submitted, only the scheduler calls it.
+class TokenGuide {
+ public:
+  virtual ~TokenGuide() = default;
+  virtual std::vector<std::uint32_t> allowed() = 0;  // as LogitEdits::allowed
+  virtual void accept(Token token) = 0;
+};
+
+// A prefill worker that has already begun on the prompt, so that it is the one to use.
+struct Handover {
+  std::string device;  // "" for one that the engine does not know
+  Ticket ticket;
+};
 
 struct Request {
   std::vector<Token> prompt;
@@ -18,15 +35,30 @@ struct Request {
   std::vector<Token> eos;  // each ends the answer, as its last token
   int logprobs = 0;        // how many of the likeliest tokens to report with each
   bool keep_kv = false;    // afterwards, as a prefix for later requests
+
+  std::vector<LogitBias> biases;
+  // Taken from the logit of each token of the answer so far: once, and for each time it came.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::shared_ptr<TokenGuide> guide;
+
+  std::optional<Handover> handover;
+  // Gets the prompt's KV from `tee_from` on, cached or not, on the runners' threads. It may also
+  // get earlier positions, or some twice.
+  KvSink tee;
+  int tee_from = 0;
 };
 
 struct OutputToken {
   Token id = 0;
   std::vector<TokenLogprob> top;
   Clock::time_point time;
+  float logprob = 0;  // its own, if the request asks for any
 };
 
-// Who computed the KV of some of the prompt's positions: a device, or "cache".
+inline constexpr const char* kCache = "cache";
+
+// Who computed the KV of some of the prompt's positions: a device, or kCache.
 struct PlanPart {
   std::string device;
   Range tokens;
@@ -44,6 +76,10 @@ struct Outcome {
   double prefill_ms = 0;           // until the prefill device had read its part of the prompt
   double handoff_ms = 0;           // from then until the decode device held the last of its KV
   std::size_t kv_bytes = 0;        // that crossed between runners, either way
+
+  int cached_tokens() const {
+    return !plan.empty() && plan.front().device == kCache ? plan.front().tokens.end : 0;
+  }
 };
 
 // A request's tokens in order, then exactly one outcome.

@@ -1,8 +1,10 @@
 #include "scheduler/scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "base/error.h"
+#include "device/kv_pages.h"
+#include "scheduler/steering.h"
 
 namespace pd {
 namespace {
@@ -19,18 +21,38 @@ void check_prompt_length(std::size_t tokens, int context) {
   }
 }
 
-Scheduler::Scheduler(int layers, std::unique_ptr<Worker> decode, std::unique_ptr<Worker> prefill)
-    : layers_(layers),
-      decode_{std::move(decode)},
-      prefill_{std::move(prefill)},
-      thread_([this] { serve(); }) {}
+Scheduler::Scheduler(int layers, std::unique_ptr<Worker> decode, std::unique_ptr<Worker> prefill,
+                     const SchedulerLimits& limits, std::vector<std::unique_ptr<Worker>> peers)
+    : layers_(layers), limits_(limits), decode_(make_lane(std::move(decode))) {
+  if (prefill) usual_helper_ = &helpers_.emplace_back(make_lane(std::move(prefill)));
+  for (std::unique_ptr<Worker>& peer : peers) helpers_.push_back(make_lane(std::move(peer)));
+  limits_.parallel = std::min(limits_.parallel, decode_.worker->capacity().step_outputs);
+  thread_ = std::thread([this] { serve(); });
+}
+
+Scheduler::Lane Scheduler::make_lane(std::unique_ptr<Worker> worker) const {
+  if (!worker->capacity().holds_kv) return {std::move(worker), PrefixCache()};
+  const std::size_t bytes = limits_.cache_bytes.value_or(worker->kv_bytes() / 2);
+  return {std::move(worker), PrefixCache(bytes / limits_.position_bytes)};
+}
 
 Scheduler::~Scheduler() {
   inbox_.push(nullptr);
   thread_.join();
-  // Each worker may hold a sink into the other, so both stop before either is destroyed.
-  if (prefill_.worker) prefill_.worker->stop();
+  // Workers hold sinks into one another, so all stop before any is destroyed.
+  for (Lane& helper : helpers_) helper.worker->stop();
   decode_.worker->stop();
+}
+
+SchedulerLoad Scheduler::load() const {
+  const Worker& decode = *decode_.worker;
+  const int running = running_;
+  return {running,
+          std::max(unfinished_ - running, 0),
+          decode.kv_bytes(),
+          decode.kv_bytes() - std::min(decode.kv_bytes(), decode.free_kv_bytes()),
+          cached_positions_ * limits_.position_bytes,
+          computed_tokens_};
 }
 
 Scheduler::Events Scheduler::submit(Request request) {
@@ -38,12 +60,18 @@ Scheduler::Events Scheduler::submit(Request request) {
   const int length = length_of(request.prompt);
   if (request.max_tokens < 1) fail<UsageError>("ask for at least one token");
   check_sampling(request.sampling);
+  if (limits_.cache_bytes == 0) request.keep_kv = false;
 
   Job job = {.events = std::make_shared<Channel<Event>>(),
              .tokens = request.prompt,
              .limit = length + std::clamp(context() - length, 1, request.max_tokens),
+             .edits = edits_for(request, {}),
              .arrived = Clock::now(),
              .kv_bytes = std::make_shared<std::atomic<std::size_t>>(0)};
+  if (++unfinished_ - limits_.parallel > limits_.waiting) {
+    --unfinished_;
+    fail<Busy>("the queue is full, with {} requests waiting; try again later", limits_.waiting);
+  }
   job.request = std::move(request);
   Events events = job.events;
   inbox_.push([this, next = std::move(job)]() mutable { waiting_.push_back(std::move(next)); });
@@ -52,8 +80,9 @@ Scheduler::Events Scheduler::submit(Request request) {
 
 void Scheduler::cancel(const Events& events) {
   inbox_.push([this, events] {
-    if (std::erase_if(waiting_, [&](const Job& job) { return job.events == events; }) > 0) {
-      events->push(Outcome{.finish = Finish::kCancelled});
+    if (const auto job = std::ranges::find(waiting_, events, &Job::events); job != waiting_.end()) {
+      report(*job, Finish::kCancelled);
+      waiting_.erase(job);
     }
     for (const auto& [seq, job] : active_) {
       if (job.events == events) return finish(seq, Finish::kCancelled);
@@ -62,6 +91,10 @@ void Scheduler::cancel(const Events& events) {
 }
 
 void Scheduler::serve() {
+  const auto fill = [&](Lane& lane) {
+    while (lane.steps_in_flight < Runner::kMaxStepsInFlight && send_step(lane))
+      ++lane.steps_in_flight;
+  };
   while (true) {
     // Take in all that has happened before planning, so that requests batch.
     for (std::optional message = inbox_.pop(); message; message = inbox_.pop_within({})) {
@@ -69,17 +102,15 @@ void Scheduler::serve() {
         (*message)();
         continue;
       }
-      for (const Job& job : waiting_) job.events->push(Outcome{.finish = Finish::kCancelled});
+      for (Job& job : waiting_) report(job, Finish::kCancelled);
       while (!active_.empty()) finish(active_.begin()->first, Finish::kCancelled);
       return;
     }
     admit();
-    for (Lane* lane : {&decode_, &prefill_}) {
-      while (lane->worker && lane->steps_in_flight < Runner::kMaxStepsInFlight &&
-             send_step(*lane)) {
-        ++lane->steps_in_flight;
-      }
-    }
+    running_ = static_cast<int>(active_.size());
+    cached_positions_ = decode_.cache.positions();
+    fill(decode_);
+    for (Lane& helper : helpers_) fill(helper);
   }
 }
 
@@ -97,15 +128,57 @@ Scheduler::Job* Scheduler::find(SeqId seq) {
 }
 
 void Scheduler::admit() {
-  const std::size_t batch = decode_.worker->capacity().step_outputs;
-  while (!waiting_.empty() && active_.size() < std::min(max_active_, batch)) {
+  const std::size_t most = std::min<std::size_t>(max_active_, limits_.parallel);
+  for (auto next = waiting_.begin(); next != waiting_.end() && active_.size() < most;) {
+    if (should_wait(*next)) {
+      ++next;
+      continue;
+    }
     for (auto& [seq, job] : active_) job.alone = false;
     const SeqId seq = next_seq_++;
-    Job& job = active_[seq] = std::move(waiting_.front());
-    waiting_.pop_front();
+    Job& job = active_[seq] = std::move(*next);
+    next = waiting_.erase(next);
     job.alone = active_.size() == 1;
     start(seq, job);
   }
+}
+
+// The longest start of the job's tokens, short of the last, that the decode runner holds: for a
+// finished request, or for a running one that keeps its KV.
+std::optional<Prefix> Scheduler::longest_held(const Job& job) const {
+  const auto tokens = std::span(job.tokens).first(job.tokens.size() - 1);
+  std::optional<Prefix> best = decode_.cache.find(tokens);
+  for (const auto& [seq, other] : active_) {
+    if (&other == &job || !other.request.keep_kv) continue;
+    const int length = std::min(common_length(other.tokens, tokens), other.confirmed);
+    if (length > (best ? best->length : 0)) best = {seq, length};
+  }
+  return best;
+}
+
+// Whether a running request is about to compute a page or more that this one would compute again.
+bool Scheduler::should_wait(const Job& job) const {
+  return std::ranges::any_of(active_, [&](const auto& entry) {
+    const Job& other = entry.second;
+    if (!other.request.keep_kv || other.confirmed >= length_of(other.request.prompt)) return false;
+    const int shared = common_length(other.tokens, job.tokens);
+    return shared - other.confirmed >= kPageTokens &&
+           shared - longest_held(job).value_or(Prefix()).length >= kPageTokens;
+  });
+}
+
+Scheduler::Lane* Scheduler::choose_helper(Job& job) {
+  Lane* helper = usual_helper_;
+  if (const std::optional<Handover>& handover = job.request.handover) {
+    const auto named = std::ranges::find(helpers_, handover->device,
+                                         [](const Lane& lane) { return lane.worker->name(); });
+    if (named != helpers_.end()) return &*named;
+    job.outcome.notes.emplace_back(
+        "the request names a prefill worker that is not among --peer, so it was not used");
+    job.request.handover.reset();
+  }
+  // Two servers that name each other must not pass a prompt back and forth.
+  return helper && job.request.tee && !helper->worker->capacity().holds_kv ? nullptr : helper;
 }
 
 // The decode runner always runs the last token itself, so that it is the only one that samples.
@@ -113,29 +186,34 @@ void Scheduler::start(SeqId seq, Job& job) {
   Worker& decode = *decode_.worker;
   const std::span<const Token> tokens = job.tokens;
   const int last = length_of(job.tokens) - 1;
-  const std::optional<Prefix> cached = decode_.cache.find(tokens.first(last));
+  const std::optional<Prefix> cached = longest_held(job);
   decode.open(seq, cached);
   decode.reserve(seq, last + 1);
   job.outcome.plan.clear();
   job.submitted = cached ? cached->length : 0;
-  confirm(job, "cache", {0, job.submitted});
+  confirm(job, kCache, {0, job.submitted});
 
-  job.split_end = prefill_.worker ? std::min(last, prefill_.worker->capacity().context) : 0;
-  if (job.split_end <= job.confirmed) {
-    job.split_end = 0;
-    job.lane = &decode_;
-    return;
+  if (job.request.tee && job.request.tee_from < job.confirmed) {
+    decode.export_kv(seq, {job.request.tee_from, job.confirmed}, job.request.tee);
   }
+
+  Lane* helper = choose_helper(job);
+  job.split_end = helper ? std::min(last, helper->worker->capacity().context) : 0;
+  job.helper = job.split_end > job.confirmed ? helper : nullptr;
+  job.lane = job.helper ? nullptr : &decode_;
+  if (!job.helper) return job.request.handover.reset();
+
   // The prefill runner needs the cached prefix too. What it lacks, such as the last answer in a
   // conversation, it gets from the decode runner.
-  const std::optional<Prefix> held = prefill_.cache.find(tokens.first(job.confirmed));
-  prefill_.worker->open(seq, held);
-  decode.export_kv(seq, {held ? held->length : 0, job.confirmed}, sink_into(prefill_, seq, job));
-  job.lane = nullptr;
+  const std::optional<Prefix> held = helper->cache.find(tokens.first(job.confirmed));
+  helper->worker->open(seq, held);
+  if (helper->worker->capacity().holds_kv) {
+    decode.export_kv(seq, {held ? held->length : 0, job.confirmed}, sink_into(*helper, seq, job));
+  }
   decode.sync(seq, job.confirmed, here<ItemResult>([this, seq](const ItemResult& reserved) {
                 if (!find(seq)) return;
                 if (!reserved.ok()) return on_decode_failure(seq, reserved);
-                find(seq)->lane = &prefill_;
+                find(seq)->lane = find(seq)->helper;
               }));
 }
 
@@ -157,22 +235,27 @@ bool Scheduler::send_step(Lane& lane) {
   for (auto& [seq, job] : active_) {
     if (job.lane == &lane) queue.emplace_back(seq, &job);
   }
-  std::ranges::stable_partition(queue, [](const auto& entry) {
+  const auto prompts = std::ranges::stable_partition(queue, [](const auto& entry) {
     return entry.second->submitted >= length_of(entry.second->tokens) - 1;
   });
+  // Each answer waits for the whole step, so prompts then get shorter ones.
+  const auto answers = static_cast<int>(queue.size() - prompts.size());
+  if (answers > 0 && &lane == &decode_) room = std::min(room, answers + ceil_div(room, 4));
   for (const auto& [seq, job] : queue) {
     std::optional<Item> item = next_item(seq, *job, room);
     if (!item) continue;
     room -= item->size();
+    computed_tokens_ += item->size();
     job->submitted = item->end();
     sent.push_back({seq, {item->start, item->end()}});
     step.items.push_back(std::move(*item));
+    // Another machine batches for itself, and here each prompt would wait for the slowest.
+    if (!lane.worker->capacity().holds_kv) break;
   }
   if (sent.empty()) return false;
 
-  const auto done = [this, sent,
-                     prefills = &lane == &prefill_](const std::vector<ItemResult>& results) {
-    if (prefills) return on_prefilled(sent, results);
+  const auto done = [this, sent, &lane](const std::vector<ItemResult>& results) {
+    if (&lane != &decode_) return on_prefilled(lane, sent, results);
     --decode_.steps_in_flight;
     for (std::size_t i = 0; i < sent.size(); ++i) on_decoded(sent[i], results[i]);
   };
@@ -182,22 +265,31 @@ bool Scheduler::send_step(Lane& lane) {
 
 std::optional<Item> Scheduler::next_item(SeqId seq, Job& job, int room) {
   const int known = length_of(job.tokens);
-  // One position beyond the known tokens is the sample still on its way.
-  const int end = job.lane == &prefill_   ? job.split_end
-                  : job.submitted < known ? known
-                                          : std::min(known + 1, job.limit - 1);
+  // One position beyond the known tokens is the sample still on its way, and not every request can
+  // go on without seeing that.
+  const int end = job.helper ? job.split_end
+                  : job.submitted < known || edits_follow_answer(job.request)
+                      ? known
+                      : std::min(known + 1, job.limit - 1);
   const int count = std::min(end - job.submitted, room);
   if (count <= 0) return std::nullopt;
 
   Item item = {.seq = seq, .start = job.submitted};
   const auto first = job.tokens.begin() + item.start;
   if (item.start < known) item.tokens.assign(first, first + count);
-  if (job.lane == &prefill_) {
-    item.tee = sink_into(decode_, seq, job);
+  if (item.end() > job.request.tee_from) item.tee = job.request.tee;
+  if (job.helper) {
+    item.tee = [out = item.tee, across = sink_into(decode_, seq, job)](KvSlab slab) {
+      if (out) out(slab);
+      across(std::move(slab));
+    };
+    if (!job.helper->worker->capacity().holds_kv) item.history.assign(job.tokens.begin(), first);
+    if (job.request.handover) item.ticket = std::exchange(job.request.handover, {})->ticket;
   } else if (item.end() >= known) {
     item.outputs = 1;
     item.sampling = job.request.sampling;
     if (item.sampling.repeat_penalty != 1) item.history.assign(job.tokens.begin(), first);
+    item.edits = job.edits;
     item.want_logits = job.request.logprobs > 0;
   }
   return item;
@@ -205,13 +297,13 @@ std::optional<Item> Scheduler::next_item(SeqId seq, Job& job, int room) {
 
 // A prefill step stays in flight until its KV has landed. That bounds the bytes queued between the
 // runners at two steps' worth.
-void Scheduler::on_prefilled(const std::vector<Sent>& sent,
+void Scheduler::on_prefilled(Lane& lane, const std::vector<Sent>& sent,
                              const std::vector<ItemResult>& results) {
   const auto landing = std::make_shared<std::size_t>(sent.size());
   for (std::size_t i = 0; i < sent.size(); ++i) {
-    const auto landed = [this, landing, part = sent[i], computed = results[i],
+    const auto landed = [this, &lane, landing, part = sent[i], computed = results[i],
                          time = Clock::now()](const ItemResult& received) {
-      if (--*landing == 0) --prefill_.steps_in_flight;
+      if (--*landing == 0) --lane.steps_in_flight;
       on_landed(part, computed.ok() ? received : computed, time);
     };
     decode_.worker->sync(sent[i].seq, sent[i].tokens.end, here<ItemResult>(landed));
@@ -221,17 +313,17 @@ void Scheduler::on_prefilled(const std::vector<Sent>& sent,
 void Scheduler::on_landed(Sent sent, const ItemResult& result, Clock::time_point prefilled) {
   Job* job = find(sent.seq);
   if (!job) return;
-  if (result.status == ItemResult::Status::kOutOfMemory) drop_cache(prefill_);
+  if (result.status == ItemResult::Status::kOutOfMemory) drop_cache(*job->helper);
   if (!result.ok()) return abandon_split(sent.seq, result.error);
-  confirm(*job, prefill_.worker->name(), sent.tokens);
+  confirm(*job, job->helper->worker->name(), sent.tokens);
   if (job->confirmed < job->split_end) return;
 
   if (job->tokens.size() == job->request.prompt.size()) {
     job->outcome.prefill_ms = milliseconds(prefilled - job->arrived);
     job->outcome.handoff_ms = milliseconds(Clock::now() - prefilled);
   }
-  retire(prefill_, sent.seq, *job, job->request.keep_kv);
-  job->split_end = 0;
+  retire(*job->helper, sent.seq, *job, job->request.keep_kv);
+  job->helper = nullptr;
   job->lane = &decode_;
 }
 
@@ -244,7 +336,11 @@ void Scheduler::on_decoded(Sent sent, const ItemResult& result) {
 
   const Request& request = job->request;
   OutputToken token = {.id = result.tokens.back(), .time = Clock::now()};
-  if (request.logprobs > 0) token.top = top_logprobs(result.logits, request.logprobs);
+  if (request.logprobs > 0) {
+    token.top = top_logprobs(result.logits, request.logprobs);
+    const TokenLogprob best = token.top.front();
+    token.logprob = best.logprob + result.logits[token.id] - result.logits[best.id];
+  }
   if (job->outcome.prefill_ms == 0)
     job->outcome.prefill_ms = milliseconds(token.time - job->arrived);
   job->tokens.push_back(token.id);
@@ -253,6 +349,12 @@ void Scheduler::on_decoded(Sent sent, const ItemResult& result) {
     finish(sent.seq, Finish::kStop);
   } else if (length_of(job->tokens) == job->limit) {
     finish(sent.seq, Finish::kLength);
+  } else if (edits_follow_answer(request)) {
+    try {
+      job->edits = edits_for(request, std::span(job->tokens).subspan(request.prompt.size()));
+    } catch (const std::exception& error) {
+      on_decode_failure(sent.seq, ItemResult::failure(error.what()));
+    }
   }
 }
 
@@ -271,10 +373,10 @@ void Scheduler::abandon_split(SeqId seq, const std::string& reason) {
   decode_.worker->open(fresh, Prefix{seq, active_.at(seq).confirmed});
   Job& job = active_[fresh] = release(seq, false);
   job.outcome.notes.push_back(fmt::format("{} failed ({}), so {} read the prompt from token {} on",
-                                          prefill_.worker->name(), reason, decode_.worker->name(),
-                                          job.confirmed));
+                                          job.helper->worker->name(), reason,
+                                          decode_.worker->name(), job.confirmed));
   job.submitted = job.confirmed;
-  job.split_end = 0;
+  job.helper = nullptr;
   job.lane = &decode_;
 }
 
@@ -296,24 +398,36 @@ void Scheduler::on_decode_failure(SeqId seq, const ItemResult& result) {
 
 void Scheduler::finish(SeqId seq, Finish reason) {
   Job job = release(seq, active_.at(seq).request.keep_kv && reason != Finish::kFailed);
+  report(job, reason);
+  max_active_ = SIZE_MAX;
+}
+
+void Scheduler::report(Job& job, Finish reason) {
   job.outcome.finish = reason;
   job.outcome.kv_bytes = *job.kv_bytes;
+  --unfinished_;
   job.events->push(std::move(job.outcome));
-  max_active_ = SIZE_MAX;
 }
 
 Scheduler::Job Scheduler::release(SeqId seq, bool keep_kv) {
   Job job = std::move(active_.extract(seq).mapped());
-  if (job.split_end > 0) prefill_.worker->close(seq);
+  if (job.helper) job.helper->worker->close(seq);
   retire(decode_, seq, job, keep_kv);
   return job;
 }
 
+// What is kept goes under a new id. That drops the steps that are still queued for the old one, and
+// frees the memory past the kept positions.
 void Scheduler::retire(Lane& lane, SeqId seq, const Job& job, bool keep_kv) {
-  if (!keep_kv || job.confirmed == 0) return lane.worker->close(seq);
-  for (const SeqId old : lane.cache.insert(seq, std::span(job.tokens).first(job.confirmed))) {
-    lane.worker->close(old);
+  const int kept = keep_kv ? std::min(job.confirmed, lane.cache.longest_entry()) : 0;
+  if (kept > 0) {
+    const SeqId entry = next_seq_++;
+    lane.worker->open(entry, Prefix{seq, kept});
+    for (const SeqId old : lane.cache.insert(entry, std::span(job.tokens).first(kept))) {
+      lane.worker->close(old);
+    }
   }
+  lane.worker->close(seq);
 }
 
 bool Scheduler::drop_cache(Lane& lane) {

@@ -14,6 +14,7 @@ Worker::Worker(std::string name, const Load& load) : name_(std::move(name)) {
   std::packaged_task<void()> start([&] {
     runner_ = load();
     capacity_ = runner_->capacity();
+    free_kv_bytes_ = kv_bytes_ = runner_->free_kv_bytes();
   });
   std::future<void> started = start.get_future();
   thread_ = std::thread([this, task = std::move(start)]() mutable {
@@ -50,6 +51,7 @@ void Worker::serve() {
     }
     if (next && !*next) break;
     if (next) (*next)();
+    free_kv_bytes_ = runner_->free_kv_bytes();
     last_event = Clock::now();
   }
   while (!in_flight_.empty()) finish_step();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
@@ -30,6 +31,9 @@ class Worker {
 
   const std::string& name() const { return name_; }
   const Capacity& capacity() const { return capacity_; }
+  // The runner's KV memory, and how much of it was free a moment ago.
+  std::size_t kv_bytes() const { return kv_bytes_; }
+  std::size_t free_kv_bytes() const { return free_kv_bytes_; }
 
   void open(SeqId seq, std::optional<Prefix> from);
   void reserve(SeqId seq, int length);
@@ -61,6 +65,8 @@ class Worker {
 
   std::string name_;
   Capacity capacity_;
+  std::size_t kv_bytes_ = 0;
+  std::atomic<std::size_t> free_kv_bytes_ = 0;
   Channel<std::function<void()>> queue_;  // an empty function stops the thread
 
   std::mutex closing_mutex_;

@@ -26,7 +26,7 @@ struct FakeDevice {
 
   std::atomic<int> tokens_run = 0;
   std::atomic<int> widest_batch = 0;
-  std::atomic<int> sequences_left_open = -1;  // once the runner is gone
+  std::atomic<int> positions_left_held = 0;  // once the runner is gone; an empty sequence counts 1
 };
 
 // Its KV is a hash of the token, the layer and the KV before, and its samples are a hash of all
@@ -36,19 +36,23 @@ class FakeRunner : public Runner {
   explicit FakeRunner(FakeDevice& device)
       : device_(device),
         progress_(spec_, {device.context, device.step_tokens, device.step_tokens}) {}
-  ~FakeRunner() override { device_.sequences_left_open = static_cast<int>(sequences_.size()); }
+  ~FakeRunner() override {
+    for (const auto& [seq, sequence] : sequences_)
+      device_.positions_left_held += std::max(sequence.reserved, 1);
+  }
 
   Capacity capacity() const override { return progress_.capacity(); }
   std::size_t free_kv_bytes() const override {
     int free = device_.positions;
     for (const auto& [seq, sequence] : sequences_) free -= sequence.reserved;
-    return free;
+    return std::max(free, 0);
   }
 
   void open(SeqId seq, std::optional<Prefix> from) override {
     progress_.open(seq, from);
     sequences_[seq].kv = from ? sequences_.at(from->seq).kv : Kv(kFakeLayers);
     truncate(seq, length(seq));
+    sequences_[seq].reserved = length(seq);  // as if it shared nothing, so it may overdraw
   }
   bool reserve(SeqId seq, int length) override {
     int& reserved = sequences_.at(seq).reserved;
@@ -127,6 +131,10 @@ class FakeRunner : public Runner {
     progress_.advance(item, {0, kFakeLayers});
     if (item.tee) export_kv(item.seq, {item.start, item.end()}, item.tee);
     if (item.outputs == 0) return {};
+    for (const auto [id, amount] : item.edits.biases) {
+      hash = random_bits(hash, id + static_cast<int>(1000 * amount));
+    }
+    while (!item.edits.allows(static_cast<Token>(hash % kFakeVocab))) hash = random_bits(hash, 0);
     sequence.sampled = static_cast<Token>(hash % kFakeVocab);
     return {.tokens = {sequence.sampled}};
   }

@@ -3,6 +3,7 @@
 #include <future>
 #include <random>
 
+#include "device/kv_pages.h"
 #include "scheduler/fake_runner.h"
 #include "support/answers.h"
 #include "support/support.h"
@@ -18,8 +19,9 @@ std::unique_ptr<Worker> worker_on(const std::string& name, FakeDevice* device) {
   return std::make_unique<Worker>(name, [&] { return std::make_unique<FakeRunner>(*device); });
 }
 
-Scheduler scheduler_on(FakeDevice& decode, FakeDevice* prefill = nullptr) {
-  return {kFakeLayers, worker_on("decode", &decode), worker_on("prefill", prefill)};
+Scheduler scheduler_on(FakeDevice& decode, FakeDevice* prefill = nullptr,
+                       const SchedulerLimits& limits = {}) {
+  return {kFakeLayers, worker_on("decode", &decode), worker_on("prefill", prefill), limits};
 }
 
 Request request_of(int length, int max_tokens, int variant = 0) {
@@ -28,9 +30,28 @@ Request request_of(int length, int max_tokens, int variant = 0) {
   return request;
 }
 
+// Allows the tokens that follow its last one, or 0, by a multiple of seven and one more.
+class CountingGuide : public TokenGuide {
+ public:
+  std::vector<std::uint32_t> allowed() override {
+    std::vector<std::uint32_t> mask(ceil_div(kFakeVocab, 32));
+    for (int token = (last_ + 1) % 7; token < kFakeVocab; token += 7)
+      mask[token / 32] |= 1U << token % 32;
+    return mask;
+  }
+  void accept(Token token) override {
+    if (token % 7 != (last_ + 1) % 7) fail("the guide was not obeyed");
+    last_ = token;
+  }
+
+ private:
+  Token last_ = 0;
+};
+
 // What a request gets with a sound device to itself.
-std::vector<Token> alone(const Request& request) {
+std::vector<Token> alone(Request request) {
   FakeDevice device;
+  if (request.guide) request.guide = std::make_shared<CountingGuide>();
   return collect(scheduler_on(device).submit(request)).ids();
 }
 
@@ -129,6 +150,42 @@ TEST(Scheduler, BatchesRequests) {
   EXPECT_EQ(device.widest_batch, 8);
 }
 
+TEST(Scheduler, AGuideSteersEveryToken) {
+  Request request = request_of(20, 30);
+  request.guide = std::make_shared<CountingGuide>();
+  const std::vector<Token> ids = alone(request);
+  ASSERT_EQ(ids.size(), 30);
+  for (int i = 0; i < 30; ++i) EXPECT_EQ(ids[i] % 7, (i + 1) % 7);
+}
+
+TEST(Scheduler, TheCacheKeepsTheLatestWithinItsBudget) {
+  FakeDevice device;
+  Scheduler scheduler = scheduler_on(device, nullptr, {.cache_bytes = 2 * kPageTokens});
+  const auto cached = [&](int variant) {
+    Request request = request_of(40, 1, variant);
+    request.keep_kv = true;
+    return collect(scheduler.submit(request)).outcome.cached_tokens();
+  };
+  EXPECT_THAT((std::array{cached(0), cached(1), cached(0), cached(2), cached(0), cached(1)}),
+              ElementsAre(0, 10, 39, 10, 39, 10));
+}
+
+TEST(Scheduler, RequestsThatArriveTogetherReadTheirSharedPromptOnce) {
+  std::promise<void> release;
+  FakeDevice device = {.step_fails = [ready = release.get_future().share()] {
+    ready.wait();
+    return false;
+  }};
+  Scheduler scheduler = scheduler_on(device);
+  Request request = request_of(150, 1);
+  request.keep_kv = true;
+  std::vector<Scheduler::Events> running(4);
+  for (Scheduler::Events& events : running) events = scheduler.submit(request);
+  release.set_value();
+  for (const Scheduler::Events& events : running) EXPECT_EQ(collect(events).ids(), alone(request));
+  EXPECT_LT(device.tokens_run, 150 + 3 * kPageTokens);
+}
+
 std::function<bool()> now_and_then(unsigned seed) {
   return [random = std::mt19937(seed)]() mutable { return random() % 40 == 0; };
 }
@@ -148,13 +205,16 @@ TEST(Scheduler, EveryRequestGetsTheTokensItWouldGetAlone) {
                           .loses_slab = now_and_then(seed + 200)};
     const bool split = seed % 4 != 0;
     const bool keep = seed % 2 == 0;
+    const SchedulerLimits limits = {.parallel = 1 + below(20), .cache_bytes = below(300)};
     {
-      Scheduler scheduler = scheduler_on(decode, split ? &prefill : nullptr);
+      Scheduler scheduler = scheduler_on(decode, split ? &prefill : nullptr, limits);
       std::vector<std::pair<Request, Scheduler::Events>> running;
       for (int i = 0; i < 25; ++i) {
         Request request = request_of(1 + below(60), 1 + below(40), below(3));
         request.sampling.seed = i;
         request.keep_kv = keep;
+        if (below(4) == 0) request.guide = std::make_shared<CountingGuide>();
+        if (below(4) == 0) request.frequency_penalty = 1;
         running.emplace_back(request, scheduler.submit(request));
         if (below(6) == 0) scheduler.cancel(running[below(i + 1)].second);
         if (below(4) == 0) std::this_thread::sleep_for(std::chrono::microseconds(below(500)));
@@ -167,10 +227,8 @@ TEST(Scheduler, EveryRequestGetsTheTokensItWouldGetAlone) {
         ASSERT_EQ(answer.ids(), expected);
       }
     }
-    EXPECT_LE(decode.sequences_left_open, keep ? PrefixCache::kMaxEntries : 0);
-    if (split) {
-      EXPECT_LE(prefill.sequences_left_open, keep ? PrefixCache::kMaxEntries : 0);
-    }
+    EXPECT_LE(decode.positions_left_held, keep ? *limits.cache_bytes : 0);
+    EXPECT_LE(prefill.positions_left_held, keep ? *limits.cache_bytes : 0);
   }
 }
 
