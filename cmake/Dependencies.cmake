@@ -15,3 +15,5 @@ find_package(utf8proc CONFIG REQUIRED)
 # These two ship no CMake package.
 pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+# Only the header: the package's CMake target would switch on TLS and compression.
+find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)

@@ -8,9 +8,13 @@
 namespace pd {
 namespace {
 
-// The parser does not recurse, but copying, comparing and printing a value do.
-void check_depth(std::string_view text, std::string_view source) {
-  int depth = 0;
+constexpr std::int64_t kMaxOrderedKeys = 20'000;
+
+// The parser does not recurse, but copying, comparing and printing a value do. And an object that
+// keeps its keys' order compares each new key with all before it.
+void check_shape(std::string_view text, std::string_view source, bool ordered) {
+  std::vector<std::int64_t> keys;  // so far, in each open value
+  std::int64_t comparisons = 0;
   bool quoted = false;
   for (std::size_t at = 0; at < text.size(); ++at) {
     const char c = text[at];
@@ -18,17 +22,26 @@ void check_depth(std::string_view text, std::string_view source) {
       quoted = !quoted;
     } else if (quoted) {
       at += c == '\\';
-    } else if (c == ']' || c == '}') {
-      --depth;
-    } else if ((c == '[' || c == '{') && ++depth > kMaxJsonDepth) {
-      fail("{} nests deeper than the limit of {} levels", source, kMaxJsonDepth);
+    } else if (c == '[' || c == '{') {
+      keys.push_back(0);
+      if (keys.size() > kMaxJsonDepth) {
+        fail("{} nests deeper than the limit of {} levels", source, kMaxJsonDepth);
+      }
+    } else if (!keys.empty() && (c == ']' || c == '}')) {
+      keys.pop_back();
+    } else if (!keys.empty() && c == ':' && ordered) {
+      comparisons += keys.back()++;
+      if (comparisons > kMaxOrderedKeys * kMaxOrderedKeys / 2) {
+        fail("{} has too many keys; the limit is {} in one object, or fewer in several", source,
+             kMaxOrderedKeys);
+      }
     }
   }
 }
 
 template <class J>
 J parse(std::string_view text, std::string_view source) {
-  check_depth(text, source);
+  check_shape(text, source, std::is_same_v<J, OrderedJson>);
   try {
     return J::parse(text);
   } catch (const nlohmann::json::exception& error) {
@@ -36,7 +49,7 @@ J parse(std::string_view text, std::string_view source) {
     std::string_view cause = error.what();
     cause.remove_prefix(cause.find("] ") + 2);
     cause = cause.substr(0, std::min<std::size_t>(cause.find("; last read"), 200));
-    fail("{} is not valid JSON ({}); mend it or get a fresh copy", source, cause);
+    fail("{} is not valid JSON ({}); mend it", source, cause);
   }
 }
 

@@ -15,12 +15,32 @@ constexpr int kMaxTokens = 1 << 30;
 
 CLI::Validator between(int low, int high) { return CLI::Range(low, high).description(""); }
 
+void add_seconds(CLI::App& command, const std::string& name, std::chrono::milliseconds& out,
+                 const std::string& about) {
+  const auto set = [&out](double seconds) {
+    out = std::chrono::milliseconds(std::llround(1e3 * seconds));
+  };
+  command.add_option_function<double>(name, set, about)
+      ->check(CLI::Range(0.01, 86400.0).description(""))
+      ->type_name("SECONDS");
+}
+
+void add_size(CLI::App& command, const std::string& name, std::optional<std::size_t>& out,
+              const std::string& about) {
+  command.add_option(name, out, about)
+      ->transform(CLI::AsSizeValue(false).description(""))
+      ->type_name("SIZE");
+}
+
 // Flags that are resolved once all are known.
 struct Pending {
   std::optional<std::string> device, prefill, decode;
   std::string weights = "auto";
   std::string package_weights = "f16";
   std::string attention = "grouped";
+  std::string wire = "auto";
+  std::string role = "both";
+  SchedulerLimits server_limits = {.parallel = 32, .waiting = 256};
 };
 
 CLI::Option* add_model(CLI::App& command, EngineOptions& engine) {
@@ -45,11 +65,23 @@ void add_packages(CLI::App& command, ExportOptions& out, Pending& pending,
       ->check(CLI::IsMember({"grouped", "head"}));
 }
 
+void add_peers(CLI::App& command, EngineOptions& engine, Pending& pending) {
+  CLI::App& group = *command.add_option_group("Other machines");
+  group.add_option("--peer", engine.peers, "A prefill worker that may be used; repeatable")
+      ->allow_extra_args(false)
+      ->type_name("URL");
+  group.add_option("--peer-key", engine.remote.key, "Their API key")->envname("PD_PEER_KEY");
+  add_seconds(group, "--peer-timeout", engine.remote.timeout,
+              "Silence after which one is given up (10)");
+  group.add_option("--kv-wire", pending.wire, "q8 halves the KV that they send (auto)")
+      ->check(CLI::IsMember({"auto", "q8"}));
+}
+
 void add_devices(CLI::App& command, EngineOptions& engine, Pending& pending) {
   CLI::App& group = *command.add_option_group("Model and devices");
   group
       .add_option("--prefill", pending.prefill,
-                  "Device that reads the prompt (auto); also ane or ane-sim")
+                  "Device that reads the prompt (auto); also ane, ane-sim or http://HOST:PORT")
       ->type_name("DEV");
   group.add_option("--decode", pending.decode, "Device that writes the answer (auto)")
       ->type_name("DEV");
@@ -64,6 +96,7 @@ void add_devices(CLI::App& command, EngineOptions& engine, Pending& pending) {
       ->check(between(1, 1024));
   group.add_option("--chat-template", engine.chat_template, "Replaces the model's Jinja template")
       ->type_name("FILE");
+  add_peers(command, engine, pending);
   add_packages(command, engine.core_ml.shape, pending, "--ane-");
 }
 
@@ -126,6 +159,31 @@ void add_bench(CLI::App& command, BenchArguments& out) {
       ->check(between(0, kMaxTokens));
 }
 
+void add_server(CLI::App& command, server::ServerOptions& out, Pending& pending) {
+  SchedulerLimits& limits = pending.server_limits;
+  const auto not_empty = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
+  command.add_option("--host", out.host, "Address to listen on (127.0.0.1)")->check(not_empty);
+  command.add_option("--port", out.port, "0 is any free one (8080)")->check(between(0, 65535));
+  command.add_option("--api-key", out.api_key, "Needed for everything but /health")
+      ->envname("PD_API_KEY")
+      ->check(not_empty);
+  command
+      .add_option("--allow-origin", out.allowed_origins,
+                  "Lets that origin's pages in; repeatable, or *")
+      ->allow_extra_args(false);
+  command.add_option("--parallel", limits.parallel, "Answers under way at once (32)")
+      ->check(between(1, 128));
+  command.add_option("--queue", limits.waiting, "Answers that may wait beyond those (256)")
+      ->check(between(0, 10000));
+  add_size(command, "--cache", limits.cache_bytes,
+           "KV kept for later prompts, as 2GiB (half of KV memory)");
+  command.add_option("--role", pending.role, "Its part in a pair or a fleet (both)")
+      ->check(CLI::IsMember({"both", "prefill", "decode"}));
+  add_size(command, "--hold-bytes", out.hold.bytes,
+           "KV waiting for other machines (a quarter of free memory)");
+  add_seconds(command, "--hold-time", out.hold.time, "How long it waits to be pulled (60)");
+}
+
 void choose_weights(const std::string& name, WeightOptions& out) {
   for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
     if (name == name_of(type)) out.type = type;
@@ -144,6 +202,15 @@ void resolve(const Pending& pending, Arguments& out) {
   ExportOptions& shape = out.engine.core_ml.shape;
   shape.int8 = pending.package_weights == "q8";
   if (pending.attention == "head") shape.attention = ExportOptions::Attention::kHeadByHead;
+  out.engine.remote.q8 = pending.wire == "q8";
+  if (out.command == serve_command) {
+    out.engine.limits = pending.server_limits;
+    out.engine.remote.may_be_away = true;
+    out.server.prefills_for_others = pending.role != "decode";
+    if (pending.role == "prefill" && !out.engine.peers.empty()) {
+      fail<UsageError>("a server with --role prefill has no use for --peer; leave one of them out");
+    }
+  }
   check_sampling(out.sampling.applied_to({}));
   const StopFilter checked(out.answer.stops);
   if (out.prompt.system) out.prompt.system = decode_text(*out.prompt.system, "--system");
@@ -191,6 +258,9 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
   add_system(chat, out.prompt);
   add_answer(chat, out.answer);
   add_sampling(chat, out.sampling);
+
+  add_server(add_command("serve", "Serve the OpenAI API", "MODEL --port 8080", serve_command),
+             out.server, pending);
 
   CLI::App& tokenize =
       add_command("tokenize", "Print a text's token ids", "MODEL \"Hello\"", tokenize_command);

@@ -7,6 +7,7 @@
 
 #include "device/sampling.h"
 #include "engine/options.h"
+#include "server/options.h"
 
 namespace pd::cli {
 
@@ -63,6 +64,7 @@ struct Arguments {
   AnswerArguments answer;
   TokenizeArguments tokenize;
   BenchArguments bench;
+  server::ServerOptions server;
   std::string export_folder;
 };
 

@@ -1,41 +1,15 @@
-#include <atomic>
-#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "cli/commands.h"
+#include "cli/interrupts.h"
 #include "cli/line_editor.h"
 #include "cli/prompt.h"
 #include "cli/report.h"
 
 namespace pd::cli {
 namespace {
-
-// While it lives, Ctrl-C sets a flag instead of ending the program.
-class Interrupts {
- public:
-  Interrupts() {
-    flag() = false;
-    struct sigaction action = {};
-    action.sa_handler = [](int) { flag() = true; };
-    ::sigaction(SIGINT, &action, &previous_);
-  }
-  ~Interrupts() { ::sigaction(SIGINT, &previous_, nullptr); }
-  Interrupts(const Interrupts&) = delete;
-  Interrupts& operator=(const Interrupts&) = delete;
-
-  static bool seen() { return flag(); }
-
- private:
-  // A signal handler can reach nothing but static storage.
-  static std::atomic<bool>& flag() {
-    static constinit std::atomic<bool> value = false;
-    return value;
-  }
-
-  struct sigaction previous_ = {};
-};
 
 // A line that ends in a backslash goes on. Ctrl-C at a terminal drops the message.
 std::optional<std::string> read_message(LineEditor& editor) {

@@ -8,6 +8,7 @@ namespace pd::cli {
 
 int run_command(const Arguments& arguments, Console& console);
 int chat_command(const Arguments& arguments, Console& console);
+int serve_command(const Arguments& arguments, Console& console);
 int bench_command(const Arguments& arguments, Console& console);
 int tokenize_command(const Arguments& arguments, Console& console);
 int verify_command(const Arguments& arguments, Console& console);

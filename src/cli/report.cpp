@@ -14,14 +14,6 @@ std::string plan_text(const std::vector<PlanPart>& plan) {
   return text;
 }
 
-OrderedJson plan_json(const std::vector<PlanPart>& plan) {
-  OrderedJson parts = OrderedJson::array();
-  for (const auto& [device, tokens] : plan) {
-    parts.push_back({{"device", device}, {"start", tokens.begin}, {"end", tokens.end}});
-  }
-  return parts;
-}
-
 void report_answer(const Answer& answer, const Request& request, const Engine& engine,
                    Console& console) {
   const Outcome& outcome = answer.outcome;
@@ -53,7 +45,6 @@ void report_answer(const Answer& answer, const Request& request, const Engine& e
 
 OrderedJson answer_json(const Answer& answer, const Request& request, const Engine& engine,
                         double load_ms) {
-  const Outcome& outcome = answer.outcome;
   OrderedJson ids = OrderedJson::array();
   OrderedJson logprobs = OrderedJson::array();
   for (const OutputToken& token : answer.tokens) {
@@ -65,20 +56,11 @@ OrderedJson answer_json(const Answer& answer, const Request& request, const Engi
   OrderedJson json = {{"text", answer.text},
                       {"prompt_ids", request.prompt},
                       {"output_ids", ids},
-                      {"finish_reason", outcome.finish == Finish::kStop     ? "stop"
-                                        : outcome.finish == Finish::kLength ? "length"
-                                                                            : "cancelled"}};
+                      {"finish_reason", name_of(answer.outcome.finish)}};
   if (request.logprobs > 0) json["top_logprobs"] = logprobs;
-  json["plan"] = plan_json(outcome.plan);
-  json["decode_device"] = engine.decode_device();
-  json["notes"] = outcome.notes;
   json["seed"] = request.sampling.seed;
-  json["timings"] = {{"load_ms", load_ms},
-                     {"prefill_ms", outcome.prefill_ms},
-                     {"handoff_ms", outcome.handoff_ms},
-                     {"kv_bytes", outcome.kv_bytes},
-                     {"ttft_ms", answer.ttft_ms},
-                     {"decode_tok_s", answer.decode_tok_s}};
+  add_account(json, answer, engine);
+  json["timings"]["load_ms"] = load_ms;
   return json;
 }
 

@@ -5,7 +5,7 @@
 #include "base/json.h"
 #include "cli/console.h"
 #include "device/backend.h"
-#include "engine/engine.h"
+#include "engine/account.h"
 #include "engine/verify.h"
 
 // Results, for people and for programs.
@@ -13,7 +13,6 @@ namespace pd::cli {
 
 // Such as "36 on cpu:0, 1 on cpu:1".
 std::string plan_text(const std::vector<PlanPart>& plan);
-OrderedJson plan_json(const std::vector<PlanPart>& plan);
 
 // Says on standard error which device did what, and how fast.
 void report_answer(const Answer& answer, const Request& request, const Engine& engine,

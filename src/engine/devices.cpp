@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <set>
 
 #include "backends/coreml/ane/ane.h"
 #include "backends/coreml/coreml.h"
@@ -9,6 +10,7 @@
 #include "backends/cuda/cuda.h"
 #include "backends/mlx/mlx.h"
 #include "backends/reference/reference.h"
+#include "backends/remote/remote.h"
 #include "base/error.h"
 #include "base/system.h"
 
@@ -37,7 +39,31 @@ Backends all_backends(const EngineOptions& options) {
   return backends;
 }
 
+bool is_address(const std::string& name) { return name.find("://") != std::string::npos; }
+
+Placement at_address(const std::string& url, PeerOptions options) {
+  options.ca_bundle = HubSettings::from_environment().ca_bundle;
+  const auto peer = std::make_shared<remote::Peer>(url, std::move(options));
+  return {.name = url, .backend = make_remote_backend(peer), .peer = peer};
+}
+
+std::vector<Placement> peers_of(const EngineOptions& options) {
+  PeerOptions optional = options.remote;
+  optional.may_be_away = true;
+  std::vector<Placement> peers;
+  for (const std::string& url : std::set(options.peers.begin(), options.peers.end())) {
+    if (url == options.prefill) continue;
+    peers.push_back(at_address(url, optional));
+    peers.back().options.context = options.context;
+  }
+  return peers;
+}
+
 Placement named(const std::string& name, bool decodes, const Backends& backends) {
+  if (is_address(name)) {
+    fail<UsageError>("another machine only reads prompts; use --prefill {}, and a device to decode",
+                     name);
+  }
   const std::size_t colon = std::min(name.find(':'), name.size());
   Placement placement = {name};
   std::string known = "auto";
@@ -104,15 +130,21 @@ std::vector<DeviceInfo> list_devices() {
 void check_device_names(const EngineOptions& options) {
   const Backends backends = all_backends(options);
   if (options.decode != "auto") named(options.decode, true, backends);
-  if (options.prefill != "auto") named(options.prefill, false, backends);
+  if (is_address(options.prefill)) {
+    at_address(options.prefill, options.remote);
+  } else if (options.prefill != "auto") {
+    named(options.prefill, false, backends);
+  }
+  peers_of(options);
 }
 
 Placements place(const EngineOptions& options, const Model& model) {
   const int threads = options.threads > 0 ? options.threads : usable_cores();
   const Backends backends = all_backends(options);  // once, since runners of one share weights
   Placement decode = resolve(options.decode, true, model, backends, options.warn);
-  Placement prefill = options.prefill == options.decode
-                          ? decode
+  Placement prefill = options.prefill == options.decode ? decode
+                      : is_address(options.prefill)
+                          ? at_address(options.prefill, options.remote)
                           : resolve(options.prefill, false, model, backends, options.warn);
   for (Placement* placement : {&decode, &prefill}) {
     placement->options.threads = threads;
@@ -120,13 +152,13 @@ Placements place(const EngineOptions& options, const Model& model) {
   }
   if (prefill.backend->name() == decode.backend->name() &&
       prefill.options.index == decode.options.index) {
-    return {decode};
+    return {decode, std::nullopt, peers_of(options)};
   }
   if (prefill.backend->uses_host_threads() && decode.backend->uses_host_threads()) {
     decode.options.threads = std::max(threads / 2, 1);
     prefill.options.threads = std::max(threads - decode.options.threads, 1);
   }
-  return {decode, prefill};
+  return {decode, prefill, peers_of(options)};
 }
 
 }  // namespace pd

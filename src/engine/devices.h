@@ -9,6 +9,9 @@
 #include "engine/options.h"
 
 namespace pd {
+namespace remote {
+class Peer;
+}
 
 // Every device of every back end, usable or not.
 std::vector<DeviceInfo> list_devices();
@@ -18,6 +21,7 @@ struct Placement {
   std::string name;  // as the user wrote it, or what `auto` chose
   std::shared_ptr<const Backend> backend;
   RunnerOptions options;
+  std::shared_ptr<remote::Peer> peer;  // if it is another machine
 
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model) const {
     return backend->load(std::move(model), options);
@@ -27,6 +31,7 @@ struct Placement {
 struct Placements {
   Placement decode;
   std::optional<Placement> prefill;  // none if both phases share a runner
+  std::vector<Placement> peers;      // but for one that is `prefill`
 };
 
 // Throws UsageError for a name that is no device, and Error for a device that cannot be used.

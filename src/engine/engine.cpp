@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include "backends/remote/peer.h"
 #include "base/error.h"
 #include "engine/devices.h"
 
@@ -41,7 +42,15 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
   }
   const Placements placements = place(options, model());
   const auto start_worker = [&](const Placement& placement) {
-    return std::make_unique<Worker>(placement.name, [&] { return placement.load(open_->model); });
+    auto worker =
+        std::make_unique<Worker>(placement.name, [&] { return placement.load(open_->model); });
+    if (placement.peer) {
+      peers_.push_back({placement.name, placement.peer});
+      if (const std::string trouble = placement.peer->status().trouble; !trouble.empty()) {
+        options.warn(fmt::format("{} will be used once it answers ({})", placement.name, trouble));
+      }
+    }
+    return worker;
   };
   std::unique_ptr<Worker> decode = start_worker(placements.decode);
   if (decode->capacity().context < options.context) {
@@ -52,7 +61,13 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
       placements.prefill ? start_worker(*placements.prefill) : nullptr;
   decode_device_ = decode->name();
   prefill_device_ = prefill ? prefill->name() : decode_device_;
-  scheduler_ = std::make_unique<Scheduler>(spec.layers, std::move(decode), std::move(prefill));
+  SchedulerLimits limits = options.limits;
+  limits.position_bytes = spec.position_bytes();
+  std::vector<std::unique_ptr<Worker>> peers;
+  peers.reserve(placements.peers.size());
+  for (const Placement& peer : placements.peers) peers.push_back(start_worker(peer));
+  scheduler_ = std::make_unique<Scheduler>(spec.layers, std::move(decode), std::move(prefill),
+                                           limits, std::move(peers));
 }
 
 Request Engine::default_request() {
@@ -71,6 +86,7 @@ Request Engine::default_request() {
 
 std::unique_ptr<Generation> Engine::start(Request request) {
   open_->check_tokens(request.prompt);
+  for (const LogitBias& bias : request.biases) open_->check_tokens({&bias.id, 1});
   return std::make_unique<Generation>(*scheduler_, std::move(request));
 }
 

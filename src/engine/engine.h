@@ -11,6 +11,9 @@
 #include "scheduler/scheduler.h"
 
 namespace pd {
+namespace remote {
+class Peer;
+}
 
 // A model's files, found or downloaded and read, but not yet on a device.
 struct OpenModel {
@@ -25,7 +28,13 @@ struct OpenModel {
   void check_tokens(std::span<const Token> tokens) const;
 };
 
-// A model loaded on its devices. start may be called from any thread, the rest from one.
+struct NamedPeer {
+  std::string name;  // of its device
+  std::shared_ptr<const remote::Peer> peer;
+};
+
+// A model loaded on its devices. start and the const functions may be called from any thread, the
+// rest from one.
 class Engine {
  public:
   // Both throw Error. Engines on different devices may share one OpenModel.
@@ -37,6 +46,8 @@ class Engine {
   const std::string& prefill_device() const { return prefill_device_; }
   const std::string& decode_device() const { return decode_device_; }
   int context() const { return scheduler_->context(); }
+  const std::vector<NamedPeer>& peers() const { return peers_; }
+  SchedulerLoad load() const { return scheduler_->load(); }
 
   // A request with the model's own sampling settings and every one of its EOS ids, and no prompt.
   Request default_request();
@@ -48,6 +59,7 @@ class Engine {
   std::shared_ptr<OpenModel> open_;
   std::string prefill_device_;
   std::string decode_device_;
+  std::vector<NamedPeer> peers_;
   std::unique_ptr<Scheduler> scheduler_;
 };
 

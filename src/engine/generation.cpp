@@ -3,57 +3,72 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "text/tokenizer/detokenizer.h"
-#include "text/tokenizer/stop_filter.h"
 
 namespace pd {
 
 Generation::Generation(Scheduler& scheduler, Request request)
     : scheduler_(scheduler),
       eos_(request.eos),
-      submitted_(Clock::now()),
+      answer_{.submitted = Clock::now()},
       events_(scheduler.submit(std::move(request))) {}
 
 Generation::~Generation() { scheduler_.cancel(events_); }
 
 Answer Generation::wait(const TextOptions& options) {
-  Answer answer = {.submitted = submitted_};
-  std::optional<Detokenizer> detokenizer;
-  if (options.tokenizer) detokenizer.emplace(*options.tokenizer, options.continues_text);
-  StopFilter filter(options.stops);
-  const auto show = [&](const std::string& piece) {
-    answer.text += piece;
-    if (options.on_text && !piece.empty()) options.on_text(piece);
-  };
+  while (true) {
+    if (std::optional answer = poll(options, std::chrono::milliseconds(50)))
+      return std::move(*answer);
+  }
+}
 
+std::optional<Answer> Generation::poll(const TextOptions& options,
+                                       std::chrono::microseconds patience) {
+  if (!filter_) {
+    filter_.emplace(options.stops);
+    if (options.tokenizer)
+      detokenizer_.emplace(*options.tokenizer, options.continues_text, options.shown);
+  }
   while (true) {
     if (options.interrupted && options.interrupted()) scheduler_.cancel(events_);
-    std::optional<Event> event = events_->pop_within(std::chrono::milliseconds(50));
-    if (!event) continue;
-    if (auto* outcome = std::get_if<Outcome>(&*event)) {
-      answer.outcome = std::move(*outcome);
-      break;
-    }
-    if (filter.stopped()) continue;  // sampled before the cancel arrived
-    const Token id = answer.tokens.emplace_back(std::get<OutputToken>(std::move(*event))).id;
-    if (detokenizer && std::ranges::count(eos_, id) == 0) show(filter.push(detokenizer->push(id)));
-    if (filter.stopped()) scheduler_.cancel(events_);
+    std::optional<Event> event = events_->pop_within(std::exchange(patience, {}));
+    if (!event) return std::nullopt;
+    if (auto* outcome = std::get_if<Outcome>(&*event))
+      return conclude(std::move(*outcome), options);
+    take(std::get<OutputToken>(std::move(*event)), options);
   }
-  if (detokenizer && !filter.stopped()) show(filter.push(detokenizer->finish()));
-  if (filter.stopped()) {
-    answer.outcome.finish = Finish::kStop;
-  } else {
-    show(filter.finish());
-  }
-  if (answer.outcome.finish == Finish::kFailed) throw Error(answer.outcome.error);
+}
 
-  if (!answer.tokens.empty())
-    answer.ttft_ms = milliseconds(answer.tokens.front().time - submitted_);
-  if (answer.tokens.size() > 1) {
-    answer.decode_tok_s = 1e3 * static_cast<double>(answer.tokens.size() - 1) /
-                          milliseconds(answer.tokens.back().time - answer.tokens.front().time);
+void Generation::take(OutputToken token, const TextOptions& options) {
+  if (filter_->stopped()) return;  // sampled before the cancel arrived
+  const Token id = answer_.tokens.emplace_back(std::move(token)).id;
+  if (std::ranges::count(eos_, id) > 0) return;
+  if (options.on_token) options.on_token(answer_.tokens.back());
+  if (detokenizer_) show(filter_->push(detokenizer_->push(id)), options);
+  if (filter_->stopped()) scheduler_.cancel(events_);
+}
+
+void Generation::show(const std::string& piece, const TextOptions& options) {
+  answer_.text += piece;
+  if (options.on_text && !piece.empty()) options.on_text(piece);
+}
+
+Answer Generation::conclude(Outcome outcome, const TextOptions& options) {
+  if (detokenizer_ && !filter_->stopped()) show(filter_->push(detokenizer_->finish()), options);
+  if (filter_->stopped()) {
+    outcome.finish = Finish::kStop;
+  } else {
+    show(filter_->finish(), options);
   }
-  return answer;
+  if (outcome.finish == Finish::kFailed) throw Error(outcome.error);
+
+  answer_.outcome = std::move(outcome);
+  const std::vector<OutputToken>& tokens = answer_.tokens;
+  if (!tokens.empty()) answer_.ttft_ms = milliseconds(tokens.front().time - answer_.submitted);
+  if (tokens.size() > 1) {
+    answer_.decode_tok_s = 1e3 * static_cast<double>(tokens.size() - 1) /
+                           milliseconds(tokens.back().time - tokens.front().time);
+  }
+  return std::move(answer_);
 }
 
 }  // namespace pd

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "scheduler/scheduler.h"
-#include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/detokenizer.h"
+#include "text/tokenizer/stop_filter.h"
 
 namespace pd {
 
@@ -17,7 +18,10 @@ struct TextOptions {
   bool continues_text = false;           // a raw completion, which keeps its leading space
   std::vector<std::string> stops;        // each ends the answer, and is not part of it
 
-  // Both are optional, and called on the thread that waits for the answer.
+  std::vector<Token> shown;  // special tokens whose text is kept
+
+  // All are optional, and called on the thread that waits for the answer.
+  std::function<void(const OutputToken&)> on_token;     // before its text; not for an EOS
   std::function<void(std::string_view piece)> on_text;  // each piece is valid UTF-8
   std::function<bool()> interrupted;                    // polled; true cancels
 };
@@ -43,11 +47,21 @@ class Generation {
   // Streams the answer until it ends. Call it once. Throws Error if the request failed.
   Answer wait(const TextOptions& options);
 
+  // The same in parts: streams what has arrived, after waiting up to `patience` for something to.
+  // Call it with the same options until it gives the answer.
+  std::optional<Answer> poll(const TextOptions& options, std::chrono::microseconds patience);
+
  private:
+  void take(OutputToken token, const TextOptions& options);
+  void show(const std::string& piece, const TextOptions& options);
+  Answer conclude(Outcome outcome, const TextOptions& options);
+
   Scheduler& scheduler_;
   std::vector<Token> eos_;
-  Clock::time_point submitted_;
+  Answer answer_;
   Scheduler::Events events_;
+  std::optional<Detokenizer> detokenizer_;
+  std::optional<StopFilter> filter_;
 };
 
 }  // namespace pd

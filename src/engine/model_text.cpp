@@ -34,11 +34,11 @@ bool ModelText::has_chat_template() {
   return template_.has_value();
 }
 
-std::string ModelText::render(const OrderedJson& conversation) {
+const ChatTemplate& ModelText::chat_template() {
   if (!has_chat_template()) {
     fail("{} has no chat template; pass --chat-template FILE, or use `run --raw`", path_.string());
   }
-  return template_->render(conversation);
+  return *template_;
 }
 
 }  // namespace pd

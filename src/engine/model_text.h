@@ -27,9 +27,12 @@ class ModelText {
   const Tokenizer& tokenizer();
 
   bool has_chat_template();
+  const ChatTemplate& chat_template();  // Throws Error if there is none.
   // The prompt for the assistant's next turn; see ChatTemplate::render. The template writes any BOS
   // itself, so encode the result without adding special tokens.
-  std::string render(const OrderedJson& conversation);
+  std::string render(const OrderedJson& conversation) {
+    return chat_template().render(conversation);
+  }
 
  private:
   std::filesystem::path path_;

@@ -6,8 +6,10 @@
 
 #include "backends/coreml/ane/ane.h"
 #include "backends/coreml/options.h"
+#include "backends/remote/options.h"
 #include "model/hub/hub.h"
 #include "model/model.h"
+#include "scheduler/limits.h"
 
 namespace pd {
 
@@ -22,6 +24,9 @@ struct EngineOptions {
   int threads = 0;  // in all; 0 for the cores this process may use
   std::filesystem::path chat_template;
   CoreMlOptions core_ml;  // for `ane` and `ane-sim`
+  SchedulerLimits limits;
+  std::vector<std::string> peers;  // addresses of prefill workers that requests may name
+  PeerOptions remote;              // for those, and for a prefill device that is an address
 
   // These are called while the model loads, one at a time.
   std::function<void(const AnePlacement&)> on_placement = [](const AnePlacement&) {};

@@ -28,19 +28,19 @@ class Loader {
   Loader(Model& model, const WeightOptions& options) : model_(model), options_(options) {}
 
   std::vector<float> vector(const std::string& name, int size) {
-    const Matrix stored = model_.source->get(name, {size});
+    const Matrix stored = get(name, {size});
     std::vector<float> values(size);
     stored.read_row(0, values.data());
     return values;
   }
 
   Matrix matrix(const std::string& name, int rows, int cols) {
-    return converted(model_.source->get(name, {rows, cols}), options_.bits);
+    return converted(get(name, {rows, cols}), options_.bits);
   }
 
   // An error in these goes straight into every token and every logit.
   Matrix table(const std::string& name) {
-    const Matrix stored = model_.source->get(name, {model_.spec.vocab, model_.spec.hidden});
+    const Matrix stored = get(name, {model_.spec.vocab, model_.spec.hidden});
     return converted(stored, options_.bits > 0 ? 8 : 0);
   }
 
@@ -71,6 +71,10 @@ class Loader {
   }
 
  private:
+  Matrix get(const std::string& name, const std::vector<int>& shape) {
+    return model_.stored.emplace_back(name, model_.source->get(name, shape)).second;
+  }
+
   Matrix converted(const Matrix& stored, int bits) {
     const int stored_bits = stored.quantised ? stored.quantised->scheme().bits : 16;
     if (bits > 0 && bits < stored_bits && stored.cols % symmetric_scheme(bits).block == 0) {
@@ -137,9 +141,12 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
   const bool only_head =
       spec.tied_embeddings && !model->source->has(embedding) && model->source->has(head);
   model->embedding = load.table(only_head ? head : embedding);
-  model->head = spec.tied_embeddings ? model->embedding : load.table(head);
+  model->stored.front().first = embedding;
   for (int layer = 0; layer < spec.layers; ++layer) model->layers.push_back(load.layer(layer));
+  const std::size_t behind_kv = model->stored.size();
   model->final_norm = load.vector("model.norm.weight", spec.hidden);
+  model->head = spec.tied_embeddings ? model->embedding : load.table(head);
+  model->stored.resize(behind_kv);
   return model;
 }
 

@@ -36,6 +36,9 @@ struct Model {
   std::vector<float> final_norm;  // [hidden]
   Matrix head;                    // [vocab, hidden]; the embedding itself if they are tied
 
+  // The tensors that KV depends on, by name and before any conversion. A vector is one row.
+  std::vector<std::pair<std::string, Matrix>> stored;
+
   // What the matrices point into.
   std::unique_ptr<TensorSource> source;
   std::vector<Buffer> converted;

@@ -29,6 +29,8 @@ struct ModelSpec {
 
   int q_dim() const { return heads * head_dim; }
   int kv_dim() const { return kv_heads * head_dim; }
+  // The KV of one position, in all layers, at 16 bits.
+  std::size_t position_bytes() const { return std::size_t{4} * layers * kv_dim(); }
   int group() const { return heads / kv_heads; }
 
   // The first position that `position` attends to.

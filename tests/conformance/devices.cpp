@@ -6,6 +6,7 @@
 #include "backends/cuda/cuda.h"
 #include "backends/mlx/mlx.h"
 #include "backends/reference/reference.h"
+#include "conformance/loopback_worker.h"
 #include "support/support.h"
 
 namespace pd::test {
@@ -37,6 +38,10 @@ std::vector<Device> all_devices() {
       {"ane_sim", make_ane_sim_backend(core_ml), kF16Activations},
       {"ane", make_ane_backend(core_ml, {}), kF16Activations},
       {"ane_stand_in", make_ane_backend(core_ml, stand_in_options()), kF16Activations, kVariant},
+      {"remote", make_loopback_worker(make_cpu_backend()), kF16Kv, !kVariant, kInt8Activations},
+      {"remote_q8", make_loopback_worker(make_reference_backend(), {.q8 = true}), kInt8Activations,
+       kVariant, kInt8Activations},
+      {"remote_cuda", make_loopback_worker(make_cuda_backend()), kBf16Activations, kVariant},
   };
   const std::vector<std::string> sets = cpu_instruction_sets();
   for (std::size_t i = 1; i < sets.size(); ++i) {

@@ -49,7 +49,9 @@ class PairSums {
                             static_cast<std::uint32_t>(factor * odd) << 16);
   }
 
-  static HWY_INLINE SignedBytes inputs(const Int8Chunk& input, int j) { return four_inputs(input, j); }
+  static HWY_INLINE SignedBytes inputs(const Int8Chunk& input, int j) {
+    return four_inputs(input, j);
+  }
 
   HWY_INLINE void open(int start) {
     sums_ = hn::BitCast(kShorts, hn::Set(kInts, start));
@@ -106,7 +108,8 @@ class QuadSums {
 
   // Arm's instruction picks its four inputs out of a vector by itself.
   static HWY_INLINE SignedBytes inputs(const Int8Chunk& input, int j) {
-    return HWY_ARCH_ARM_A64 ? hn::LoadU(kSignedBytes, input.values + j / 4 * 16) : four_inputs(input, j);
+    return HWY_ARCH_ARM_A64 ? hn::LoadU(kSignedBytes, input.values + j / 4 * 16)
+                            : four_inputs(input, j);
   }
 
   HWY_INLINE void open(int start) { sums_ = hn::Set(kInts, start); }

@@ -110,7 +110,8 @@ class PanelReader {
       for (int j = half * 4; j < (half + 1) * 8 / kHalves; ++j) {
         const auto inputs = Sums::inputs(input, j);
         HWY_UNROLL(2)
-        for (int s = 0; s < kCount; ++s) partial[s].template add<kBits>(readers[s].codes_, inputs, j);
+        for (int s = 0; s < kCount; ++s)
+          partial[s].template add<kBits>(readers[s].codes_, inputs, j);
       }
       HWY_UNROLL(2)
       for (int s = 0; s < kCount; ++s) {

@@ -1,6 +1,3 @@
-# Only the header: the package's CMake target would switch on TLS and compression.
-find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
-
 pd_test(hub_test
   SOURCES cache_test.cpp download_test.cpp find_model_test.cpp gguf_test.cpp mock_hub.cpp
           settings_test.cpp

@@ -1,0 +1,71 @@
+#include "backends/remote/pull.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+namespace pd::remote {
+
+Pull::Pull(Peer& peer, Wanted wanted)
+    : peer_(peer),
+      wanted_(std::move(wanted)),
+      known_engine_(peer.status().engine_id),
+      reader_(wanted_.width, prompt_hash(wanted_.tokens)),
+      filled_(wanted_.layers, wanted_.from),
+      call_(peer.address().url + "/kv/pull", request_body(), peer.options(),
+            [this](std::string_view bytes) {
+              reader_.push(bytes, [this](Frame frame) { take(std::move(frame)); });
+            }) {}
+
+std::string Pull::request_body() const {
+  Json body = {{"protocol", kProtocol},
+               {"known_engine_id", known_engine_},
+               {"tokens", wanted_.tokens},
+               {"from", wanted_.from},
+               {"q8", peer_.options().q8},
+               {"wait_frame_ms", std::max<std::int64_t>(peer_.options().timeout.count() / 4, 1)}};
+  if (wanted_.ticket) body["handle"] = *wanted_.ticket;
+  return body.dump();
+}
+
+bool Pull::advance(std::chrono::milliseconds patience) {
+  const bool closed = call_.advance(patience);
+  if (ended_) return true;
+  if (closed) fail("its stream ended early");
+  // Its device may hang while its server goes on sending wait frames.
+  const auto limit = peer_.options().timeout * PeerOptions::kPatienceFactor;
+  if (Clock::now() - last_kv_ > limit)
+    fail<Away>("it sent no KV for {:g} s", milliseconds(limit) / 1e3);
+  return false;
+}
+
+void Pull::take(Frame frame) {
+  if (ended_ || started_ == (frame.kind == FrameKind::kStart)) fail("its frames are out of order");
+  const int length = static_cast<int>(wanted_.tokens.size());
+  const KvSlab& slab = frame.slab;
+  switch (frame.kind) {
+    case FrameKind::kStart:
+      peer_.accept(frame.text, known_engine_);
+      started_ = true;
+      break;
+    case FrameKind::kKv:
+      if (slab.layer < 0 || slab.layer >= wanted_.layers ||
+          slab.tokens.begin != filled_[slab.layer] || slab.tokens.end > length) {
+        fail("it sent KV that was not asked for");
+      }
+      filled_[slab.layer] = slab.tokens.end;
+      last_kv_ = Clock::now();
+      peer_.count_received(frame.wire_bytes);
+      if (wanted_.sink) wanted_.sink(std::move(frame.slab));
+      break;
+    case FrameKind::kWait:
+      break;
+    case FrameKind::kError:
+      fail("it reported {:?}", frame.text.substr(0, 300));
+    case FrameKind::kEnd:
+      if (std::ranges::count(filled_, length) != wanted_.layers) fail("it left some KV out");
+      ended_ = true;
+      break;
+  }
+}
+
+}  // namespace pd::remote

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backends/remote/call.h"
+#include "backends/remote/peer.h"
+#include "backends/remote/wire.h"
+#include "base/system.h"
+
+namespace pd::remote {
+
+// The KV of `tokens` from position `from` on.
+struct Wanted {
+  std::vector<Token> tokens;
+  int from = 0;
+  int layers = 0;
+  int width = 0;
+  Ticket ticket;
+  KvSink sink;
+};
+
+// One request for KV, and the checks on what comes back. The sink gets only slabs that are intact,
+// from a worker with our model, and next in their layer. For one thread at a time.
+class Pull {
+ public:
+  Pull(Peer& peer, Wanted wanted);  // `peer` must outlive this.
+
+  // As Call::advance. It returns true only when all the KV has come and the worker vouches for it.
+  bool advance(std::chrono::milliseconds patience);
+
+ private:
+  std::string request_body() const;
+  void take(Frame frame);
+
+  Peer& peer_;
+  Wanted wanted_;
+  std::string known_engine_;
+  FrameReader reader_;
+  std::vector<int> filled_;  // [layers]
+  bool started_ = false;
+  bool ended_ = false;
+  Clock::time_point last_kv_ = Clock::now();
+  Call call_;
+};
+
+}  // namespace pd::remote

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "device/kv_slab.h"
+
+// The frames in which KV crosses a network; docs/kv-protocol.md gives the bytes.
+namespace pd::remote {
+
+inline constexpr int kProtocol = 1;
+inline constexpr std::size_t kFrameHeaderBytes = 32;
+inline constexpr std::size_t kMaxPayloadBytes = 8 << 20;
+
+enum class FrameKind : std::uint8_t { kStart = 1, kKv, kWait, kError, kEnd };
+
+// Checksums start from this, so that KV for one prompt cannot pass for another's.
+std::uint64_t prompt_hash(std::span<const Token> tokens);
+
+// Any kind but kKv.
+std::string text_frame(FrameKind kind, std::string_view text, std::uint64_t prompt);
+
+// Gives `write` the frames for `tokens`, a part of the slab's, in pieces that stay in the cache.
+// With `q8` the numbers are rounded to 8 bits. Stops, and returns false, as soon as `write` does.
+bool write_kv_frames(const KvSlab& slab, Range tokens, bool q8, std::uint64_t prompt,
+                     const std::function<bool(std::string_view)>& write);
+
+struct Frame {
+  FrameKind kind = FrameKind::kWait;
+  std::string text;
+  KvSlab slab;  // with kKv; its layer and tokens are as claimed, for the caller to check
+  std::size_t wire_bytes = 0;
+};
+
+// Cuts a stream into frames, wherever its pieces end.
+class FrameReader {
+ public:
+  using OnFrame = std::function<void(Frame)>;
+
+  FrameReader(int width, std::uint64_t prompt) : width_(width), prompt_(prompt) {}
+
+  // Throws Error at the first frame that is damaged or of another version, and must not be called
+  // again. A frame is passed on only when it is whole and its checksum is right.
+  void push(std::string_view bytes, const OnFrame& on_frame);
+
+ private:
+  std::size_t payload_size() const;
+  Frame decode() const;
+
+  int width_;
+  std::uint64_t prompt_;
+  std::string frame_;  // so far
+  std::size_t wanted_ = kFrameHeaderBytes;
+};
+
+}  // namespace pd::remote

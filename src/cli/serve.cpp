@@ -1,0 +1,56 @@
+#include <thread>
+
+#include "cli/commands.h"
+#include "cli/interrupts.h"
+#include "cli/report.h"
+#include "server/guard.h"
+#include "server/server.h"
+
+#include <nlohmann/json.hpp>
+
+namespace pd::cli {
+namespace {
+
+void nap() { std::this_thread::sleep_for(std::chrono::milliseconds(50)); }
+
+// A hub id as it is, and a path without the folders that lead to it.
+std::string name_for_clients(const std::string& model) {
+  std::error_code missing;
+  const std::filesystem::path path = std::filesystem::canonical(model, missing);
+  if (missing) return model;
+  const std::filesystem::path given = std::filesystem::path(model).filename();
+  return given.empty() || given == "." || given == ".." ? path.filename() : given;
+}
+
+}  // namespace
+
+int serve_command(const Arguments& arguments, Console& console) {
+  server::ServerOptions options = arguments.server;
+  options.model_name = name_for_clients(arguments.engine.model);
+  options.max_connections += arguments.engine.limits.waiting;
+  server::Server server(options);
+  if (options.api_key.empty() && !server::is_loopback(options.host)) {
+    console.warn("anyone who can reach this address can use the model; set --api-key");
+  }
+  auto engine = std::make_unique<Engine>(arguments.engine);
+  const std::string where =
+      fmt::format("prefill on {}, decode on {}, a context of {} tokens", engine->prefill_device(),
+                  engine->decode_device(), engine->context());
+
+  const Interrupts terminate(SIGTERM);
+  const Interrupts interrupt(SIGINT);
+  server.serve(std::move(engine));
+  console.info(fmt::format("serving {} at {} ({})", options.model_name, server.url(), where));
+  if (arguments.json) print_json({{"url", server.url()}, {"model", options.model_name}}, console);
+  while (!Interrupts::seen()) nap();
+
+  server.drain();
+  if (const int left = server.requests_under_way(); left > 0) {
+    console.info(
+        fmt::format("finishing {} request{}; a second signal cancels", left, left == 1 ? "" : "s"));
+  }
+  while (server.requests_under_way() > 0 && Interrupts::count() < 2) nap();
+  return Interrupts::count() < 2 ? 0 : 130;
+}
+
+}  // namespace pd::cli

@@ -1,0 +1,68 @@
+#include "server/fleet.h"
+
+#include <ctime>
+#include <nlohmann/json.hpp>
+
+#include "backends/remote/peer.h"
+#include "server/responses.h"
+
+namespace pd::server {
+
+bool asks_for_prefill_only(const Field& body) {
+  return body["kv_transfer_params"]["do_remote_decode"].flag_or(false);
+}
+
+OrderedJson begin_prefill(const CompletionRequest& request, const ServedModel& model,
+                          KvService& service, const std::string& authority) {
+  const std::vector<Token>& prompt = request.prompts.front();
+  const remote::Address address("http://" + authority);
+  const std::string handle = service.hold({prompt.begin(), prompt.end() - 1});
+  OrderedJson choice = {{"index", 0}, {"logprobs", nullptr}, {"finish_reason", "length"}};
+  if (request.chat) {
+    choice["message"] = {{"role", "assistant"}, {"content", ""}};
+  } else {
+    choice["text"] = "";
+  }
+  return {{"id", "prefill-" + random_id(24)},
+          {"object", request.chat ? "chat.completion" : "text_completion"},
+          {"created", std::time(nullptr)},
+          {"model", model.name},
+          {"choices", OrderedJson::array({choice})},
+          {"usage",
+           {{"prompt_tokens", prompt.size()},
+            {"completion_tokens", 0},
+            {"total_tokens", prompt.size()}}},
+          {"kv_transfer_params",
+           {{"do_remote_prefill", true},
+            {"do_remote_decode", false},
+            {"remote_engine_id", service.engine_id()},
+            {"remote_request_id", handle},
+            {"remote_host", address.host},
+            {"remote_port", address.port},
+            {"remote_num_tokens", prompt.size() - 1}}}};
+}
+
+std::optional<Handover> find_handover(const Field& body, const Engine& engine) {
+  const Field params = body["kv_transfer_params"];
+  if (!params["do_remote_prefill"].flag_or(false) || !params["remote_request_id"])
+    return std::nullopt;
+  const auto says = [&](const char* key, const OrderedJson& value) {
+    return params[key] && params[key].json() == value;
+  };
+  // The id holds whatever name the router has for the worker, and the address across a restart.
+  const NamedPeer* chosen = nullptr;
+  for (const NamedPeer& candidate : engine.peers()) {
+    const remote::Address& address = candidate.peer->address();
+    const std::string id = candidate.peer->status().engine_id;
+    if ((!id.empty() && says("remote_engine_id", id)) ||
+        (!chosen && says("remote_host", address.host) && says("remote_port", address.port))) {
+      chosen = &candidate;
+    }
+  }
+  if (!chosen) return Handover{};
+  const std::string handle = params["remote_request_id"].text();
+  if (handle.size() > 200) params["remote_request_id"].refuse("is too long");
+  return Handover{chosen->name, chosen->peer->ticket(handle)};
+}
+
+}  // namespace pd::server

@@ -1,0 +1,203 @@
+#include "server/kv_service.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "backends/remote/identity.h"
+#include "backends/remote/wire.h"
+#include "server/responses.h"
+
+namespace pd::server {
+
+using namespace std::chrono_literals;
+using remote::FrameKind;
+
+// One prompt's KV on its way out. Dropping it cancels the work and returns its share of the budget.
+struct KvService::Transfer {
+  std::shared_ptr<void> reservation;
+  std::vector<Token> tokens;
+  std::shared_ptr<Channel<KvSlab>> slabs = std::make_shared<Channel<KvSlab>>();
+  std::unique_ptr<Generation> generation;  // none if no KV is wanted
+};
+
+namespace {
+
+// Writes one response's frames.
+class Sender {
+ public:
+  struct Terms {
+    int from = 0;
+    bool q8 = false;
+    std::chrono::milliseconds wait_frame_interval;
+    std::function<bool()> abandoned;
+  };
+
+  Sender(const Terms& terms, std::span<const Token> tokens, int layers, const HttpWrite& write)
+      : terms_(terms),
+        write_(write),
+        length_(static_cast<int>(tokens.size())),
+        prompt_(remote::prompt_hash(tokens)),
+        sent_(layers, terms.from) {}
+
+  bool send(FrameKind kind, std::string_view text = {}) {
+    last_frame_ = Clock::now();
+    return write_(remote::text_frame(kind, text, prompt_));
+  }
+
+  // Returns once all KV has gone and the request has ended well, or with false if the reader has
+  // left. Throws Error.
+  bool send_all(Channel<KvSlab>& slabs, Generation& generation,
+                std::atomic<std::uint64_t>& counter) {
+    const HttpWrite counted = [&](std::string_view frame) {
+      counter += frame.size();
+      last_frame_ = Clock::now();
+      return write_(frame);
+    };
+    std::optional<Answer> answer;
+    while (!answer || !complete()) {
+      if (terms_.abandoned()) return false;
+      if (const std::optional<KvSlab> slab = slabs.pop_within(complete() ? 0ms : 5ms)) {
+        // Positions come twice if the request had to be recomputed.
+        const Range fresh = {sent_[slab->layer], slab->tokens.end};
+        if (slab->tokens.begin > fresh.begin) fail("some KV was lost");
+        if (!remote::write_kv_frames(*slab, fresh, terms_.q8, prompt_, counted)) return false;
+        sent_[slab->layer] = std::max(fresh.begin, fresh.end);
+        continue;
+      }
+      if (answer) fail("some KV was lost");
+      answer = generation.poll({}, complete() ? 5ms : 0ms);
+      if (Clock::now() - last_frame_ > terms_.wait_frame_interval && !send(FrameKind::kWait))
+        return false;
+    }
+    // What a device sent before it failed cannot be trusted.
+    if (!answer->outcome.notes.empty()) throw Error(answer->outcome.notes.front());
+    return true;
+  }
+
+ private:
+  bool complete() const { return std::ranges::min(sent_) == length_; }
+
+  const Terms& terms_;
+  const HttpWrite& write_;
+  int length_;
+  std::uint64_t prompt_;
+  std::vector<int> sent_;  // [layers]
+  Clock::time_point last_frame_;
+};
+
+}  // namespace
+
+KvService::KvService(const Model& model, int context, Start start, const HoldLimits& limits)
+    : model_(model),
+      context_(context),
+      start_(std::move(start)),
+      budget_(limits.bytes.value_or(available_memory() / 4)),
+      hold_time_(limits.time),
+      engine_id_(random_id(24)),
+      sweeper_([this] { expire(); }) {}
+
+KvService::~KvService() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_one();
+  sweeper_.join();
+}
+
+void KvService::expire() {
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    const auto now = Clock::now();
+    std::erase_if(held_, [&](const auto& entry) { return entry.second.expiry <= now; });
+    // What comes during the wait expires after it.
+    auto next = now + hold_time_;
+    for (const auto& [handle, held] : held_) next = std::min(next, held.expiry);
+    changed_.wait_until(lock, next);
+  }
+}
+
+std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens, int from) {
+  auto transfer = std::make_shared<Transfer>();
+  transfer->tokens = std::move(tokens);
+  if (from == transfer->tokens.size()) return transfer;
+  check_prompt_length(transfer->tokens.size(), context_);
+  const std::size_t bytes = (transfer->tokens.size() - from) * model_.spec.position_bytes();
+  const std::size_t total = held_bytes_ += bytes;
+  transfer->reservation = {nullptr, [this, bytes](void*) { held_bytes_ -= bytes; }};
+  if (total > budget_) {
+    fail<Busy>("the worker has no room for {} more KV within its --hold-bytes of {}",
+               format_bytes(bytes), format_bytes(budget_));
+  }
+  transfer->generation =
+      start_({.prompt = transfer->tokens,
+              .max_tokens = 1,
+              .keep_kv = true,
+              .tee = [slabs = transfer->slabs](KvSlab slab) { slabs->push(std::move(slab)); },
+              .tee_from = from});
+  return transfer;
+}
+
+std::string KvService::hold(std::vector<Token> tokens) {
+  std::shared_ptr<Transfer> transfer = begin(std::move(tokens), 0);
+  std::string handle = random_id(24);
+  const std::lock_guard lock(mutex_);
+  held_[handle] = {std::move(transfer), Clock::now() + hold_time_};
+  return handle;
+}
+
+std::shared_ptr<KvService::Transfer> KvService::claim(const std::string& handle) {
+  const std::lock_guard lock(mutex_);
+  auto found = held_.extract(handle);
+  return found ? std::move(found.mapped().transfer) : nullptr;
+}
+
+std::string KvService::greeting(const std::string& known_engine_id) {
+  Json greeting = {{"engine_id", engine_id_}, {"context", context_}};
+  if (known_engine_id == engine_id_) return greeting.dump();
+  const std::lock_guard lock(mutex_);
+  if (full_greeting_.empty()) {
+    greeting["model"] = remote::describe_model(model_);
+    full_greeting_ = greeting.dump();
+  }
+  return full_greeting_;
+}
+
+HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned) {
+  if (const auto version = body["protocol"].integer(0, INT_MAX); version != remote::kProtocol) {
+    throw ApiError(
+        409,
+        fmt::format("the worker speaks protocol version {}, not {}; upgrade the older side",
+                    remote::kProtocol, version),
+        "protocol");
+  }
+  std::vector<Token> tokens = body["tokens"].tokens();
+  Sender::Terms terms = {
+      body["from"].integer_or(0, 0, static_cast<int>(tokens.size())), body["q8"].flag_or(false),
+      std::chrono::milliseconds(body["wait_frame_ms"].integer_or(1000, 1, INT_MAX)),
+      std::move(abandoned)};
+  std::string start = greeting(body["known_engine_id"] ? body["known_engine_id"].text() : "");
+
+  // A handle only saves time. Without a good one, the work begins now.
+  std::shared_ptr<Transfer> transfer = body["handle"] ? claim(body["handle"].text()) : nullptr;
+  if (!transfer || transfer->tokens != tokens) {
+    transfer.reset();
+    transfer = begin(std::move(tokens), terms.from);
+  }
+  auto stream = [this, transfer, terms = std::move(terms),
+                 start = std::move(start)](const HttpWrite& write) {
+    Sender sender(terms, transfer->tokens, model_.spec.layers, write);
+    if (!sender.send(FrameKind::kStart, start)) return;
+    try {
+      Generation* generation = transfer->generation.get();
+      if (!generation || sender.send_all(*transfer->slabs, *generation, sent_bytes_)) {
+        sender.send(FrameKind::kEnd);
+      }
+    } catch (const Error& error) {
+      sender.send(FrameKind::kError, error.what());
+    }
+  };
+  return {.content_type = "application/vnd.pd-engine.kv", .stream = std::move(stream)};
+}
+
+}  // namespace pd::server

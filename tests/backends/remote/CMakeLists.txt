@@ -1,0 +1,1 @@
+pd_test(remote_test SOURCES identity_test.cpp wire_test.cpp LIBRARIES pd_remote)

@@ -1,0 +1,89 @@
+"""Prefill on another process, with a real model: as a pair, and behind the real vllm-router."""
+
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+from conftest import ROOT
+from servers import KEY, SMOLLM2, client_for, read_metric, serving
+
+QUESTIONS = ["What is the capital of France?", "Name a fruit.", "What is 2 + 2?", "Say hello."]
+
+
+def six_free_ports():
+    """Below the range from which the system hands out ports for connections."""
+    while True:
+        first = random.randrange(20000, 30000)
+        with suppress(OSError), ExitStack() as held:
+            for port in range(first, first + 6):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+@pytest.fixture
+def fleet(pd):
+    """The router's address, then the four workers'."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    if not shutil.which("vllm-router", path=path):
+        pytest.skip("vllm-router is not installed")
+    port = six_free_ports()
+    urls = [f"http://127.0.0.1:{port + n}" for n in range(5)]
+    env = {**os.environ, "PATH": path, "PORT": str(port), "PD_API_KEY": KEY, "PD_ENGINE": pd.path}
+    env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    command = ["bash", ROOT / "examples/fleet.sh", SMOLLM2, "--device", "cpu", "--threads", "1"]
+    with subprocess.Popen(command, env=env) as script:
+        try:
+            deadline = time.monotonic() + 600
+            while True:
+                with suppress(httpx.TransportError):
+                    if httpx.get(f"{urls[0]}/health", trust_env=False).status_code == 200:
+                        break
+                assert script.poll() is None and time.monotonic() < deadline
+                time.sleep(0.2)
+            yield urls
+        finally:
+            script.terminate()
+
+
+def answers(client):
+    texts = []
+    for index, question in enumerate(QUESTIONS):
+        request = {"model": SMOLLM2, "temperature": 0, "max_tokens": 12}
+        chat = {**request, "messages": [{"role": "user", "content": question}]}
+        if index < 2:
+            chunks = client.chat.completions.create(**chat, stream=True)
+            texts.append("".join(chunk.choices[0].delta.content or "" for chunk in chunks))
+        else:
+            texts.append(client.chat.completions.create(**chat).choices[0].message.content)
+    reply = client.completions.create(**request, prompt="The capital of Italy is")
+    return [*texts, reply.choices[0].text]
+
+
+def test_fleet_answers_as_one_server_does_and_kv_crosses(pd, fleet):
+    with serving(pd, SMOLLM2, "--device", "cpu") as single:
+        assert answers(client_for(fleet[0])) == answers(single.client)
+    for decoder in fleet[3:]:
+        assert read_metric(decoder, "pd_kv_received_bytes_total") > 0
+        assert read_metric(decoder, "pd_fallbacks_total") == 0
+    for worker in fleet[1:3]:
+        assert read_metric(worker, "pd_kv_sent_bytes_total") > 0
+
+
+def test_run_with_a_worker_at_other_weights_and_after_it_has_gone(pd):
+    with serving(pd, SMOLLM2, "--role", "prefill", "--weights", "q8") as worker:
+        remote = ["--prefill", worker.url, "--decode", "cpu"]
+        ask = ["run", SMOLLM2, QUESTIONS[0], "--temperature", 0, *remote]
+        assert "--peer-key" in pd.error(*ask)
+        for wire in ("auto", "q8"):
+            result = pd(*ask, "--peer-key", KEY, "--kv-wire", wire)
+            assert "Paris" in result["text"]
+            assert (result["plan"][0]["device"], result["notes"]) == (worker.url, [])
+    assert "cannot be reached" in pd.error(*ask, "--peer-key", KEY)
