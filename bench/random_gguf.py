@@ -64,21 +64,21 @@ def tensors(s: Shape, label: str) -> Iterator[tuple[str, tuple[int, ...], str]]:
 
 def random_data(random: np.random.Generator, count: int, kind: str) -> bytes:
     if kind == "F32":
-        return np.ones(count, np.float32).tobytes()
+        return bytes(np.ones(count, np.float32).data)
     if kind == "F16":
         values = (random.standard_normal(1 << 16) * DEVIATION).astype(np.float16)
-        return values[random.integers(1 << 16, size=count, dtype=np.uint16)].tobytes()
+        return bytes(values[random.integers(1 << 16, size=count, dtype=np.uint16)].data)
     block = TYPES[kind]
     shape = (count // block.weights, block.bytes // 2)
     data = random.integers(1 << 16, size=shape, dtype=np.uint16)
     signs = random.choice([-DEVIATION, DEVIATION], len(data))
     for offset, scale in block.scales.items():
         data[:, offset // 2] = (signs * scale).astype(np.float16).view(np.uint16)
-    return data.tobytes()
+    return bytes(data.data)
 
 
 def text(value: str) -> bytes:
-    return struct.pack("<Q", len(value)) + value.encode()
+    return struct.pack("<Q", len(value.encode())) + value.encode()
 
 
 def key(name: str, value: str | int | float) -> bytes:
@@ -87,6 +87,23 @@ def key(name: str, value: str | int | float) -> bytes:
     if isinstance(value, int):
         return text(name) + struct.pack("<II", 4, value)
     return text(name) + struct.pack("<If", 6, value)
+
+
+def vocabulary(size: int) -> list[bytes]:
+    """SentencePiece's three special tokens and 256 bytes, then made-up words."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    kinds = [2, 3, 3, *[6] * 256, *[1] * (size - len(tokens))]
+    tokens += [f"▁w{index}" for index in range(size - len(tokens))]
+
+    def array(name: str, element: int, data: bytes) -> bytes:
+        return text(f"tokenizer.ggml.{name}") + struct.pack("<IIQ", 9, element, size) + data
+
+    return [
+        key("tokenizer.ggml.model", "llama"),
+        array("tokens", 8, b"".join(map(text, tokens))),
+        array("scores", 6, bytes(4 * size)),
+        array("token_type", 5, struct.pack(f"<{size}i", *kinds)),
+    ]
 
 
 def write_gguf(path: Path, s: Shape, label: str) -> None:
@@ -101,7 +118,7 @@ def write_gguf(path: Path, s: Shape, label: str) -> None:
         key("llama.attention.layer_norm_rms_epsilon", 1e-5),
         key("llama.rope.freq_base", float(s.theta)),
         key("llama.vocab_size", s.vocab),
-        key("tokenizer.ggml.model", "none"),
+        *vocabulary(s.vocab),
     ]
     listed = list(tensors(s, label))
     header = b"GGUF" + struct.pack("<IQQ", 3, len(listed), len(keys)) + b"".join(keys)

@@ -1,0 +1,72 @@
+"""Starts servers on this machine and talks to them, for the benchmarks of `pd-engine serve`."""
+
+import http.client
+import json
+import random
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    pid: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    @contextmanager
+    def request(self, path: str, body: str | None = None) -> Iterator[http.client.HTTPResponse]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as link:
+            link.request(
+                "POST" if body else "GET", path, body, {"Content-Type": "application/json"}
+            )
+            with link.getresponse() as response:
+                yield response
+
+    def complete(self, prompt: list[int], tokens: int, **more: object) -> Any:
+        with self.request("/v1/completions", completion(prompt, tokens, **more)) as response:
+            reply = json.load(response)
+        if "error" in reply:
+            raise SystemExit(reply["error"])
+        return reply
+
+    def stream(self, prompt: list[int], tokens: int) -> Iterator[float]:
+        """When each token arrives. A bias makes each of them a whole character."""
+        body = completion(prompt, tokens, stream=True, logit_bias={"100": 100})
+        with self.request("/v1/completions", body) as response:
+            for line in response:
+                if line.startswith(b"data: {") and json.loads(line[6:])["choices"][0]["text"]:
+                    yield time.perf_counter()
+
+    def metric(self, name: str) -> float:
+        with self.request("/metrics") as response:
+            lines = response.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+
+def completion(prompt: list[int], tokens: int, **more: object) -> str:
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    return json.dumps(body | more)
+
+
+def prompt_of(length: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(3, 256), k=length)
+
+
+@contextmanager
+def serving(engine: Path, *arguments: object) -> Iterator[Server]:
+    command = [str(word) for word in (engine, "serve", *arguments, "--port", 0, "--json")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout
+            url = json.loads(process.stdout.readline())["url"]
+            yield Server(int(url.rpartition(":")[2]), process.pid)
+        finally:
+            process.kill()
