@@ -1,0 +1,85 @@
+#include "planner/planner.h"
+
+#include <algorithm>
+
+#include "base/system.h"
+
+namespace pd::planner {
+namespace {
+
+// One request that was held up, say by a sleeping laptop, must not overturn what is known. But a
+// device that is slower at one size is probably so at all, and the old samples move part of the way.
+Sample reconcile(Sample sample, std::vector<Sample>& old, const Cost& cost, const Device& device) {
+  sample.ms = std::max(sample.ms, 1e-3);
+  if (old.empty()) return sample;
+  const double expected = cost.of(sample.tokens, device.capacity);
+  sample.ms = std::min(sample.ms, 3 * expected);
+  for (Sample& one : old) one.ms *= std::pow(sample.ms / expected, 0.3);
+  return sample;
+}
+
+}  // namespace
+
+Planner::Planner(ModelSpec spec, std::vector<Member> members, std::vector<int> named)
+    : spec_(std::move(spec)),
+      members_(std::move(members)),
+      idle_{.layers = spec_.layers,
+            .position_bytes = spec_.position_bytes(),
+            .cores = usable_cores(),
+            .named = std::move(named)} {
+  for (const Member& member : members_) {
+    idle_.devices.push_back({.name = member.name,
+                             .capacity = member.capacity,
+                             .measured = false,
+                             .host_threads = member.host_threads});
+  }
+  refit();
+}
+
+void Planner::refit() {
+  for (std::size_t i = 0; i < members_.size(); ++i) {
+    if (!members_[i].profile) continue;
+    idle_.devices[i].rates = fit(*members_[i].profile, spec_);
+    idle_.devices[i].measured = !members_[i].profile->reads.empty();
+  }
+}
+
+Situation Planner::situation(int prompt_tokens) const {
+  Situation now = idle_;
+  now.prompt_tokens = prompt_tokens;
+  for (std::size_t i = 0; i < members_.size(); ++i) {
+    if (members_[i].trouble) now.devices[i].obstacle = members_[i].trouble();
+  }
+  return now;
+}
+
+void Planner::learn(const Situation& situation, const Plan& plan, std::span<const double> busy_ms,
+                    double handoff_ms) {
+  const bool shared = plan.readers.size() == 2;
+  for (std::size_t i = 0; i < plan.shares.size(); ++i) {
+    const auto [index, tokens] = plan.shares[i];
+    const Device& device = situation.devices[index];
+    Profile* profile = members_[index].profile.get();
+    if (!profile) continue;
+    Sample sample = {tokens, busy_ms[i]};
+    if (shared && i < 2) sample.ms /= crowding(situation, plan.readers[0], plan.readers[1]);
+    const double bytes = 1.0 * tokens.size() * situation.position_bytes;
+
+    if (!device.capacity.holds_kv) {
+      profile->link_bytes_a_ms = std::max(profile->link_bytes_a_ms, bytes / busy_ms[i]);
+      if (device.held > tokens.begin) continue;  // the time may have been all the link's
+      sample.tokens.begin = device.held;
+    } else if (Profile* decoder = members_[kDecoder].profile.get();
+               decoder && index != kDecoder && !shared && handoff_ms > sample.ms / 4) {
+      decoder->link_bytes_a_ms = (decoder->link_bytes_a_ms + bytes / (sample.ms + handoff_ms)) / 2;
+    }
+    if (index == kDecoder && tokens.size() == 1) {
+      profile->add_answer(reconcile(sample, profile->answers, device.rates.answer, device));
+    } else {
+      profile->add_read(reconcile(sample, profile->reads, device.rates.read, device));
+    }
+  }
+  refit();
+}
+
+}  // namespace pd::planner
