@@ -12,22 +12,20 @@ include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Mlx.cmake)
 
-# A folder may use only the folders above it.
-add_subdirectory(src/base)
-add_subdirectory(src/model)
-add_subdirectory(src/text)
-add_subdirectory(src/device)
-add_subdirectory(src/backends/reference)
-add_subdirectory(src/backends/cpu)
-add_subdirectory(src/backends/cuda)
-add_subdirectory(src/backends/mlx)
-add_subdirectory(src/backends/coreml)
-add_subdirectory(src/backends/remote)
-add_subdirectory(src/scheduler)
-add_subdirectory(src/engine)
-add_subdirectory(src/server)
-add_subdirectory(src/cli)
+# A folder may use only the folders before it, and no back end may use another.
+set(folders base model text device backends/reference backends/cpu backends/cuda backends/mlx
+    backends/coreml backends/remote planner scheduler engine api server cli)
+foreach(folder IN LISTS folders)
+  add_subdirectory(src/${folder})
+endforeach()
+list(JOIN folders "," PD_FOLDERS)
+add_custom_target(check_folders VERBATIM COMMENT "Checking which folders use which"
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DFOLDERS=${PD_FOLDERS}
+          -P ${PROJECT_SOURCE_DIR}/cmake/CheckFolders.cmake)
+add_dependencies(pd-engine check_folders)
+
 add_subdirectory(bench)
+include(cmake/Install.cmake)
 
 if(PD_TESTS)
   enable_testing()

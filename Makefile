@@ -12,6 +12,7 @@ else
 e2e: export PD_MODEL := TinyLlama/TinyLlama-1.1B-Chat-v1.0
 endif
 run: export PD_PROMPT := $(value PROMPT)
+install: export PD_PREFIX := $(value PREFIX)
 export CMAKE_FLAGS JOBS SPLITS
 
 SETUP = bash scripts/setup.sh
@@ -21,7 +22,7 @@ CTEST = .deps/env/bin/ctest $(CTEST_FLAGS) --parallel $(JOBS)
 PYTHON = PYTHONNOUSERSITE=1 PYTHONPATH= .deps/oracles/bin/python
 
 .PHONY: pd-engine run e2e test test-asan test-tsan test-oracles test-neon check-macos fixtures \
-	lint format lock cuda-toolkit clean
+	install package check-package lint format lock cuda-toolkit clean
 .NOTPARALLEL:
 
 pd-engine:
@@ -33,6 +34,15 @@ run:
 
 e2e: pd-engine
 	@bash scripts/e2e.sh "$$PD_MODEL"
+
+install:
+	@bash scripts/package.sh "$$PD_PREFIX"
+
+package:
+	@bash scripts/package.sh
+
+check-package:
+	@bash scripts/check_package.sh
 
 test:
 	@$(BUILD) release pd-engine tests

@@ -42,14 +42,16 @@ def time_ours(args: Namespace, file: Path, case: Case) -> dict[str, float]:
 
 
 def peer_command(args: Namespace, file: Path, *flags: object) -> list[object]:
-    return [args.llama_bench, "-m", file, "-t", args.threads, "-r", 1, "-o", "json", *flags]
+    once = ["-r", 1, "--no-warmup", "-o", "json"]
+    return [args.llama_bench, "-m", file, "-t", args.threads, *once, *flags]
 
 
 def time_peer(args: Namespace, file: Path, case: Case, flash_attention: int) -> float:
-    work = ["-p", case.prompt, "-n", 0]
+    """Its own warm-up is the whole case again; a short prompt, or the depth, does as well."""
+    work = ["-p", f"32,{case.prompt}", "-n", 0]
     if case.phase == "decode":
         work = ["-p", 0, "-n", OUTPUT_TOKENS, "-d", case.prompt]
-    [row] = json_from(*peer_command(args, file, "-fa", flash_attention, *work))
+    *_, row = json_from(*peer_command(args, file, "-fa", flash_attention, *work))
     return float(row["avg_ts"])
 
 
@@ -63,8 +65,8 @@ def time_first_token(args: Namespace, file: Path) -> tuple[float, float]:
     """Each as a whole process that loads the cached file and reads a 16-token prompt."""
     ids = ",".join(map(str, range(100, 116)))
     ours = [args.engine, "run", file, "--device", "cpu", "--threads", args.threads]
-    theirs = peer_command(args, file, "-p", 16, "-n", 0, "--no-warmup")
-    pairs = [(seconds_for(*ours, "--ids", ids, "-n", 1), seconds_for(*theirs)) for _ in range(5)]
+    theirs = peer_command(args, file, "-p", 16, "-n", 0)
+    pairs = [(seconds_for(*ours, "--ids", ids, "-n", 1), seconds_for(*theirs)) for _ in range(3)]
     return median(pair[0] for pair in pairs), median(pair[1] for pair in pairs)
 
 

@@ -3,46 +3,13 @@
 Exits with 1 if a target of docs/performance.md is missed.
 """
 
-import socket
-import socketserver
 import sys
-import threading
-import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from statistics import median
 from typing import Any
 
 from common import make_parser
-from serving import Server, prompt_of, serving
-
-
-def pass_on(source: socket.socket, sink: socket.socket, bytes_a_second: float) -> None:
-    free_at = 0.0  # an idle link saves up no more than it takes to make up for oversleeping
-    with suppress(OSError):
-        while piece := source.recv(1 << 14):
-            free_at = max(free_at, time.perf_counter() - 0.005) + len(piece) / bytes_a_second
-            time.sleep(max(free_at - time.perf_counter(), 0))
-            sink.sendall(piece)
-    with suppress(OSError):
-        sink.shutdown(socket.SHUT_RDWR)
-
-
-@contextmanager
-def throttled(worker: Server, bytes_a_second: float) -> Iterator[str]:
-    class Link(socketserver.BaseRequestHandler):
-        def handle(self) -> None:
-            with socket.create_connection(("127.0.0.1", worker.port)) as far:
-                threading.Thread(target=pass_on, args=(self.request, far, bytes_a_second)).start()
-                pass_on(far, self.request, bytes_a_second)
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Link) as link:
-        threading.Thread(target=link.serve_forever).start()
-        try:
-            yield f"http://127.0.0.1:{link.server_address[1]}"
-        finally:
-            link.shutdown()
+from serving import Server, prompt_of, serving, throttled
 
 
 def timings(args: Namespace, server: Server, seeds: list[int]) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 import http.client
 import json
 import random
+import socket
+import socketserver
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 
@@ -61,12 +63,41 @@ def prompt_of(length: int, seed: int) -> list[int]:
 
 
 @contextmanager
-def serving(engine: Path, *arguments: object) -> Iterator[Server]:
+def serving(
+    engine: object, *arguments: object, env: dict[str, str] | None = None
+) -> Iterator[Server]:
     command = [str(word) for word in (engine, "serve", *arguments, "--port", 0, "--json")]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
         try:
             assert process.stdout
             url = json.loads(process.stdout.readline())["url"]
             yield Server(int(url.rpartition(":")[2]), process.pid)
         finally:
             process.kill()
+
+
+def pass_on(source: socket.socket, sink: socket.socket, bytes_a_second: float) -> None:
+    free_at = 0.0  # an idle link saves up no more than it takes to make up for oversleeping
+    with suppress(OSError):
+        while piece := source.recv(1 << 14):
+            free_at = max(free_at, time.perf_counter() - 0.005) + len(piece) / bytes_a_second
+            time.sleep(max(free_at - time.perf_counter(), 0))
+            sink.sendall(piece)
+    with suppress(OSError):
+        sink.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def throttled(worker: Server, bytes_a_second: float) -> Iterator[str]:
+    class Link(socketserver.BaseRequestHandler):
+        def handle(self) -> None:
+            with socket.create_connection(("127.0.0.1", worker.port)) as far:
+                threading.Thread(target=pass_on, args=(self.request, far, bytes_a_second)).start()
+                pass_on(far, self.request, bytes_a_second)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Link) as link:
+        threading.Thread(target=link.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{link.server_address[1]}"
+        finally:
+            link.shutdown()

@@ -70,7 +70,7 @@ def passes(entry: dict[str, str]) -> bool:
 def is_checked(file: Path) -> bool:
     cuda = ROOT / "src/backends/cuda"
     needs_cuda = cuda in file.parents and file.name != "not_built.cpp"
-    return file.suffix == ".cpp" and ROOT in file.parents and not needs_cuda
+    return file.suffix in (".cpp", ".cxx") and ROOT in file.parents and not needs_cuda
 
 
 def main() -> int:

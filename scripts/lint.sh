@@ -16,7 +16,7 @@ find_in() {
 }
 
 clang_format() {
-  find_in "bench include src tests" -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
+  find_in "bench examples include src tests" -name '*.c' -o -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
     -o -name '*.mm' | xargs -0 "$tools/clang-format" "$@"
 }
 

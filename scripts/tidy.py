@@ -19,7 +19,7 @@ SETTINGS = (".clang-tidy", "CMake", "cmake/", "env/build", "env/lint", "scripts/
 def sources() -> list[Path]:
     commands = json.loads((BUILD / "compile_commands.json").read_text())
     files = {Path(command["file"]).resolve() for command in commands}
-    return sorted(file for file in files if file.suffix == ".cpp" and BUILD not in file.parents)
+    return sorted(file for file in files if file.suffix in (".cpp", ".cxx"))  # .cxx: a unity file
 
 
 def with_headers(source: Path) -> set[Path]:
@@ -49,9 +49,12 @@ def affected(files: list[Path], base: str) -> list[Path]:
     if any(path.startswith(SETTINGS) for path in changed):
         return files
     paths = {ROOT / path for path in changed}
-    return [
-        file for file in files if (with_headers(file) | {file.parent / "CMakeLists.txt"}) & paths
-    ]
+
+    def inputs(file: Path) -> set[Path]:
+        read = with_headers(file)
+        return read | {one.parent / "CMakeLists.txt" for one in read if one.suffix == ".cpp"}
+
+    return [file for file in files if inputs(file) & paths]
 
 
 def passes(file: Path) -> bool:

@@ -41,6 +41,14 @@ add_subdirectory(backends/coreml)
 add_subdirectory(backends/coreml/ane)
 add_subdirectory(backends/remote)
 add_subdirectory(conformance)
+add_subdirectory(planner)
 add_subdirectory(scheduler)
+add_subdirectory(api)
 add_subdirectory(server)
 add_subdirectory(cli)
+
+# The build's own check of the folders must notice when two of them are the wrong way round.
+add_test(NAME Folders.DependOneWay
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DFOLDERS=model,base
+          -P ${PROJECT_SOURCE_DIR}/cmake/CheckFolders.cmake)
+set_tests_properties(Folders.DependOneWay PROPERTIES PASS_REGULAR_EXPRESSION "\"base/")

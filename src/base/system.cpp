@@ -17,6 +17,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/error.h"
 #include "base/types.h"
 
 #ifdef __APPLE__
@@ -156,6 +157,18 @@ std::string describe_machine() {
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value ? value : "";
+}
+
+std::string cache_folder() {
+  if (const std::string xdg = environment("XDG_CACHE_HOME"); xdg.starts_with('/'))
+    return xdg + "/pd-engine";
+  const std::string home = environment("HOME");
+  if (home.empty()) fail("there is no folder for the cache; set HOME or XDG_CACHE_HOME");
+#ifdef __APPLE__
+  return home + "/Library/Caches/pd-engine";
+#else
+  return home + "/.cache/pd-engine";
+#endif
 }
 
 std::string format_bytes(std::size_t bytes) {

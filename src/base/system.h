@@ -22,6 +22,10 @@ std::string describe_machine();
 // The variable's value, or "" if it is not set.
 std::string environment(const char* name);
 
+// $XDG_CACHE_HOME/pd-engine, or else ~/.cache/pd-engine (~/Library/Caches/pd-engine on macOS).
+// Throws Error if there is no home.
+std::string cache_folder();
+
 // Such as "1.5 GiB".
 std::string format_bytes(std::size_t bytes);
 

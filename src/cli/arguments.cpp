@@ -1,11 +1,12 @@
 #include "cli/arguments.h"
 
 #include <CLI/CLI.hpp>
-#include <random>
 
+#include "api/access.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "cli/commands.h"
+#include "engine/version.h"
 #include "text/tokenizer/stop_filter.h"
 
 namespace pd::cli {
@@ -81,7 +82,8 @@ void add_devices(CLI::App& command, EngineOptions& engine, Pending& pending) {
   CLI::App& group = *command.add_option_group("Model and devices");
   group
       .add_option("--prefill", pending.prefill,
-                  "Device that reads the prompt (auto); also ane, ane-sim or http://HOST:PORT")
+                  "Device that reads the prompt (auto); also ane, ane-sim, http://HOST:PORT, "
+                  "or A+B for two at once")
       ->type_name("DEV");
   group.add_option("--decode", pending.decode, "Device that writes the answer (auto)")
       ->type_name("DEV");
@@ -123,7 +125,7 @@ void add_prompt(CLI::App& command, PromptArguments& out) {
       ->excludes("prompt", "--file", "--system");
 }
 
-void add_sampling(CLI::App& command, SamplingArguments& out) {
+void add_sampling(CLI::App& command, GenerateOptions& out) {
   CLI::App& group = *command.add_option_group("Sampling");
   group.add_option("--temperature", out.temperature, "0 is greedy");
   group.add_option("--top-k", out.top_k, "Keep the K likeliest tokens; 0 keeps all");
@@ -133,11 +135,11 @@ void add_sampling(CLI::App& command, SamplingArguments& out) {
   group.add_option("--seed", out.seed, "Makes the draws repeatable (random)");
 }
 
-void add_answer(CLI::App& command, AnswerArguments& out) {
+void add_answer(CLI::App& command, GenerateOptions& out) {
   command
       .add_option("-n,--max-tokens", out.max_tokens, "Longest answer (until EOS or the context)")
       ->check(between(1, kMaxTokens));
-  command.add_option("--stop", out.stops, "End the answer before this text; repeatable")
+  command.add_option("--stop", out.stop, "End the answer before this text; repeatable")
       ->allow_extra_args(false);
   command.add_flag("--ignore-eos", out.ignore_eos, "Go on past the model's end tokens");
   command
@@ -159,12 +161,23 @@ void add_bench(CLI::App& command, BenchArguments& out) {
       ->check(between(0, kMaxTokens));
 }
 
+void add_plan(CLI::App& command, PlanArguments& out) {
+  command.add_option("-p,--prompt-tokens", out.prompt_tokens, "The prompt's length (512)")
+      ->check(between(1, kMaxTokens / 2));
+  command.add_option("-n,--max-tokens", out.output_tokens, "Tokens out (128)")
+      ->check(between(1, kMaxTokens / 2));
+  command.add_option("--cached", out.cached, "How much of the prompt the decoder holds (0)")
+      ->check(between(0, kMaxTokens));
+  command.add_flag("--remeasure", out.remeasure, "Forget the devices' earlier measurements");
+}
+
 void add_server(CLI::App& command, server::ServerOptions& out, Pending& pending) {
   SchedulerLimits& limits = pending.server_limits;
   const auto not_empty = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
   command.add_option("--host", out.host, "Address to listen on (127.0.0.1)")->check(not_empty);
   command.add_option("--port", out.port, "0 is any free one (8080)")->check(between(0, 65535));
-  command.add_option("--api-key", out.api_key, "Needed for everything but /health")
+  command
+      .add_option("--api-key", out.api_key, "Needed for everything but /health and the chat page")
       ->envname("PD_API_KEY")
       ->check(not_empty);
   command
@@ -184,16 +197,6 @@ void add_server(CLI::App& command, server::ServerOptions& out, Pending& pending)
   add_seconds(command, "--hold-time", out.hold.time, "How long it waits to be pulled (60)");
 }
 
-void choose_weights(const std::string& name, WeightOptions& out) {
-  for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
-    if (name == name_of(type)) out.type = type;
-  }
-  out.bits = name == "q8" ? 8 : name == "q4" ? 4 : 0;
-  if (name != "auto" && !out.type && out.bits == 0) {
-    fail<UsageError>("--weights {} is not supported; use auto, f32, f16, bf16, q8 or q4", name);
-  }
-}
-
 // Finds what is wrong before a model is downloaded or loaded.
 void resolve(const Pending& pending, Arguments& out) {
   out.engine.prefill = pending.prefill.value_or(pending.device.value_or("auto"));
@@ -211,28 +214,21 @@ void resolve(const Pending& pending, Arguments& out) {
       fail<UsageError>("a server with --role prefill has no use for --peer; leave one of them out");
     }
   }
-  check_sampling(out.sampling.applied_to({}));
-  const StopFilter checked(out.answer.stops);
+  check_sampling(sampling_of(out.generate, {}));
+  const StopFilter checked(out.generate.stop);
   if (out.prompt.system) out.prompt.system = decode_text(*out.prompt.system, "--system");
 }
 
 }  // namespace
-
-Sampling SamplingArguments::applied_to(const Sampling& defaults) const {
-  return {.repeat_penalty = repeat_penalty.value_or(defaults.repeat_penalty),
-          .temperature = temperature.value_or(defaults.temperature),
-          .top_k = top_k.value_or(defaults.top_k),
-          .top_p = top_p.value_or(defaults.top_p),
-          .min_p = min_p.value_or(defaults.min_p),
-          .seed = seed ? *seed : std::random_device()()};
-}
 
 std::optional<Arguments> parse_arguments(int argc, char** argv) {
   Arguments out;
   Pending pending;
   CLI::App app("Runs a language model with prefill on one device and decode on another.",
                "pd-engine");
-  app.set_version_flag("--version", "pd-engine " PD_VERSION);
+  app.set_version_flag("--version", fmt::format("pd-engine {} (commit {})\nback ends: {}",
+                                                version(), commit(), built_backends()));
+  app.footer("Example: pd-engine chat HuggingFaceTB/SmolLM2-135M-Instruct");
   app.require_subcommand(0, 1);
   const auto add_command = [&](const std::string& name, const std::string& about,
                                const std::string& example,
@@ -244,20 +240,24 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
     if (function == devices_command) return command;
     add_model(command, out.engine)->required(function != doctor_command);
     if (function != export_command) add_devices(command, out.engine, pending);
+    if (name == "run" || name == "chat" || name == "serve" || name == "bench") {
+      command.add_option("--trace", out.engine.trace, "Write what each device did, for Perfetto")
+          ->type_name("FILE");
+    }
     return command;
   };
 
   CLI::App& run =
       add_command("run", "Answer a prompt", "MODEL \"Why is the sky blue?\"", run_command);
   add_prompt(run, out.prompt);
-  add_answer(run, out.answer);
-  add_sampling(run, out.sampling);
+  add_answer(run, out.generate);
+  add_sampling(run, out.generate);
 
   CLI::App& chat =
       add_command("chat", "Hold a conversation", "MODEL --system \"Be brief.\"", chat_command);
   add_system(chat, out.prompt);
-  add_answer(chat, out.answer);
-  add_sampling(chat, out.sampling);
+  add_answer(chat, out.generate);
+  add_sampling(chat, out.generate);
 
   add_server(add_command("serve", "Serve the OpenAI API", "MODEL --port 8080", serve_command),
              out.server, pending);
@@ -271,7 +271,11 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
   CLI::App& bench =
       add_command("bench", "Measure prefill and decode", "MODEL -p 128,512 -n 128", bench_command);
   add_bench(bench, out.bench);
-  add_sampling(bench, out.sampling);
+  add_sampling(bench, out.generate);
+
+  add_plan(add_command("plan", "Predict each way to read a prompt", "MODEL -p 2048 -n 128",
+                       plan_command),
+           out.plan);
 
   add_prompt(add_command("verify", "Compare devices with the fp32 reference", "MODEL --device cpu",
                          verify_command),

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "device/sampling.h"
 #include "engine/options.h"
+#include "pd/llm.h"
 #include "server/options.h"
 
 namespace pd::cli {
@@ -22,25 +22,6 @@ struct PromptArguments {
   std::optional<std::string> system;
 };
 
-// What is not given keeps the model's own setting.
-struct SamplingArguments {
-  std::optional<float> temperature;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repeat_penalty;
-  std::optional<std::uint64_t> seed;
-
-  Sampling applied_to(const Sampling& defaults) const;
-};
-
-struct AnswerArguments {
-  std::optional<int> max_tokens;
-  std::vector<std::string> stops;
-  bool ignore_eos = false;
-  int logprobs = 0;
-};
-
 struct TokenizeArguments {
   bool no_special = false;
   bool chat = false;
@@ -54,16 +35,23 @@ struct BenchArguments {
   int cached = 0;
 };
 
+struct PlanArguments {
+  int prompt_tokens = 512;
+  int output_tokens = 128;
+  int cached = 0;
+  bool remeasure = false;
+};
+
 struct Arguments {
   // Returns the exit status.
   int (*command)(const Arguments&, Console&) = nullptr;
   bool json = false;
   EngineOptions engine;
   PromptArguments prompt;
-  SamplingArguments sampling;
-  AnswerArguments answer;
+  GenerateOptions generate;
   TokenizeArguments tokenize;
   BenchArguments bench;
+  PlanArguments plan;
   server::ServerOptions server;
   std::string export_folder;
 };

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "api/access.h"
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/report.h"
@@ -25,7 +26,7 @@ OrderedJson measure_row(Engine& engine, const Arguments& arguments, int length) 
   const ModelSpec& spec = model.spec;
   const auto [ttft_ms, decode_tok_s, outcome] =
       measure(engine, {length, bench.output_tokens, bench.batch, bench.cached,
-                       arguments.sampling.applied_to({}), bench.repeat});
+                       sampling_of(arguments.generate, {}), bench.repeat});
   if (!outcome.notes.empty()) fail("the run cannot be timed: {}", outcome.notes.front());
 
   const int midway = length + bench.output_tokens / 2;

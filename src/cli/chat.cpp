@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include "api/access.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "cli/commands.h"
@@ -28,49 +29,57 @@ std::optional<std::string> read_message(LineEditor& editor) {
 class Conversation {
  public:
   Conversation(const Arguments& arguments, Console& console)
-      : arguments_(arguments), console_(console), engine_(arguments.engine) {
+      : arguments_(arguments),
+        console_(console),
+        llm_(LlmAccess::adopt(std::make_unique<Engine>(arguments.engine))) {
+    reset();
     // A missing tokenizer or template should show before anything is typed.
-    encode_chat(arguments.prompt.system, {{"user", "Hello"}}, engine_.text());
+    count_tokens(with_turn("Hello"));
     load_ms_ = milliseconds(Clock::now() - start_);
   }
 
-  void reset() { messages_.clear(); }
+  void reset() { messages_ = opening_messages(arguments_.prompt); }
   const OrderedJson& turns() const { return turns_; }
 
   // If this throws, the conversation is as it was.
   void answer(const std::string& text) {
-    std::vector<Message> messages = messages_;
-    messages.push_back({"user", decode_text(text, "the message")});
-    Request request = make_request(engine_, arguments_,
-                                   encode_chat(arguments_.prompt.system, messages, engine_.text()));
-    request.keep_kv = true;
-    if (std::ssize(request.prompt) > engine_.context()) {
+    std::vector<Message> messages = with_turn(decode_text(text, "the message"));
+    if (const std::size_t tokens = count_tokens(messages); tokens > llm_.context()) {
       fail(
           "the conversation would have {} tokens and the context holds {}; type /reset or a "
           "shorter message",
-          request.prompt.size(), engine_.context());
+          tokens, llm_.context());
     }
 
     const Interrupts interrupts;
-    TextOptions options = {.tokenizer = &engine_.text().tokenizer(),
-                           .stops = arguments_.answer.stops,
-                           .interrupted = Interrupts::seen};
+    GenerateOptions options = arguments_.generate;
+    options.cancelled = Interrupts::seen;
     if (!arguments_.json) options.on_text = [&](std::string_view piece) { console_.print(piece); };
-    const Answer answer = engine_.start(request)->wait(options);
+    const Reply reply = llm_.chat(messages, options);
     console_.end_line();
-    report_answer(answer, request, engine_, console_);
+    report_reply(reply, options, llm_.context(), console_);
 
-    if (arguments_.json) turns_.push_back(answer_json(answer, request, engine_, load_ms_));
-    if (answer.tokens.empty()) return;  // stopped while the message was being read
-    messages.push_back({"assistant", answer.text});
+    if (arguments_.json) turns_.push_back(answer_json(reply, load_ms_));
+    if (reply.output_ids.empty()) return;  // stopped while the message was being read
+    messages.push_back({"assistant", reply.text});
     messages_ = std::move(messages);
   }
 
  private:
+  std::vector<Message> with_turn(std::string text) const {
+    std::vector<Message> messages = messages_;
+    messages.push_back({"user", std::move(text)});
+    return messages;
+  }
+
+  std::size_t count_tokens(const std::vector<Message>& messages) {
+    return encode_chat(messages, LlmAccess::engine(llm_).text()).size();
+  }
+
   const Arguments& arguments_;
   Console& console_;
   Clock::time_point start_ = Clock::now();
-  Engine engine_;
+  Llm llm_;
   double load_ms_ = 0;
   std::vector<Message> messages_;
   OrderedJson turns_ = OrderedJson::array();

@@ -10,6 +10,7 @@ int run_command(const Arguments& arguments, Console& console);
 int chat_command(const Arguments& arguments, Console& console);
 int serve_command(const Arguments& arguments, Console& console);
 int bench_command(const Arguments& arguments, Console& console);
+int plan_command(const Arguments& arguments, Console& console);
 int tokenize_command(const Arguments& arguments, Console& console);
 int verify_command(const Arguments& arguments, Console& console);
 int perplexity_command(const Arguments& arguments, Console& console);

@@ -71,10 +71,10 @@ class Doctor {
 
   void describe() {
     const std::vector<DeviceInfo> devices = list_devices();
-    report_ = {{"version", PD_VERSION},
+    report_ = {{"version", version()},
                {"machine", describe_machine()},
                {"devices", devices_json(devices)}};
-    say("pd-engine {} on {}\n\n{}", PD_VERSION, describe_machine(), devices_table(devices));
+    say("pd-engine {} on {}\n\n{}", version(), describe_machine(), devices_table(devices));
 
     for (const DeviceInfo& device : devices) {
       if (!device.available || device.name == "reference") continue;
@@ -133,7 +133,7 @@ class Doctor {
       OrderedJson& entry = report_["placement"].emplace_back(OrderedJson{{"flags", flags}});
       say("{}: ", flags);
       placement_.reset();
-      attempt(entry, [&] { place(on("ane", "cpu"), *open_->model).prefill->load(open_->model); });
+      attempt(entry, [&] { place(on("ane", "cpu"), *open_->model).devices[1].load(open_->model); });
       if (entry.contains("error") || !placement_) continue;
       entry["summary"] = placement_->summary();
       entry["neural_engine"] = placement_->neural_engine;

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <clocale>
 #include <cstdio>
+#include <cstdlib>
 #include <iostream>
 
 #include "base/error.h"
@@ -37,6 +38,8 @@ struct LineEditor::Terminal {
 LineEditor::LineEditor() {
   if (!::isatty(STDIN_FILENO) || !::isatty(STDERR_FILENO)) return;
   use_utf8();
+  // ncurses otherwise looks only where it was built, which an install leaves behind.
+  ::setenv("TERMINFO_DIRS", "/etc/terminfo:/lib/terminfo:/usr/share/terminfo", 0);
   terminal_ = std::make_unique<Terminal>();
   EditLine* editor = terminal_->editor.get();
   if (!editor || !terminal_->lines) fail("cannot set up line editing on this terminal");

@@ -20,12 +20,13 @@ void exit_interrupted(int /*signal*/) {
 
 void report_to(pd::cli::Console& console, pd::EngineOptions& options) {
   options.warn = [&](const std::string& line) { console.warn(line); };
+  options.info = [&](const std::string& line) { console.info(line); };
   options.on_download = [&](std::string_view file, std::uint64_t done, std::uint64_t total) {
     console.show_progress(fmt::format("downloading {}", file), done, total);
   };
   pd::CoreMlReports& reports = options.core_ml.reports;
   reports.warn = options.warn;
-  reports.info = [&](const std::string& line) { console.info(line); };
+  reports.info = options.info;
   reports.progress = [&](std::uint64_t done, std::uint64_t total) {
     console.show_progress("writing Core ML packages", done, total);
   };

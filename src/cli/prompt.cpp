@@ -2,8 +2,7 @@
 
 #include <unistd.h>
 
-#include <nlohmann/json.hpp>
-
+#include "api/access.h"
 #include "base/error.h"
 #include "base/files.h"
 
@@ -30,30 +29,18 @@ Prompt encode_prompt(const std::string& text, const PromptArguments& prompt, Mod
   if (!prompt.ids.empty()) return {prompt.ids};
   const Tokenizer& tokenizer = model.tokenizer();
   if (!prompt.raw && (prompt.system || model.has_chat_template())) {
-    return {encode_chat(prompt.system, {{"user", text}}, model), false};
+    std::vector<Message> messages = opening_messages(prompt);
+    messages.push_back({"user", text});
+    return {encode_chat(messages, model), messages};
   }
   if (!prompt.raw)
     console.warn("the model has no chat template, so it continues the prompt as with --raw");
   return {tokenizer.encode(text, true)};
 }
 
-std::vector<Token> encode_chat(const std::optional<std::string>& system,
-                               const std::vector<Message>& messages, ModelText& model) {
-  OrderedJson conversation = OrderedJson::array();
-  if (system) conversation.push_back({{"role", "system"}, {"content", *system}});
-  for (const auto& [role, content] : messages)
-    conversation.push_back({{"role", role}, {"content", content}});
-  return model.tokenizer().encode(model.render(conversation), false);
-}
-
-Request make_request(Engine& engine, const Arguments& arguments, std::vector<Token> prompt) {
-  Request request = engine.default_request();
-  request.prompt = std::move(prompt);
-  request.max_tokens = arguments.answer.max_tokens.value_or(request.max_tokens);
-  request.sampling = arguments.sampling.applied_to(request.sampling);
-  request.logprobs = arguments.answer.logprobs;
-  if (arguments.answer.ignore_eos) request.eos.clear();
-  return request;
+std::vector<Message> opening_messages(const PromptArguments& prompt) {
+  if (!prompt.system) return {};
+  return {{"system", *prompt.system}};
 }
 
 }  // namespace pd::cli

@@ -20,22 +20,13 @@ std::string read_prompt(const PromptArguments& prompt);
 
 struct Prompt {
   std::vector<Token> ids;
-  bool is_raw = true;  // no chat template was applied
+  std::vector<Message> messages;  // that the ids stand for; none if no chat template was applied
 };
 
 Prompt encode_prompt(const std::string& text, const PromptArguments& prompt, ModelText& model,
                      Console& console);
 
-struct Message {
-  std::string role;
-  std::string content;
-};
-
-// The prompt for the assistant's next turn.
-std::vector<Token> encode_chat(const std::optional<std::string>& system,
-                               const std::vector<Message>& messages, ModelText& model);
-
-// The model's defaults, overridden by the flags.
-Request make_request(Engine& engine, const Arguments& arguments, std::vector<Token> prompt);
+// The system message, if there is one.
+std::vector<Message> opening_messages(const PromptArguments& prompt);
 
 }  // namespace pd::cli

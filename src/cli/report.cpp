@@ -14,52 +14,40 @@ std::string plan_text(const std::vector<PlanPart>& plan) {
   return text;
 }
 
-void report_answer(const Answer& answer, const Request& request, const Engine& engine,
-                   Console& console) {
-  const Outcome& outcome = answer.outcome;
-  for (const std::string& note : outcome.notes) console.warn(note);
-  if (answer.tokens.empty()) return;
-  const int count = static_cast<int>(answer.tokens.size());
-  if (outcome.finish == Finish::kLength && count < request.max_tokens) {
-    console.warn(fmt::format("the answer was cut off where the context of {} tokens ends",
-                             engine.context()));
+void report_reply(const Reply& reply, const GenerateOptions& options, int context,
+                  Console& console) {
+  for (const std::string& note : reply.notes) console.warn(note);
+  const int count = static_cast<int>(reply.output_ids.size());
+  if (count == 0) return;
+  if (reply.end == Reply::End::kLength && count != options.max_tokens) {
+    console.warn(
+        fmt::format("the answer was cut off where the context of {} tokens ends", context));
   }
 
-  const bool split = outcome.handoff_ms > 0;
+  // After a handoff, prefill's time leaves the decoder's part out.
+  const Reply::Timings& timings = reply.timings;
+  std::vector<PlanPart> plan;
   int computed = 0;
-  for (const auto& [device, tokens] : outcome.plan) {
-    if (split ? device == engine.prefill_device() : device != "cache") computed += tokens.size();
+  for (const Reply::Part& part : reply.plan) {
+    plan.push_back({part.device, {part.start, part.end}});
+    if (part.device != kCache && (timings.handoff_ms == 0 || &part != &reply.plan.back()))
+      computed += part.end - part.start;
   }
   console.info(fmt::format("prefill  {} tokens ({}) in {:.1f} ms, {:.1f} tok/s",
-                           request.prompt.size(), plan_text(outcome.plan), outcome.prefill_ms,
-                           1e3 * computed / outcome.prefill_ms));
-  if (split) {
+                           reply.prompt_ids.size(), plan_text(plan), timings.prefill_ms,
+                           1e3 * computed / timings.prefill_ms));
+  if (timings.kv_bytes > 0) {
     console.info(fmt::format("handoff  {} of KV, landed {:.1f} ms after prefill",
-                             format_bytes(outcome.kv_bytes), outcome.handoff_ms));
+                             format_bytes(timings.kv_bytes), timings.handoff_ms));
   }
   console.info(
       fmt::format("decode   {} token{} on {}, the first after {:.1f} ms{}", count,
-                  count == 1 ? "" : "s", engine.decode_device(), answer.ttft_ms,
-                  count == 1 ? "" : fmt::format(", then {:.1f} tok/s", answer.decode_tok_s)));
+                  count == 1 ? "" : "s", reply.decode_device, timings.ttft_ms,
+                  count == 1 ? "" : fmt::format(", then {:.1f} tok/s", timings.decode_tok_s)));
 }
 
-OrderedJson answer_json(const Answer& answer, const Request& request, const Engine& engine,
-                        double load_ms) {
-  OrderedJson ids = OrderedJson::array();
-  OrderedJson logprobs = OrderedJson::array();
-  for (const OutputToken& token : answer.tokens) {
-    ids.push_back(token.id);
-    OrderedJson& top = logprobs.emplace_back(OrderedJson::array());
-    for (const auto [id, logprob] : token.top) top.push_back({{"id", id}, {"logprob", logprob}});
-  }
-
-  OrderedJson json = {{"text", answer.text},
-                      {"prompt_ids", request.prompt},
-                      {"output_ids", ids},
-                      {"finish_reason", name_of(answer.outcome.finish)}};
-  if (request.logprobs > 0) json["top_logprobs"] = logprobs;
-  json["seed"] = request.sampling.seed;
-  add_account(json, answer, engine);
+OrderedJson answer_json(const Reply& reply, double load_ms) {
+  OrderedJson json = reply_json(reply);
   json["timings"]["load_ms"] = load_ms;
   return json;
 }

@@ -15,11 +15,10 @@ namespace pd::cli {
 std::string plan_text(const std::vector<PlanPart>& plan);
 
 // Says on standard error which device did what, and how fast.
-void report_answer(const Answer& answer, const Request& request, const Engine& engine,
-                   Console& console);
+void report_reply(const Reply& reply, const GenerateOptions& options, int context,
+                  Console& console);
 
-OrderedJson answer_json(const Answer& answer, const Request& request, const Engine& engine,
-                        double load_ms);
+OrderedJson answer_json(const Reply& reply, double load_ms);
 
 std::string verdict_table(const Verdict& verdict);
 OrderedJson verdict_json(const Verdict& verdict);

@@ -1,7 +1,8 @@
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 
+#include "api/access.h"
 #include "cli/commands.h"
 #include "cli/core_ml_meter.h"
 #include "cli/prompt.h"
@@ -14,36 +15,32 @@ int run_command(const Arguments& arguments, Console& console) {
   const auto start = Clock::now();
   EngineOptions engine_options = arguments.engine;
   CoreMlMeter meter(engine_options);
-  Engine engine(engine_options);
+  const auto open = std::make_shared<OpenModel>(engine_options);
+  const Prompt prompt = encode_prompt(text, arguments.prompt, open->text, console);
+  engine_options.only_prompt = std::max(static_cast<int>(prompt.ids.size()), 1);
+  Llm llm = LlmAccess::adopt(std::make_unique<Engine>(open, engine_options));
   meter.take();  // what loading ran
-  TextOptions options = {.stops = arguments.answer.stops};
-  if (engine.text().has_tokenizer() || !options.stops.empty())
-    options.tokenizer = &engine.text().tokenizer();
   const double load_ms = milliseconds(Clock::now() - start);
 
-  Prompt prompt = encode_prompt(text, arguments.prompt, engine.text(), console);
-  options.continues_text = prompt.is_raw;
+  GenerateOptions options = arguments.generate;
   if (!arguments.json) options.on_text = [&](std::string_view piece) { console.print(piece); };
-  const Request request = make_request(engine, arguments, std::move(prompt.ids));
-  const Answer answer = engine.start(request)->wait(options);
-
+  const Reply reply = prompt.messages.empty() ? llm.generate_from_ids(prompt.ids, options)
+                                              : llm.chat(prompt.messages, options);
   if (arguments.json) {
-    print_json(answer_json(answer, request, engine, load_ms), console);
-  } else if (!options.tokenizer) {
-    for (const OutputToken& token : answer.tokens) {
-      console.print((&token == &answer.tokens.front() ? "" : ",") + std::to_string(token.id));
-    }
+    print_json(answer_json(reply, load_ms), console);
+  } else if (!open->text.has_tokenizer()) {
+    console.print(fmt::format("{}", fmt::join(reply.output_ids, ",")));
   }
   console.end_line();
   if (const PrefillStatistics calls = meter.take(); calls.calls > 0) {
-    console.info(
-        fmt::format("{:8} {} calls{} of {:.1f} ms each, {} tokens of padding, largest activation "
-                    "{:.0f} of f16's 65504",
-                    engine.prefill_device(), calls.calls,
-                    engine.prefill_device().starts_with("ane-sim") ? " to the simulator" : "",
-                    calls.call_ms / calls.calls, calls.padded_tokens, calls.largest_activation));
+    const bool simulated = arguments.engine.prefill.find("ane-sim") != std::string::npos;
+    console.info(fmt::format(
+        "{:8} {} calls{} of {:.1f} ms each, {} tokens of padding, largest activation {:.0f} of "
+        "f16's 65504",
+        simulated ? "ane-sim" : "ane", calls.calls, simulated ? " to the simulator" : "",
+        calls.call_ms / calls.calls, calls.padded_tokens, calls.largest_activation));
   }
-  report_answer(answer, request, engine, console);
+  report_reply(reply, options, llm.context(), console);
   return 0;
 }
 

@@ -33,6 +33,10 @@ int serve_command(const Arguments& arguments, Console& console) {
     console.warn("anyone who can reach this address can use the model; set --api-key");
   }
   auto engine = std::make_unique<Engine>(arguments.engine);
+  // A device's first prompt loads its kernels and pages its weights in. No client should wait for
+  // that.
+  engine->start({.prompt = std::vector<Token>(std::min(17, engine->context())), .max_tokens = 1})
+      ->wait({});
   const std::string where =
       fmt::format("prefill on {}, decode on {}, a context of {} tokens", engine->prefill_device(),
                   engine->decode_device(), engine->context());

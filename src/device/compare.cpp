@@ -23,6 +23,10 @@ double relative_error(const std::byte* actual, DType actual_type, const std::byt
   return std::isnan(difference / size) ? INFINITY : std::sqrt(difference / size);
 }
 
+void import_or_fail(Runner& runner, SeqId seq, const KvSlab& slab) {
+  if (!runner.import_kv(seq, slab)) throw Error(ItemResult::out_of_memory().error);
+}
+
 }  // namespace
 
 ItemResult run_alone(Runner& runner, int layers, Item item) {
@@ -34,30 +38,37 @@ ItemResult run_alone(Runner& runner, int layers, Item item) {
   return result;
 }
 
-void open_with_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
+void open_with_prompt(const std::vector<Runner*>& readers, Runner& decode, SeqId seq, int layers,
                       std::span<const Token> prompt) {
-  const int size = static_cast<int>(prompt.size());
-  const bool split = &prefill != &decode;
   decode.open(seq, std::nullopt);
-  if (split) prefill.open(seq, std::nullopt);
-  for (int start = 0; start < size; start += prefill.capacity().step_tokens) {
-    const auto chunk =
-        prompt.subspan(start, std::min(size - start, prefill.capacity().step_tokens));
-    std::vector<KvSlab> slabs;
-    Item item = {.seq = seq, .start = start, .tokens = {chunk.begin(), chunk.end()}};
-    if (split) item.tee = [&](KvSlab slab) { slabs.push_back(std::move(slab)); };
-    run_alone(prefill, layers, std::move(item));
-    for (const KvSlab& slab : slabs) {
-      if (!decode.import_kv(seq, slab)) throw Error(ItemResult::out_of_memory().error);
+  const int size = static_cast<int>(prompt.size());
+  const int each = ceil_div(size, static_cast<int>(readers.size()));
+  int start = 0;
+  for (Runner* reader : readers) {
+    const bool split = reader != &decode;
+    if (split) {
+      reader->open(seq, std::nullopt);
+      decode.export_kv(seq, {0, start},
+                       [&](const KvSlab& slab) { import_or_fail(*reader, seq, slab); });
     }
+    for (const int end = std::min(start + each, size); start < end;) {
+      const auto chunk =
+          prompt.subspan(start, std::min(end - start, reader->capacity().step_tokens));
+      std::vector<KvSlab> slabs;
+      Item item = {.seq = seq, .start = start, .tokens = {chunk.begin(), chunk.end()}};
+      if (split) item.tee = [&](KvSlab slab) { slabs.push_back(std::move(slab)); };
+      start = item.end();
+      run_alone(*reader, layers, std::move(item));
+      for (const KvSlab& slab : slabs) import_or_fail(decode, seq, slab);
+    }
+    if (split) reader->close(seq);
   }
-  if (split) prefill.close(seq);
 }
 
-Trace trace_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
+Trace trace_prompt(const std::vector<Runner*>& readers, Runner& decode, SeqId seq, int layers,
                    std::span<const Token> prompt) {
   const int last = static_cast<int>(prompt.size()) - 1;
-  open_with_prompt(prefill, decode, seq, layers, prompt.first(last));
+  open_with_prompt(readers, decode, seq, layers, prompt.first(last));
   Trace trace;
   Item item = {.seq = seq,
                .start = last,

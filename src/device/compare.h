@@ -18,14 +18,19 @@ struct Trace {
 // A step of one item, through all layers.
 ItemResult run_alone(Runner& runner, int layers, Item item);
 
-// Reads `prompt` on `prefill` and hands the KV to `decode`, which may be the same runner. Leaves
-// `seq` open on `decode`.
-void open_with_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
+// Reads `prompt` on `readers`, an equal part on each in turn, and hands the KV to `decode`, which
+// may be one of them. Leaves `seq` open on `decode`.
+void open_with_prompt(const std::vector<Runner*>& readers, Runner& decode, SeqId seq, int layers,
                       std::span<const Token> prompt);
 
 // The same, except that `decode` reads the last token.
-Trace trace_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
+Trace trace_prompt(const std::vector<Runner*>& readers, Runner& decode, SeqId seq, int layers,
                    std::span<const Token> prompt);
+
+inline Trace trace_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers,
+                          std::span<const Token> prompt) {
+  return trace_prompt({&prefill}, decode, seq, layers, prompt);
+}
 
 struct Disagreement {
   struct Layer {

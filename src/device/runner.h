@@ -39,8 +39,10 @@ struct Item {
   bool want_logits = false;
   LogitEdits edits;  // the same for each output
 
-  KvSink tee;     // if set, gets each layer's new KV as that layer finishes
-  Ticket ticket;  // for a runner that holds no KV
+  KvSink tee;  // if set, gets each layer's new KV as that layer finishes
+  // For a runner that holds no KV: work that has begun, and whether to finish each layer first.
+  Ticket ticket;
+  bool by_layer = false;
 
   int size() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
   int end() const { return start + size(); }
@@ -83,6 +85,7 @@ struct Capacity {
   // False if its KV lives on another machine. It then neither imports nor exports, and an item that
   // has its history may start anywhere.
   bool holds_kv = true;
+  int chunk = 1;  // an item costs as much as if it were padded to a multiple of this
 };
 
 // A model loaded on a device, and the KV of its sequences.

@@ -3,12 +3,61 @@
 #include <nlohmann/json.hpp>
 
 namespace pd {
+namespace {
+
+// From the first start to the last end of the spans that count, or zeros if none does.
+std::pair<double, double> extent(const Answer& answer,
+                                 const std::function<bool(const Span&)>& counts) {
+  std::optional<Interval> all;
+  for (const Span& span : answer.outcome.spans) {
+    if (!counts(span)) continue;
+    if (!all) all = span.time;
+    all = {std::min(all->begin, span.time.begin), std::max(all->end, span.time.end)};
+  }
+  if (!all) return {};
+  return {milliseconds(all->begin - answer.submitted), milliseconds(all->end - answer.submitted)};
+}
+
+}  // namespace
 
 const char* name_of(Finish finish) {
   return finish == Finish::kStop        ? "stop"
          : finish == Finish::kLength    ? "length"
          : finish == Finish::kCancelled ? "cancelled"
                                         : "failed";
+}
+
+const char* name_of(Reply::End end) {
+  return end == Reply::End::kStop ? "stop" : end == Reply::End::kLength ? "length" : "cancelled";
+}
+
+Reply make_reply(const Answer& answer, const Engine& engine) {
+  const Outcome& outcome = answer.outcome;
+  const auto [first_kv_ms, last_kv_ms] =
+      extent(answer, [](const Span& span) { return span.kv_bytes > 0; });
+  Reply reply = {
+      .text = answer.text,
+      .end = outcome.finish == Finish::kStop     ? Reply::End::kStop
+             : outcome.finish == Finish::kLength ? Reply::End::kLength
+                                                 : Reply::End::kCancelled,
+      .decode_device = engine.decode_device(),
+      .notes = outcome.notes,
+      .timings = {outcome.prefill_ms, outcome.handoff_ms, first_kv_ms, last_kv_ms, outcome.kv_bytes,
+                  answer.ttft_ms, outcome.predicted_ms, answer.decode_tok_s}};
+  for (const OutputToken& token : answer.tokens) {
+    reply.output_ids.push_back(token.id);
+    if (token.top.empty()) continue;
+    std::vector<Reply::Logprob>& top = reply.top_logprobs.emplace_back();
+    for (const auto [id, logprob] : token.top) top.push_back({id, logprob});
+  }
+  for (const PlanPart& part : outcome.plan) {
+    const auto [start_ms, end_ms] = extent(answer, [&](const Span& span) {
+      return span.kv_bytes == 0 && span.device == part.device &&
+             span.tokens.begin < part.tokens.end && span.tokens.end > part.tokens.begin;
+    });
+    reply.plan.push_back({part.device, part.tokens.begin, part.tokens.end, start_ms, end_ms});
+  }
+  return reply;
 }
 
 OrderedJson plan_json(const std::vector<PlanPart>& plan) {
@@ -19,16 +68,40 @@ OrderedJson plan_json(const std::vector<PlanPart>& plan) {
   return parts;
 }
 
-void add_account(OrderedJson& json, const Answer& answer, const Engine& engine) {
-  const Outcome& outcome = answer.outcome;
-  json["plan"] = plan_json(outcome.plan);
-  json["decode_device"] = engine.decode_device();
-  json["notes"] = outcome.notes;
-  json["timings"] = {{"prefill_ms", outcome.prefill_ms},
-                     {"handoff_ms", outcome.handoff_ms},
-                     {"kv_bytes", outcome.kv_bytes},
-                     {"ttft_ms", answer.ttft_ms},
-                     {"decode_tok_s", answer.decode_tok_s}};
+void add_account(OrderedJson& json, const Reply& reply) {
+  const Reply::Timings& timings = reply.timings;
+  OrderedJson plan = OrderedJson::array();
+  OrderedJson timeline = OrderedJson::array();
+  for (const Reply::Part& part : reply.plan) {
+    plan.push_back({{"device", part.device}, {"start", part.start}, {"end", part.end}});
+    timeline.push_back({{"start_ms", part.start_ms}, {"end_ms", part.end_ms}});
+  }
+  json["plan"] = plan;
+  json["timeline"] = timeline;
+  json["decode_device"] = reply.decode_device;
+  json["notes"] = reply.notes;
+  json["timings"] = {{"prefill_ms", timings.prefill_ms},
+                     {"handoff_ms", timings.handoff_ms},
+                     {"transfer_start_ms", timings.transfer_start_ms},
+                     {"transfer_end_ms", timings.transfer_end_ms},
+                     {"kv_bytes", timings.kv_bytes},
+                     {"ttft_ms", timings.ttft_ms},
+                     {"predicted_ms", timings.predicted_ms},
+                     {"decode_tok_s", timings.decode_tok_s}};
+}
+
+OrderedJson reply_json(const Reply& reply) {
+  OrderedJson json = {{"text", reply.text},
+                      {"prompt_ids", reply.prompt_ids},
+                      {"output_ids", reply.output_ids},
+                      {"finish_reason", name_of(reply.end)}};
+  for (const std::vector<Reply::Logprob>& likeliest : reply.top_logprobs) {
+    OrderedJson& top = json["top_logprobs"].emplace_back(OrderedJson::array());
+    for (const auto [id, logprob] : likeliest) top.push_back({{"id", id}, {"logprob", logprob}});
+  }
+  json["seed"] = reply.seed;
+  add_account(json, reply);
+  return json;
 }
 
 }  // namespace pd

@@ -4,15 +4,24 @@
 
 #include "base/json.h"
 #include "engine/engine.h"
+#include "pd/llm.h"
 
-// How an answer came about, in the JSON that the commands and the server share.
+// How an answer came about, as the API gives it and in the JSON that the commands and the server
+// share.
 namespace pd {
 
 const char* name_of(Finish finish);
+const char* name_of(Reply::End end);
+
+// All but the prompt and the seed.
+Reply make_reply(const Answer& answer, const Engine& engine);
 
 OrderedJson plan_json(const std::vector<PlanPart>& plan);
 
-// Adds `plan`, `decode_device`, `notes` and `timings`.
-void add_account(OrderedJson& json, const Answer& answer, const Engine& engine);
+// Adds `plan`, `timeline`, `decode_device`, `notes` and `timings`.
+void add_account(OrderedJson& json, const Reply& reply);
+
+// As `run --json` prints it.
+OrderedJson reply_json(const Reply& reply);
 
 }  // namespace pd

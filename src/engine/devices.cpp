@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <set>
 
 #include "backends/coreml/ane/ane.h"
 #include "backends/coreml/coreml.h"
@@ -47,21 +46,39 @@ Placement at_address(const std::string& url, PeerOptions options) {
   return {.name = url, .backend = make_remote_backend(peer), .peer = peer};
 }
 
-std::vector<Placement> peers_of(const EngineOptions& options) {
+void add_peers(const EngineOptions& options, std::vector<Placement>& devices) {
   PeerOptions optional = options.remote;
   optional.may_be_away = true;
-  std::vector<Placement> peers;
-  for (const std::string& url : std::set(options.peers.begin(), options.peers.end())) {
-    if (url == options.prefill) continue;
-    peers.push_back(at_address(url, optional));
-    peers.back().options.context = options.context;
+  for (const std::string& url : options.peers) {
+    if (std::ranges::count(devices, url, &Placement::name) == 0) {
+      devices.push_back(at_address(url, optional));
+    }
   }
-  return peers;
+}
+
+// None for `auto`. Another machine takes tokens and no KV, so it always goes first.
+std::vector<std::string> reader_names_in(const std::string& prefill) {
+  if (prefill == "auto") return {};
+  const std::size_t plus = prefill.find('+');
+  if (plus == std::string::npos) return {prefill};
+  std::vector names = {prefill.substr(0, plus), prefill.substr(plus + 1)};
+  if (names[1].find('+') != std::string::npos || std::ranges::count(names, "auto") > 0) {
+    fail<UsageError>("{:?} cannot share a prompt; name two devices, as in cpu:0+cpu:1", prefill);
+  }
+  if (is_address(names[1])) std::swap(names[0], names[1]);
+  if (is_address(names[1])) {
+    fail<UsageError>("two other machines cannot share a prompt; pair one with a device here");
+  }
+  return names;
+}
+
+bool same_runner(const Placement& a, const Placement& b) {
+  return a.backend == b.backend && a.options.index == b.options.index;
 }
 
 Placement named(const std::string& name, bool decodes, const Backends& backends) {
-  if (is_address(name)) {
-    fail<UsageError>("another machine only reads prompts; use --prefill {}, and a device to decode",
+  if (is_address(name) || name.find('+') != std::string::npos) {
+    fail<UsageError>("{0} only reads prompts; use --prefill {0}, and one device here to decode",
                      name);
   }
   const std::size_t colon = std::min(name.find(':'), name.size());
@@ -117,7 +134,61 @@ Placement resolve(const std::string& name, bool decodes, const Model& model,
   return placement;
 }
 
+// The real devices that could help the decoder: never a simulator or `reference`.
+void add_optional(const Model& model, const Backends& backends, std::vector<Placement>& devices) {
+  const Placement decode = devices.front();
+  for (const auto& backend : backends) {
+    const std::string name = backend->name();
+    if (name != "cuda" && name != "cpu" && !(name == "mlx" && kMlxHasGpu) &&
+        !(name == "ane" && environment(kAneRuntimeVariable).empty())) {
+      continue;
+    }
+    if (backend == decode.backend && backend->uses_host_threads()) continue;
+    const std::vector<DeviceInfo> found = backend->devices();
+    for (int index = 0; index < std::ssize(found); ++index) {
+      const Placement placement = {found[index].name, backend, {index}, nullptr, true};
+      if (found[index].available && !same_runner(placement, decode) &&
+          backend->obstacle(model, index).empty()) {
+        devices.push_back(placement);
+      }
+    }
+  }
+}
+
+// Those that were named run at the same time, so they get a share each. The decoder's is the least.
+void share_threads(int threads, std::vector<Placement>& devices) {
+  const auto shares = [](const Placement& one) {
+    return !one.optional && one.backend->uses_host_threads();
+  };
+  int sharing = static_cast<int>(std::ranges::count_if(devices, shares));
+  int left = threads;
+  for (Placement& device : devices) {
+    device.options.threads = shares(device) ? std::max(left / sharing--, 1) : threads;
+    if (shares(device)) left -= device.options.threads;
+  }
+}
+
 }  // namespace
+
+int Placement::host_threads() const {
+  if (peer) return peer->status().host_threads;
+  return backend->uses_host_threads() ? options.threads : 0;
+}
+
+std::string Placements::reader_names() const {
+  std::string names = devices[readers.empty() ? 0 : readers[0]].name;
+  return readers.size() > 1 ? names + "+" + devices[readers[1]].name : names;
+}
+
+LoadedDevices::LoadedDevices(const Placements& placements,
+                             const std::shared_ptr<const Model>& model) {
+  owned.push_back(placements.devices.front().load(model));
+  for (const int index : placements.readers) {
+    if (index > 0) owned.push_back(placements.devices[index].load(model));
+    readers.push_back(index > 0 ? owned.back().get() : owned.front().get());
+  }
+  if (readers.empty()) readers = {owned.front().get()};
+}
 
 std::vector<DeviceInfo> list_devices() {
   std::vector<DeviceInfo> devices;
@@ -130,35 +201,40 @@ std::vector<DeviceInfo> list_devices() {
 void check_device_names(const EngineOptions& options) {
   const Backends backends = all_backends(options);
   if (options.decode != "auto") named(options.decode, true, backends);
-  if (is_address(options.prefill)) {
-    at_address(options.prefill, options.remote);
-  } else if (options.prefill != "auto") {
-    named(options.prefill, false, backends);
+  std::vector<Placement> devices;
+  for (const std::string& name : reader_names_in(options.prefill)) {
+    devices.push_back(is_address(name) ? at_address(name, options.remote)
+                                       : named(name, false, backends));
   }
-  peers_of(options);
+  if (devices.size() == 2 && same_runner(devices[0], devices[1])) {
+    fail<UsageError>("{} names one device twice; use two, as in cpu:0+cpu:1", options.prefill);
+  }
+  add_peers(options, devices);
 }
 
 Placements place(const EngineOptions& options, const Model& model) {
-  const int threads = options.threads > 0 ? options.threads : usable_cores();
-  const Backends backends = all_backends(options);  // once, since runners of one share weights
-  Placement decode = resolve(options.decode, true, model, backends, options.warn);
-  Placement prefill = options.prefill == options.decode ? decode
-                      : is_address(options.prefill)
-                          ? at_address(options.prefill, options.remote)
-                          : resolve(options.prefill, false, model, backends, options.warn);
-  for (Placement* placement : {&decode, &prefill}) {
-    placement->options.threads = threads;
-    placement->options.context = options.context;
+  // `auto` starts no export. The back ends are made once, since runners of one share weights.
+  EngineOptions allowed = options;
+  allowed.core_ml.may_export = options.prefill != "auto";
+  const Backends backends = all_backends(allowed);
+  Placements result = {{resolve(options.decode, true, model, backends, options.warn)}};
+  std::vector<Placement>& devices = result.devices;
+  for (const std::string& name : reader_names_in(options.prefill)) {
+    const Placement reader = is_address(name) ? at_address(name, options.remote)
+                                              : resolve(name, false, model, backends, options.warn);
+    if (same_runner(reader, devices.front())) {
+      if (options.decode == "auto") devices.front().name = name;
+      result.readers.push_back(0);
+    } else {
+      result.readers.push_back(static_cast<int>(devices.size()));
+      devices.push_back(reader);
+    }
   }
-  if (prefill.backend->name() == decode.backend->name() &&
-      prefill.options.index == decode.options.index) {
-    return {decode, std::nullopt, peers_of(options)};
-  }
-  if (prefill.backend->uses_host_threads() && decode.backend->uses_host_threads()) {
-    decode.options.threads = std::max(threads / 2, 1);
-    prefill.options.threads = std::max(threads - decode.options.threads, 1);
-  }
-  return {decode, prefill, peers_of(options)};
+  if (result.readers.empty()) add_optional(model, backends, devices);
+  add_peers(options, devices);
+  share_threads(options.threads > 0 ? options.threads : usable_cores(), devices);
+  for (Placement& device : devices) device.options.context = options.context;
+  return result;
 }
 
 }  // namespace pd

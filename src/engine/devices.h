@@ -22,6 +22,10 @@ struct Placement {
   std::shared_ptr<const Backend> backend;
   RunnerOptions options;
   std::shared_ptr<remote::Peer> peer;  // if it is another machine
+  bool optional = false;               // a device here that `auto` may use, if that pays
+
+  // How many of this machine's cores it keeps busy.
+  int host_threads() const;
 
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model) const {
     return backend->load(std::move(model), options);
@@ -29,16 +33,27 @@ struct Placement {
 };
 
 struct Placements {
-  Placement decode;
-  std::optional<Placement> prefill;  // none if both phases share a runner
-  std::vector<Placement> peers;      // but for one that is `prefill`
+  std::vector<Placement> devices;  // the first decodes
+  std::vector<int> readers;        // the one or two that --prefill names; none for `auto`
+
+  // As --prefill names them, with `auto` standing for the decoder.
+  std::string reader_names() const;
+};
+
+// The named devices, loaded on this thread for work that needs no scheduler.
+struct LoadedDevices {
+  LoadedDevices(const Placements& placements, const std::shared_ptr<const Model>& model);
+
+  std::vector<std::unique_ptr<Runner>> owned;  // the first decodes
+  std::vector<Runner*> readers;
 };
 
 // Throws UsageError for a name that is no device, and Error for a device that cannot be used.
 // It needs no model, so it can come before a download.
 void check_device_names(const EngineOptions& options);
 
-// Resolves `auto` and shares out the threads. Also throws if a named device cannot run the model.
+// Chooses the decoder, lists what could help it, and shares out the threads. Also throws if a named
+// device cannot run the model.
 Placements place(const EngineOptions& options, const Model& model);
 
 }  // namespace pd

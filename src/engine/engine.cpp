@@ -1,8 +1,8 @@
 #include "engine/engine.h"
 
-#include "backends/remote/peer.h"
 #include "base/error.h"
-#include "engine/devices.h"
+#include "engine/team.h"
+#include "engine/trace_log.h"
 
 namespace pd {
 namespace {
@@ -40,35 +40,28 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
     options.warn(fmt::format("the model was made for {} tokens; beyond that its answers get worse",
                              spec.context));
   }
-  const Placements placements = place(options, model());
-  const auto start_worker = [&](const Placement& placement) {
-    auto worker =
-        std::make_unique<Worker>(placement.name, [&] { return placement.load(open_->model); });
-    if (placement.peer) {
-      peers_.push_back({placement.name, placement.peer});
-      if (const std::string trouble = placement.peer->status().trouble; !trouble.empty()) {
-        options.warn(fmt::format("{} will be used once it answers ({})", placement.name, trouble));
-      }
-    }
-    return worker;
-  };
-  std::unique_ptr<Worker> decode = start_worker(placements.decode);
-  if (decode->capacity().context < options.context) {
-    fail("{} has memory for a context of {} tokens, not {}; lower --context", decode->name(),
-         decode->capacity().context, options.context);
+  if (!options.trace.empty()) trace_ = std::make_unique<TraceLog>(options.trace, options.warn);
+  team_ = std::make_unique<Team>(open_->model, options);
+  Team::Hired hired = team_->hire();
+  const Placements& placements = team_->placements();
+  decode_device_ = placements.devices.front().name;
+  const bool chooses = placements.readers.empty() && hired.workers.size() > 1;
+  prefill_device_ = chooses ? "auto" : placements.reader_names();
+  for (const Placement& device : placements.devices) {
+    if (device.peer) peers_.push_back({device.name, device.peer});
   }
-  std::unique_ptr<Worker> prefill =
-      placements.prefill ? start_worker(*placements.prefill) : nullptr;
-  decode_device_ = decode->name();
-  prefill_device_ = prefill ? prefill->name() : decode_device_;
+  for (const int reader : placements.readers)
+    host_threads_ += placements.devices[reader].host_threads();
+  if (placements.readers.empty() && !chooses)
+    host_threads_ = placements.devices.front().host_threads();
+
   SchedulerLimits limits = options.limits;
   limits.position_bytes = spec.position_bytes();
-  std::vector<std::unique_ptr<Worker>> peers;
-  peers.reserve(placements.peers.size());
-  for (const Placement& peer : placements.peers) peers.push_back(start_worker(peer));
-  scheduler_ = std::make_unique<Scheduler>(spec.layers, std::move(decode), std::move(prefill),
-                                           limits, std::move(peers));
+  scheduler_ =
+      std::make_unique<Scheduler>(std::move(hired.workers), std::move(hired.planner), limits);
 }
+
+Engine::~Engine() = default;
 
 Request Engine::default_request() {
   const GenerationDefaults& defaults = open_->config.generation;
@@ -87,7 +80,8 @@ Request Engine::default_request() {
 std::unique_ptr<Generation> Engine::start(Request request) {
   open_->check_tokens(request.prompt);
   for (const LogitBias& bias : request.biases) open_->check_tokens({&bias.id, 1});
-  return std::make_unique<Generation>(*scheduler_, std::move(request));
+  request.times_answer = trace_ != nullptr;
+  return std::make_unique<Generation>(*scheduler_, std::move(request), trace_.get());
 }
 
 }  // namespace pd

@@ -14,6 +14,8 @@ namespace pd {
 namespace remote {
 class Peer;
 }
+class Team;
+class TraceLog;
 
 // A model's files, found or downloaded and read, but not yet on a device.
 struct OpenModel {
@@ -40,11 +42,14 @@ class Engine {
   // Both throw Error. Engines on different devices may share one OpenModel.
   explicit Engine(const EngineOptions& options);
   Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options);
+  ~Engine();
 
   const Model& model() const { return *open_->model; }
   ModelText& text() { return open_->text; }
+  // As it was named. For `auto`, that word, or the decoder if nothing else is worth loading.
   const std::string& prefill_device() const { return prefill_device_; }
   const std::string& decode_device() const { return decode_device_; }
+  int host_threads() const { return host_threads_; }  // that reading a prompt keeps busy
   int context() const { return scheduler_->context(); }
   const std::vector<NamedPeer>& peers() const { return peers_; }
   SchedulerLoad load() const { return scheduler_->load(); }
@@ -60,6 +65,9 @@ class Engine {
   std::string prefill_device_;
   std::string decode_device_;
   std::vector<NamedPeer> peers_;
+  int host_threads_ = 0;
+  std::unique_ptr<Team> team_;
+  std::unique_ptr<TraceLog> trace_;
   std::unique_ptr<Scheduler> scheduler_;
 };
 

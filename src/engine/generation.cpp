@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "engine/trace_log.h"
 
 namespace pd {
 
-Generation::Generation(Scheduler& scheduler, Request request)
+Generation::Generation(Scheduler& scheduler, Request request, TraceLog* trace)
     : scheduler_(scheduler),
+      trace_(trace),
       eos_(request.eos),
       answer_{.submitted = Clock::now()},
       events_(scheduler.submit(std::move(request))) {}
@@ -59,6 +61,7 @@ Answer Generation::conclude(Outcome outcome, const TextOptions& options) {
   } else {
     show(filter_->finish(), options);
   }
+  if (trace_) trace_->add(outcome.spans);
   if (outcome.finish == Finish::kFailed) throw Error(outcome.error);
 
   answer_.outcome = std::move(outcome);

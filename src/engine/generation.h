@@ -12,6 +12,8 @@
 
 namespace pd {
 
+class TraceLog;
+
 // How an answer's tokens become text.
 struct TextOptions {
   const Tokenizer* tokenizer = nullptr;  // without one, the text is empty
@@ -39,7 +41,7 @@ struct Answer {
 class Generation {
  public:
   // Throws Error for a request that cannot run.
-  Generation(Scheduler& scheduler, Request request);
+  Generation(Scheduler& scheduler, Request request, TraceLog* trace = nullptr);
   ~Generation();
   Generation(const Generation&) = delete;
   Generation& operator=(const Generation&) = delete;
@@ -57,6 +59,7 @@ class Generation {
   Answer conclude(Outcome outcome, const TextOptions& options);
 
   Scheduler& scheduler_;
+  TraceLog* trace_;
   std::vector<Token> eos_;
   Answer answer_;
   Scheduler::Events events_;

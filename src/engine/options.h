@@ -25,13 +25,18 @@ struct EngineOptions {
   std::filesystem::path chat_template;
   CoreMlOptions core_ml;  // for `ane` and `ane-sim`
   SchedulerLimits limits;
-  std::vector<std::string> peers;  // addresses of prefill workers that requests may name
+  std::vector<std::string> peers;  // addresses of prefill workers that `auto` or a request may use
   PeerOptions remote;              // for those, and for a prefill device that is an address
+  // If the engine is for just one prompt, its length. A second device must then pay for its
+  // loading.
+  int only_prompt = 0;
+  std::filesystem::path trace;  // if set, written when the engine ends; see TraceLog
 
   // These are called while the model loads, one at a time.
   std::function<void(const AnePlacement&)> on_placement = [](const AnePlacement&) {};
   DownloadProgress on_download;
   Warn warn = [](const std::string&) {};
+  Warn info = [](const std::string&) {};
 };
 
 }  // namespace pd

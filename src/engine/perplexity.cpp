@@ -53,19 +53,18 @@ int window_size(const ModelSpec& spec, const EngineOptions& options) {
   return size;
 }
 
-std::unique_ptr<Runner> load_for(const Placement& placement, const OpenModel& open, int positions) {
-  std::unique_ptr<Runner> runner = placement.load(open.model);
-  if (const int held = runner->capacity().context; held < positions) {
-    fail("{} holds {} tokens, and its part of a window needs {}; lower --context", placement.name,
-         held, positions);
+void check_room(const Runner& runner, const std::string& name, int positions) {
+  if (const int held = runner.capacity().context; held < positions) {
+    fail("{} holds {} tokens, and its part of a window needs {}; lower --context", name, held,
+         positions);
   }
-  return runner;
 }
 
 // The sum of -log p over the window's tokens after `middle`.
-double score(Runner& prefill, Runner& decode, const ModelSpec& spec, std::span<const Token> window,
+double score(const LoadedDevices& loaded, const ModelSpec& spec, std::span<const Token> window,
              int middle) {
-  open_with_prompt(prefill, decode, kSeq, spec.layers, window.first(middle));
+  Runner& decode = *loaded.owned.front();
+  open_with_prompt(loaded.readers, decode, kSeq, spec.layers, window.first(middle));
   const int last = static_cast<int>(window.size()) - 1;  // it is only predicted, never read
   const std::size_t vocab = spec.vocab;
   double loss = 0;
@@ -110,8 +109,10 @@ Perplexity measure_perplexity(OpenModel& open, const EngineOptions& options, std
   sized.context = size;
   const Placements placements = place(sized, *open.model);
   const int middle = size / 2;
-  const std::unique_ptr<Runner> decode = load_for(placements.decode, open, size);
-  const auto prefill = placements.prefill ? load_for(*placements.prefill, open, middle) : nullptr;
+  const LoadedDevices loaded(placements, open.model);
+  check_room(*loaded.owned.front(), placements.devices.front().name, size);
+  for (const Runner* reader : loaded.readers)
+    check_room(*reader, placements.reader_names(), middle);
 
   Perplexity result;
   double loss = 0;
@@ -119,7 +120,7 @@ Perplexity measure_perplexity(OpenModel& open, const EngineOptions& options, std
     const auto first = tokens.begin() + std::ptrdiff_t{done} * size;
     std::vector<Token> window(first, first + size);
     if (has_bos) window.front() = tokens.front();
-    loss += score(prefill ? *prefill : *decode, *decode, spec, window, middle);
+    loss += score(loaded, spec, window, middle);
     result.tokens += size - middle - 1;
     result.value = std::exp(loss / result.tokens);
     progress(done + 1, windows, result);

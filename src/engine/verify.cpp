@@ -42,14 +42,15 @@ Verifier::Verifier(OpenModel& open, const EngineOptions& options,
 
 Verdict Verifier::check(const EngineOptions& options) const {
   const Placements placements = place(options, *model_);
-  const std::unique_ptr<Runner> decode = placements.decode.load(model_);
-  const auto prefill = placements.prefill ? placements.prefill->load(model_) : nullptr;
-  Runner& reader = prefill ? *prefill : *decode;
-  // All but the last token must fit the prefill device, or it would go partly unchecked.
-  check_prompt_length(prompt_.size(),
-                      std::min(decode->capacity().context, reader.capacity().context + 1));
-  const Trace actual = trace_prompt(reader, *decode, 1, model_->spec.layers, prompt_);
-  return {placements.prefill.value_or(placements.decode).name, placements.decode.name,
+  const LoadedDevices loaded(placements, model_);
+  Runner& decode = *loaded.owned.front();
+  // All but the last token must fit the prefill devices, or they would go partly unchecked.
+  int context = decode.capacity().context;
+  for (const Runner* reader : loaded.readers)
+    context = std::min(context, reader->capacity().context + 1);
+  check_prompt_length(prompt_.size(), context);
+  const Trace actual = trace_prompt(loaded.readers, decode, 1, model_->spec.layers, prompt_);
+  return {placements.reader_names(), placements.devices.front().name,
           static_cast<int>(prompt_.size()), compare(actual, expected_)};
 }
 

@@ -28,12 +28,12 @@ class RandomWeights : public TensorSource {
     matrix.data = data;
     const std::uint64_t key = XXH64(name.data(), name.size(), 0);
     const float centre = name.ends_with("norm.weight") ? 1 : 0;
-    constexpr std::size_t kBlock = 4096;
+    constexpr std::size_t kBatch = 4096;
     const std::size_t count = matrix.bytes() / size_of(type_);
-    pool_.run(static_cast<int>(ceil_div(count, kBlock)), [&](int block, int /*thread*/) {
-      std::array<float, kBlock> values;
-      const std::size_t first = block * kBlock;
-      const std::size_t n = std::min(kBlock, count - first);
+    pool_.run(static_cast<int>(ceil_div(count, kBatch)), [&](int block, int /*thread*/) {
+      std::array<float, kBatch> values;
+      const std::size_t first = block * kBatch;
+      const std::size_t n = std::min(kBatch, count - first);
       for (std::size_t i = 0; i < n; ++i) {
         values[i] = centre + (random_unit(key, first + i) - 0.5F) * width_;
       }

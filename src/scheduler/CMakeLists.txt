@@ -1,3 +1,3 @@
 pd_library(pd_scheduler
-  SOURCES prefix_cache.cpp scheduler.cpp steering.cpp worker.cpp
-  PUBLIC pd_device)
+  SOURCES prefix_cache.cpp scheduler.cpp steering.cpp steps.cpp worker.cpp
+  PUBLIC pd_planner)

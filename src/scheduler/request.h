@@ -10,6 +10,7 @@
 
 #include "base/system.h"
 #include "device/runner.h"
+#include "scheduler/timeline.h"
 
 namespace pd {
 
@@ -47,6 +48,9 @@ struct Request {
   // get earlier positions, or some twice.
   KvSink tee;
   int tee_from = 0;
+  bool by_layer = false;  // all of the prompt goes through one layer before any through the next
+
+  bool times_answer = false;  // Outcome::spans covers the answer's steps too
 };
 
 struct OutputToken {
@@ -76,6 +80,8 @@ struct Outcome {
   double prefill_ms = 0;           // until the prefill device had read its part of the prompt
   double handoff_ms = 0;           // from then until the decode device held the last of its KV
   std::size_t kv_bytes = 0;        // that crossed between runners, either way
+  double predicted_ms = 0;         // for the first token; 0 unless the devices had been measured
+  std::vector<Span> spans;
 
   int cached_tokens() const {
     return !plan.empty() && plan.front().device == kCache ? plan.front().tokens.end : 0;

@@ -9,7 +9,20 @@
 namespace pd {
 namespace {
 
-int length_of(const std::vector<Token>& tokens) { return static_cast<int>(tokens.size()); }
+std::vector<Lane> make_lanes(std::vector<std::unique_ptr<Worker>> workers,
+                             const SchedulerLimits& limits) {
+  // Of another machine we keep only the tokens, as a guess at what its own cache holds.
+  constexpr std::size_t kRemotePositions = 1 << 16;
+  std::vector<Lane> lanes;
+  for (std::unique_ptr<Worker>& worker : workers) {
+    const std::size_t positions =
+        worker->capacity().holds_kv
+            ? limits.cache_bytes.value_or(worker->kv_bytes() / 2) / limits.position_bytes
+            : kRemotePositions;
+    lanes.push_back({std::move(worker), PrefixCache(positions)});
+  }
+  return lanes;
+}
 
 }  // namespace
 
@@ -21,27 +34,22 @@ void check_prompt_length(std::size_t tokens, int context) {
   }
 }
 
-Scheduler::Scheduler(int layers, std::unique_ptr<Worker> decode, std::unique_ptr<Worker> prefill,
-                     const SchedulerLimits& limits, std::vector<std::unique_ptr<Worker>> peers)
-    : layers_(layers), limits_(limits), decode_(make_lane(std::move(decode))) {
-  if (prefill) usual_helper_ = &helpers_.emplace_back(make_lane(std::move(prefill)));
-  for (std::unique_ptr<Worker>& peer : peers) helpers_.push_back(make_lane(std::move(peer)));
+Scheduler::Scheduler(std::vector<std::unique_ptr<Worker>> workers, planner::Planner planner,
+                     const SchedulerLimits& limits)
+    : planner_(std::move(planner)),
+      layers_(planner_.situation(1).layers),
+      limits_(limits),
+      lanes_(make_lanes(std::move(workers), limits)),
+      decode_(lanes_[planner::kDecoder]) {
   limits_.parallel = std::min(limits_.parallel, decode_.worker->capacity().step_outputs);
   thread_ = std::thread([this] { serve(); });
-}
-
-Scheduler::Lane Scheduler::make_lane(std::unique_ptr<Worker> worker) const {
-  if (!worker->capacity().holds_kv) return {std::move(worker), PrefixCache()};
-  const std::size_t bytes = limits_.cache_bytes.value_or(worker->kv_bytes() / 2);
-  return {std::move(worker), PrefixCache(bytes / limits_.position_bytes)};
 }
 
 Scheduler::~Scheduler() {
   inbox_.push(nullptr);
   thread_.join();
   // Workers hold sinks into one another, so all stop before any is destroyed.
-  for (Lane& helper : helpers_) helper.worker->stop();
-  decode_.worker->stop();
+  for (Lane& lane : lanes_) lane.worker->stop();
 }
 
 SchedulerLoad Scheduler::load() const {
@@ -57,7 +65,7 @@ SchedulerLoad Scheduler::load() const {
 
 Scheduler::Events Scheduler::submit(Request request) {
   check_prompt_length(request.prompt.size(), context());
-  const int length = length_of(request.prompt);
+  const int length = static_cast<int>(request.prompt.size());
   if (request.max_tokens < 1) fail<UsageError>("ask for at least one token");
   check_sampling(request.sampling);
   if (limits_.cache_bytes == 0) request.keep_kv = false;
@@ -67,7 +75,7 @@ Scheduler::Events Scheduler::submit(Request request) {
              .limit = length + std::clamp(context() - length, 1, request.max_tokens),
              .edits = edits_for(request, {}),
              .arrived = Clock::now(),
-             .kv_bytes = std::make_shared<std::atomic<std::size_t>>(0)};
+             .timeline = std::make_shared<Timeline>()};
   if (++unfinished_ - limits_.parallel > limits_.waiting) {
     --unfinished_;
     fail<Busy>("the queue is full, with {} requests waiting; try again later", limits_.waiting);
@@ -91,10 +99,6 @@ void Scheduler::cancel(const Events& events) {
 }
 
 void Scheduler::serve() {
-  const auto fill = [&](Lane& lane) {
-    while (lane.steps_in_flight < Runner::kMaxStepsInFlight && send_step(lane))
-      ++lane.steps_in_flight;
-  };
   while (true) {
     // Take in all that has happened before planning, so that requests batch.
     for (std::optional message = inbox_.pop(); message; message = inbox_.pop_within({})) {
@@ -109,20 +113,13 @@ void Scheduler::serve() {
     admit();
     running_ = static_cast<int>(active_.size());
     cached_positions_ = decode_.cache.positions();
-    fill(decode_);
-    for (Lane& helper : helpers_) fill(helper);
+    for (Lane& lane : lanes_) {
+      while (lane.steps_in_flight < Runner::kMaxStepsInFlight && send_step(lane)) continue;
+    }
   }
 }
 
-// Wraps a handler so that a worker's call to it runs on the scheduler's thread.
-template <class Result>
-std::function<void(Result)> Scheduler::here(std::function<void(Result)> handler) {
-  return [this, run = std::move(handler)](Result result) {
-    inbox_.push([run, value = std::move(result)]() mutable { run(std::move(value)); });
-  };
-}
-
-Scheduler::Job* Scheduler::find(SeqId seq) {
+Job* Scheduler::find(SeqId seq) {
   const auto found = active_.find(seq);
   return found == active_.end() ? nullptr : &found->second;
 }
@@ -160,224 +157,109 @@ std::optional<Prefix> Scheduler::longest_held(const Job& job) const {
 bool Scheduler::should_wait(const Job& job) const {
   return std::ranges::any_of(active_, [&](const auto& entry) {
     const Job& other = entry.second;
-    if (!other.request.keep_kv || other.confirmed >= length_of(other.request.prompt)) return false;
+    if (!other.request.keep_kv || other.confirmed >= other.prompt_length()) return false;
     const int shared = common_length(other.tokens, job.tokens);
     return shared - other.confirmed >= kPageTokens &&
            shared - longest_held(job).value_or(Prefix()).length >= kPageTokens;
   });
 }
 
-Scheduler::Lane* Scheduler::choose_helper(Job& job) {
-  Lane* helper = usual_helper_;
-  if (const std::optional<Handover>& handover = job.request.handover) {
-    const auto named = std::ranges::find(helpers_, handover->device,
-                                         [](const Lane& lane) { return lane.worker->name(); });
-    if (named != helpers_.end()) return &*named;
-    job.outcome.notes.emplace_back(
-        "the request names a prefill worker that is not among --peer, so it was not used");
-    job.request.handover.reset();
+void Scheduler::start(SeqId seq, Job& job) {
+  const std::optional<Prefix> cached = longest_held(job);
+  decode_.worker->open(seq, cached);
+  job.outcome.plan.clear();
+  job.confirm(kCache, {0, cached ? cached->length : 0});
+  if (job.request.tee && job.request.tee_from < job.confirmed) {
+    decode_.worker->export_kv(seq, {job.request.tee_from, job.confirmed}, job.request.tee);
   }
-  // Two servers that name each other must not pass a prompt back and forth.
-  return helper && job.request.tee && !helper->worker->capacity().holds_kv ? nullptr : helper;
+  assign(seq, job);
 }
 
-// The decode runner always runs the last token itself, so that it is the only one that samples.
-void Scheduler::start(SeqId seq, Job& job) {
+planner::Situation Scheduler::situation_for(Job& job) {
+  planner::Situation now = planner_.situation(job.known());
+  if (const std::optional<Handover>& handover = job.request.handover) {
+    const auto named = std::ranges::find(lanes_, handover->device, &Lane::name);
+    if (named != lanes_.end()) {
+      now.named = {static_cast<int>(named - lanes_.begin())};
+    } else {
+      job.outcome.notes.emplace_back(
+          "the request names a prefill worker that is not among --peer, so it was not used");
+      job.request.handover.reset();
+    }
+  }
+
+  now.devices[planner::kDecoder].held = job.confirmed;
+  for (int i = 1; i < std::ssize(lanes_); ++i) {
+    const Lane& lane = lanes_[i];
+    planner::Device& device = now.devices[i];
+    device.held = lane.cache.find(job.tokens).value_or(Prefix()).length;
+    device.free_bytes = lane.worker->free_kv_bytes() + lane.cache.positions() * now.position_bytes;
+    // Two servers that name each other must not pass a prompt back and forth.
+    if (std::ranges::count(job.failed, &lane) > 0 ||
+        (job.request.tee && !device.capacity.holds_kv)) {
+      device.obstacle = "it cannot be used for this request";
+      if (std::erase(now.named, i) > 0 && now.named.empty()) now.named = {planner::kDecoder};
+    }
+  }
+
+  for (const auto& [seq, other] : active_) {
+    if (&other == &job) continue;
+    now.answers += other.is_answering();
+    now.devices[planner::kDecoder].queued_tokens += std::max(other.known() - other.submitted, 0);
+    for (const Part& part : other.parts) {
+      now.devices[part.lane - lanes_.data()].queued_tokens += part.sweep.work_left();
+    }
+  }
+  return now;
+}
+
+// Shares out what is not yet confirmed. The decode runner always has the last token, so that it is
+// the only one that samples.
+void Scheduler::assign(SeqId seq, Job& job) {
   Worker& decode = *decode_.worker;
-  const std::span<const Token> tokens = job.tokens;
-  const int last = length_of(job.tokens) - 1;
-  const std::optional<Prefix> cached = longest_held(job);
-  decode.open(seq, cached);
-  decode.reserve(seq, last + 1);
-  job.outcome.plan.clear();
-  job.submitted = cached ? cached->length : 0;
-  confirm(job, kCache, {0, job.submitted});
+  decode.reserve(seq, job.known());
+  job.situation = situation_for(job);
+  job.plan = planner::choose(job.situation).plan();
+  job.busy_ms.assign(job.plan.shares.size(), 0);
+  job.planned = Clock::now();
+  job.by_layer = job.plan.readers.size() > 1 || job.request.by_layer;
+  job.submitted = job.confirmed;
+  job.parts.clear();
+  const std::size_t parts = job.plan.readers.size();
+  for (const auto [index, tokens] : std::span(job.plan.shares).first(parts)) {
+    Lane& lane = lanes_[index];
+    if (&lane == &decode_ && !job.by_layer) break;
+    job.parts.push_back({&lane, Sweep(tokens, layers_, lane.worker->capacity())});
+    job.submitted = tokens.end;
+    if (&lane == &decode_) continue;
 
-  if (job.request.tee && job.request.tee_from < job.confirmed) {
-    decode.export_kv(seq, {job.request.tee_from, job.confirmed}, job.request.tee);
+    // It needs the cached prefix too. What it lacks, such as the last answer in a conversation, it
+    // gets from the decode runner.
+    const std::optional<Prefix> held = lane.cache.find(std::span(job.tokens).first(job.confirmed));
+    lane.worker->open(seq, held);
+    if (lane.worker->capacity().holds_kv) {
+      decode.export_kv(seq, {held ? held->length : 0, job.confirmed}, sink_into(lane, seq, job));
+    }
   }
-
-  Lane* helper = choose_helper(job);
-  job.split_end = helper ? std::min(last, helper->worker->capacity().context) : 0;
-  job.helper = job.split_end > job.confirmed ? helper : nullptr;
-  job.lane = job.helper ? nullptr : &decode_;
-  if (!job.helper) return job.request.handover.reset();
-
-  // The prefill runner needs the cached prefix too. What it lacks, such as the last answer in a
-  // conversation, it gets from the decode runner.
-  const std::optional<Prefix> held = helper->cache.find(tokens.first(job.confirmed));
-  helper->worker->open(seq, held);
-  if (helper->worker->capacity().holds_kv) {
-    decode.export_kv(seq, {held ? held->length : 0, job.confirmed}, sink_into(*helper, seq, job));
-  }
+  job.has_room = job.parts.empty();
+  if (job.has_room) return job.request.handover.reset();
   decode.sync(seq, job.confirmed, here<ItemResult>([this, seq](const ItemResult& reserved) {
                 if (!find(seq)) return;
                 if (!reserved.ok()) return on_decode_failure(seq, reserved);
-                find(seq)->lane = find(seq)->helper;
+                find(seq)->has_room = true;
               }));
 }
 
-// Slabs go straight from one worker to the other.
-KvSink Scheduler::sink_into(Lane& lane, SeqId seq, const Job& job) {
-  return [worker = lane.worker.get(), seq, bytes = job.kv_bytes](KvSlab slab) {
-    *bytes += slab.bytes();
-    worker->import_kv(seq, std::move(slab));
-  };
-}
-
-// Returns false if the lane has nothing to do.
-bool Scheduler::send_step(Lane& lane) {
-  Step step = {.layers = {0, layers_}};
-  std::vector<Sent> sent;
-  int room = lane.worker->capacity().step_tokens;
-  // Answers come first; prompts share what room is left, in order of arrival.
-  std::vector<std::pair<SeqId, Job*>> queue;
-  for (auto& [seq, job] : active_) {
-    if (job.lane == &lane) queue.emplace_back(seq, &job);
-  }
-  const auto prompts = std::ranges::stable_partition(queue, [](const auto& entry) {
-    return entry.second->submitted >= length_of(entry.second->tokens) - 1;
-  });
-  // Each answer waits for the whole step, so prompts then get shorter ones.
-  const auto answers = static_cast<int>(queue.size() - prompts.size());
-  if (answers > 0 && &lane == &decode_) room = std::min(room, answers + ceil_div(room, 4));
-  for (const auto& [seq, job] : queue) {
-    std::optional<Item> item = next_item(seq, *job, room);
-    if (!item) continue;
-    room -= item->size();
-    computed_tokens_ += item->size();
-    job->submitted = item->end();
-    sent.push_back({seq, {item->start, item->end()}});
-    step.items.push_back(std::move(*item));
-    // Another machine batches for itself, and here each prompt would wait for the slowest.
-    if (!lane.worker->capacity().holds_kv) break;
-  }
-  if (sent.empty()) return false;
-
-  const auto done = [this, sent, &lane](const std::vector<ItemResult>& results) {
-    if (&lane != &decode_) return on_prefilled(lane, sent, results);
-    --decode_.steps_in_flight;
-    for (std::size_t i = 0; i < sent.size(); ++i) on_decoded(sent[i], results[i]);
-  };
-  lane.worker->submit(std::move(step), here<std::vector<ItemResult>>(done));
-  return true;
-}
-
-std::optional<Item> Scheduler::next_item(SeqId seq, Job& job, int room) {
-  const int known = length_of(job.tokens);
-  // One position beyond the known tokens is the sample still on its way, and not every request can
-  // go on without seeing that.
-  const int end = job.helper ? job.split_end
-                  : job.submitted < known || edits_follow_answer(job.request)
-                      ? known
-                      : std::min(known + 1, job.limit - 1);
-  const int count = std::min(end - job.submitted, room);
-  if (count <= 0) return std::nullopt;
-
-  Item item = {.seq = seq, .start = job.submitted};
-  const auto first = job.tokens.begin() + item.start;
-  if (item.start < known) item.tokens.assign(first, first + count);
-  if (item.end() > job.request.tee_from) item.tee = job.request.tee;
-  if (job.helper) {
-    item.tee = [out = item.tee, across = sink_into(decode_, seq, job)](KvSlab slab) {
-      if (out) out(slab);
-      across(std::move(slab));
-    };
-    if (!job.helper->worker->capacity().holds_kv) item.history.assign(job.tokens.begin(), first);
-    if (job.request.handover) item.ticket = std::exchange(job.request.handover, {})->ticket;
-  } else if (item.end() >= known) {
-    item.outputs = 1;
-    item.sampling = job.request.sampling;
-    if (item.sampling.repeat_penalty != 1) item.history.assign(job.tokens.begin(), first);
-    item.edits = job.edits;
-    item.want_logits = job.request.logprobs > 0;
-  }
-  return item;
-}
-
-// A prefill step stays in flight until its KV has landed. That bounds the bytes queued between the
-// runners at two steps' worth.
-void Scheduler::on_prefilled(Lane& lane, const std::vector<Sent>& sent,
-                             const std::vector<ItemResult>& results) {
-  const auto landing = std::make_shared<std::size_t>(sent.size());
-  for (std::size_t i = 0; i < sent.size(); ++i) {
-    const auto landed = [this, &lane, landing, part = sent[i], computed = results[i],
-                         time = Clock::now()](const ItemResult& received) {
-      if (--*landing == 0) --lane.steps_in_flight;
-      on_landed(part, computed.ok() ? received : computed, time);
-    };
-    decode_.worker->sync(sent[i].seq, sent[i].tokens.end, here<ItemResult>(landed));
-  }
-}
-
-void Scheduler::on_landed(Sent sent, const ItemResult& result, Clock::time_point prefilled) {
-  Job* job = find(sent.seq);
-  if (!job) return;
-  if (result.status == ItemResult::Status::kOutOfMemory) drop_cache(*job->helper);
-  if (!result.ok()) return abandon_split(sent.seq, result.error);
-  confirm(*job, job->helper->worker->name(), sent.tokens);
-  if (job->confirmed < job->split_end) return;
-
-  if (job->tokens.size() == job->request.prompt.size()) {
-    job->outcome.prefill_ms = milliseconds(prefilled - job->arrived);
-    job->outcome.handoff_ms = milliseconds(Clock::now() - prefilled);
-  }
-  retire(*job->helper, sent.seq, *job, job->request.keep_kv);
-  job->helper = nullptr;
-  job->lane = &decode_;
-}
-
-void Scheduler::on_decoded(Sent sent, const ItemResult& result) {
-  Job* job = find(sent.seq);
-  if (!job) return;
-  if (!result.ok()) return on_decode_failure(sent.seq, result);
-  confirm(*job, decode_.worker->name(), sent.tokens);
-  if (result.tokens.empty()) return;
-
-  const Request& request = job->request;
-  OutputToken token = {.id = result.tokens.back(), .time = Clock::now()};
-  if (request.logprobs > 0) {
-    token.top = top_logprobs(result.logits, request.logprobs);
-    const TokenLogprob best = token.top.front();
-    token.logprob = best.logprob + result.logits[token.id] - result.logits[best.id];
-  }
-  if (job->outcome.prefill_ms == 0)
-    job->outcome.prefill_ms = milliseconds(token.time - job->arrived);
-  job->tokens.push_back(token.id);
-  job->events->push(std::move(token));
-  if (std::ranges::count(request.eos, job->tokens.back()) > 0) {
-    finish(sent.seq, Finish::kStop);
-  } else if (length_of(job->tokens) == job->limit) {
-    finish(sent.seq, Finish::kLength);
-  } else if (edits_follow_answer(request)) {
-    try {
-      job->edits = edits_for(request, std::span(job->tokens).subspan(request.prompt.size()));
-    } catch (const std::exception& error) {
-      on_decode_failure(sent.seq, ItemResult::failure(error.what()));
-    }
-  }
-}
-
-void Scheduler::confirm(Job& job, const std::string& device, Range tokens) {
-  job.confirmed = tokens.end;
-  tokens.end = std::min(tokens.end, length_of(job.request.prompt));
-  if (tokens.empty()) return;
-  std::vector<PlanPart>& plan = job.outcome.plan;
-  if (plan.empty() || plan.back().device != device) plan.push_back({device, tokens});
-  plan.back().tokens.end = tokens.end;
-}
-
 // Goes on from what has landed, under a new id: slabs that are still on their way then go nowhere.
-void Scheduler::abandon_split(SeqId seq, const std::string& reason) {
+void Scheduler::replan(SeqId seq, Lane& culprit, const std::string& reason) {
   const SeqId fresh = next_seq_++;
   decode_.worker->open(fresh, Prefix{seq, active_.at(seq).confirmed});
   Job& job = active_[fresh] = release(seq, false);
-  job.outcome.notes.push_back(fmt::format("{} failed ({}), so {} read the prompt from token {} on",
-                                          job.helper->worker->name(), reason,
-                                          decode_.worker->name(), job.confirmed));
-  job.submitted = job.confirmed;
-  job.helper = nullptr;
-  job.lane = &decode_;
+  job.failed.push_back(&culprit);
+  assign(fresh, job);
+  job.outcome.notes.push_back(
+      fmt::format("{} failed ({}), so {} read the prompt from token {} on", culprit.name(), reason,
+                  planner::name_of(job.plan, job.situation), job.confirmed));
 }
 
 // Out of memory, a request gives its KV back and is recomputed when there is more room. It fails
@@ -404,14 +286,17 @@ void Scheduler::finish(SeqId seq, Finish reason) {
 
 void Scheduler::report(Job& job, Finish reason) {
   job.outcome.finish = reason;
-  job.outcome.kv_bytes = *job.kv_bytes;
+  job.outcome.spans = job.timeline->take();
+  for (const Span& span : job.outcome.spans) job.outcome.kv_bytes += span.kv_bytes;
   --unfinished_;
   job.events->push(std::move(job.outcome));
 }
 
-Scheduler::Job Scheduler::release(SeqId seq, bool keep_kv) {
+Job Scheduler::release(SeqId seq, bool keep_kv) {
   Job job = std::move(active_.extract(seq).mapped());
-  if (job.helper) job.helper->worker->close(seq);
+  for (const Part& part : job.parts) {
+    if (part.lane != &decode_) part.lane->worker->close(seq);
+  }
   retire(decode_, seq, job, keep_kv);
   return job;
 }

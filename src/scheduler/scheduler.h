@@ -10,10 +10,9 @@
 
 #include "base/channel.h"
 #include "base/error.h"
+#include "planner/planner.h"
+#include "scheduler/job.h"
 #include "scheduler/limits.h"
-#include "scheduler/prefix_cache.h"
-#include "scheduler/request.h"
-#include "scheduler/worker.h"
 
 namespace pd {
 
@@ -36,18 +35,17 @@ struct SchedulerLoad {
   std::uint64_t computed_tokens = 0;  // ever, on any runner
 };
 
-// Takes requests through one runner, or through a prefill runner and a decode runner. It batches
-// them, keeps two steps in flight on each runner, and hands KV over layer by layer.
+// Takes requests through the runners that the planner chooses for each. It batches them, keeps two
+// steps in flight on each runner, and hands KV over layer by layer.
 //
 // One thread owns all its state and never waits on a device. Any thread may call it.
 class Scheduler {
  public:
   using Events = std::shared_ptr<Channel<Event>>;
 
-  // `prefill` is null if the decode runner reads prompts itself. `peers` are further prefill
-  // runners, for requests whose handover names them.
-  Scheduler(int layers, std::unique_ptr<Worker> decode, std::unique_ptr<Worker> prefill,
-            const SchedulerLimits& limits = {}, std::vector<std::unique_ptr<Worker>> peers = {});
+  // `workers` are the planner's members, in order.
+  Scheduler(std::vector<std::unique_ptr<Worker>> workers, planner::Planner planner,
+            const SchedulerLimits& limits = {});
   ~Scheduler();  // Cancels what is left, and waits for the steps that have begun.
 
   int context() const { return decode_.worker->capacity().context; }
@@ -60,58 +58,21 @@ class Scheduler {
   void cancel(const Events& events);
 
  private:
-  struct Lane {
-    std::unique_ptr<Worker> worker;
-    PrefixCache cache;
-    int steps_in_flight = 0;
-  };
-
-  struct Job {
-    Request request;
-    Events events;
-    std::vector<Token> tokens;  // the prompt, then the answer so far
-    int limit = 0;              // the most that `tokens` may grow to
-    LogitEdits edits;           // for the token after `tokens`
-    Outcome outcome;
-    Clock::time_point arrived;
-    std::shared_ptr<std::atomic<std::size_t>> kv_bytes;  // counted on the workers' threads
-
-    // The current attempt. Always confirmed <= submitted <= tokens.size() + 1.
-    Lane* lane = nullptr;    // where the next tokens go; null while room is being reserved
-    int submitted = 0;       // positions that have been put into steps
-    int confirmed = 0;       // positions whose KV the decode runner is known to hold
-    Lane* helper = nullptr;  // the prefill runner, until its part is done
-    int split_end = 0;       // where that part ends
-    bool alone = false;      // no other sequence has held memory during this attempt
-  };
-
   struct Sent {
     SeqId seq = 0;
-    Range tokens;
+    Sweep::Piece piece;
   };
 
-  Lane make_lane(std::unique_ptr<Worker> worker) const;
+  // scheduler.cpp: a request's life.
   void serve();
-  template <class Result>
-  std::function<void(Result)> here(std::function<void(Result)> handler);
   Job* find(SeqId seq);
-
   void admit();
   std::optional<Prefix> longest_held(const Job& job) const;
   bool should_wait(const Job& job) const;
-  Lane* choose_helper(Job& job);
   void start(SeqId seq, Job& job);
-  KvSink sink_into(Lane& lane, SeqId seq, const Job& job);
-  bool send_step(Lane& lane);
-  std::optional<Item> next_item(SeqId seq, Job& job, int room);
-
-  void on_prefilled(Lane& lane, const std::vector<Sent>& sent,
-                    const std::vector<ItemResult>& results);
-  void on_landed(Sent sent, const ItemResult& result, Clock::time_point prefilled);
-  void on_decoded(Sent sent, const ItemResult& result);
-  void confirm(Job& job, const std::string& device, Range tokens);
-
-  void abandon_split(SeqId seq, const std::string& reason);
+  planner::Situation situation_for(Job& job);
+  void assign(SeqId seq, Job& job);
+  void replan(SeqId seq, Lane& culprit, const std::string& reason);
   void on_decode_failure(SeqId seq, const ItemResult& result);
   void finish(SeqId seq, Finish reason);
   void report(Job& job, Finish reason);
@@ -119,12 +80,34 @@ class Scheduler {
   void retire(Lane& lane, SeqId seq, const Job& job, bool keep_kv);
   static bool drop_cache(Lane& lane);
 
+  // steps.cpp: what goes to the runners, and what comes back.
+  bool send_step(Lane& lane);
+  bool send_whole_step(Lane& lane);
+  bool send_layer_step(Lane& lane);
+  Item make_item(const Sent& sent, Job& job, const Lane& lane);
+  KvSink tee_for(SeqId seq, const Job& job, const Lane& lane);
+  static KvSink sink_into(const Lane& lane, SeqId seq, const Job& job);
+  void submit_step(Lane& lane, const std::vector<Sent>& sent);
+  void on_step(Lane& lane, const std::vector<Sent>& sent, const Worker::StepResult& result);
+  void on_fault(Lane& lane, SeqId seq, const ItemResult& result);
+  void on_landed(Lane& lane, const Sent& sent, Clock::time_point prefilled);
+  void on_token(SeqId seq, Job& job, const ItemResult& result);
+  void learn_from(Job& job);
+
+  // Wraps a handler so that a worker's call to it runs on the scheduler's thread.
+  template <class Result>
+  std::function<void(Result)> here(std::function<void(Result)> handler) {
+    return [this, run = std::move(handler)](Result result) {
+      inbox_.push([run, value = std::move(result)]() mutable { run(std::move(value)); });
+    };
+  }
+
+  planner::Planner planner_;
   int layers_;
   SchedulerLimits limits_;
   Channel<std::function<void()>> inbox_;  // an empty function stops the thread
-  Lane decode_;
-  std::deque<Lane> helpers_;
-  Lane* usual_helper_ = nullptr;
+  std::vector<Lane> lanes_;               // one for each of the planner's members
+  Lane& decode_;
   std::deque<Job> waiting_;
   // Each attempt has a fresh id, so that late results of an abandoned one find no job.
   std::map<SeqId, Job> active_;

@@ -10,6 +10,16 @@ namespace pd {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+// Naps delay a step's end by about a hundredth, and leave the core to other runners.
+std::chrono::microseconds nap_after(Clock::duration quiet) {
+  if (quiet < 10ms) return 0us;
+  return std::min<std::chrono::microseconds>(quiet / 100us * 1us, 1ms);
+}
+
+}  // namespace
+
 Worker::Worker(std::string name, const Load& load) : name_(std::move(name)) {
   std::packaged_task<void()> start([&] {
     runner_ = load();
@@ -45,7 +55,7 @@ void Worker::serve() {
       next = queue_.pop();
     } else if (step_is_finished()) {
       finish_step();
-    } else if (next = queue_.pop_within(Clock::now() - last_event < 10ms ? 0us : 100us); !next) {
+    } else if (next = queue_.pop_within(nap_after(Clock::now() - last_event)); !next) {
       std::this_thread::yield();
       continue;
     }
@@ -75,6 +85,13 @@ ItemResult Worker::state_of(SeqId seq) {
   return found != sequences_.end() ? found->second : ItemResult::failure("the sequence is closed");
 }
 
+void Worker::borrow(const std::function<void(Runner&)>& use) {
+  const auto task = std::make_shared<std::packaged_task<void()>>([&] { use(*runner_); });
+  std::future<void> done = task->get_future();
+  queue_.push([task] { (*task)(); });
+  done.get();
+}
+
 void Worker::open(SeqId seq, std::optional<Prefix> from) {
   queue_.push([this, seq] { sequences_[seq] = {}; });
   call(seq, [this, seq, from] {
@@ -94,8 +111,12 @@ void Worker::export_kv(SeqId seq, Range tokens, KvSink sink) {
   });
 }
 
-void Worker::import_kv(SeqId seq, KvSlab slab) {
-  call(seq, [this, seq, kv = std::move(slab)] { return runner_->import_kv(seq, kv); });
+void Worker::import_kv(SeqId seq, KvSlab slab, std::function<void()> landed) {
+  call(seq, [this, seq, kv = std::move(slab), report = std::move(landed)] {
+    if (!runner_->import_kv(seq, kv)) return false;
+    report();
+    return true;
+  });
 }
 
 void Worker::sync(SeqId seq, int length, std::function<void(ItemResult)> done) {
@@ -137,12 +158,13 @@ void Worker::begin_step(Step step, StepDone done) {
     }
   }
   keep_ok_items(step, results);
+  const auto began = Clock::now();
   try {
     runner_->submit(std::move(step));
-    in_flight_.push_back({std::move(results), std::move(done)});
+    in_flight_.push_back({std::move(results), std::move(done), began});
   } catch (const std::exception& error) {
     while (!in_flight_.empty()) finish_step();  // so that steps are reported in order
-    done(std::vector(results.size(), ItemResult::failure(error.what())));
+    done({std::vector(results.size(), ItemResult::failure(error.what())), {began, began}});
   }
 }
 
@@ -162,7 +184,9 @@ void Worker::finish_step() {
   } catch (const std::exception& error) {
     std::ranges::fill(step.results, ItemResult::failure(error.what()));
   }
-  step.done(std::move(step.results));
+  const Interval time = {std::max(step.began, last_finished_), Clock::now()};
+  last_finished_ = time.end;
+  step.done({std::move(step.results), time});
 }
 
 }  // namespace pd

@@ -12,6 +12,7 @@
 
 #include "base/channel.h"
 #include "device/runner.h"
+#include "scheduler/timeline.h"
 
 namespace pd {
 
@@ -23,7 +24,11 @@ namespace pd {
 class Worker {
  public:
   using Load = std::function<std::unique_ptr<Runner>()>;
-  using StepDone = std::function<void(std::vector<ItemResult>)>;
+  struct StepResult {
+    std::vector<ItemResult> items;
+    Interval time;  // from when the step before it was done, if it had to wait for that
+  };
+  using StepDone = std::function<void(StepResult)>;
 
   // Runs `load` on the new thread, waits for it, and throws what it throws.
   Worker(std::string name, const Load& load);
@@ -35,10 +40,13 @@ class Worker {
   std::size_t kv_bytes() const { return kv_bytes_; }
   std::size_t free_kv_bytes() const { return free_kv_bytes_; }
 
+  // Unlike the rest, this waits, and throws what `use` throws. The runner must be idle.
+  void borrow(const std::function<void(Runner&)>& use);
+
   void open(SeqId seq, std::optional<Prefix> from);
   void reserve(SeqId seq, int length);
   void export_kv(SeqId seq, Range tokens, KvSink sink);
-  void import_kv(SeqId seq, KvSlab slab);
+  void import_kv(SeqId seq, KvSlab slab, std::function<void()> landed);
   // Once all earlier calls are through, reports whether the sequence holds `length` positions.
   void sync(SeqId seq, int length, std::function<void(ItemResult)> done);
   // Also drops the sequence's items from steps that have not begun; they come back as failed.
@@ -54,6 +62,7 @@ class Worker {
   struct InFlight {
     std::vector<ItemResult> results;  // those that are ok await the runner's
     StepDone done;
+    Clock::time_point began;
   };
 
   void serve();
@@ -76,6 +85,7 @@ class Worker {
   std::unique_ptr<Runner> runner_;
   std::map<SeqId, ItemResult> sequences_;  // the open ones, each with its fault or ok
   std::deque<InFlight> in_flight_;
+  Clock::time_point last_finished_;
 
   std::thread thread_;
 };

@@ -1,7 +1,17 @@
 pd_library(pd_server
   SOURCES chat_request.cpp choice.cpp completion.cpp fields.cpp fleet.cpp guard.cpp http.cpp
-          kv_service.cpp metrics.cpp request.cpp responses.cpp served_model.cpp server.cpp
+          kv_service.cpp metrics.cpp page.cpp request.cpp responses.cpp served_model.cpp server.cpp
           tokens.cpp
   PUBLIC pd_engine
   PRIVATE pd_grammar pd_remote pd_reply)
 target_include_directories(pd_server SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
+
+# The chat page's files become raw string literals, which page.cpp includes.
+set(literals "")
+foreach(name index.html page.css page.js markdown.js timeline.js)
+  file(READ page/${name} text)
+  string(APPEND literals "{\"/${name}\", R\"page_file(${text})page_file\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/${name})
+endforeach()
+file(CONFIGURE OUTPUT server/page_files.inc CONTENT "@literals@" @ONLY)
+target_include_directories(pd_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -64,7 +64,7 @@ OrderedJson Completion::wait() {
   for (Choice& choice : choices_) choices.push_back(choice.whole());
   OrderedJson reply = envelope(std::move(choices));
   reply["usage"] = usage();
-  add_account(reply, *choices_.front().answer(), model_.engine);
+  add_account(reply, make_reply(*choices_.front().answer(), model_.engine));
   return reply;
 }
 
@@ -79,7 +79,7 @@ void Completion::stream(const HttpWrite& write) {
           const bool last = !delta["finish_reason"].is_null();
           OrderedJson chunk = envelope(OrderedJson::array({std::move(delta)}));
           if (request_.stream_usage) chunk["usage"] = nullptr;
-          if (last) add_account(chunk, *choice.answer(), model_.engine);
+          if (last) add_account(chunk, make_reply(*choice.answer(), model_.engine));
           events += event(chunk);
         }
       }

@@ -87,9 +87,11 @@ class Sender {
 
 }  // namespace
 
-KvService::KvService(const Model& model, int context, Start start, const HoldLimits& limits)
+KvService::KvService(const Model& model, int context, int host_threads, Start start,
+                     const HoldLimits& limits)
     : model_(model),
       context_(context),
+      host_threads_(host_threads),
       start_(std::move(start)),
       budget_(limits.bytes.value_or(available_memory() / 4)),
       hold_time_(limits.time),
@@ -117,7 +119,8 @@ void KvService::expire() {
   }
 }
 
-std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens, int from) {
+std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens, int from,
+                                                      bool by_layer) {
   auto transfer = std::make_shared<Transfer>();
   transfer->tokens = std::move(tokens);
   if (from == transfer->tokens.size()) return transfer;
@@ -134,12 +137,13 @@ std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens,
               .max_tokens = 1,
               .keep_kv = true,
               .tee = [slabs = transfer->slabs](KvSlab slab) { slabs->push(std::move(slab)); },
-              .tee_from = from});
+              .tee_from = from,
+              .by_layer = by_layer});
   return transfer;
 }
 
 std::string KvService::hold(std::vector<Token> tokens) {
-  std::shared_ptr<Transfer> transfer = begin(std::move(tokens), 0);
+  std::shared_ptr<Transfer> transfer = begin(std::move(tokens), 0, false);
   std::string handle = random_id(24);
   const std::lock_guard lock(mutex_);
   held_[handle] = {std::move(transfer), Clock::now() + hold_time_};
@@ -153,7 +157,10 @@ std::shared_ptr<KvService::Transfer> KvService::claim(const std::string& handle)
 }
 
 std::string KvService::greeting(const std::string& known_engine_id) {
-  Json greeting = {{"engine_id", engine_id_}, {"context", context_}};
+  Json greeting = {{"engine_id", engine_id_},
+                   {"context", context_},
+                   {"machine", remote::machine_id()},
+                   {"host_threads", host_threads_}};
   if (known_engine_id == engine_id_) return greeting.dump();
   const std::lock_guard lock(mutex_);
   if (full_greeting_.empty()) {
@@ -182,7 +189,7 @@ HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned)
   std::shared_ptr<Transfer> transfer = body["handle"] ? claim(body["handle"].text()) : nullptr;
   if (!transfer || transfer->tokens != tokens) {
     transfer.reset();
-    transfer = begin(std::move(tokens), terms.from);
+    transfer = begin(std::move(tokens), terms.from, body["by_layer"].flag_or(false));
   }
   auto stream = [this, transfer, terms = std::move(terms),
                  start = std::move(start)](const HttpWrite& write) {

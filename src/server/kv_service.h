@@ -23,8 +23,10 @@ class KvService {
  public:
   using Start = std::function<std::unique_ptr<Generation>(Request)>;
 
-  // `model` must outlive this, and this the responses that it gives.
-  KvService(const Model& model, int context, Start start, const HoldLimits& limits);
+  // `model` must outlive this, and this the responses that it gives. `host_threads` is how many of
+  // this machine's cores reading a prompt keeps busy.
+  KvService(const Model& model, int context, int host_threads, Start start,
+            const HoldLimits& limits);
   ~KvService();
 
   // Differs from one process to the next.
@@ -48,13 +50,14 @@ class KvService {
     Clock::time_point expiry;
   };
 
-  std::shared_ptr<Transfer> begin(std::vector<Token> tokens, int from);
+  std::shared_ptr<Transfer> begin(std::vector<Token> tokens, int from, bool by_layer);
   std::shared_ptr<Transfer> claim(const std::string& handle);
   std::string greeting(const std::string& known_engine_id);
   void expire();
 
   const Model& model_;
   int context_;
+  int host_threads_;
   Start start_;
   std::size_t budget_;
   Clock::duration hold_time_;

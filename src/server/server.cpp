@@ -3,6 +3,7 @@
 #include "server/completion.h"
 #include "server/fleet.h"
 #include "server/guard.h"
+#include "server/page.h"
 #include "server/responses.h"
 #include "server/tokens.h"
 
@@ -35,7 +36,7 @@ void Server::serve(std::unique_ptr<Engine> engine) {
   engine_ = std::move(engine);
   model_ = std::make_unique<ServedModel>(*engine_, options_.model_name);
   kv_service_ = std::make_unique<KvService>(
-      engine_->model(), engine_->context(),
+      engine_->model(), engine_->context(), engine_->host_threads(),
       [this](Request request) { return engine_->start(std::move(request)); }, options_.hold);
   state_ = State::kServing;
 }
@@ -66,6 +67,10 @@ HttpResponse Server::respond(const HttpRequest& request) {
 
 HttpResponse Server::route(const HttpRequest& request) {
   const std::string& path = request.path;
+  if (std::optional<HttpResponse> file =
+          request.method == "GET" ? page_response(path) : std::nullopt) {
+    return std::move(*file);
+  }
   if (path != "/health") check_key(request, options_);
   const State state = state_;
   if (state == State::kLoading) throw ApiError(503, "the model is still loading");

@@ -216,6 +216,48 @@ TEST_F(Cli, AnOverflowInPrefillIsRecomputedAndReported) {
   EXPECT_THAT(result["notes"][0].get<std::string>(), HasSubstr("overflow"));
 }
 
+TEST_F(Cli, TwoDevicesShareAPromptAndTheTraceShowsEach) {
+  const std::filesystem::path trace = dir.path() / "trace é.json";
+  const Words shared = {"--prefill", "cpu:0+cpu:1", "--decode", "cpu:1"};
+  const Json result =
+      json("run", shared + Words{std::string(300, 'x'), "--raw", "-n", "3", "--trace", trace});
+  EXPECT_EQ(result["plan"][0]["device"], "cpu:0");
+  EXPECT_EQ(result["plan"][1]["device"], "cpu:1");
+  EXPECT_GT(result["timings"]["predicted_ms"], 0);
+  Words lanes;
+  const Json written = read_json_object(trace);
+  for (const Json& event : written["traceEvents"]) {
+    if (event["ph"] == "M") lanes.push_back(event["args"]["name"]);
+    EXPECT_GE(event.value("dur", 0.0), 0);
+  }
+  EXPECT_THAT(lanes, testing::UnorderedElementsAre("cpu:0", "cpu:1", "transfer to cpu:1"));
+  EXPECT_EQ(json("verify", shared)["passed"], true);
+}
+
+TEST_F(Cli, PlanListsItsOptionsAndKeepsItsMeasurements) {
+  const Words words = {"--decode", "reference", "-p", "200", "--cached", "10"};
+  const Json plan = json("plan", words);
+  ASSERT_GE(plan["options"].size(), 3);
+  EXPECT_EQ(plan["options"][0]["prefill"], "reference");
+  EXPECT_EQ(plan["options"][1]["plan"][0], Json({{"device", "cache"}, {"start", 0}, {"end", 10}}));
+  EXPECT_EQ(json("plan", words), plan);
+  EXPECT_NE(json("plan", words + Words{"--remeasure"}), plan);
+  EXPECT_THAT(spawn(command("plan") + words).out, HasSubstr("is chosen: "));
+
+  environment = {"PD_COREML_STAND_IN=" PD_STAND_IN};
+  const Json devices = json("plan", {"-p", "200"})["devices"];
+  for (const Json& device : devices) EXPECT_THAT(device["name"], testing::AnyOf("cpu", "mlx"));
+}
+
+TEST_F(Cli, VersionAndEveryHelp) {
+  EXPECT_THAT(spawn({"--version"}).out,
+              testing::AllOf(HasSubstr("commit "), HasSubstr("back ends: cpu")));
+  for (const char* name : {"--help", "run", "chat", "serve", "tokenize", "bench", "plan", "verify",
+                           "perplexity", "export", "doctor", "devices"}) {
+    EXPECT_THAT(spawn({name, "--help"}).out, HasSubstr("Example: pd-engine ")) << name;
+  }
+}
+
 TEST_F(Cli, ExportWritesPackages) {
   const Json result = json(
       "export", {"--out", dir.path() / "out é", "--layers-per-package", "1", "--weights", "q8"});
@@ -268,6 +310,10 @@ TEST_F(Cli, BadInputGetsOneLine) {
   expect_error(run + Words{"hi", "--bogus"}, 2, "--bogus");
   expect_error(run + Words{"hi", "--device", "tpu"}, 2, "not a device");
   expect_error(run + Words{"hi", "--device", "cpu:x"}, 2, "not a device");
+  expect_error(run + Words{"hi", "--prefill", "cpu+cpu:0"}, 2, "one device twice");
+  expect_error(run + Words{"hi", "--prefill", "cpu+auto"}, 2, "name two devices");
+  expect_error(run + Words{"hi", "--device", "cpu:0+cpu:1"}, 2, "only reads prompts");
+  expect_error(run + Words{"hi", "--trace", dir.path() / "no/trace"}, 1, "cannot write the trace");
   expect_error(run + Words{"hi", "--top-p", "2"}, 2, "top-p");
   expect_error(run + Words{"hi", "-n", "0"}, 2, "max-tokens");
   expect_error(run + Words{"hi", "--weights", "f8"}, 2, "f8");

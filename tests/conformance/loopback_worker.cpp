@@ -5,6 +5,7 @@
 #include "backends/remote/remote.h"
 #include "server/kv_service.h"
 #include "server/responses.h"
+#include "support/answers.h"
 
 namespace pd::test {
 namespace {
@@ -12,13 +13,12 @@ namespace {
 struct RunningWorker {
   RunningWorker(const Backend& device, std::shared_ptr<const Model> shared)
       : model(std::move(shared)),
-        scheduler(
-            model->spec.layers,
+        scheduler(scheduler_of(
+            model->spec, {0}, {.position_bytes = model->spec.position_bytes()},
             std::make_unique<Worker>(
                 "worker",
-                [&] { return device.load(model, {.kv_bytes = 64 << 20, .step_tokens = 48}); }),
-            nullptr, {.position_bytes = model->spec.position_bytes()}),
-        service(*model, scheduler.context(),
+                [&] { return device.load(model, {.kv_bytes = 64 << 20, .step_tokens = 48}); }))),
+        service(*model, scheduler.context(), 0,
                 [this](Request request) {
                   return std::make_unique<Generation>(scheduler, std::move(request));
                 },

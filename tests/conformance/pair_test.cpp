@@ -1,11 +1,13 @@
 // Every (prefill, decode) pair of devices, on every family, against `reference`.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <tuple>
 
 #include "conformance/devices.h"
+#include "conformance/faulty_runner.h"
 #include "device/compare.h"
 #include "scheduler/scheduler.h"
 #include "support/answers.h"
@@ -13,6 +15,8 @@
 
 namespace pd::test {
 namespace {
+
+using Fault = FaultyRunner::Fault;
 
 class Pair : public testing::TestWithParam<std::tuple<Device, Device>> {
  protected:
@@ -42,9 +46,9 @@ class Pair : public testing::TestWithParam<std::tuple<Device, Device>> {
   }
 
   // Each step of the answer must agree with `reference` reading the same tokens.
-  void expect_close(std::vector<Token> prompt, const Collected& answer) const {
+  void expect_close(std::vector<Token> prompt, const Collected& answer, int fallbacks = 0) const {
     ASSERT_EQ(answer.outcome.error, "");
-    EXPECT_TRUE(answer.outcome.notes.empty()) << answer.outcome.notes.front();
+    EXPECT_THAT(answer.outcome.notes, testing::SizeIs(fallbacks));
     std::size_t position = prompt.size() - 1;
     for (const Token token : answer.ids()) prompt.push_back(token);
     const Truth truth(model, prompt);
@@ -56,14 +60,24 @@ class Pair : public testing::TestWithParam<std::tuple<Device, Device>> {
     }
   }
 
-  Scheduler make_scheduler() const {
-    return {layers, std::make_unique<Worker>("decode", [&] { return decode_device.load(model); }),
-            std::make_unique<Worker>("prefill", [&] { return prefill_device.load(model); })};
+  Scheduler make_scheduler(std::vector<int> readers = {1}, Fault fault = Fault::kNone) const {
+    return scheduler_of(
+        model->spec, std::move(readers), {},
+        std::make_unique<Worker>("decode", [&] { return decode_device.load(model); }),
+        std::make_unique<Worker>("prefill", [&] {
+          return std::make_unique<FaultyRunner>(prefill_device.load(model), fault);
+        }));
+  }
+
+  // The prefill device goes first, and also second if it can take KV in.
+  std::vector<std::vector<int>> sharing_orders() const {
+    if (prefill_device.backend->name() == "remote") return {{1, 0}};
+    return {{1, 0}, {0, 1}};
   }
 
   const Device prefill_device = std::get<0>(GetParam());
   const Device decode_device = std::get<1>(GetParam());
-  const Tolerance tolerance = {
+  Tolerance tolerance = {
       std::max(prefill_device.tolerance.kv, decode_device.tolerance.kv),
       std::max(prefill_device.tolerance.logprob, decode_device.tolerance.logprob)};
   std::shared_ptr<const Model> model;
@@ -147,34 +161,62 @@ TEST_P(Pair, ContinuesAConversation) {
   });
 }
 
-// Both devices read the prompt at once, the second one layer group behind the first.
+// Both devices read the prompt at once, one a layer group behind the other. Each part is longer
+// than a step, and the second prompt goes on from the first.
 TEST_P(Pair, SharesAPromptLayerByLayer) {
   for_each_family([&] {
-    const auto first = prefill_device.load(model);
-    const auto second = decode_device.load(model);
-    const std::vector<Token> prompt = tokens(5, 100);
-    const auto part = [&](int begin, int end) {
-      return Item{
-          .seq = 1, .start = begin, .tokens = {prompt.begin() + begin, prompt.begin() + end}};
-    };
-    first->open(1, std::nullopt);
-    second->open(1, std::nullopt);
-    Trace trace;
-    const int group = first->capacity().layer_group;
-    for (int layer = 0; layer < layers; layer += group) {
-      const Range range = {layer, std::min(layer + group, layers)};
-      Item head = part(0, 50);
-      head.tee = [&](const KvSlab& slab) { EXPECT_TRUE(second->import_kv(1, slab)); };
-      Item last = part(99, 100);
-      last.outputs = range.end == layers ? 1 : 0;
-      last.want_logits = true;
-      ASSERT_EQ(run_item(*first, range, head).error, "");
-      ASSERT_EQ(run_item(*second, range, part(50, 99)).error, "");
-      trace.logits = run_item(*second, range, last).logits;
+    for (const std::vector<int>& order : sharing_orders()) {
+      Scheduler scheduler = make_scheduler(order);
+      const std::vector<Token> prompt = tokens(5, 190);
+      for (const int length : {7, 190}) {
+        const Request request = {.prompt = {prompt.begin(), prompt.begin() + length},
+                                 .max_tokens = 2,
+                                 .logprobs = 5,
+                                 .keep_kv = true};
+        const Collected answer = collect(scheduler.submit(request));
+        expect_close(request.prompt, answer);
+        const auto ran = std::span(answer.outcome.plan).subspan(length == 7 ? 0 : 1);
+        ASSERT_GE(ran.size(), 2);
+        for (const int i : {0, 1}) EXPECT_EQ(ran[i].device, order[i] == 0 ? "decode" : "prefill");
+      }
     }
-    second->export_kv(1, {0, 100}, [&](KvSlab slab) { trace.kv.push_back(std::move(slab)); });
-    expect_close(trace, Truth(model, prompt), 100);
   });
+}
+
+TEST_P(Pair, RecomputesWhenADeviceFailsWhileSharing) {
+  model = family_model(kFamilies[0]);
+  for (const std::vector<int>& order : sharing_orders()) {
+    for (const Fault fault : {Fault::kLosesKv, Fault::kFails}) {
+      const Request request = {.prompt = tokens(6, 180), .max_tokens = 3, .logprobs = 5};
+      const Collected answer = collect(make_scheduler(order, fault).submit(request));
+      expect_close(request.prompt, answer, 1);
+      EXPECT_THAT(answer.outcome.plan, testing::ElementsAre(PlanPart{"decode", {0, 180}}));
+    }
+  }
+}
+
+// Neither reader decodes: the simulator follows the prefill device, and takes over if that fails.
+TEST_P(Pair, SharesWithADeviceThatOnlyPrefills) {
+  if (decode_device.name != "cpu") GTEST_SKIP() << "one decode device is enough";
+  model = family_model(kFamilies[0]);
+  const std::vector<Device> devices = all_devices();
+  const Device& follower = *std::ranges::find(devices, "ane_sim", &Device::name);
+  tolerance.logprob = std::max(tolerance.logprob, follower.tolerance.logprob);
+  for (const Fault fault : {Fault::kNone, Fault::kFails}) {
+    const auto first = [&] {
+      return std::make_unique<FaultyRunner>(prefill_device.load(model), fault);
+    };
+    const Request request = {.prompt = tokens(7, 180), .max_tokens = 3, .logprobs = 5};
+    const Collected answer = collect(
+        scheduler_of(model->spec, {1, 2}, {},
+                     std::make_unique<Worker>("decode", [&] { return decode_device.load(model); }),
+                     std::make_unique<Worker>("first", first),
+                     std::make_unique<Worker>("second", [&] { return follower.load(model); }))
+            .submit(request));
+    expect_close(request.prompt, answer, fault == Fault::kNone ? 0 : 1);
+    ASSERT_EQ(answer.outcome.plan.size(), fault == Fault::kNone ? 3 : 2);
+    EXPECT_EQ(answer.outcome.plan.end()[-2].device, "second");
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Pair, testing::ValuesIn(all_pairs()), [](const auto& test) {

@@ -11,14 +11,17 @@
 
 namespace pd::test {
 
-inline constexpr int kFakeLayers = 3;
+inline constexpr int kFakeLayers = 5;
 inline constexpr int kFakeVocab = 1000;
+inline const ModelSpec kFakeSpec = {
+    .vocab = kFakeVocab, .layers = kFakeLayers, .kv_heads = 1, .head_dim = 2};
 
 // Shared with the test, which may outlive the runner.
 struct FakeDevice {
   int positions = 100000;  // its memory
   int context = 200;
   int step_tokens = 16;
+  int layer_group = 1;
   // Asked before each step, each slab sent and each slab received; true makes it fail.
   std::function<bool()> step_fails = [] { return false; };
   std::function<bool()> loses_slab = [] { return false; };
@@ -35,7 +38,8 @@ class FakeRunner : public Runner {
  public:
   explicit FakeRunner(FakeDevice& device)
       : device_(device),
-        progress_(spec_, {device.context, device.step_tokens, device.step_tokens}) {}
+        progress_(kFakeSpec,
+                  {device.context, device.step_tokens, device.step_tokens, device.layer_group}) {}
   ~FakeRunner() override {
     for (const auto& [seq, sequence] : sequences_)
       device_.positions_left_held += std::max(sequence.reserved, 1);
@@ -76,7 +80,7 @@ class FakeRunner : public Runner {
     std::vector<ItemResult> results = progress_.check(step);
     device_.widest_batch = std::max<int>(device_.widest_batch, std::ssize(results));
     for (std::size_t i = 0; i < results.size(); ++i) {
-      if (results[i].ok()) results[i] = run(step.items[i]);
+      if (results[i].ok()) results[i] = run(step.items[i], step.layers);
     }
     done_.push_back(std::move(results));
   }
@@ -90,11 +94,8 @@ class FakeRunner : public Runner {
 
   void export_kv(SeqId seq, Range tokens, const KvSink& sink) override {
     progress_.check_export(seq, tokens);
-    for (int layer = 0; layer < kFakeLayers && !tokens.empty(); ++layer) {
-      const KvSlab slab = KvSlab::allocate(layer, tokens, DType::kF32, 2);
-      std::memcpy(slab.data.get(), &sequences_.at(seq).kv[layer][tokens.begin], slab.bytes() / 2);
-      if (!device_.loses_slab()) sink(slab);
-    }
+    for (int layer = 0; layer < kFakeLayers && !tokens.empty(); ++layer)
+      send(seq, layer, tokens, sink);
   }
   bool import_kv(SeqId seq, const KvSlab& slab) override {
     progress_.check_import(seq, slab);
@@ -115,22 +116,30 @@ class FakeRunner : public Runner {
     Token sampled = 0;
   };
 
-  ItemResult run(const Item& item) {
+  void send(SeqId seq, int layer, Range tokens, const KvSink& sink) {
+    const KvSlab slab = KvSlab::allocate(layer, tokens, DType::kF32, 2);
+    std::memcpy(slab.data.get(), &sequences_.at(seq).kv[layer][tokens.begin], slab.bytes() / 2);
+    if (!device_.loses_slab()) sink(slab);
+  }
+
+  ItemResult run(const Item& item, Range layers) {
     if (!reserve(item.seq, item.end())) return ItemResult::out_of_memory();
     Sequence& sequence = sequences_.at(item.seq);
-    std::uint64_t hash = item.sampling.seed;
-    for (int layer = 0; layer < kFakeLayers; ++layer) {
+    for (int layer = layers.begin; layer < layers.end; ++layer) {
       std::vector<std::uint64_t>& kv = sequence.kv[layer];
       for (int i = 0; i < item.size(); ++i) {
         kv.push_back(random_bits(kv.empty() ? layer : kv.back(),
                                  item.tokens.empty() ? sequence.sampled : item.tokens[i]));
       }
+      if (item.tee) send(item.seq, layer, {item.start, item.end()}, item.tee);
+    }
+    if (layers.begin == 0) device_.tokens_run += item.size();
+    progress_.advance(item, layers);
+    if (item.outputs == 0) return {};
+    std::uint64_t hash = item.sampling.seed;
+    for (const std::vector<std::uint64_t>& kv : sequence.kv) {
       for (const std::uint64_t value : kv) hash = random_bits(hash, value);
     }
-    device_.tokens_run += item.size();
-    progress_.advance(item, {0, kFakeLayers});
-    if (item.tee) export_kv(item.seq, {item.start, item.end()}, item.tee);
-    if (item.outputs == 0) return {};
     for (const auto [id, amount] : item.edits.biases) {
       hash = random_bits(hash, id + static_cast<int>(1000 * amount));
     }
@@ -140,7 +149,6 @@ class FakeRunner : public Runner {
   }
 
   FakeDevice& device_;
-  ModelSpec spec_ = {.vocab = kFakeVocab, .layers = kFakeLayers, .kv_heads = 1, .head_dim = 2};
   Progress progress_;
   std::map<SeqId, Sequence> sequences_;
   std::deque<std::vector<ItemResult>> done_;

@@ -21,7 +21,8 @@ std::unique_ptr<Worker> worker_on(const std::string& name, FakeDevice* device) {
 
 Scheduler scheduler_on(FakeDevice& decode, FakeDevice* prefill = nullptr,
                        const SchedulerLimits& limits = {}) {
-  return {kFakeLayers, worker_on("decode", &decode), worker_on("prefill", prefill), limits};
+  return scheduler_of(kFakeSpec, {prefill ? 1 : 0}, limits, worker_on("decode", &decode),
+                      worker_on("prefill", prefill));
 }
 
 Request request_of(int length, int max_tokens, int variant = 0) {
@@ -186,13 +187,34 @@ TEST(Scheduler, RequestsThatArriveTogetherReadTheirSharedPromptOnce) {
   EXPECT_LT(device.tokens_run, 150 + 3 * kPageTokens);
 }
 
+// The first device cannot finish its last layer until the second has begun.
+TEST(Scheduler, SharedPrefillRunsBothDevicesAtOnce) {
+  std::promise<void> second_began;
+  FakeDevice decode = {.step_fails = [&, first = true]() mutable {
+    if (std::exchange(first, false)) second_began.set_value();
+    return false;
+  }};
+  FakeDevice prefill = {.step_fails = [&, steps = 0]() mutable {
+    if (++steps == 10) second_began.get_future().wait();
+    return false;
+  }};
+  const Collected answer = collect(scheduler_of(kFakeSpec, {1, 0}, {}, worker_on("decode", &decode),
+                                                worker_on("prefill", &prefill))
+                                       .submit(request_of(100, 4)));
+  EXPECT_EQ(answer.ids(), alone(request_of(100, 4)));
+  EXPECT_THAT(answer.outcome.plan,
+              ElementsAre(PlanPart{"prefill", {0, 50}}, PlanPart{"decode", {50, 100}}));
+  EXPECT_EQ(prefill.tokens_run + decode.tokens_run, 103);
+}
+
 std::function<bool()> now_and_then(unsigned seed) {
   return [random = std::mt19937(seed)]() mutable { return random() % 40 == 0; };
 }
 
-// Arrivals, shared prefixes, cancels, tight memory and faults on the way between the runners.
+// Arrivals, shared prefixes, cancels, tight memory and faults on the way between the runners, with
+// every kind of plan.
 TEST(Scheduler, EveryRequestGetsTheTokensItWouldGetAlone) {
-  for (unsigned seed = 0; seed < 40; ++seed) {
+  for (unsigned seed = 0; seed < 70; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
@@ -201,13 +223,19 @@ TEST(Scheduler, EveryRequestGetsTheTokensItWouldGetAlone) {
                          .import_fails = now_and_then(seed)};
     FakeDevice prefill = {.positions = 40 + below(400),
                           .step_tokens = 1 + below(30),
+                          .layer_group = 1 + below(3),
                           .step_fails = now_and_then(seed + 100),
                           .loses_slab = now_and_then(seed + 200)};
-    const bool split = seed % 4 != 0;
+    FakeDevice third = {.context = 20 + below(100),
+                        .layer_group = 1 + below(5),
+                        .import_fails = now_and_then(seed + 300)};
+    const std::vector<std::vector<int>> readers = {{0}, {1}, {1, 0}, {0, 1}, {1, 2}, {2, 1}, {}};
     const bool keep = seed % 2 == 0;
     const SchedulerLimits limits = {.parallel = 1 + below(20), .cache_bytes = below(300)};
     {
-      Scheduler scheduler = scheduler_on(decode, split ? &prefill : nullptr, limits);
+      Scheduler scheduler = scheduler_of(
+          kFakeSpec, readers[seed % readers.size()], limits, worker_on("decode", &decode),
+          worker_on("prefill", &prefill), worker_on("third", &third));
       std::vector<std::pair<Request, Scheduler::Events>> running;
       for (int i = 0; i < 25; ++i) {
         Request request = request_of(1 + below(60), 1 + below(40), below(3));
@@ -227,8 +255,9 @@ TEST(Scheduler, EveryRequestGetsTheTokensItWouldGetAlone) {
         ASSERT_EQ(answer.ids(), expected);
       }
     }
-    EXPECT_LE(decode.positions_left_held, keep ? *limits.cache_bytes : 0);
-    EXPECT_LE(prefill.positions_left_held, keep ? *limits.cache_bytes : 0);
+    for (const FakeDevice* device : {&decode, &prefill, &third}) {
+      EXPECT_LE(device->positions_left_held, keep ? *limits.cache_bytes : 0);
+    }
   }
 }
 

@@ -13,6 +13,19 @@ inline void PrintTo(const PlanPart& part, std::ostream* out) {
 
 namespace test {
 
+// The first worker decodes. `readers` are as --prefill would name them, and count as equally fast.
+template <class... Workers>
+Scheduler scheduler_of(const ModelSpec& spec, std::vector<int> readers,
+                       const SchedulerLimits& limits, Workers... given) {
+  std::vector<std::unique_ptr<Worker>> workers;
+  (workers.push_back(std::move(given)), ...);
+  std::erase(workers, nullptr);
+  std::vector<planner::Planner::Member> members;
+  members.reserve(workers.size());
+  for (const auto& worker : workers) members.push_back({worker->name(), worker->capacity()});
+  return {std::move(workers), {spec, std::move(members), std::move(readers)}, limits};
+}
+
 struct Collected {
   std::vector<OutputToken> tokens;
   Outcome outcome;

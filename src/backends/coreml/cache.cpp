@@ -85,25 +85,15 @@ void write_entry(const Exporter& exporter, const Export& entry, const CoreMlRepo
 
 }  // namespace
 
-fs::path default_cache() {
-  if (const fs::path xdg = environment("XDG_CACHE_HOME"); xdg.is_absolute())
-    return xdg / "pd-engine";
-  const fs::path home = environment("HOME");
-  if (home.empty()) fail("there is no folder for the Core ML cache; set HOME or XDG_CACHE_HOME");
-#ifdef __APPLE__
-  return home / "Library/Caches/pd-engine";
-#else
-  return home / ".cache/pd-engine";
-#endif
-}
-
 Export cached_export(const Model& model, const CoreMlOptions& options) {
   const Exporter exporter(model, options.shape);
-  const fs::path cache = options.cache.empty() ? default_cache() : options.cache;
+  const fs::path cache = options.cache.empty() ? fs::path(cache_folder()) : options.cache;
   try {
     Export entry = exporter.at(fs::absolute(cache) / fmt::format("coreml-v{}", kExportVersion) /
                                cache_key(model, exporter.settings()));
-    if (!exporter.intact(entry.folder)) write_entry(exporter, entry, options.reports);
+    if (exporter.intact(entry.folder)) return entry;
+    if (!options.may_export) fail("the model has not been exported; run once with --prefill ane");
+    write_entry(exporter, entry, options.reports);
     return entry;
   } catch (const fs::filesystem_error& error) {
     fail("cannot use the Core ML cache in {}: {}; set XDG_CACHE_HOME to a writable folder",

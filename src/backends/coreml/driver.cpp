@@ -20,6 +20,7 @@ Capacity prefill_capacity(const ModelSpec& spec, const RunnerOptions& options, c
   Capacity capacity =
       fit_capacity(spec, options, std::min<std::size_t>(positions, layout.context), layout.context);
   capacity.layer_group = layout.layers_per_package;
+  capacity.chunk = layout.chunk;
   return capacity;
 }
 

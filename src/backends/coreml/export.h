@@ -31,9 +31,6 @@ std::uint64_t export_bytes(const Model& model, const ExportOptions& options);
 Export write_export(const Model& model, const ExportOptions& options,
                     const std::filesystem::path& folder, const CoreMlReports& reports = {});
 
-// $XDG_CACHE_HOME/pd-engine, or else ~/.cache/pd-engine (~/Library/Caches/pd-engine on macOS).
-std::filesystem::path default_cache();
-
 // The model's export in the cache, written first if it is missing or damaged. Threads and
 // processes may share a cache. Other files may be kept in the entry's folder; they go with it.
 Export cached_export(const Model& model, const CoreMlOptions& options);

@@ -43,6 +43,7 @@ struct CoreMlOptions {
   ExportOptions shape;
   std::filesystem::path cache;  // for exports; empty for the user's own cache folder
   CoreMlReports reports;
+  bool may_export = true;  // if not, an export that is missing is an error
 };
 
 }  // namespace pd

@@ -10,6 +10,8 @@ pd_library(pd_cuda
           kernels/prefill_attention.cu kernels/sampling.cu
   PUBLIC pd_device
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+# Each kernel file has constants of its own, under the same plain names.
+set_target_properties(pd_cuda PROPERTIES UNITY_BUILD OFF)
 target_compile_definitions(pd_cuda PRIVATE PD_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 # Kernels call our constexpr helpers. Flushing subnormals makes exp2f a single instruction.
 target_compile_options(pd_cuda PRIVATE

@@ -7,11 +7,8 @@
 #include <mutex>
 
 #include "backends/mlx/entry.h"
+#include "base/companion.h"
 #include "base/error.h"
-
-#ifdef __APPLE__
-#include <mach-o/dyld.h>
-#endif
 
 namespace pd::mlx {
 namespace {
@@ -20,30 +17,18 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kModuleName = PD_MLX_MODULE;  // empty in a build without MLX
 
-fs::path program_folder() {
-#ifdef __APPLE__
-  std::uint32_t size = 0;
-  _NSGetExecutablePath(nullptr, &size);
-  std::vector<char> path(size);
-  _NSGetExecutablePath(path.data(), &size);
-  return fs::canonical(path.data()).parent_path();
-#else
-  return fs::read_symlink("/proc/self/exe").parent_path();
-#endif
-}
-
 fs::path find_module() {
   if (kModuleName.empty()) {
     fail(
         "this build has no MLX back end; `make` adds it on macOS 14 or newer with Apple silicon, "
         "and on Linux with glibc 2.35 or newer");
   }
-  const fs::path folder = program_folder();
-  for (const fs::path& path : {folder / kModuleName, folder.parent_path() / "lib" / kModuleName}) {
-    if (fs::exists(path)) return path;
+  fs::path path = find_companion(kModuleName);
+  if (!fs::exists(path)) {
+    fail("{} is neither in {} nor in ../lib; put it there, or run `make`", kModuleName,
+         path.parent_path().string());
   }
-  fail("{} is neither in {} nor in ../lib; put it there, or run `make`", kModuleName,
-       folder.string());
+  return path;
 }
 
 // The module is never closed, since MLX's threads run until the process ends.

@@ -1,12 +1,16 @@
 #include "backends/remote/identity.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
+#include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/random.h"
+#include "base/system.h"
 
 namespace pd::remote {
 namespace {
@@ -100,6 +104,13 @@ Json describe_model(const Model& model) {
           {"norm_eps", spec.norm_eps},
           {"rope", {{"frequencies", spec.rope.frequencies}, {"scale", spec.rope.scale}}},
           {"weights", weights}};
+}
+
+std::string machine_id() {
+  std::array<char, 256> name = {};
+  ::gethostname(name.data(), name.size() - 1);
+  const std::string text = name.data() + describe_machine();
+  return fmt::format("{:016x}", XXH3_64bits(text.data(), text.size()));
 }
 
 std::string find_mismatch(const Json& ours, const Json& theirs) {

@@ -11,6 +11,9 @@ namespace pd::remote {
 // The shape, the RoPE settings, and a sample of every tensor that KV depends on, as it is stored.
 Json describe_model(const Model& model);
 
+// The same for all processes on one machine, and tells nothing else of it.
+std::string machine_id();
+
 // The first difference that rounding cannot explain, or "". `theirs` may be any JSON.
 std::string find_mismatch(const Json& ours, const Json& theirs);
 

@@ -52,6 +52,9 @@ void Peer::accept(std::string_view start, const std::string& known) {
   try {
     const Json theirs = parse_json(start, "its greeting");
     fresh = {"", theirs.at("engine_id"), theirs.at("context")};
+    if (theirs.value("machine", "") == machine_id()) {
+      fresh.host_threads = std::clamp(theirs.value("host_threads", 0), 0, 1 << 16);
+    }
     if (known.empty() || fresh.engine_id != known) {
       const std::string mismatch = find_mismatch(*our_model_, theirs.at("model"));
       if (!mismatch.empty()) fail<Unsuitable>("{}; load the same model on both sides", mismatch);

@@ -34,6 +34,7 @@ class Peer {
     std::string trouble;    // why it should not be tried, or ""
     std::string engine_id;  // of the last process there whose model was ours
     int context = 0;        // that process's
+    int host_threads = 0;   // of this machine's, if it runs here too and on the processor
   };
   Status status() const;
   std::uint64_t received_bytes() const { return received_bytes_; }

@@ -21,6 +21,7 @@ std::string Pull::request_body() const {
                {"known_engine_id", known_engine_},
                {"tokens", wanted_.tokens},
                {"from", wanted_.from},
+               {"by_layer", wanted_.by_layer},
                {"q8", peer_.options().q8},
                {"wait_frame_ms", std::max<std::int64_t>(peer_.options().timeout.count() / 4, 1)}};
   if (wanted_.ticket) body["handle"] = *wanted_.ticket;

@@ -18,6 +18,7 @@ struct Wanted {
   int width = 0;
   Ticket ticket;
   KvSink sink;
+  bool by_layer = false;
 };
 
 // One request for KV, and the checks on what comes back. The sink gets only slabs that are intact,

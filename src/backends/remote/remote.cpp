@@ -115,8 +115,8 @@ class RemoteRunner : public Runner {
     tokens.insert(tokens.end(), item.tokens.begin(), item.tokens.end());
     sequences_[item.seq] = tokens;
     const ModelSpec& spec = model_->spec;
-    return {std::move(tokens),      item.start,         spec.layers, spec.kv_dim(),
-            std::move(item.ticket), std::move(item.tee)};
+    return {std::move(tokens),      item.start,          spec.layers,  spec.kv_dim(),
+            std::move(item.ticket), std::move(item.tee), item.by_layer};
   }
 
   // Returns whether the oldest step is done. Pulls run side by side, but one sequence's in turn.

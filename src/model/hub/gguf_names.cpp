@@ -13,11 +13,11 @@ namespace {
 
 constexpr std::string_view kExtension = ".gguf";
 constexpr std::string_view kBreaks = "-./";  // between the words of a name
-constexpr auto kNone = std::string_view::npos;
+constexpr auto kNowhere = std::string_view::npos;
 constexpr std::size_t kMaxListed = 40;
 
 bool is_plain_path(std::string_view path) {
-  for (std::size_t slash = path.find('/'); slash != kNone; slash = path.find('/')) {
+  for (std::size_t slash = path.find('/'); slash != kNowhere; slash = path.find('/')) {
     if (!is_plain_name(path.substr(0, slash))) return false;
     path.remove_prefix(slash + 1);
   }
@@ -26,17 +26,17 @@ bool is_plain_path(std::string_view path) {
 
 // An underscore may come before a tag but not after it, or Q4_0 would choose Q4_0_4_4.
 bool has_word(std::string_view name, std::string_view word) {
-  for (std::size_t at = name.find(word); at != kNone; at = name.find(word, at + 1)) {
+  for (std::size_t at = name.find(word); at != kNowhere; at = name.find(word, at + 1)) {
     const std::size_t end = at + word.size();
-    const bool opens = at == 0 || name[at - 1] == '_' || kBreaks.find(name[at - 1]) != kNone;
-    if (opens && (end == name.size() || kBreaks.find(name[end]) != kNone)) return true;
+    const bool opens = at == 0 || name[at - 1] == '_' || kBreaks.find(name[at - 1]) != kNowhere;
+    if (opens && (end == name.size() || kBreaks.find(name[end]) != kNowhere)) return true;
   }
   return false;
 }
 
 std::string shortest_tag(const GgufModel& model, const std::vector<GgufModel>& all) {
   for (std::size_t at = model.stem.size(); at-- > 0;) {
-    if (kBreaks.find(model.stem[at]) == kNone) continue;
+    if (kBreaks.find(model.stem[at]) == kNowhere) continue;
     const std::vector<GgufModel> matches = match_tag(all, model.stem.substr(at + 1));
     if (matches.size() == 1 && matches[0].stem == model.stem) return model.stem.substr(at + 1);
   }

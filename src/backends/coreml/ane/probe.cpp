@@ -8,6 +8,7 @@
 #include "backends/coreml/ane/process.h"
 #include "backends/coreml/ane/verdict.h"
 #include "backends/coreml/staging.h"
+#include "base/companion.h"
 
 namespace pd::ane {
 namespace {
@@ -84,7 +85,7 @@ Verdict find_verdict(const ObjC& objc, const fs::path& package, const AneOptions
 }  // namespace
 
 fs::path probe_program(const AneOptions& options) {
-  return options.probe_program.empty() ? program_folder() / "pd-ane-probe" : options.probe_program;
+  return options.probe_program.empty() ? find_companion("pd-ane-probe") : options.probe_program;
 }
 
 AnePlacement probe(const ObjC& objc, const fs::path& package, const AneOptions& options,

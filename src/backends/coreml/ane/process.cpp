@@ -67,20 +67,6 @@ std::optional<Ending> wait_for(pid_t child, Clock::duration patience) {
 
 }  // namespace
 
-std::filesystem::path program_folder() {
-#ifdef __APPLE__
-  std::array<char, 4096> link{};
-  std::uint32_t size = link.size();
-  ::_NSGetExecutablePath(link.data(), &size);
-#else
-  const std::array link = std::to_array("/proc/self/exe");
-#endif
-  std::error_code error;
-  const std::filesystem::path program = std::filesystem::canonical(link.data(), error);
-  if (error) fail("cannot find the running program: {}; start it again", error.message());
-  return program.parent_path();
-}
-
 Ending run_program(std::vector<std::string> command, const std::filesystem::path& log,
                    std::chrono::milliseconds deadline) {
   const pid_t child = spawn(command, log);

@@ -8,9 +8,6 @@
 // Finding and running another program of ours.
 namespace pd::ane {
 
-// The folder of the running program, with links followed. Throws Error.
-std::filesystem::path program_folder();
-
 struct Ending {
   bool timed_out = false;  // and so it was killed
   int signal = 0;          // that ended it, or 0

@@ -163,13 +163,13 @@ Value count_text(const Call& call) {
   return Value::integer((text.text_size() - left) / part.size());
 }
 
-Value replace(const Call& call) {
+Value replace_method(const Call& call) {
   const auto slots = call.bind({"old", "new", "count"}, 2);
   return call.like_self(replace_text(call.text(), slots[0]->as_string(), slots[1]->as_string(),
                                      slots[2] ? slots[2]->as_integer() : -1, call.budget));
 }
 
-Value join(const Call& call) {
+Value join_method(const Call& call) {
   std::string text;
   std::string_view separator;
   for (const Value& part : call.bind({"iterable"}, 1)[0]->iterate(call.budget)) {
@@ -179,7 +179,7 @@ Value join(const Call& call) {
   return call.like_self(text);
 }
 
-Value format(const Call& call) {
+Value format_method(const Call& call) {
   return call.like_self(format_braces(call.text(), call.arguments, call.budget));
 }
 
@@ -248,7 +248,7 @@ constexpr Method kMethods[] = {
     {Kind::kString, "count", count_text},
     {Kind::kString, "endswith", has_affix},
     {Kind::kString, "find", find},
-    {Kind::kString, "format", format},
+    {Kind::kString, "format", format_method},
     {Kind::kString, "index", find},
     {Kind::kString, "isalnum", consists_of<is_letter_or_digit>},
     {Kind::kString, "isalpha", consists_of<is_letter>},
@@ -256,13 +256,13 @@ constexpr Method kMethods[] = {
     {Kind::kString, "islower", is_in_case<Case::kLower, Case::kUpper>},
     {Kind::kString, "isspace", consists_of<is_space>},
     {Kind::kString, "isupper", is_in_case<Case::kUpper, Case::kLower>},
-    {Kind::kString, "join", join},
+    {Kind::kString, "join", join_method},
     {Kind::kString, "lower", recase<Case::kLower>},
     {Kind::kString, "lstrip", strip},
     {Kind::kString, "partition", partition},
     {Kind::kString, "removeprefix", remove_affix},
     {Kind::kString, "removesuffix", remove_affix},
-    {Kind::kString, "replace", replace},
+    {Kind::kString, "replace", replace_method},
     {Kind::kString, "rfind", find},
     {Kind::kString, "rindex", find},
     {Kind::kString, "rpartition", partition},

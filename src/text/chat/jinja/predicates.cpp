@@ -42,7 +42,7 @@ bool is_callable(const Value& value, Budget& /*budget*/) {
 }
 
 template <bool upper>
-bool is_in_case(const Value& value, Budget& budget) {
+bool has_case(const Value& value, Budget& budget) {
   const Value text = Value::string(to_text(value));
   return call_method(text, upper ? "isupper" : "islower", {}, budget).is_true();
 }
@@ -71,7 +71,7 @@ constexpr Test kTests[] = {
     {"float", is_kind<Kind::kFloat>},
     {"integer", is_kind<Kind::kInteger, Kind::kBigInteger>},
     {"iterable", is_iterable},
-    {"lower", is_in_case<false>},
+    {"lower", has_case<false>},
     {"mapping", is_kind<Kind::kDict>},
     {"none", is_kind<Kind::kNone>},
     {"number", is_kind<Kind::kBool, Kind::kInteger, Kind::kBigInteger, Kind::kFloat>},
@@ -80,7 +80,7 @@ constexpr Test kTests[] = {
     {"string", is_kind<Kind::kString, Kind::kMarkup>},
     {"true", is_constant<true>},
     {"undefined", is_kind<Kind::kUndefined>},
-    {"upper", is_in_case<true>},
+    {"upper", has_case<true>},
     {.name = "divisibleby", .binary = is_divisible},
     {.name = "sameas", .binary = is_same},
     {.name = "in", .op = "in"},

@@ -3,11 +3,11 @@
 #include <cstdlib>
 
 #include "backends/coreml/ane/objc.h"
-#include "backends/coreml/ane/process.h"
+#include "base/companion.h"
 
 namespace pd::test {
 
-AneOptions stand_in_options() { return {.runtime = ane::program_folder() / "coreml_stand_in.so"}; }
+AneOptions stand_in_options() { return {.runtime = find_companion("coreml_stand_in.so")}; }
 
 stand_in::Counts stand_in_counts() {
   stand_in::Counts counts;

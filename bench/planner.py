@@ -1,0 +1,91 @@
+"""Times `--prefill auto` beside each fixed plan, and its predictions beside what happened.
+
+A CPU decodes. Its helper is a worker on loopback, at full speed and then throttled; or, with
+--helper, a device in the same process. Exits with 1 if a target of docs/performance.md is missed.
+"""
+
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from contextlib import ExitStack
+from itertools import count, product
+from statistics import median
+from typing import Any
+
+from common import make_parser
+from serving import Server, prompt_of, serving, throttled
+
+SEEDS = count()
+
+
+def ask(server: Server, prefix: list[int], length: int) -> Any:
+    prompt = prefix + prompt_of(length - len(prefix), next(SEEDS))
+    reply = server.complete(prompt, 1)
+    if reply["notes"]:
+        raise SystemExit(reply["notes"])
+    return reply
+
+
+def compare(args: Namespace, title: str, helper: str) -> bool:
+    decoder = [
+        *args.model,
+        "--decode",
+        "cpu",
+        *(["--threads", args.threads] if args.threads else []),
+    ]
+    flags = {name: ["--prefill", name] for name in ("cpu", helper, f"{helper}+cpu")}
+    flags["auto"] = ["--peer", helper] if "://" in helper else []
+    print(f"\n{title}\n")
+    print("| Tokens | Cached | Alone | Split | Shared | auto | Of the best | Predicted |")
+    met = True
+    with ExitStack() as stack:
+        servers = [stack.enter_context(serving(*decoder, *more)) for more in flags.values()]
+        for length, cached in product(args.lengths, (False, True)):
+            prefix = prompt_of(length * 3 // 4 if cached else 0, next(SEEDS))
+            if prefix:
+                for server in servers:
+                    server.complete(prefix, 1)
+            # Short prompts are noisier, and cheap to repeat.
+            repeats = args.rounds * (3 if length - len(prefix) <= 128 else 1)
+            rounds = [[ask(one, prefix, length) for one in servers] for _ in range(repeats)]
+            *fixed, auto = [
+                median(reply["timings"]["ttft_ms"] for reply in replies)
+                for replies in zip(*rounds, strict=True)
+            ]
+            predicted = median(replies[-1]["timings"]["predicted_ms"] for replies in rounds)
+            times = " | ".join(f"{ms:,.1f}" for ms in (*fixed, auto))
+            ratio, error = auto / min(fixed), predicted / auto - 1
+            print(
+                f"| {length} | {len(prefix)} | {times} | {ratio:.2f} | {error:+.0%} |", flush=True
+            )
+            met &= ratio <= 1.1 and abs(error) <= 0.2
+    return met
+
+
+def main() -> int:
+    parser = make_parser(__doc__)
+    parser.add_argument("--weights", default="q4")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[16, 128, 512, 2047])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, help="for the decoder, and for the worker")
+    parser.add_argument("--helper", help="such as cuda")
+    parser.add_argument("--worker-device", default="cpu")
+    parser.add_argument("--link", type=float, default=2, help="when throttled, in MB/s")
+    args = parser.parse_args()
+    args.model = [args.engine, args.shape.folder, "--random-weights", "--weights", args.weights]
+
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["XDG_CACHE_HOME"] = cache  # so that nothing has been measured yet
+        if args.helper:
+            return int(not compare(args, f"With {args.helper}", args.helper))
+        threads = ["--threads", args.threads] if args.threads else []
+        with serving(*args.model, "--device", args.worker_device, *threads) as worker:
+            fast = compare(args, "With a fast worker", worker.url)
+            with throttled(worker, args.link * 1e6) as url:
+                slow = compare(args, f"With the worker behind {args.link:g} MB/s", url)
+    return int(not (fast and slow))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

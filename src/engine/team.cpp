@@ -1,0 +1,233 @@
+#include "engine/team.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+
+#include "backends/remote/peer.h"
+#include "base/error.h"
+#include "base/system.h"
+#include "engine/version.h"
+#include "planner/calibrate.h"
+#include "planner/profile_store.h"
+
+namespace pd {
+namespace {
+
+using namespace std::chrono_literals;
+
+// For all devices together: when an answer is waiting, and when measuring is what was asked for.
+constexpr auto kQuickBudget = 800ms;
+constexpr auto kThoroughBudget = 4000ms;
+constexpr int kSliceLayers = 3;
+
+bool is_core_ml(const Placement& placement) {
+  return !placement.backend->decodes() && !placement.peer;
+}
+
+// Speed follows from the model's shape and types, not from its values. Empty if there is no cache.
+std::filesystem::path profile_file(const Model& model) {
+  const ModelSpec& spec = model.spec;
+  const std::string all =
+      fmt::format("{} {} {} {} {} {} {} {} {} {} {}", describe_machine(), version(), commit(),
+                  model.type_name(), model.bytes(), spec.layers, spec.hidden, spec.heads,
+                  spec.kv_heads, spec.head_dim, spec.windows.front());
+  try {
+    return fmt::format("{}/profiles/{:016x}.json", cache_folder(),
+                       XXH3_64bits(all.data(), all.size()));
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+// All that a device's speed depends on.
+std::string profile_key(const Placement& placement, const ExportOptions& packages) {
+  if (placement.peer) return placement.name + (placement.peer->options().q8 ? " q8" : "");
+  const Backend& backend = *placement.backend;
+  const int index = backend.uses_host_threads() ? 0 : placement.options.index;
+  const std::string detail = backend.devices()[index].detail;
+  std::string key = fmt::format("{}:{}, {}, {} threads, context {}", backend.name(), index,
+                                detail.substr(0, detail.find(',')), placement.host_threads(),
+                                placement.options.context);
+  if (!is_core_ml(placement)) return key;
+  return key + fmt::format(", packages {} {} {} {} {}", packages.chunk, packages.context,
+                           packages.layers_per_package, packages.int8,
+                           static_cast<int>(packages.attention));
+}
+
+}  // namespace
+
+Team::Team(std::shared_ptr<const Model> model, const EngineOptions& options, Measure measure)
+    : model_(std::move(model)),
+      warn_(options.warn),
+      info_(options.info),
+      packages_(options.core_ml.shape),
+      only_prompt_(options.only_prompt),
+      placements_(place(options, *model_)) {
+  for (const Placement& placement : placements_.devices) {
+    Member& member = members_.emplace_back(Member{&placement});
+    if (!placement.optional) load(member);
+    if (const int held = members_.front().worker->capacity().context; held < options.context) {
+      fail("{} has memory for a context of {} tokens, not {}; lower --context", placement.name,
+           held, options.context);
+    }
+  }
+  const std::size_t named = placements_.readers.size();
+  if (measure != Measure::kIfNeeded || named == 2 || (named == 0 && members_.size() > 1)) {
+    measure_all(measure);
+  }
+}
+
+Team::~Team() { save(); }
+
+void Team::load(Member& member) {
+  const Placement& placement = *member.placement;
+  const auto start = Clock::now();
+  member.worker = std::make_unique<Worker>(placement.name, [&] { return placement.load(model_); });
+  member.load_ms = milliseconds(Clock::now() - start);
+  if (member.profile) member.profile->load_ms = member.load_ms;
+  if (const std::string trouble = placement.peer ? placement.peer->status().trouble : "";
+      !trouble.empty()) {
+    warn_(fmt::format("{} will be used once it answers ({})", placement.name, trouble));
+  }
+}
+
+void Team::measure_all(Measure measure) {
+  file_ = profile_file(*model_);
+  planner::Profiles known;
+  if (measure != Measure::kAfresh) known = planner::read_profiles(file_);
+  std::vector<Member*> unmeasured;
+  for (Member& member : members_) {
+    const std::string key = profile_key(*member.placement, packages_);
+    const auto [entry, is_new] =
+        profiles_.try_emplace(key, std::make_shared<planner::Profile>(known[key]));
+    member.profile = entry->second;
+    if (member.worker) {
+      member.profile->capacity = member.worker->capacity();
+      // Only a later load shows what `auto` would wait for: the first may have exported.
+      if (known[key].load_ms == 0 || member.load_ms < known[key].load_ms)
+        member.profile->load_ms = member.load_ms;
+    }
+    if (!is_new || !member.profile->reads.empty()) continue;
+    if (is_core_ml(*member.placement) && !member.worker) {
+      member.obstacle = "it needs an export first";
+      info_(
+          "to let the Neural Engine help, export the model once: pd-engine plan MODEL --prefill "
+          "ane");
+    } else if (!member.placement->peer || member.placement->peer->status().trouble.empty()) {
+      unmeasured.push_back(&member);
+    }
+  }
+
+  const auto budget = measure == Measure::kIfNeeded ? kQuickBudget : kThoroughBudget;
+  for (Member* member : unmeasured) {
+    try {
+      calibrate(*member, budget / std::ssize(unmeasured));
+    } catch (const Error& error) {
+      const std::string& name = member->placement->name;
+      if (measure != Measure::kIfNeeded) fail("cannot measure {}: {}", name, error.what());
+      warn_(fmt::format("cannot measure {}: {}", name, error.what()));
+      // A worker may only have been busy, and is measured by its first prompt.
+      if (member->placement->optional) member->obstacle = "it could not be measured";
+      if (member == &members_.front() && placements_.readers.empty()) placements_.readers = {0};
+    }
+  }
+  if (!unmeasured.empty()) save();
+}
+
+// A device that may never be worth loading is measured on a few layers.
+void Team::calibrate(Member& member, std::chrono::milliseconds budget) {
+  const ModelSpec& spec = model_->spec;
+  planner::Profile& profile = *member.profile;
+  if (member.worker) {
+    member.worker->borrow([&](Runner& runner) {
+      profile =
+          planner::calibrate(runner, spec, {budget, spec.layers, &member == &members_.front()});
+    });
+    profile.load_ms = member.load_ms;
+    return;
+  }
+  const int layers = std::min(kSliceLayers, spec.layers);
+  const auto start = Clock::now();
+  const std::unique_ptr<Runner> runner = member.placement->load(planner::slice_of(model_, layers));
+  const double load_ms = milliseconds(Clock::now() - start) * spec.layers / layers;
+  profile =
+      planner::calibrate(*runner, spec, {budget, layers == spec.layers ? layers : layers - 1});
+  profile.load_ms = load_ms;
+}
+
+planner::Planner Team::make_planner() const {
+  std::vector<planner::Planner::Member> members;
+  for (const Member& member : members_) {
+    const Placement& placement = *member.placement;
+    planner::Planner::Member& added = members.emplace_back(planner::Planner::Member{
+        placement.name, member.worker ? member.worker->capacity() : member.profile->capacity,
+        placement.host_threads(), member.profile});
+    // So that it is listed, with its obstacle.
+    if (added.capacity.context == 0) added.capacity = members.front().capacity;
+    if (placement.peer) added.trouble = [peer = placement.peer] { return peer->status().trouble; };
+  }
+  return {model_->spec, std::move(members), placements_.readers};
+}
+
+planner::Situation Team::situation(int prompt_tokens) const {
+  planner::Situation situation = make_planner().situation(prompt_tokens);
+  for (std::size_t i = 0; i < members_.size(); ++i) {
+    const Member& member = members_[i];
+    planner::Device& device = situation.devices[i];
+    if (!member.obstacle.empty()) device.obstacle = member.obstacle;
+    if (member.worker) continue;
+    device.load_ms = member.profile->load_ms;
+    device.weight_bytes = model_->bytes();
+    // A card has said for itself whether the weights fit.
+    if (member.placement->backend->name() != "cuda") device.free_bytes = available_memory();
+  }
+  return situation;
+}
+
+// An engine that will stay loads what pays for a prompt of any length.
+std::vector<bool> Team::worth_loading() const {
+  const int context = members_.front().worker->capacity().context;
+  planner::Situation now = situation(1);
+  std::vector<int> lengths = {std::min(only_prompt_, context)};
+  if (only_prompt_ == 0) {
+    lengths = {std::min(128, context), std::min(1024, context), std::min(8192, context)};
+    for (planner::Device& device : now.devices) device.load_ms = 0;
+  }
+  std::vector<bool> wanted(members_.size());
+  for (const int length : lengths) {
+    now.prompt_tokens = length;
+    const planner::Choice choice = planner::choose(now);
+    for (const int reader : choice.plan().readers) wanted[reader] = true;
+  }
+  return wanted;
+}
+
+Team::Hired Team::hire() {
+  const std::vector<bool> wanted = worth_loading();
+  for (std::size_t i = 0; i < members_.size(); ++i) {
+    try {
+      if (wanted[i] && !members_[i].worker) load(members_[i]);
+    } catch (const Error& error) {
+      warn_(fmt::format("not using {}: {}", members_[i].placement->name, error.what()));
+    }
+  }
+  std::erase_if(members_, [](const Member& member) { return !member.worker; });
+  Hired hired = {{}, make_planner()};
+  for (Member& member : members_) hired.workers.push_back(std::move(member.worker));
+  return hired;
+}
+
+void Team::save() const noexcept {
+  try {
+    planner::Profiles measured;
+    for (const auto& [key, profile] : profiles_) {
+      if (!profile->reads.empty()) measured[key] = *profile;
+    }
+    if (!measured.empty() && !file_.empty()) planner::write_profiles(file_, measured);
+  } catch (const std::exception& error) {
+    warn_(fmt::format("the devices will be measured again next time: {}", error.what()));
+  }
+}
+
+}  // namespace pd

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "engine/devices.h"
+#include "planner/planner.h"
+#include "scheduler/worker.h"
+
+namespace pd {
+
+// The devices that one engine could use: it loads them, measures them if there is a choice to make,
+// and keeps the measurements for next time. For one thread at a time; its functions throw Error.
+class Team {
+ public:
+  enum class Measure { kIfNeeded, kAlways, kAfresh };
+
+  // Loads the decoder, the named devices and the peers.
+  Team(std::shared_ptr<const Model> model, const EngineOptions& options,
+       Measure measure = Measure::kIfNeeded);
+  // Saves what the planner has learnt, so it must outlive the scheduler.
+  ~Team();
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+
+  const Placements& placements() const { return placements_; }
+
+  // For a prompt on idle devices, counting the cost of those that are not loaded.
+  planner::Situation situation(int prompt_tokens) const;
+
+  struct Hired {
+    std::vector<std::unique_ptr<Worker>> workers;
+    planner::Planner planner;
+  };
+  // Loads the optional devices that will pay, and gives all that are loaded away. Call it once.
+  Hired hire();
+
+ private:
+  struct Member {
+    const Placement* placement = nullptr;
+    std::unique_ptr<Worker> worker;  // null until it is loaded
+    std::shared_ptr<planner::Profile> profile;
+    std::string obstacle;
+    double load_ms = 0;
+  };
+
+  void load(Member& member);
+  void measure_all(Measure measure);
+  void calibrate(Member& member, std::chrono::milliseconds budget);
+  planner::Planner make_planner() const;
+  std::vector<bool> worth_loading() const;
+  void save() const noexcept;
+
+  std::shared_ptr<const Model> model_;
+  Warn warn_;
+  Warn info_;
+  ExportOptions packages_;
+  int only_prompt_;
+  Placements placements_;
+  std::vector<Member> members_;
+  std::filesystem::path file_;
+  std::map<std::string, std::shared_ptr<planner::Profile>> profiles_;
+};
+
+}  // namespace pd

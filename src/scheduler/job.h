@@ -1,0 +1,75 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "base/channel.h"
+#include "planner/plan.h"
+#include "scheduler/prefix_cache.h"
+#include "scheduler/request.h"
+#include "scheduler/sweep.h"
+#include "scheduler/worker.h"
+
+// What the scheduler's thread knows of each runner and each request.
+namespace pd {
+
+struct Lane {
+  std::unique_ptr<Worker> worker;
+  PrefixCache cache;
+  int steps_in_flight = 0;
+  int layers_in_a_row = 0;  // sent layer by layer since the last whole step
+
+  const std::string& name() const { return worker->name(); }
+};
+
+// Positions of a prompt that another runner reads, or that go layer by layer.
+struct Part {
+  Lane* lane = nullptr;
+  Sweep sweep;
+  int layers_received = 0;  // of the part before it
+};
+
+struct Job {
+  Request request;
+  std::shared_ptr<Channel<Event>> events;
+  std::vector<Token> tokens;  // the prompt, then the answer so far
+  int limit = 0;              // the most that `tokens` may grow to
+  LogitEdits edits;           // for the token after `tokens`
+  Outcome outcome;
+  Clock::time_point arrived;
+  std::shared_ptr<Timeline> timeline;
+  std::vector<const Lane*> failed;  // these are not tried again
+
+  // The current attempt. The parts come first, and the decode runner goes on where they end.
+  planner::Situation situation;
+  planner::Plan plan;
+  std::vector<double> busy_ms;  // [plan.shares]
+  Clock::time_point planned;
+  std::deque<Part> parts;  // those that are not yet confirmed
+  bool by_layer = false;   // how they go
+  bool has_room = false;   // nothing is computed until the decode runner has set memory aside
+  int submitted = 0;       // positions that are in parts or in steps; at most tokens.size() + 1
+  int confirmed = 0;       // positions whose KV the decode runner is known to hold
+  bool alone = false;      // no other sequence has held memory during this attempt
+
+  int known() const { return static_cast<int>(tokens.size()); }
+  int prompt_length() const { return static_cast<int>(request.prompt.size()); }
+  bool is_answering() const { return parts.empty() && submitted >= known() - 1; }
+
+  Part* part_on(const Lane& lane) {
+    const auto found = std::ranges::find(parts, &lane, &Part::lane);
+    return found == parts.end() ? nullptr : &*found;
+  }
+
+  void confirm(const std::string& device, Range positions) {
+    confirmed = positions.end;
+    positions.end = std::min(positions.end, prompt_length());
+    if (positions.empty()) return;
+    std::vector<PlanPart>& ran = outcome.plan;
+    if (ran.empty() || ran.back().device != device) ran.push_back({device, positions});
+    ran.back().tokens.end = positions.end;
+  }
+};
+
+}  // namespace pd
