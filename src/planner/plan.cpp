@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 
 namespace pd::planner {
@@ -93,7 +94,8 @@ class Forecast {
     const double b = slower * busy_ms(second) + handed_ms;
     const double a_starts = wait_ms(first.device);
     const double b_starts = std::max(wait_ms(second.device), a_starts + a / stages(first.device));
-    return std::max(a_starts + a + b / std::min(stages(first.device), stages(second.device)), b_starts + b);
+    return std::max(a_starts + a + b / std::min(stages(first.device), stages(second.device)),
+                    b_starts + b);
   }
 
   // Gives the decoder what the shares leave, once they are done after `ms`.
@@ -107,6 +109,8 @@ class Forecast {
       plan.first_token_ms += busy_ms(rest);
       plan.shares.push_back(rest);
     }
+    const auto correction = situation_.corrections.find(kind_of(plan.readers, length_ - cached_));
+    if (correction != situation_.corrections.end()) plan.first_token_ms *= correction->second;
     for (const Share& share : plan.shares) {
       if (share.device != kDecoder) {
         if (plan.obstacle.empty()) plan.obstacle = obstacle(share);
@@ -203,6 +207,10 @@ void take_soonest(Choice& choice, const Situation& situation) {
 }
 
 }  // namespace
+
+Kind kind_of(const std::vector<int>& readers, int uncached_tokens) {
+  return {readers, std::bit_width(static_cast<unsigned>(uncached_tokens - 1))};
+}
 
 Choice choose(const Situation& situation) {
   Choice choice = {list_options(situation)};

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,10 @@ struct Device {
 
 inline constexpr int kDecoder = 0;
 
+// Requests that are read in the same way, and have about as much to read.
+using Kind = std::pair<std::vector<int>, int>;
+Kind kind_of(const std::vector<int>& readers, int uncached_tokens);
+
 struct Situation {
   int layers = 1;
   std::size_t position_bytes = 0;
@@ -37,7 +42,8 @@ struct Situation {
   std::vector<Device> devices;  // the first decodes, and what it holds is the cached prefix
   std::vector<int> named;       // the one or two devices that are to read; none to choose freely
   int prompt_tokens = 1;
-  int answers = 0;  // that the decoder is writing
+  int answers = 0;                     // that the decoder is writing
+  std::map<Kind, double> corrections;  // real times over those that the rates give
 };
 
 struct Share {

@@ -7,8 +7,11 @@
 namespace pd::planner {
 namespace {
 
+constexpr double kLinkSampleBytes = 4 << 20;  // less shows only fixed costs
+
 // One request that was held up, say by a sleeping laptop, must not overturn what is known. But a
-// device that is slower at one size is probably so at all, and the old samples move part of the way.
+// device that is slower at one size is probably so at all, and the old samples move part of the
+// way.
 Sample reconcile(Sample sample, std::vector<Sample>& old, const Cost& cost, const Device& device) {
   sample.ms = std::max(sample.ms, 1e-3);
   if (old.empty()) return sample;
@@ -53,33 +56,52 @@ Situation Planner::situation(int prompt_tokens) const {
   return now;
 }
 
-void Planner::learn(const Situation& situation, const Plan& plan, std::span<const double> busy_ms,
-                    double handoff_ms) {
-  const bool shared = plan.readers.size() == 2;
+void Planner::learn(const Situation& situation, const Plan& plan, const Times& times) {
+  Profile* decoder = members_[kDecoder].profile.get();
+  if (!decoder) return;
+  double handed_bytes = 0;
   for (std::size_t i = 0; i < plan.shares.size(); ++i) {
     const auto [index, tokens] = plan.shares[i];
     const Device& device = situation.devices[index];
-    Profile* profile = members_[index].profile.get();
-    if (!profile) continue;
-    Sample sample = {tokens, busy_ms[i]};
-    if (shared && i < 2) sample.ms /= crowding(situation, plan.readers[0], plan.readers[1]);
+    Profile& profile = *members_[index].profile;
+    Sample sample = {tokens, times.busy_ms[i]};
+    if (plan.readers.size() == 2 && i < 2) {
+      sample.ms /= crowding(situation, plan.readers[0], plan.readers[1]);
+    }
     const double bytes = 1.0 * tokens.size() * situation.position_bytes;
+    if (index != kDecoder) handed_bytes += bytes;
 
     if (!device.capacity.holds_kv) {
-      profile->link_bytes_a_ms = std::max(profile->link_bytes_a_ms, bytes / busy_ms[i]);
+      profile.link_bytes_a_ms = std::max(profile.link_bytes_a_ms, bytes / times.busy_ms[i]);
       if (device.held > tokens.begin) continue;  // the time may have been all the link's
       sample.tokens.begin = device.held;
-    } else if (Profile* decoder = members_[kDecoder].profile.get();
-               decoder && index != kDecoder && !shared && handoff_ms > sample.ms / 4) {
-      decoder->link_bytes_a_ms = (decoder->link_bytes_a_ms + bytes / (sample.ms + handoff_ms)) / 2;
     }
     if (index == kDecoder && tokens.size() == 1) {
-      profile->add_answer(reconcile(sample, profile->answers, device.rates.answer, device));
+      profile.add_answer(reconcile(sample, profile.answers, device.rates.answer, device));
     } else {
-      profile->add_read(reconcile(sample, profile->reads, device.rates.read, device));
+      profile.add_read(reconcile(sample, profile.reads, device.rates.read, device));
     }
   }
+  if (handed_bytes >= kLinkSampleBytes && times.import_ms > 0) {
+    decoder->link_bytes_a_ms = (decoder->link_bytes_a_ms + handed_bytes / times.import_ms) / 2;
+  }
   refit();
+  correct(situation, plan, times.first_token_ms);
+}
+
+// For what the rates, even now, do not explain: threads that must wake, and devices that get in
+// each other's way.
+void Planner::correct(Situation situation, const Plan& plan, double first_token_ms) {
+  situation.corrections.clear();
+  situation.named = plan.readers;
+  for (std::size_t i = 0; i < members_.size(); ++i)
+    situation.devices[i].rates = idle_.devices[i].rates;
+  const double ratio =
+      std::clamp(first_token_ms / choose(situation).plan().first_token_ms, 0.5, 2.0);
+  const Kind kind =
+      kind_of(plan.readers, situation.prompt_tokens - plan.shares.front().tokens.begin);
+  double& correction = idle_.corrections.try_emplace(kind, 1).first->second;
+  correction = std::sqrt(correction * ratio);
 }
 
 }  // namespace pd::planner

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -17,7 +16,7 @@ class Planner {
     std::string name;
     Capacity capacity;
     int host_threads = 0;
-    // Runners that are alike share one. Null if it is not to be measured.
+    // Runners that are alike share one. All are null if nothing is to be measured.
     std::shared_ptr<Profile> profile;
     std::function<std::string()> trouble;  // optional: why it should not be tried now, or ""
   };
@@ -28,13 +27,17 @@ class Planner {
   // With every device loaded and idle, and nothing cached.
   Situation situation(int prompt_tokens) const;
 
-  // From a request that had the devices to itself: how long each share kept its device busy, and
-  // how long the last KV then took to land.
-  void learn(const Situation& situation, const Plan& plan, std::span<const double> busy_ms,
-             double handoff_ms);
+  // Of a request that had the devices to itself.
+  struct Times {
+    std::vector<double> busy_ms;  // [plan.shares]: in steps
+    double import_ms = 0;         // the decoder's, for all the KV that it was handed
+    double first_token_ms = 0;
+  };
+  void learn(const Situation& situation, const Plan& plan, const Times& times);
 
  private:
   void refit();
+  void correct(Situation situation, const Plan& plan, double first_token_ms);
 
   ModelSpec spec_;
   std::vector<Member> members_;

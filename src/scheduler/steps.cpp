@@ -1,7 +1,6 @@
 // The half of the scheduler that makes steps for the runners, and takes in their results.
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "scheduler/scheduler.h"
@@ -125,8 +124,9 @@ KvSink Scheduler::sink_into(const Lane& lane, SeqId seq, const Job& job) {
   return [worker = lane.worker.get(), seq, timeline = job.timeline](KvSlab slab) {
     Span span = {
         worker->name(), slab.tokens, {slab.layer, slab.layer + 1}, {Clock::now()}, slab.bytes()};
-    worker->import_kv(seq, std::move(slab), [timeline, span]() mutable {
-      span.time.end = Clock::now();
+    worker->import_kv(seq, std::move(slab), [timeline, span](Interval import) mutable {
+      span.time.end = import.end;
+      span.import_ms = milliseconds(import.end - import.begin);
       timeline->add(std::move(span));
     });
   };
@@ -245,12 +245,9 @@ void Scheduler::learn_from(Job& job) {
     job.outcome.predicted_ms = job.plan.first_token_ms;
   }
   if (!job.alone || !job.outcome.notes.empty()) return;
-  // Where one device follows another, the time between their steps is the last one's too.
-  if (job.plan.readers.size() == 1) {
-    const double others = std::reduce(job.busy_ms.begin(), job.busy_ms.end() - 1);
-    job.busy_ms.back() = milliseconds(Clock::now() - job.planned) - others - job.outcome.handoff_ms;
-  }
-  planner_.learn(job.situation, job.plan, job.busy_ms, job.outcome.handoff_ms);
+  planner_.learn(job.situation, job.plan,
+                 {job.busy_ms, job.timeline->import_ms(decode_.name()),
+                  milliseconds(Clock::now() - job.planned)});
 }
 
 }  // namespace pd

@@ -22,6 +22,7 @@ struct Span {
   Range layers;
   Interval time;
   std::size_t kv_bytes = 0;  // 0 for a step
+  double import_ms = 0;      // of a slab's time; it queued for the rest
 };
 
 // Collects a request's spans from any thread.
@@ -30,6 +31,13 @@ class Timeline {
   void add(Span span) {
     const std::lock_guard lock(mutex_);
     spans_.push_back(std::move(span));
+  }
+
+  double import_ms(const std::string& device) {
+    const std::lock_guard lock(mutex_);
+    double sum = 0;
+    for (const Span& span : spans_) sum += span.device == device ? span.import_ms : 0;
+    return sum;
   }
 
   std::vector<Span> take() {

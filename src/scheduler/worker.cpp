@@ -111,10 +111,11 @@ void Worker::export_kv(SeqId seq, Range tokens, KvSink sink) {
   });
 }
 
-void Worker::import_kv(SeqId seq, KvSlab slab, std::function<void()> landed) {
+void Worker::import_kv(SeqId seq, KvSlab slab, std::function<void(Interval)> landed) {
   call(seq, [this, seq, kv = std::move(slab), report = std::move(landed)] {
+    const auto began = Clock::now();
     if (!runner_->import_kv(seq, kv)) return false;
-    report();
+    report({began, Clock::now()});
     return true;
   });
 }

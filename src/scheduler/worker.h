@@ -46,7 +46,7 @@ class Worker {
   void open(SeqId seq, std::optional<Prefix> from);
   void reserve(SeqId seq, int length);
   void export_kv(SeqId seq, Range tokens, KvSink sink);
-  void import_kv(SeqId seq, KvSlab slab, std::function<void()> landed);
+  void import_kv(SeqId seq, KvSlab slab, std::function<void(Interval)> landed);
   // Once all earlier calls are through, reports whether the sequence holds `length` positions.
   void sync(SeqId seq, int length, std::function<void(ItemResult)> done);
   // Also drops the sequence's items from steps that have not begun; they come back as failed.

@@ -1,6 +1,7 @@
 #include "planner/planner.h"
 
 #include <ctime>
+#include <numeric>
 
 #include "backends/reference/reference.h"
 #include "base/files.h"
@@ -58,8 +59,8 @@ TEST(Plan, WhereTheNeuralEngineIsFaster) {
   EXPECT_THAT(one_call.shares, ElementsAre(Share{1, {0, 128}}, Share{0, {128, 129}}));
   EXPECT_NEAR(one_call.first_token_ms, 34 + 6.1 / 6, 0.1);  // it follows six packages
 
-  // Twelve calls take 408 ms. The GPU's 512 tokens take 388, and a sixth of that is left by then. The
-  // Neural Engine alone takes 550.
+  // Twelve calls take 408 ms. The GPU's 512 tokens take 388, and a sixth of that is left by then.
+  // The Neural Engine alone takes 550.
   const Plan both = choose(mac(2.6, 2048)).plan();
   EXPECT_THAT(both.shares, ElementsAre(Share{1, {0, 12 * 128}}, Share{0, {12 * 128, 2048}}));
   EXPECT_NEAR(both.first_token_ms, 408 + 388 / 6.0, 1);
@@ -179,7 +180,7 @@ TEST(Planner, LearnsThatAWorkerHasSlowedDown) {
     std::vector<double> busy_ms;
     for (const auto [index, tokens] : plan.shares)
       busy_ms.push_back(tokens.size() * (index ? 40 : 10));
-    planner.learn(now, plan, busy_ms, 0);
+    planner.learn(now, plan, {busy_ms, 0, std::reduce(busy_ms.begin(), busy_ms.end())});
   }
   EXPECT_EQ(chosen(planner.situation(256)), "cpu");
 }
@@ -191,7 +192,7 @@ TEST(Planner, AnUnmeasuredWorkerGetsOnePromptToShowItsSpeed) {
   EXPECT_EQ(chosen(planner.situation(8)), "cpu");
   const Situation now = planner.situation(100);
   ASSERT_EQ(chosen(now), "box");
-  planner.learn(now, choose(now).plan(), std::array{5000.0, 10.0}, 0);
+  planner.learn(now, choose(now).plan(), {{5000, 10}, 0, 5010});
   EXPECT_EQ(chosen(planner.situation(100)), "cpu");
 }
 

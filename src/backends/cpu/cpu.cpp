@@ -78,11 +78,7 @@ class CpuRunner : public PagedRunner {
   }
 
   void write_kv(SeqId seq, const KvSlab& slab) override {
-    for (int at = slab.tokens.begin; at < slab.tokens.end; ++at) {
-      if (!layout_.store(table(seq), slab.layer, at, slab.key(at), slab.value(at), slab.type)) {
-        throw Error(ItemResult::not_finite().error);
-      }
-    }
+    if (!forward_.store_kv(table(seq), slab)) throw Error(ItemResult::not_finite().error);
   }
 
   void forget(SeqId seq) override { sequences_.erase(seq); }

@@ -1,6 +1,7 @@
 #include "backends/cpu/forward.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 namespace pd::cpu {
@@ -74,6 +75,21 @@ bool Forward::kv_is_finite(int segment) const {
   auto first = kv_overflowed_.begin();
   for (int before = 0; before < segment; ++before) first += segments_[before].positions.size();
   return std::count(first, first + segments_[segment].positions.size(), 1) == 0;
+}
+
+// After a GPU's prefill this is most of the wait, so every thread takes some pages.
+bool Forward::store_kv(const KvPages::Table& pages, const KvSlab& slab) {
+  const int first = slab.tokens.begin / kPageTokens;
+  std::atomic<bool> finite = true;
+  pool_.run(ceil_div(slab.tokens.end, kPageTokens) - first, [&](int task, int /*thread*/) {
+    const int begin = (first + task) * kPageTokens;
+    const int end = std::min(begin + kPageTokens, slab.tokens.end);
+    for (int at = std::max(begin, slab.tokens.begin); at < end; ++at) {
+      if (!layout_.store(pages, slab.layer, at, slab.key(at), slab.value(at), slab.type))
+        finite = false;
+    }
+  });
+  return finite;
 }
 
 void Forward::project(const Weight& weight, const Projector::Input& input, float* out,

@@ -35,6 +35,9 @@ class Forward {
   // Whether all of a segment's KV so far has fitted f16.
   bool kv_is_finite(int segment) const;
 
+  // Writes KV that another device computed. Returns false if a number is not finite in f16.
+  bool store_kv(const KvPages::Table& pages, const KvSlab& slab);
+
  private:
   struct Row {
     int segment = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <vector>
 
 namespace pd::cpu {
 namespace {
@@ -25,7 +26,7 @@ void put_plane(const Words& codes, std::byte* lane, std::size_t vector_bytes) {
 }
 
 template <int kBits>
-void put_row(const CodedRow& row, int lane, std::size_t lanes, std::byte* at) {
+void put_row(const CodedRow& row, Range columns, int lane, std::size_t lanes, std::byte* at) {
   constexpr int kLow = low_plane_bits(kBits);
   const Scheme scheme = row.scheme;
   const bool wide = scheme.scale_type == DType::kF32;
@@ -39,12 +40,15 @@ void put_row(const CodedRow& row, int lane, std::size_t lanes, std::byte* at) {
     at += lanes;
   };
 
-  const std::byte* scales = row.scales.data();
-  const std::byte* mins = row.mins.data();
-  const std::int8_t* group_scales = row.group_scales.data();
-  const std::int8_t* group_mins = row.group_mins.data();
-  const std::uint8_t* codes = row.codes.data();
-  for (const std::uint8_t* end = codes + row.codes.size(); codes < end;) {
+  const int block = columns.begin / scheme.block;
+  const std::byte* scales = row.scales.data() + block * size_of(scheme.scale_type);
+  const std::byte* mins =
+      scheme.affine ? row.mins.data() + block * size_of(scheme.scale_type) : nullptr;
+  const int chunk = scheme.grouped() ? columns.begin / kChunk : 0;
+  const std::int8_t* group_scales = row.group_scales.data() + chunk * (scheme.affine ? 1 : 2);
+  const std::int8_t* group_mins = row.group_mins.data() + (scheme.affine ? chunk : 0);
+  const std::uint8_t* codes = row.codes.data() + columns.begin;
+  for (const std::uint8_t* end = codes + columns.size(); codes < end;) {
     put_scale(scales);
     if (scheme.affine) put_scale(mins);
     for (int col = 0; col < scheme.block; col += kChunk, codes += kChunk) {
@@ -69,14 +73,24 @@ void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels)
   constexpr std::array kPutRow = {put_row<2>, put_row<3>, put_row<4>, put_row<5>, put_row<6>};
   const Scheme& scheme = matrix.quantised->scheme();
   const auto put = scheme.bits == 8 ? put_row<8> : kPutRow[scheme.bits - 2];
-  CodedRow row(scheme, matrix.cols);
-  for (int index = rows.begin; index < round_up(rows.end, lanes); ++index) {
-    if (index < matrix.rows) {
-      matrix.quantised->decode(index, row);
-    } else {
-      row = CodedRow(scheme, matrix.cols);
+  // All lanes of a few columns at a time, so that what is being written stays in the nearest cache.
+  const int step = round_up(256, scheme.block);
+  std::vector<CodedRow> decoded(lanes, CodedRow(scheme, matrix.cols));
+  for (int first = rows.begin; first < rows.end; first += lanes) {
+    for (int lane = 0; lane < lanes; ++lane) {
+      if (first + lane < matrix.rows) {
+        matrix.quantised->decode(first + lane, decoded[lane]);
+      } else {
+        decoded[lane] = CodedRow(scheme, matrix.cols);
+      }
     }
-    put(row, index % lanes, lanes, panels + index / lanes * panel_bytes(matrix, lanes));
+    std::byte* panel = panels + first / lanes * panel_bytes(matrix, lanes);
+    for (int col = 0; col < matrix.cols; col += step) {
+      std::byte* at = panel + lanes * scheme.row_bytes(col);
+      for (int lane = 0; lane < lanes; ++lane) {
+        put(decoded[lane], {col, std::min(col + step, matrix.cols)}, lane, lanes, at);
+      }
+    }
   }
 }
 

@@ -153,10 +153,12 @@ void widen_panel(const Product& p, Range columns, float* panel) {
 
 // Tokens lie along the vectors and each weight is broadcast, so weights need widening but no
 // reordering, and can stay in the mapped file.
-inline void multiply(const Product& p, float* scratch) {
+inline void multiply_rows(const Product& p, float* scratch) {
+  // One tile's inputs must stay in the first-level cache while the weights pass through it.
+  constexpr int kDepth = std::min(kProductDepth, 4096 / kTileWidth);
   const int cols = p.weight.cols;
   const int tiles = ceil_div(p.tokens, kTileWidth);
-  const int depth = round_up(ceil_div(cols, ceil_div(cols, kProductDepth)), kLanes);
+  const int depth = round_up(ceil_div(cols, ceil_div(cols, kDepth)), kLanes);
   const auto widen_next = p.weight.type == DType::kF32   ? widen_panel<DType::kF32>
                           : p.weight.type == DType::kF16 ? widen_panel<DType::kF16>
                                                          : widen_panel<DType::kBF16>;
@@ -181,9 +183,19 @@ inline void multiply(const Product& p, float* scratch) {
             hwy::Prefetch(p.weight.row(ahead_row) + ahead + at);
           }
         }
-        multiply_tile<kTileRows, DType::kF32>(
-            {panel + row * kProductDepth, kProductDepth, inputs, kTileWidth,
-             sums + (tile * kProductRows + row) * kTileWidth, kTileWidth, columns.size(), col > 0});
+        const Tile part = {panel + row * kProductDepth,
+                           kProductDepth,
+                           inputs,
+                           kTileWidth,
+                           sums + (tile * kProductRows + row) * kTileWidth,
+                           kTileWidth,
+                           columns.size(),
+                           col > 0};
+        if (2 * (p.tokens - tile * kTileWidth) <= kTileWidth) {
+          multiply_tile<kTileRows, DType::kF32, kTileVectors / 2>(part);
+        } else {
+          multiply_tile<kTileRows, DType::kF32>(part);
+        }
       }
     }
   }
@@ -191,6 +203,17 @@ inline void multiply(const Product& p, float* scratch) {
     transpose(sums + token * kProductRows, kTileWidth, p.rows.size(),
               std::min(kTileWidth, p.tokens - token), p.out + token * p.out_stride + p.rows.begin,
               p.out_stride, p.accumulate);
+  }
+}
+
+// With few tokens, memory is the limit, and it gives a few long runs far sooner than many short
+// ones.
+inline void multiply(const Product& p, float* scratch) {
+  const int step = p.tokens <= 2 * kTileWidth ? kTileRows : kProductRows;
+  Product part = p;
+  for (int row = p.rows.begin; row < p.rows.end; row += step) {
+    part.rows = {row, std::min(row + step, p.rows.end)};
+    multiply_rows(part, scratch);
   }
 }
 

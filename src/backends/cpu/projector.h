@@ -36,7 +36,7 @@ class Projector {
   void multiply(const Weight& weight, Range rows, float* out, bool accumulate, int thread) const;
 
  private:
-  bool tiled() const { return 2 * tokens_ > kernels_.tile_tokens; }
+  bool tiled() const { return 4 * tokens_ > kernels_.tile_tokens; }
   void prepare_tokens(const Input& input, Range tokens);
 
   const Kernels& kernels_;

@@ -94,37 +94,35 @@ struct Tile {
   bool accumulate;
 };
 
-template <int kRows, DType kTypeOfB>
+template <int kRows, DType kTypeOfB, int kVectors = kTileVectors>
 HWY_INLINE void multiply_tile(const Tile& tile) {
-  Vec sums[kRows][kTileVectors];
+  Vec sums[kRows][kVectors];
   HWY_UNROLL(12)
   for (int r = 0; r < kRows; ++r) {
     HWY_UNROLL(4)
-    for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       sums[r][v] = tile.accumulate ? load(tile.c + r * tile.c_stride + v * kLanes) : splat(0);
     }
   }
   const auto* b = static_cast<const std::byte*>(tile.b);
   HWY_UNROLL(4)
   for (int k = 0; k < tile.depth; ++k, b += tile.b_stride * size_of(kTypeOfB)) {
-    Vec columns[kTileVectors];
+    Vec columns[kVectors];
     HWY_UNROLL(4)
-    for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       columns[v] = widen<kTypeOfB>(b + v * kLanes * size_of(kTypeOfB));
     }
     HWY_UNROLL(12)
     for (int r = 0; r < kRows; ++r) {
       const Vec factor = splat(tile.a[r * tile.a_stride + k]);
       HWY_UNROLL(4)
-      for (int v = 0; v < kTileVectors; ++v)
-        sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
     }
   }
   HWY_UNROLL(12)
   for (int r = 0; r < kRows; ++r) {
     HWY_UNROLL(4)
-    for (int v = 0; v < kTileVectors; ++v)
-      store(sums[r][v], tile.c + r * tile.c_stride + v * kLanes);
+    for (int v = 0; v < kVectors; ++v) store(sums[r][v], tile.c + r * tile.c_stride + v * kLanes);
   }
 }
 
