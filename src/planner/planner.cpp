@@ -100,6 +100,10 @@ void Planner::correct(Situation situation, const Plan& plan, double first_token_
       std::clamp(first_token_ms / choose(situation).plan().first_token_ms, 0.5, 2.0);
   const Kind kind =
       kind_of(plan.readers, situation.prompt_tokens - plan.shares.front().tokens.begin);
+  // A plan that lost through one slow request would never run again, so its correction fades.
+  for (auto& [other, factor] : idle_.corrections) {
+    if (other.second == kind.second && other != kind) factor = std::pow(factor, 0.7);
+  }
   double& correction = idle_.corrections.try_emplace(kind, 1).first->second;
   correction = std::sqrt(correction * ratio);
 }

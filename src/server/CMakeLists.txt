@@ -5,6 +5,10 @@ pd_library(pd_server
   PUBLIC pd_engine
   PRIVATE pd_grammar pd_remote pd_reply)
 target_include_directories(pd_server SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
+if(PD_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # With a sanitizer on, GCC wrongly warns inside the std::regex that httplib uses.
+  target_compile_options(pd_server PRIVATE -Wno-maybe-uninitialized)
+endif()
 
 # The chat page's files become raw string literals, which page.cpp includes.
 set(literals "")

@@ -32,7 +32,7 @@ std::string read_call_id(const Field& field, ToolStyle style) {
 // Templates expect the arguments as an object, and the API carries them as text.
 OrderedJson read_call(const Field& call, ToolStyle style) {
   OrderedJson arguments = OrderedJson::object();
-  if (const Field given = call["function"]["arguments"]; given && given.json() != "") {
+  if (const Field given = call["function"]["arguments"]; given && given.json() != OrderedJson("")) {
     arguments = given.json();
     try {
       if (arguments.is_string()) arguments = parse_ordered_json(given.text(), "");

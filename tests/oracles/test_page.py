@@ -14,7 +14,7 @@ from servers import KEY, SMOLLM2, serving
 
 COMPLETIONS = "**/v1/chat/completions"
 HOSTILE = "<img src=x onerror='window.hacked=1'><script>window.hacked=1</script>"
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")

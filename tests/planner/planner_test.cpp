@@ -178,6 +178,7 @@ TEST(Planner, LearnsThatAWorkerHasSlowedDown) {
     const Situation now = planner.situation(257 >> (request % 5));
     const Plan plan = choose(now).plan();
     std::vector<double> busy_ms;
+    busy_ms.reserve(plan.shares.size());
     for (const auto [index, tokens] : plan.shares)
       busy_ms.push_back(tokens.size() * (index ? 40 : 10));
     planner.learn(now, plan, {busy_ms, 0, std::reduce(busy_ms.begin(), busy_ms.end())});

@@ -2,5 +2,10 @@ pd_library(pd_cpu
   SOURCES cpu.cpp forward.cpp kernels.cpp kv_layout.cpp panels.cpp projector.cpp weights.cpp
   PUBLIC pd_device
   PRIVATE hwy::hwy)
-# Sanitizer builds keep their checks, but would crawl with the register tiles left in memory.
-set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS -O2)
+# Sanitizer builds would crawl with the register tiles left in memory. And with checks on those tiles,
+# GCC needs over a quarter of an hour, so it checks only the accesses to the heap.
+set(options -O2)
+if(PD_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  list(APPEND options -fno-sanitize=undefined -fno-sanitize-address-use-after-scope --param=asan-stack=0)
+endif()
+set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS "${options}")

@@ -11,8 +11,8 @@ namespace pd {
 
 std::string AnePlacement::summary() const {
   if (!unknown.empty()) return fmt::format("unknown ({})", unknown);
-  const std::string shares = fmt::format("{:.0f}% Neural Engine, {:.0f}% GPU, {:.0f}% CPU",
-                                         100 * neural_engine, 100 * gpu, 100 * cpu);
+  std::string shares = fmt::format("{:.0f}% Neural Engine, {:.0f}% GPU, {:.0f}% CPU",
+                                   100 * neural_engine, 100 * gpu, 100 * cpu);
   if (ops_elsewhere.empty()) return shares;
   std::vector<std::string> ops;
   ops.reserve(ops_elsewhere.size());

@@ -259,8 +259,8 @@ Id init(Id self, Sel) { return initialise(self); }
 Block::Block(Id block, const std::string& arguments) {
   const auto* layout = static_cast<const BlockLayout*>(block);
   // With any other flag, the descriptor would have to hold more.
-  if (!layout || layout->isa != _NSConcreteStackBlock || layout->flags != 1 << 30 ||
-      layout->descriptor->size < sizeof(BlockLayout)) {
+  if (!layout || layout->isa != static_cast<void*>(_NSConcreteStackBlock) ||
+      layout->flags != 1 << 30 || layout->descriptor->size < sizeof(BlockLayout)) {
     violation("something that is not a stack block with a signature was used as a block");
   }
   std::string signature = layout->descriptor->signature;

@@ -75,7 +75,7 @@ class Block {
 
   template <class... Args>
   void operator()(Args... args) {
-    reinterpret_cast<void (*)(void*, Args...)>(invoke_)(copy_.data(), args...);
+    reinterpret_cast<void (*)(void*, Args...)>(invoke_)(static_cast<void*>(copy_.data()), args...);
   }
 
  private:
