@@ -1,6 +1,9 @@
 # Part of installing; see Install.cmake. Copies the libraries that came from .deps, with their licences.
 
 cmake_policy(VERSION 3.25)
+if(POLICY CMP0207)
+  cmake_policy(SET CMP0207 NEW)
+endif()
 set(prefix "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}")
 set(licences "${prefix}/share/pd-engine/licenses")
 file(MAKE_DIRECTORY "${prefix}/lib/pd-engine" "${licences}")

@@ -17,7 +17,7 @@ bash scripts/setup.sh build
 # Of the host's environment only headers are used, and only after the target's own. The baseline
 # has no dot product, as on arm64 Linux, so that the kernels have to find it as they run.
 flags=(-std=c++20 -march=armv8-a+crypto -DHWY_COMPILE_ONLY_STATIC -DFMT_HEADER_ONLY
-  -Isrc -Itests -isystem "$gtest/include" -isystem "$gtest" -idirafter .deps/env/include
+  -Isrc -Iinclude -Itests -isystem "$gtest/include" -isystem "$gtest" -idirafter .deps/env/include
   -ffunction-sections -Wno-psabi)
 export CCACHE_BASEDIR=$root
 
