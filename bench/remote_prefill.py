@@ -3,6 +3,7 @@
 Exits with 1 if a target of docs/performance.md is missed.
 """
 
+import os
 import sys
 from argparse import Namespace
 from statistics import median
@@ -29,9 +30,11 @@ def main() -> int:
     model = [args.shape.folder, "--random-weights", "--weights", args.weights]
     decoder = [*model, "--decode", "cpu", "--cache", 0]
 
-    with serving(
-        args.engine, *model, "--role", "prefill", "--device", args.worker_device
-    ) as worker:
+    # The link and the decoder need a core, as they would have on a second machine.
+    threads = max((os.cpu_count() or 1) - 1, 1)
+    reader = [*model, "--role", "prefill", "--device", args.worker_device, "--threads", threads]
+
+    with serving(args.engine, *reader) as worker:
         with serving(args.engine, *decoder, "--prefill", "cpu") as alone:
             local = timings(args, alone, [0, 0, 0])["ttft_ms"]
         with serving(args.engine, *decoder, "--prefill", worker.url) as server:
