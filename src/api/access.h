@@ -10,8 +10,12 @@
 namespace pd {
 
 struct LlmAccess {
-  // For an engine with options that LoadOptions lacks.
-  static Llm adopt(std::unique_ptr<Engine> engine);
+  // With options that LoadOptions lacks, and perhaps with files that have been read already.
+  static Llm load(const EngineOptions& options, std::shared_ptr<OpenModel> open = nullptr);
+
+  // What Llm::generate would ask of the engine, but for the prompt. The server adds token masks,
+  // and starts several at once.
+  static Request request_for(Llm& llm, const GenerateOptions& options);
   static Engine& engine(Llm& llm);
 };
 

@@ -14,25 +14,29 @@ struct Llm::State {
   std::unique_ptr<Engine> engine;
   std::mutex text_mutex;  // the tokenizer and the template are read when first needed
 
-  Reply reply_to(std::vector<Token> prompt, bool continues_text, const GenerateOptions& options) {
-    TextOptions text = {.continues_text = continues_text,
-                        .stops = options.stop,
-                        .on_text = options.on_text,
-                        .interrupted = options.cancelled};
-    std::unique_lock lock(text_mutex);
-    if (engine->text().has_tokenizer() || !options.stop.empty()) {
-      text.tokenizer = &engine->text().tokenizer();
-    }
-    Request request = engine->default_request();
-    lock.unlock();
-
+  Request request_for(const GenerateOptions& options) {
     if (options.logprobs < 0) fail<UsageError>("logprobs cannot be negative");
-    request.prompt = prompt;
+    const std::lock_guard lock(text_mutex);
+    Request request = engine->default_request();
     request.max_tokens = options.max_tokens.value_or(request.max_tokens);
     request.sampling = sampling_of(options, request.sampling);
     request.logprobs = options.logprobs;
     request.keep_kv = true;
     if (options.ignore_eos) request.eos.clear();
+    return request;
+  }
+
+  Reply reply_to(std::vector<Token> prompt, bool continues_text, const GenerateOptions& options) {
+    TextOptions text = {.continues_text = continues_text,
+                        .stops = options.stop,
+                        .on_text = options.on_text,
+                        .interrupted = options.cancelled};
+    if (const std::lock_guard lock(text_mutex);
+        engine->text().has_tokenizer() || !options.stop.empty()) {
+      text.tokenizer = &engine->text().tokenizer();
+    }
+    Request request = request_for(options);
+    request.prompt = prompt;
     const std::uint64_t seed = request.sampling.seed;
 
     Reply reply = make_reply(engine->start(std::move(request))->wait(text), *engine);
@@ -65,7 +69,7 @@ EngineOptions engine_options(const std::string& model, const LoadOptions& option
 }  // namespace
 
 Llm::Llm(const std::string& model, const LoadOptions& options)
-    : Llm(LlmAccess::adopt(std::make_unique<Engine>(engine_options(model, options)))) {}
+    : Llm(LlmAccess::load(engine_options(model, options))) {}
 Llm::Llm(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Llm::~Llm() = default;
 Llm::Llm(Llm&&) noexcept = default;
@@ -92,13 +96,18 @@ Reply Llm::generate_from_ids(const std::vector<std::int32_t>& prompt,
   return state_->reply_to(prompt, true, options);
 }
 
-Llm LlmAccess::adopt(std::unique_ptr<Engine> engine) {
+Llm LlmAccess::load(const EngineOptions& options, std::shared_ptr<OpenModel> open) {
   auto state = std::make_unique<Llm::State>();
-  state->engine = std::move(engine);
+  if (!open) open = std::make_shared<OpenModel>(options);
+  state->engine = std::make_unique<Engine>(std::move(open), options);
   return Llm(std::move(state));
 }
 
 Engine& LlmAccess::engine(Llm& llm) { return *llm.state_->engine; }
+
+Request LlmAccess::request_for(Llm& llm, const GenerateOptions& options) {
+  return llm.state_->request_for(options);
+}
 
 void choose_weights(const std::string& name, WeightOptions& out) {
   for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {

@@ -12,4 +12,6 @@ std::size_t valid_utf8_prefix(std::string_view bytes);
 // Appends the encoding of a Unicode scalar value.
 void append_utf8(std::string& text, char32_t code_point);
 
+std::string lower_case(std::string_view text);  // ASCII only
+
 }  // namespace pd

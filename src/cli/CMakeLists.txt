@@ -2,7 +2,7 @@ add_executable(pd-engine
   arguments.cpp bench.cpp chat.cpp console.cpp doctor.cpp export.cpp inspect.cpp line_editor.cpp main.cpp
   perplexity.cpp plan.cpp prompt.cpp report.cpp run.cpp serve.cpp)
 target_link_libraries(pd-engine
-  PRIVATE pd_api pd_coreml pd_server CLI11::CLI11 indicators::indicators PkgConfig::libedit spdlog::spdlog)
+  PRIVATE pd_coreml pd_server CLI11::CLI11 indicators::indicators PkgConfig::libedit spdlog::spdlog)
 # CLI11 is slow to optimise, and runs once.
 set_source_files_properties(arguments.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_dependencies(pd-engine pd-ane-probe)

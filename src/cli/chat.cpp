@@ -29,9 +29,7 @@ std::optional<std::string> read_message(LineEditor& editor) {
 class Conversation {
  public:
   Conversation(const Arguments& arguments, Console& console)
-      : arguments_(arguments),
-        console_(console),
-        llm_(LlmAccess::adopt(std::make_unique<Engine>(arguments.engine))) {
+      : arguments_(arguments), console_(console), llm_(LlmAccess::load(arguments.engine)) {
     reset();
     // A missing tokenizer or template should show before anything is typed.
     count_tokens(with_turn("Hello"));

@@ -18,7 +18,7 @@ int run_command(const Arguments& arguments, Console& console) {
   const auto open = std::make_shared<OpenModel>(engine_options);
   const Prompt prompt = encode_prompt(text, arguments.prompt, open->text, console);
   engine_options.only_prompt = std::max(static_cast<int>(prompt.ids.size()), 1);
-  Llm llm = LlmAccess::adopt(std::make_unique<Engine>(open, engine_options));
+  Llm llm = LlmAccess::load(engine_options, open);
   meter.take();  // what loading ran
   const double load_ms = milliseconds(Clock::now() - start);
 

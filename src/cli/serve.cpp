@@ -1,12 +1,12 @@
+#include <nlohmann/json.hpp>
 #include <thread>
 
+#include "api/access.h"
 #include "cli/commands.h"
 #include "cli/interrupts.h"
 #include "cli/report.h"
 #include "server/guard.h"
 #include "server/server.h"
-
-#include <nlohmann/json.hpp>
 
 namespace pd::cli {
 namespace {
@@ -32,18 +32,19 @@ int serve_command(const Arguments& arguments, Console& console) {
   if (options.api_key.empty() && !server::is_loopback(options.host)) {
     console.warn("anyone who can reach this address can use the model; set --api-key");
   }
-  auto engine = std::make_unique<Engine>(arguments.engine);
+  Llm llm = LlmAccess::load(arguments.engine);
+  Engine& engine = LlmAccess::engine(llm);
   // A device's first prompt loads its kernels and pages its weights in. No client should wait for
-  // that.
-  engine->start({.prompt = std::vector<Token>(std::min(17, engine->context())), .max_tokens = 1})
+  // that, or find it in the cache.
+  engine.start({.prompt = std::vector<Token>(std::min(17, llm.context())), .max_tokens = 1})
       ->wait({});
   const std::string where =
-      fmt::format("prefill on {}, decode on {}, a context of {} tokens", engine->prefill_device(),
-                  engine->decode_device(), engine->context());
+      fmt::format("prefill on {}, decode on {}, a context of {} tokens", engine.prefill_device(),
+                  engine.decode_device(), llm.context());
 
   const Interrupts terminate(SIGTERM);
   const Interrupts interrupt(SIGINT);
-  server.serve(std::move(engine));
+  server.serve(std::move(llm));
   console.info(fmt::format("serving {} at {} ({})", options.model_name, server.url(), where));
   if (arguments.json) print_json({{"url", server.url()}, {"model", options.model_name}}, console);
   while (!Interrupts::seen()) nap();

@@ -18,17 +18,19 @@ std::pair<double, double> extent(const Answer& answer,
   return {milliseconds(all->begin - answer.submitted), milliseconds(all->end - answer.submitted)};
 }
 
-}  // namespace
-
-const char* name_of(Finish finish) {
-  return finish == Finish::kStop        ? "stop"
-         : finish == Finish::kLength    ? "length"
-         : finish == Finish::kCancelled ? "cancelled"
-                                        : "failed";
+Reply::End end_of(Finish finish) {
+  if (finish == Finish::kStop) return Reply::End::kStop;
+  return finish == Finish::kLength ? Reply::End::kLength : Reply::End::kCancelled;
 }
+
+}  // namespace
 
 const char* name_of(Reply::End end) {
   return end == Reply::End::kStop ? "stop" : end == Reply::End::kLength ? "length" : "cancelled";
+}
+
+const char* name_of(Finish finish) {
+  return finish == Finish::kFailed ? "failed" : name_of(end_of(finish));
 }
 
 Reply make_reply(const Answer& answer, const Engine& engine) {
@@ -37,9 +39,7 @@ Reply make_reply(const Answer& answer, const Engine& engine) {
       extent(answer, [](const Span& span) { return span.kv_bytes > 0; });
   Reply reply = {
       .text = answer.text,
-      .end = outcome.finish == Finish::kStop     ? Reply::End::kStop
-             : outcome.finish == Finish::kLength ? Reply::End::kLength
-                                                 : Reply::End::kCancelled,
+      .end = end_of(outcome.finish),
       .decode_device = engine.decode_device(),
       .notes = outcome.notes,
       .timings = {outcome.prefill_ms, outcome.handoff_ms, first_kv_ms, last_kv_ms, outcome.kv_bytes,
@@ -70,13 +70,13 @@ OrderedJson plan_json(const std::vector<PlanPart>& plan) {
 
 void add_account(OrderedJson& json, const Reply& reply) {
   const Reply::Timings& timings = reply.timings;
-  OrderedJson plan = OrderedJson::array();
+  std::vector<PlanPart> plan;
   OrderedJson timeline = OrderedJson::array();
   for (const Reply::Part& part : reply.plan) {
-    plan.push_back({{"device", part.device}, {"start", part.start}, {"end", part.end}});
+    plan.push_back({part.device, {part.start, part.end}});
     timeline.push_back({{"start_ms", part.start_ms}, {"end_ms", part.end_ms}});
   }
-  json["plan"] = plan;
+  json["plan"] = plan_json(plan);
   json["timeline"] = timeline;
   json["decode_device"] = reply.decode_device;
   json["notes"] = reply.notes;

@@ -10,8 +10,8 @@
 // share.
 namespace pd {
 
-const char* name_of(Finish finish);
 const char* name_of(Reply::End end);
+const char* name_of(Finish finish);
 
 // All but the prompt and the seed.
 Reply make_reply(const Answer& answer, const Engine& engine);

@@ -44,7 +44,7 @@ Choice::Choice(const CompletionRequest& request, int index, const ServedModel& m
   run.sampling.seed += index % request.choices_each;
   if (request.grammar) {
     run.guide = model.guide(*request.grammar);
-    run.eos = model.defaults.eos;  // nothing may follow a complete text
+    run.eos = model.eos;  // nothing may follow a complete text
   }
   generation_ = model.engine.start(std::move(run));
 

@@ -2,7 +2,6 @@
 
 #include <charconv>
 #include <nlohmann/json.hpp>
-#include <random>
 
 #include "server/responses.h"
 #include "server/tokens.h"
@@ -12,17 +11,29 @@ namespace pd::server {
 namespace {
 
 // `top_k`, `min_p` and the repeat penalty are not OpenAI's, but are what other servers call them.
-void read_sampling(const Field& body, Sampling& sampling) {
-  sampling.temperature = body["temperature"].number_or(sampling.temperature, 0, 100);
-  sampling.top_p = body["top_p"].number_or(sampling.top_p, 0, 1);
-  sampling.top_k = std::max(body["top_k"].integer_or(sampling.top_k, -1, INT_MAX), 0);
-  sampling.min_p = body["min_p"].number_or(sampling.min_p, 0, 1);
-  for (const char* name : {"repetition_penalty", "repeat_penalty"}) {
-    sampling.repeat_penalty = body[name].number_or(sampling.repeat_penalty, 0, 100);
+GenerateOptions read_options(const Field& body, const CompletionRequest& request) {
+  GenerateOptions options;
+  const auto read = [&](const char* name, std::optional<float>& option, float most) {
+    if (body[name]) option = body[name].number_or(0, 0, most);
+  };
+  if (!request.chat) options.max_tokens = 16;
+  for (const char* name : {"max_tokens", "max_completion_tokens"}) {
+    if (body[name]) options.max_tokens = body[name].integer(1, INT_MAX);
   }
-  if (sampling.top_p == 0) sampling = {.repeat_penalty = sampling.repeat_penalty};
-  sampling.seed =
-      body["seed"] ? body["seed"].integer(INT64_MIN, INT64_MAX) : std::random_device()();
+  read("temperature", options.temperature, 100);
+  read("top_p", options.top_p, 1);
+  read("min_p", options.min_p, 1);
+  read("repetition_penalty", options.repeat_penalty, 100);
+  read("repeat_penalty", options.repeat_penalty, 100);
+  if (body["top_k"]) options.top_k = std::max<int>(body["top_k"].integer(-1, INT_MAX), 0);
+  if (options.top_p == 0) {  // only the likeliest token is left
+    options.temperature = 0;
+    options.top_p = 1;
+  }
+  if (body["seed"]) options.seed = body["seed"].integer(INT64_MIN, INT64_MAX);
+  if (request.top_logprobs) options.logprobs = std::max(*request.top_logprobs, 1);
+  options.ignore_eos = body["ignore_eos"].flag_or(false);
+  return options;
 }
 
 std::vector<LogitBias> read_biases(const Field& field, int vocab) {
@@ -65,13 +76,13 @@ std::optional<Grammar> read_response_format(const Field& format) {
   }
 }
 
-void check_prompts(const CompletionRequest& request, const Engine& engine) {
+void check_prompts(const CompletionRequest& request, const Llm& llm) {
   if (request.prompts.size() * request.choices_each > kMaxChoices) {
     throw ApiError(400, fmt::format("one request may ask for {} choices in all", kMaxChoices), "n");
   }
   for (const std::vector<Token>& prompt : request.prompts) {
     try {
-      check_prompt_length(prompt.size(), engine.context());
+      check_prompt_length(prompt.size(), llm.context());
     } catch (const Error& error) {
       throw ApiError(400, error.what(), request.chat ? "messages" : "prompt",
                      prompt.empty() ? "" : "context_length_exceeded");
@@ -89,24 +100,17 @@ void refuse_unless(const Field& field, std::string_view harmless) {
 
 void read_shared_fields(const Field& body, const ServedModel& model, CompletionRequest& request) {
   request.choices_each = body["n"].integer_or(1, 1, kMaxChoices);
-  check_prompts(request, model.engine);
+  check_prompts(request, model.llm);
   request.stops = read_stops(body["stop"]);
   request.grammar = read_response_format(body["response_format"]);
   request.stream = body["stream"].flag_or(false);
   request.stream_usage = body["stream_options"]["include_usage"].flag_or(false);
 
-  Request& settings = request.settings = model.defaults;
-  settings.keep_kv = true;
-  settings.max_tokens = request.chat ? INT_MAX : 16;
-  for (const char* name : {"max_tokens", "max_completion_tokens"}) {
-    settings.max_tokens = body[name].integer_or(settings.max_tokens, 1, INT_MAX);
-  }
-  read_sampling(body, settings.sampling);
+  Request& settings = request.settings =
+      LlmAccess::request_for(model.llm, read_options(body, request));
   settings.presence_penalty = body["presence_penalty"].number_or(0, -2, 2);
   settings.frequency_penalty = body["frequency_penalty"].number_or(0, -2, 2);
   settings.biases = read_biases(body["logit_bias"], model.engine.model().spec.vocab);
-  if (request.top_logprobs) settings.logprobs = std::max(*request.top_logprobs, 1);
-  if (body["ignore_eos"].flag_or(false)) settings.eos.clear();
 }
 
 CompletionRequest read_completion_request(const Field& body, const ServedModel& model) {

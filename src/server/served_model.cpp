@@ -19,11 +19,12 @@ class GrammarGuide final : public TokenGuide {
 
 }  // namespace
 
-ServedModel::ServedModel(Engine& loaded, std::string model_name)
-    : engine(loaded),
+ServedModel::ServedModel(Llm& loaded, std::string model_name)
+    : llm(loaded),
+      engine(LlmAccess::engine(llm)),
       name(std::move(model_name)),
       tokenizer(engine.text().tokenizer()),
-      defaults(engine.default_request()),
+      eos(engine.default_request().eos),
       markers(marker_tokens(tokenizer)),
       thinks(tokenizer.encode(kThinkOpen, false).size() == 1) {
   if (!engine.text().has_chat_template()) return;
@@ -43,7 +44,7 @@ const ChatTemplate& ServedModel::chat_template() const {
 std::shared_ptr<TokenGuide> ServedModel::guide(const Grammar& grammar) const {
   const std::lock_guard lock(index_mutex_);
   if (!index_) {
-    index_ = std::make_shared<TokenIndex>(tokenizer, engine.model().spec.vocab, defaults.eos);
+    index_ = std::make_shared<TokenIndex>(tokenizer, engine.model().spec.vocab, eos);
   }
   return std::make_shared<GrammarGuide>(Matcher(grammar, index_));
 }

@@ -15,7 +15,7 @@ OrderedJson model_json(const ServedModel& model) {
           {"object", "model"},
           {"created", 0},
           {"owned_by", "pd-engine"},
-          {"max_model_len", model.engine.context()}};
+          {"max_model_len", model.llm.context()}};
 }
 
 }  // namespace
@@ -32,12 +32,12 @@ std::string Server::url() const {
   return fmt::format("http://{}:{}", v6 ? "[" + options_.host + "]" : options_.host, http_.port());
 }
 
-void Server::serve(std::unique_ptr<Engine> engine) {
-  engine_ = std::move(engine);
-  model_ = std::make_unique<ServedModel>(*engine_, options_.model_name);
+void Server::serve(Llm llm) {
+  model_ = std::make_unique<ServedModel>(llm_.emplace(std::move(llm)), options_.model_name);
+  Engine& engine = model_->engine;
   kv_service_ = std::make_unique<KvService>(
-      engine_->model(), engine_->context(), engine_->host_threads(),
-      [this](Request request) { return engine_->start(std::move(request)); }, options_.hold);
+      engine.model(), engine.context(), engine.host_threads(),
+      [&engine](Request request) { return engine.start(std::move(request)); }, options_.hold);
   state_ = State::kServing;
 }
 
@@ -92,7 +92,7 @@ HttpResponse Server::route(const HttpRequest& request) {
   if (is("GET", "/health")) return json_response({{"status", "ok"}});
   if (is("GET", "/metrics")) {
     return {.content_type = "text/plain; version=0.0.4",
-            .body = metrics_.text(*engine_, *kv_service_)};
+            .body = metrics_.text(model_->engine, *kv_service_)};
   }
   if (is("GET", "/v1/models")) {
     return json_response({{"object", "list"}, {"data", OrderedJson::array({model_json(model)})}});
@@ -103,7 +103,7 @@ HttpResponse Server::route(const HttpRequest& request) {
   if (is("POST", "/v1/chat/completions")) return complete(Field(body()), true, request);
   if (is("POST", "/v1/completions")) return complete(Field(body()), false, request);
   if (is("GET", "/get_load")) {
-    const SchedulerLoad load = engine_->load();
+    const SchedulerLoad load = model.engine.load();
     return json_response({{"load", load.running + load.waiting}});
   }
   if (is("POST", "/kv/pull")) return kv_service().pull(Field(body()), abandoned(request));
@@ -116,7 +116,7 @@ HttpResponse Server::route(const HttpRequest& request) {
 
 HttpResponse Server::complete(const Field& body, bool chat, const HttpRequest& request) {
   // First, so that a refusal lets the prefill worker's KV go.
-  std::optional<Handover> handover = find_handover(body, *engine_);
+  std::optional<Handover> handover = find_handover(body, model_->engine);
   CompletionRequest completion =
       (chat ? read_chat_request : read_completion_request)(body, *model_);
   if (asks_for_prefill_only(body)) {

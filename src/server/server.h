@@ -2,9 +2,10 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 
-#include "engine/engine.h"
+#include "pd/llm.h"
 #include "server/http.h"
 #include "server/metrics.h"
 #include "server/options.h"
@@ -15,11 +16,11 @@ class Field;
 class KvService;
 class ServedModel;
 
-// The OpenAI API over one engine; see docs/server.md. One thread calls it, and it answers on
+// The OpenAI API over one model; see docs/server.md. One thread calls it, and it answers on
 // threads of its own.
 class Server {
  public:
-  // Takes the port, or throws Error. Until it has an engine, it answers 503.
+  // Takes the port, or throws Error. Until it has a model, it answers 503.
   explicit Server(ServerOptions options);
   ~Server();  // Cancels the answers that are left.
 
@@ -27,7 +28,7 @@ class Server {
   std::string url() const;
 
   // Call it once. Throws Error if the model cannot be served.
-  void serve(std::unique_ptr<Engine> engine);
+  void serve(Llm llm);
 
   // From now on new requests get 503, while those under way go on.
   void drain() { state_ = State::kDraining; }
@@ -46,7 +47,7 @@ class Server {
   std::atomic<State> state_ = State::kLoading;
   std::atomic<int> under_way_ = 0;
   Metrics metrics_;
-  std::unique_ptr<Engine> engine_;
+  std::optional<Llm> llm_;
   std::unique_ptr<const ServedModel> model_;
   std::unique_ptr<KvService> kv_service_;
   HttpServer http_;  // last, so that its threads end before the rest goes

@@ -28,7 +28,7 @@ OrderedJson tokenize(const Field& body, const ServedModel& model) {
   } else {
     ids = model.tokenizer.encode(body["prompt"].text(), body["add_special_tokens"].flag_or(true));
   }
-  return {{"tokens", ids}, {"count", ids.size()}, {"max_model_len", model.engine.context()}};
+  return {{"tokens", ids}, {"count", ids.size()}, {"max_model_len", model.llm.context()}};
 }
 
 OrderedJson detokenize(const Field& body, const ServedModel& model) {

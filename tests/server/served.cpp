@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "api/access.h"
+
 namespace pd::test {
 
 ByteModel::ByteModel(const Json& changes) {
@@ -34,7 +36,7 @@ Served::Served(const Change& change, const Json& config) : model_(config) {
   change(engine, options);
   authorization_ = fmt::format("Authorization: Bearer {}\r\n", options.api_key);
   server_ = std::make_unique<server::Server>(options);
-  server_->serve(std::make_unique<Engine>(engine));
+  server_->serve(LlmAccess::load(engine));
 }
 
 Reply Served::get(std::string_view path, std::string_view headers) const {

@@ -5,14 +5,11 @@
 
 #include "backends/coreml/chunk.h"
 #include "backends/coreml/executor.h"
+#include "device/flat_kv.h"
 
 namespace pd::coreml {
 
-// One layer's keys and values on the host, each [position][kv_head][head_dim].
-struct LayerKv {
-  std::vector<Half> keys;
-  std::vector<Half> values;
-};
+using LayerKv = FlatKv<Half>;
 
 // Takes consecutive chunks of one sequence through one package, and keeps the past KV in the form
 // that the package reads. Its references must outlive it.

@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <deque>
 #include <map>
 #include <mutex>
 
 #include "backends/cpu/forward.h"
 #include "base/error.h"
 #include "base/system.h"
+#include "device/finished_steps.h"
 #include "device/paged_runner.h"
 
 namespace pd::cpu {
@@ -55,17 +55,11 @@ class CpuRunner : public PagedRunner {
     std::vector<ItemResult> results = admit(step);
     keep_ok_items(step, results);
     merge_results(results, run(step.items, step.layers));
-    done_.push_back(std::move(results));
+    done_.push(std::move(results));
   }
 
   bool finished() override { return true; }
-
-  std::vector<ItemResult> collect() override {
-    if (done_.empty()) fail("there is no step to collect");
-    std::vector<ItemResult> results = std::move(done_.front());
-    done_.pop_front();
-    return results;
-  }
+  std::vector<ItemResult> collect() override { return done_.pop(); }
 
  private:
   struct Sequence {
@@ -144,7 +138,7 @@ class CpuRunner : public PagedRunner {
   KvLayout layout_;
   Forward forward_;
   std::map<SeqId, Sequence> sequences_;
-  std::deque<std::vector<ItemResult>> done_;
+  FinishedSteps done_;
 };
 
 class CpuBackend : public Backend {

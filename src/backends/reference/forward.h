@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "device/flat_kv.h"
 #include "model/model.h"
 
 // The model's arithmetic, in plain fp32. It is held to transformers, and every
@@ -11,11 +12,7 @@ namespace pd::reference {
 // Holds one row for each token.
 using Vector = std::vector<float>;
 
-// One layer's keys and values, each [position][kv_head][head_dim].
-struct LayerKv {
-  Vector keys;
-  Vector values;
-};
+using LayerKv = FlatKv<float>;
 
 Vector embed(const Model& model, const std::vector<Token>& tokens);
 

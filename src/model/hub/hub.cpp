@@ -226,7 +226,7 @@ std::filesystem::path find_model(const std::string& name, ModelFiles files,
   }
 
   const std::string id = name.substr(0, name.find(':'));
-  const bool names_file = hub::lower_case(id).ends_with(".gguf") && id == name;
+  const bool names_file = lower_case(id).ends_with(".gguf") && id == name;
   if (names_file || !hub::is_model_id(id)) {
     fail(
         "cannot open the {} {:?}: {}; give a model's folder, a GGUF file, or a hub id such as "

@@ -34,14 +34,6 @@ bool is_sha1(std::string_view text) { return text.size() == 40 && is_hex(text); 
 
 bool is_sha256(std::string_view text) { return text.size() == 64 && is_hex(text); }
 
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) {
-    if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
-  }
-  return lower;
-}
-
 std::string_view trim(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
   text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));

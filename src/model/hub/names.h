@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/utf8.h"
+
 namespace pd::hub {
 
 inline constexpr const char* kWeights = "model.safetensors";
@@ -22,7 +24,6 @@ bool is_plain_name(std::string_view name);
 bool is_sha1(std::string_view text);
 bool is_sha256(std::string_view text);
 
-std::string lower_case(std::string_view text);  // ASCII only
 std::string_view trim(std::string_view text);
 std::optional<std::uint64_t> parse_count(std::string_view digits);
 

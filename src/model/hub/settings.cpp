@@ -53,7 +53,7 @@ HubSettings HubSettings::from_environment() {
   const fs::path home = path_from("HF_HOME", below(caches, "huggingface"));
   settings.cache = path_from("HF_HUB_CACHE", below(home, "hub"));
   settings.token = read_token(home);
-  const std::string offline = hub::lower_case(environment("HF_HUB_OFFLINE"));
+  const std::string offline = lower_case(environment("HF_HUB_OFFLINE"));
   settings.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
   settings.ca_bundle = find_ca_bundle();
   if (const auto seconds = hub::parse_count(environment("HF_HUB_DOWNLOAD_TIMEOUT"))) {

@@ -7,33 +7,13 @@
 #include <vector>
 
 #include "base/json.h"
+#include "text/grammar/constant.h"
 #include "text/grammar/rules.h"
 
 namespace pd::grammar {
 
-// Sets of these are masks. The type "number" is kInteger | kFraction.
-enum Type : unsigned {
-  kNull = 1,
-  kBoolean = 2,
-  kInteger = 4,
-  kFraction = 8,
-  kString = 16,
-  kArray = 32,
-  kObject = 64,
-  kAnyType = 127,
-};
-
 struct Schema;
 using Parts = std::vector<const Schema*>;  // that all apply to one value
-
-// A value of `enum` or `const`.
-struct Constant {
-  Type type;
-  std::string text;      // as JSON
-  Fixed floor, ceiling;  // of a number
-  int length;            // of a string
-};
-using Constants = std::map<std::string, Constant>;  // by a spelling that equal values share
 
 // The keywords that can be merged without looking at other schemas.
 struct Bounds {
@@ -106,7 +86,8 @@ Parts property_of(const Parts& parts, const std::string& name);
 // The constants that all allow, or nullopt if none lists any.
 std::optional<std::vector<const Constant*>> constants_of(const Parts& parts);
 
-std::string json_string(const std::string& text);
+// For a message: short, and on one line.
+std::string shown(std::string_view name);
 
 [[noreturn]] void refuse(const Schema& schema, std::string_view keyword, std::string_view cause);
 

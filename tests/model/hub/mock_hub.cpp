@@ -92,7 +92,7 @@ struct MockHub::Servers {
       send_content(request, response, path.substr(9));
     } else if (path == listing) {
       send_listing(response);
-    } else if (hub::lower_case(path) == hub::lower_case(listing)) {
+    } else if (lower_case(path) == lower_case(listing)) {
       response.set_redirect(listing, 307);
     } else if (path.starts_with(resolve)) {
       send_location(request, response, path.substr(resolve.size()));

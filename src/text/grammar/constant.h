@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "base/json.h"
+#include "text/grammar/rules.h"
+
+// The JSON values that a schema spells out, in the forms that they are compared in.
+namespace pd::grammar {
+
+// Sets of these are masks. The type "number" is kInteger | kFraction.
+enum Type : unsigned {
+  kNull = 1,
+  kBoolean = 2,
+  kInteger = 4,
+  kFraction = 8,
+  kString = 16,
+  kArray = 32,
+  kObject = 64,
+  kAnyType = 127,
+};
+
+// A value of `enum` or `const`.
+struct Constant {
+  Type type;
+  std::string text;      // as JSON
+  Fixed floor, ceiling;  // of a number
+  int length;            // of a string
+};
+using Constants = std::map<std::string, Constant>;  // by their spelling
+
+inline constexpr double kExactDoubles = 0x1p53;  // below this, every integer is one
+
+Constant to_constant(const OrderedJson& json);
+std::string spelling(const OrderedJson& json);       // the same for equal values
+Fixed to_fixed(const OrderedJson& number, bool up);  // rounded up or down
+bool is_whole(const OrderedJson& json);
+
+std::string json_string(const std::string& text);
+
+}  // namespace pd::grammar
