@@ -20,46 +20,67 @@
 HWY_BEFORE_NAMESPACE();
 namespace pd::cpu::HWY_NAMESPACE {
 
+// The scale gets the sign of `sign`.
 template <class Sums>
-void round_inputs(const float* input, int cols, int centre, Int8Chunk* out, int stride) {
+HWY_INLINE void round_chunk(const float* input, int centre, float sign, Int8Chunk* out) {
   const hn::Rebind<std::int8_t, Floats> narrow;
   const hn::FixedTag<std::int16_t, 8> pairs;
   const hn::Repartition<std::int32_t, decltype(pairs)> quads;
-  for (int col = 0; col < cols; col += kChunk, out += stride) {
-    // Compared as integers, a NaN is the largest, and so goes on into the scale.
-    Ints largest = hn::Zero(kInts);
-    HWY_UNROLL(8)
-    for (int i = 0; i < kChunk; i += kLanes) {
-      largest = hn::Max(largest, hn::BitCast(kInts, hn::Abs(load(input + col + i))));
-    }
-    const auto peak = std::bit_cast<float>(hn::ReduceMax(kInts, largest));
-    const Vec factor = splat(peak > 1e-30F ? 127 / peak : 0);
-    HWY_UNROLL(8)
-    for (int i = 0; i < kChunk; i += kLanes) {
-      const Ints nearest = hn::NearestInt(hn::Mul(load(input + col + i), factor));
-      hn::StoreU(hn::DemoteTo(narrow, nearest), narrow, out->values + i);
-    }
+  // Compared as integers, a NaN is the largest, and so goes on into the scale.
+  Ints largest = hn::Zero(kInts);
+  HWY_UNROLL(8)
+  for (int i = 0; i < kChunk; i += kLanes) {
+    largest = hn::Max(largest, hn::BitCast(kInts, hn::Abs(load(input + i))));
+  }
+  const auto peak = std::bit_cast<float>(hn::ReduceMax(kInts, largest));
+  const Vec factor = splat(peak > 1e-30F ? sign * 127 / peak : 0);
+  HWY_UNROLL(8)
+  for (int i = 0; i < kChunk; i += kLanes) {
+    const Ints nearest = hn::NearestInt(hn::Mul(load(input + i), factor));
+    hn::StoreU(hn::DemoteTo(narrow, nearest), narrow, out->values + i);
+  }
 
-    int even[2];
-    int odd[2];
-    HWY_UNROLL(2)
-    for (int half = 0; half < 2; ++half) {
-      auto sums = hn::SatWidenMulPairwiseAdd(
-          pairs, hn::Set(hn::FixedTag<std::uint8_t, 16>(), 1),
-          hn::LoadU(hn::FixedTag<std::int8_t, 16>(), out->values + 16 * half));
-      sums = hn::Add(sums, hn::BitCast(pairs, hn::Shuffle1032(hn::BitCast(quads, sums))));
-      sums = hn::Add(sums, hn::BitCast(pairs, hn::Shuffle2301(hn::BitCast(quads, sums))));
-      const std::int32_t both = hn::GetLane(hn::BitCast(quads, sums));
-      even[half] = static_cast<std::int16_t>(both);
-      odd[half] = both >> 16;
-    }
-    out->scale = peak / 127;
-    out->sum = out->scale * static_cast<float>(even[0] + even[1] + odd[0] + odd[1]);
-    if (centre == centre_of(6, false)) {
-      for (const int half : {0, 1}) out->starts[half] = Sums::start(centre, even[half], odd[half]);
-    } else {
-      out->starts[0] = Sums::start(centre, even[0] + even[1], odd[0] + odd[1]);
-    }
+  int even[2];
+  int odd[2];
+  HWY_UNROLL(2)
+  for (int half = 0; half < 2; ++half) {
+    auto sums = hn::SatWidenMulPairwiseAdd(
+        pairs, hn::Set(hn::FixedTag<std::uint8_t, 16>(), 1),
+        hn::LoadU(hn::FixedTag<std::int8_t, 16>(), out->values + 16 * half));
+    sums = hn::Add(sums, hn::BitCast(pairs, hn::Shuffle1032(hn::BitCast(quads, sums))));
+    sums = hn::Add(sums, hn::BitCast(pairs, hn::Shuffle2301(hn::BitCast(quads, sums))));
+    const std::int32_t both = hn::GetLane(hn::BitCast(quads, sums));
+    even[half] = static_cast<std::int16_t>(both);
+    odd[half] = both >> 16;
+  }
+  out->scale = sign * peak / 127;
+  out->sum = out->scale * static_cast<float>(even[0] + even[1] + odd[0] + odd[1]);
+  if (centre == centre_of(6, false)) {
+    for (const int half : {0, 1}) out->starts[half] = Sums::start(centre, even[half], odd[half]);
+  } else {
+    out->starts[0] = Sums::start(centre, even[0] + even[1], odd[0] + odd[1]);
+  }
+}
+
+// A chunk with an outlier has a coarse scale, and a few such chunks make most of a real model's
+// rounding error. So what the rounding leaves of them is rounded too.
+template <class Sums>
+void round_inputs(const float* input, int cols, int centre, const Int8Slots& out) {
+  constexpr float kCoarse = 4;  // times the mean squared scale, so at most a quarter of the chunks
+  const int chunks = cols / kChunk;
+  float squares = 0;
+  for (int i = 0; i < chunks; ++i) {
+    Int8Chunk* chunk = out.first + i * out.stride;
+    round_chunk<Sums>(input + i * kChunk, centre, 1, chunk);
+    squares += chunk->scale * chunk->scale;
+  }
+  for (int i = 0; i < chunks; ++i, input += kChunk) {
+    Int8Chunk* chunk = out.first + i * out.stride;
+    if (!(chunk->scale * chunk->scale * chunks > kCoarse * squares)) continue;
+    round_chunk<Sums>(input, centre, -1, chunk);
+    float rest[kChunk];
+    for (int j = 0; j < kChunk; ++j) rest[j] = input[j] - chunk->scale * chunk->values[j];
+    round_chunk<Sums>(rest, centre, 1, chunk + out.rest_offset);
   }
 }
 
@@ -98,7 +119,19 @@ class PanelReader {
 
   // Adds the current chunk of each reader, times one token's inputs, to that reader's sums.
   template <int kCount>
-  static HWY_INLINE void add_to(const PanelReader* readers, const Int8Chunk& input, Vec* sums) {
+  static HWY_INLINE void add_to(const PanelReader* readers, const Int8Chunk* input,
+                                std::size_t rest_offset, Vec* sums) {
+    for (;; input += rest_offset) {
+      add_part<kCount>(readers, *input, sums);
+      if (HWY_LIKELY(!input->has_rest())) return;
+    }
+  }
+
+ private:
+  static constexpr int kCentre = centre_of(kBits, kAffine);
+
+  template <int kCount>
+  static HWY_INLINE void add_part(const PanelReader* readers, const Int8Chunk& input, Vec* sums) {
     constexpr int kHalves = kBits == 6 ? 2 : 1;
     Vec products[kHalves][kCount];
     HWY_UNROLL(2)
@@ -130,9 +163,6 @@ class PanelReader {
       sums[s] = hn::MulAdd(scaled, scale, sum);
     }
   }
-
- private:
-  static constexpr int kCentre = centre_of(kBits, kAffine);
 
   HWY_INLINE Vec next_scales(const Scheme& scheme) {
     const DType type = kAffine && !kGrouped ? scheme.scale_type : DType::kF16;
@@ -189,6 +219,7 @@ HWY_INLINE void store_panel(const Int8Product& p, int panel, int token, Vec sums
 template <class Reader, int kCount>
 HWY_INLINE void stream_panels(const Int8Product& p, int first, int apart) {
   const Scheme scheme = p.scheme;
+  const std::size_t rest_offset = p.tokens * static_cast<std::size_t>(p.cols / kChunk);
   Reader readers[kCount];
   Vec sums[kCount];
   HWY_UNROLL(4)
@@ -203,7 +234,7 @@ HWY_INLINE void stream_panels(const Int8Product& p, int first, int apart) {
       HWY_UNROLL(4)
       for (int s = 0; s < kCount; ++s) {
         readers[s].next_chunk();
-        Reader::template add_to<1>(&readers[s], *input, &sums[s]);
+        Reader::template add_to<1>(&readers[s], input, rest_offset, &sums[s]);
       }
     }
   }
@@ -216,6 +247,7 @@ HWY_INLINE void stream_panels(const Int8Product& p, int first, int apart) {
 template <class Reader, int kCount>
 HWY_INLINE void multiply_panels(const Int8Product& p, int first, Range tokens) {
   const Scheme scheme = p.scheme;
+  const std::size_t rest_offset = p.tokens * static_cast<std::size_t>(p.cols / kChunk);
   const int count = tokens.size();
   Vec sums[kInt8Tile][kCount];
   Reader readers[kCount];
@@ -232,7 +264,8 @@ HWY_INLINE void multiply_panels(const Int8Product& p, int first, Range tokens) {
     for (int chunk = 0; chunk < chunks; ++chunk) {
       HWY_UNROLL(2)
       for (Reader& reader : readers) reader.next_chunk();
-      for (int t = 0; t < count; ++t) Reader::template add_to<kCount>(readers, *input++, sums[t]);
+      for (int t = 0; t < count; ++t)
+        Reader::template add_to<kCount>(readers, input++, rest_offset, sums[t]);
     }
   }
   for (int t = 0; t < count; ++t) {

@@ -71,9 +71,8 @@ struct Kernels {
   // Scratch: kProductRows * (kProductDepth + round_up(tokens, tile_tokens)) floats.
   void (*multiply)(const Product&, float* scratch) = nullptr;
 
-  // Rounds one token's inputs. Its chunks go `stride` apart.
-  void (*round_inputs)(const float* input, int cols, int centre, Int8Chunk* out,
-                       int stride) = nullptr;
+  // Rounds one token's inputs.
+  void (*round_inputs)(const float* input, int cols, int centre, const Int8Slots&) = nullptr;
   void (*multiply_int8)(const Int8Product&) = nullptr;
 
   // Scratch: kAttentionRows * (2 * value_stride + kPageTokens) floats.

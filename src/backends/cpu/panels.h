@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -36,15 +37,30 @@ void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels)
 // 32 inputs of one token, rounded to 8 bits.
 struct alignas(16) Int8Chunk {
   std::int8_t values[kChunk];
-  float scale;
-  float sum;  // of the rounded inputs, for the mins
+  float scale;  // negative if a second chunk holds what this one's rounding left
+  float sum;    // of the rounded inputs, for the mins
   // What the sum of products starts from, so that it counts the codes from their centre; for each
   // half of the chunk at 6 bits, else just one.
   std::int32_t starts[2];
+
+  bool has_rest() const { return std::bit_cast<std::int32_t>(scale) < 0; }
 };
 
-// Tokens are laid out [tile][chunk][token]; the last tile is only as wide as it needs to be.
+// Tokens are laid out [first or second][tile][chunk][token]; the last tile is only as wide as it
+// needs to be.
 inline constexpr int kInt8Tile = 32;
+
+// Where one token's chunks lie among `all`, which has room for 2 * tokens * cols / kChunk.
+struct Int8Slots {
+  Int8Slots(Int8Chunk* all, int tokens, std::size_t cols, int token)
+      : first(all + token / kInt8Tile * kInt8Tile * cols / kChunk + token % kInt8Tile),
+        stride(std::min(kInt8Tile, tokens - token / kInt8Tile * kInt8Tile)),
+        rest_offset(tokens * cols / kChunk) {}
+
+  Int8Chunk* first;
+  int stride;
+  std::size_t rest_offset;  // from a chunk to its second
+};
 
 // Sums of products count codes from this number, which halves their range. Matrices that have the
 // same centre share their Int8Chunks.

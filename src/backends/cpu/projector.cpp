@@ -25,7 +25,7 @@ void Projector::prepare(const Input& input, std::initializer_list<const Weight*>
       any_plain_ = true;
     } else if (const int centre = centre_of(*weight); std::ranges::count(centres_, centre) == 0) {
       centres_.push_back(centre);
-      rounded_[centre].fit<Int8Chunk>(count / kChunk);
+      rounded_[centre].fit<Int8Chunk>(2 * count / kChunk);
     }
   }
   const int step = kernels_.tile_tokens;
@@ -46,11 +46,9 @@ void Projector::prepare_tokens(const Input& input, Range tokens) {
       kernels_.rms_norm(input.values + token * width, input.norm.data(), cols_, norm_eps_,
                         normed_.as<float>() + token * width);
     }
-    const int tile = token / kInt8Tile * kInt8Tile;
     for (const int centre : centres_) {
-      Int8Chunk* first = rounded_.at(centre).as<Int8Chunk>() + tile * width / kChunk;
-      kernels_.round_inputs(values_ + token * width, cols_, centre, first + (token - tile),
-                            std::min(kInt8Tile, tokens_ - tile));
+      kernels_.round_inputs(values_ + token * width, cols_, centre,
+                            {rounded_.at(centre).as<Int8Chunk>(), tokens_, width, token});
     }
   }
   if (any_plain_ && tiled()) {

@@ -99,18 +99,19 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
     const Buffer panels(ceil_div(rows, kernels.lanes) * panel_bytes(matrix, kernels.lanes));
     pack_panels(matrix, {0, rows}, kernels.lanes, panels.data());
 
-    std::vector<Int8Chunk> chunks(input.size() / kChunk);
+    std::vector<Int8Chunk> chunks(2 * input.size() / kChunk);
     std::vector<double> rounded(input.size());
     for (int token = 0; token < tokens; ++token) {
-      const int tile = token / kInt8Tile * kInt8Tile;
-      const int stride = std::min(kInt8Tile, tokens - tile);
-      Int8Chunk* first = &chunks[tile * cols / kChunk + token - tile];
-      kernels.round_inputs(&input[token * cols], cols, centre_of(scheme.bits, scheme.affine), first,
-                           stride);
+      const Int8Slots slots(chunks.data(), tokens, cols, token);
+      kernels.round_inputs(&input[token * cols], cols, centre_of(scheme.bits, scheme.affine),
+                           slots);
       for (int col = 0; col < cols; ++col) {
-        const Int8Chunk& chunk = first[col / kChunk * stride];
+        const Int8Chunk* chunk = slots.first + col / kChunk * slots.stride;
+        const auto value = [&](const Int8Chunk& part) {
+          return static_cast<double>(part.scale) * part.values[col % kChunk];
+        };
         const int at = token * cols + col;
-        rounded[at] = static_cast<double>(chunk.scale) * chunk.values[col % kChunk];
+        rounded[at] = value(*chunk) + (chunk->has_rest() ? value(chunk[slots.rest_offset]) : 0);
         ASSERT_NEAR(rounded[at], input[at], 0.501 / 127);
       }
     }
@@ -236,6 +237,19 @@ TEST_P(CpuKernels, Int8TakesEverySchemeAndSize) {
   }
 }
 
+// check_int8 asks the same precision of these inputs as of those without an outlier.
+TEST_P(CpuKernels, AnOutlierCostsItsNeighboursNoPrecision) {
+  constexpr int kCols = 256;
+  for (const Scheme& scheme : test::sample_schemes()) {
+    const int rows = kInt8Streams * GetParam().lanes + 1;
+    for (const int tokens : {1, kInt8Tile + 2}) {
+      std::vector<float> input = random_numbers(2, tokens * kCols);
+      for (int token = 0; token < tokens; token += 3) input[token * kCols + 7 * token] = -20;
+      check_int8(*test::random_quantised(scheme, rows, kCols, 0.1F, 1), rows, kCols, input);
+    }
+  }
+}
+
 // The lowest codes in even rows, and the highest in odd ones.
 class ExtremeCodes : public Quantised {
  public:
@@ -264,9 +278,9 @@ TEST_P(CpuKernels, RoundingKeepsANaN) {
   for (const float bad : {NAN, -NAN, INFINITY}) {
     std::vector<float> input = random_numbers(1, kChunk);
     input[13] = bad;
-    Int8Chunk chunk;
-    GetParam().round_inputs(input.data(), kChunk, 8, &chunk, 1);
-    EXPECT_FALSE(std::isfinite(chunk.scale));
+    std::array<Int8Chunk, 2> chunks;
+    GetParam().round_inputs(input.data(), kChunk, 8, {chunks.data(), 1, kChunk, 0});
+    EXPECT_FALSE(std::isfinite(chunks[0].scale));
   }
 }
 
