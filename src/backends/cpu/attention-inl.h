@@ -22,9 +22,13 @@ namespace pd::cpu::HWY_NAMESPACE {
 // A tile product with f16 keys or values, for any number of rows.
 HWY_NOINLINE inline void multiply_rows(Tile tile, int rows) {
   while (rows > 0) {
-    // Two tiles of four keep more sums going than a full one and a scrap.
-    const int take = rows >= kTileRows && rows != 8 ? kTileRows : std::min(rows, 4);
+    // An even cut keeps more sums going than a full tile and a scrap.
+    constexpr int kMiddle = kTileRows > 8 ? 8 : 4;
+    const int take = rows >= kTileRows && rows != 2 * kMiddle ? kTileRows
+                     : rows >= kMiddle                        ? kMiddle
+                                                              : std::min(rows, 4);
     if (take == kTileRows) multiply_tile<kTileRows, DType::kF16>(tile);
+    if (kMiddle > 4 && take == kMiddle) multiply_tile<kMiddle, DType::kF16>(tile);
     if (take == 4) multiply_tile<4, DType::kF16>(tile);
     if (take == 3) multiply_tile<3, DType::kF16>(tile);
     if (take == 2) multiply_tile<2, DType::kF16>(tile);

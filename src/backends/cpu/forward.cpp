@@ -1,6 +1,7 @@
 #include "backends/cpu/forward.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 
@@ -95,9 +96,9 @@ bool Forward::store_kv(const KvPages::Table& pages, const KvSlab& slab) {
 void Forward::project(const Weight& weight, const Projector::Input& input, float* out,
                       bool accumulate) {
   projector_.prepare(input, {&weight});
-  const int step = projector_.task_rows(weight.matrix.rows);
-  pool_.run(ceil_div(weight.matrix.rows, step), [&](int task, int thread) {
-    projector_.multiply(weight, {task * step, (task + 1) * step}, out, accumulate, thread);
+  const auto tasks = projector_.cut({weight.matrix.rows});
+  pool_.run(static_cast<int>(tasks.size()), [&](int task, int thread) {
+    projector_.multiply(weight, tasks[task].rows, out, accumulate, thread);
   });
 }
 
@@ -106,17 +107,12 @@ void Forward::project_qkv(int layer) {
   const Weights::Layer& w = weights_->layer(layer);
   projector_.prepare({hidden_.as<float>(), rows(), model_.layers[layer].attention_norm},
                      {&w.q, &w.k, &w.v});
-  const int step = projector_.task_rows(spec_.q_dim() + 2 * spec_.kv_dim());
-  const int q_tasks = ceil_div(spec_.q_dim(), step);
-  const int kv_tasks = ceil_div(spec_.kv_dim(), step);
-  pool_.run(q_tasks + 2 * kv_tasks, [&](int task, int thread) {
-    const auto run = [&](const Weight& weight, const Buffer& out, int block) {
-      projector_.multiply(weight, {block * step, (block + 1) * step}, out.as<float>(), false,
-                          thread);
-    };
-    if (task < q_tasks) return run(w.q, q_, task);
-    if (task < q_tasks + kv_tasks) return run(w.k, k_, task - q_tasks);
-    run(w.v, v_, task - q_tasks - kv_tasks);
+  const std::array weights = {&w.q, &w.k, &w.v};
+  const std::array outs = {q_.as<float>(), k_.as<float>(), v_.as<float>()};
+  const auto tasks = projector_.cut({spec_.q_dim(), spec_.kv_dim(), spec_.kv_dim()});
+  pool_.run(static_cast<int>(tasks.size()), [&](int task, int thread) {
+    const auto [index, block] = tasks[task];
+    projector_.multiply(*weights[index], block, outs[index], false, thread);
   });
 }
 
@@ -207,9 +203,9 @@ void Forward::run_mlp(int layer) {
   projector_.prepare({hidden_.as<float>(), rows(), model_.layers[layer].mlp_norm},
                      {&w.gate, &w.up});
   const int width = spec_.intermediate;
-  const int step = projector_.task_rows(width);
-  pool_.run(ceil_div(width, step), [&](int task, int thread) {
-    const Range block = {task * step, std::min((task + 1) * step, width)};
+  const auto tasks = projector_.cut({width});
+  pool_.run(static_cast<int>(tasks.size()), [&](int task, int thread) {
+    const Range block = tasks[task].rows;
     projector_.multiply(w.gate, block, gate_.as<float>(), false, thread);
     projector_.multiply(w.up, block, up_.as<float>(), false, thread);
     for (int row = 0; row < rows(); ++row) {

@@ -88,7 +88,7 @@ void round_inputs(const float* input, int cols, int centre, const Int8Slots& out
 template <class Sums, int kBits, bool kAffine, bool kGrouped>
 class PanelReader {
  public:
-  static constexpr int kAheadBytes = 1024;
+  static constexpr int kAheadBytes = 2048;
 
   HWY_INLINE void open(const Int8Product& p, int panel) { at_ = p.panels + panel * p.panel_bytes; }
 
@@ -219,7 +219,7 @@ HWY_INLINE void store_panel(const Int8Product& p, int panel, int token, Vec sums
 template <class Reader, int kCount>
 HWY_INLINE void stream_panels(const Int8Product& p, int first, int apart) {
   const Scheme scheme = p.scheme;
-  const std::size_t rest_offset = p.tokens * static_cast<std::size_t>(p.cols / kChunk);
+  const std::size_t rest_offset = p.cols / kChunk;
   Reader readers[kCount];
   Vec sums[kCount];
   HWY_UNROLL(4)
@@ -280,6 +280,10 @@ HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
   Range panels = {p.rows.begin / kLanes, ceil_div(p.rows.end, kLanes)};
   if (p.tokens == 1) {
     const int each = panels.size() / kInt8Streams;
+    for (int at = 0; at < Reader::kAheadBytes && each > 0; at += 64) {
+      for (int s = 0; s < kInt8Streams; ++s)
+        hwy::Prefetch(p.panels + (panels.begin + s * each) * p.panel_bytes + at);
+    }
     for (int i = 0; i < each; ++i) stream_panels<Reader, kInt8Streams>(p, panels.begin + i, each);
     panels.begin += each * kInt8Streams;
   }

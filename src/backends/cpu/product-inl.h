@@ -22,7 +22,7 @@ constexpr int kLineBytes = 64;
 
 // One core cannot fill the memory bus from a single address, so it reads several far apart.
 constexpr int kStreams = 4;
-constexpr int kStreamAheadBytes = 512;
+constexpr int kStreamAheadBytes = 2048;
 
 // One row of each stream, times kTokens inputs.
 template <DType kType, int kTokens>

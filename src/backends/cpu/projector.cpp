@@ -1,6 +1,7 @@
 #include "backends/cpu/projector.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace pd::cpu {
 namespace {
@@ -57,10 +58,26 @@ void Projector::prepare_tokens(const Input& input, Range tokens) {
   }
 }
 
-int Projector::task_rows(int total) const {
+std::span<const Projector::Task> Projector::cut(std::initializer_list<int> heights) {
+  const int total = std::reduce(heights.begin(), heights.end());
+  tasks_.clear();
+  int left = total;
+  for (int weight = 0; const int height : heights) {
+    for (int row = 0; row < height; row = tasks_.back().rows.end) {
+      tasks_.push_back({weight, {row, std::min(row + task_rows(total, left), height)}});
+      left -= tasks_.back().rows.size();
+    }
+    ++weight;
+  }
+  return tasks_;
+}
+
+// Memory gives long runs sooner than short ones, so with few tokens the tasks start large, and
+// shrink as the rows run out.
+int Projector::task_rows(int total, int left) const {
   const int threads = pool_.size();
-  const int tasks = tiled() ? round_up(ceil_div(total, kProductRows), threads) : 8 * threads;
-  const int rows = ceil_div(total, tasks);
+  const int rows = tiled() ? ceil_div(total, round_up(ceil_div(total, kProductRows), threads))
+                           : std::max(ceil_div(2 * left, 3 * threads), total / (32 * threads));
   if (centres_.empty()) return round_up(rows, 12);  // whole register tiles
   const bool streams = tokens_ == 1 && total >= threads * kInt8Streams * kernels_.lanes;
   const bool pairs = rows > kernels_.lanes;  // of panels, which share their inputs
@@ -71,7 +88,6 @@ void Projector::multiply(const Weight& weight, Range rows, float* out, bool accu
                          int thread) const {
   const Matrix& matrix = weight.matrix;
   const std::size_t stride = matrix.rows;
-  rows.end = std::min(rows.end, matrix.rows);
   if (weight.panels) {
     kernels_.multiply_int8(
         {matrix.quantised->scheme(), cols_, weight.panels, panel_bytes(matrix, kernels_.lanes),

@@ -28,15 +28,19 @@ class Projector {
   // Runs on the pool. The other functions work on this input, which must stay as it is.
   void prepare(const Input& input, std::initializer_list<const Weight*> weights);
 
-  // Weight rows for one task, out of `total`: few enough to even out among the threads.
-  int task_rows(int total) const;
+  // Cuts the rows of some weights, one after the other, into tasks that even out among the threads.
+  struct Task {
+    int weight = 0;  // an index into `heights`
+    Range rows;
+  };
+  std::span<const Task> cut(std::initializer_list<int> heights);  // valid until the next call
 
-  // out[token][row] = (or +=) the product, for those of `rows` that the weight has. For the pool's
-  // tasks to call; `rows` starts at a multiple of task_rows.
+  // out[token][row] = (or +=) the product, for a task's rows. For the pool's threads to call.
   void multiply(const Weight& weight, Range rows, float* out, bool accumulate, int thread) const;
 
  private:
   bool tiled() const { return 4 * tokens_ > kernels_.tile_tokens; }
+  int task_rows(int total, int left) const;
   void prepare_tokens(const Input& input, Range tokens);
 
   const Kernels& kernels_;
@@ -50,7 +54,8 @@ class Projector {
   const float* values_ = nullptr;  // after any norm
   Buffer normed_, tiles_;
   std::map<int, Buffer> rounded_;  // by centre
-  std::vector<Buffer> scratch_;    // [threads]
+  std::vector<Task> tasks_;
+  std::vector<Buffer> scratch_;  // [threads]
 };
 
 }  // namespace pd::cpu
