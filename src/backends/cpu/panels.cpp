@@ -8,15 +8,38 @@
 namespace pd::cpu {
 namespace {
 
-using Words = std::array<std::uint32_t, kChunk / 4>;
+// Rows are packed four at a time, one in each lane of a vector that every processor has.
+constexpr int kRows = 4;
+using Quad = std::uint32_t __attribute__((vector_size(4 * kRows)));
+using Words = std::array<Quad, kChunk / 4>;  // a chunk's codes, four columns in each lane
 
-// Stores one lane of a plane: `kWidth` bits of each code, from bit `kFrom`.
+Words gather_codes(const CodedRow* rows, int col) {
+  Words words;
+#pragma GCC unroll 2
+  for (int half = 0; half < 2; ++half) {
+    std::array<Quad, kRows> in;
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r)
+      std::memcpy(&in[r], &rows[r].codes[col + 16 * half], sizeof(Quad));
+    const Quad low_ab = __builtin_shufflevector(in[0], in[1], 0, 4, 1, 5);
+    const Quad low_cd = __builtin_shufflevector(in[2], in[3], 0, 4, 1, 5);
+    const Quad high_ab = __builtin_shufflevector(in[0], in[1], 2, 6, 3, 7);
+    const Quad high_cd = __builtin_shufflevector(in[2], in[3], 2, 6, 3, 7);
+    words[4 * half] = __builtin_shufflevector(low_ab, low_cd, 0, 1, 4, 5);
+    words[4 * half + 1] = __builtin_shufflevector(low_ab, low_cd, 2, 3, 6, 7);
+    words[4 * half + 2] = __builtin_shufflevector(high_ab, high_cd, 0, 1, 4, 5);
+    words[4 * half + 3] = __builtin_shufflevector(high_ab, high_cd, 2, 3, 6, 7);
+  }
+  return words;
+}
+
+// Stores four lanes of a plane: `kWidth` bits of each code, from bit `kFrom`.
 template <int kWidth, int kFrom>
 void put_plane(const Words& codes, std::byte* lane, std::size_t vector_bytes) {
   constexpr std::uint32_t kMask = ((1U << kWidth) - 1) * 0x01010101U;
 #pragma GCC unroll 8
   for (int vector = 0; vector < kWidth; ++vector) {
-    std::uint32_t word = 0;
+    Quad word = {};
 #pragma GCC unroll 8
     for (int shift = 0; shift < 8; shift += kWidth) {
       word |= (codes[vector + shift] >> kFrom & kMask) << shift;
@@ -25,39 +48,42 @@ void put_plane(const Words& codes, std::byte* lane, std::size_t vector_bytes) {
   }
 }
 
+// Stores four lanes of a vector whose numbers have kBytes: number `index` of each row's `part`.
+template <std::size_t kBytes, class Part>
+void put_numbers(const CodedRow* rows, Part CodedRow::* part, int index, std::byte* lane) {
+#pragma GCC unroll 4
+  for (int r = 0; r < kRows; ++r)
+    std::memcpy(lane + r * kBytes, &(rows[r].*part)[index * kBytes], kBytes);
+}
+
 template <int kBits>
-void put_row(const CodedRow& row, Range columns, int lane, std::size_t lanes, std::byte* at) {
+[[gnu::flatten]] void put_rows(const CodedRow* rows, Range columns, int lane, std::size_t lanes,
+                               std::byte* at) {
   constexpr int kLow = low_plane_bits(kBits);
-  const Scheme scheme = row.scheme;
+  const Scheme scheme = rows->scheme;
   const bool wide = scheme.scale_type == DType::kF32;
-  const auto put_scale = [&](const std::byte*& from) {
-    wide ? std::memcpy(at + 4 * lane, from, 4) : std::memcpy(at + 2 * lane, from, 2);
-    from += wide ? 4 : 2;
+  const auto put_scales = [&](auto part, int block) {
+    wide ? put_numbers<4>(rows, part, block, at + 4 * lane)
+         : put_numbers<2>(rows, part, block, at + 2 * lane);
     at += lanes * (wide ? 4 : 2);
   };
-  const auto put_factor = [&](const std::int8_t*& from) {
-    at[lane] = static_cast<std::byte>(*from++);
+  const auto put_factors = [&](auto part, int group) {
+    put_numbers<1>(rows, part, group, at + lane);
     at += lanes;
   };
 
-  const int block = columns.begin / scheme.block;
-  const std::byte* scales = row.scales.data() + block * size_of(scheme.scale_type);
-  const std::byte* mins =
-      scheme.affine ? row.mins.data() + block * size_of(scheme.scale_type) : nullptr;
-  const int chunk = scheme.grouped() ? columns.begin / kChunk : 0;
-  const std::int8_t* group_scales = row.group_scales.data() + chunk * (scheme.affine ? 1 : 2);
-  const std::int8_t* group_mins = row.group_mins.data() + (scheme.affine ? chunk : 0);
-  const std::uint8_t* codes = row.codes.data() + columns.begin;
-  for (const std::uint8_t* end = codes + columns.size(); codes < end;) {
-    put_scale(scales);
-    if (scheme.affine) put_scale(mins);
-    for (int col = 0; col < scheme.block; col += kChunk, codes += kChunk) {
-      if (scheme.grouped()) {
-        put_factor(group_scales);
-        put_factor(scheme.affine ? group_mins : group_scales);
+  for (int col = columns.begin, block = col / scheme.block; col < columns.end; ++block) {
+    put_scales(&CodedRow::scales, block);
+    if (scheme.affine) put_scales(&CodedRow::mins, block);
+    for (const int end = col + scheme.block; col < end; col += kChunk) {
+      if (const int chunk = col / kChunk; scheme.grouped() && scheme.affine) {
+        put_factors(&CodedRow::group_scales, chunk);
+        put_factors(&CodedRow::group_mins, chunk);
+      } else if (scheme.grouped()) {
+        put_factors(&CodedRow::group_scales, 2 * chunk);
+        put_factors(&CodedRow::group_scales, 2 * chunk + 1);
       }
-      Words words;
-      std::memcpy(words.data(), codes, kChunk);
+      const Words words = gather_codes(rows, col);
       put_plane<kLow, 0>(words, at + 4 * lane, 4 * lanes);
       if constexpr (kBits > kLow) {
         put_plane<kBits - kLow, kLow>(words, at + 4 * (kLow * lanes + lane), 4 * lanes);
@@ -70,9 +96,9 @@ void put_row(const CodedRow& row, Range columns, int lane, std::size_t lanes, st
 }  // namespace
 
 void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels) {
-  constexpr std::array kPutRow = {put_row<2>, put_row<3>, put_row<4>, put_row<5>, put_row<6>};
+  constexpr std::array kPutRows = {put_rows<2>, put_rows<3>, put_rows<4>, put_rows<5>, put_rows<6>};
   const Scheme& scheme = matrix.quantised->scheme();
-  const auto put = scheme.bits == 8 ? put_row<8> : kPutRow[scheme.bits - 2];
+  const auto put = scheme.bits == 8 ? put_rows<8> : kPutRows[scheme.bits - 2];
   // All lanes of a few columns at a time, so that what is being written stays in the nearest cache.
   const int step = round_up(256, scheme.block);
   std::vector<CodedRow> decoded(lanes, CodedRow(scheme, matrix.cols));
@@ -87,8 +113,8 @@ void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels)
     std::byte* panel = panels + first / lanes * panel_bytes(matrix, lanes);
     for (int col = 0; col < matrix.cols; col += step) {
       std::byte* at = panel + lanes * scheme.row_bytes(col);
-      for (int lane = 0; lane < lanes; ++lane) {
-        put(decoded[lane], {col, std::min(col + step, matrix.cols)}, lane, lanes, at);
+      for (int lane = 0; lane < lanes; lane += kRows) {
+        put(&decoded[lane], {col, std::min(col + step, matrix.cols)}, lane, lanes, at);
       }
     }
   }
