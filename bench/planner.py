@@ -19,8 +19,11 @@ from serving import Server, prompt_of, serving, throttled
 SEEDS = count()
 
 
-def ask(server: Server, prefix: list[int], length: int) -> Any:
-    prompt = prefix + prompt_of(length - len(prefix), next(SEEDS))
+def ask(server: Server, cached: int, length: int) -> Any:
+    """Each prefix is new, so that no server finds in the worker's cache what another put there."""
+    prompt = prompt_of(length, next(SEEDS))
+    if cached:
+        server.complete(prompt[:cached], 1)
     reply = server.complete(prompt, 1)
     if reply["notes"]:
         raise SystemExit(reply["notes"])
@@ -42,12 +45,9 @@ def compare(args: Namespace, title: str, helper: str) -> bool:
     with ExitStack() as stack:
         servers = [stack.enter_context(serving(*decoder, *more)) for more in flags.values()]
         for length, cached in product(args.lengths, (False, True)):
-            prefix = prompt_of(length * 3 // 4 if cached else 0, next(SEEDS))
-            if prefix:
-                for server in servers:
-                    server.complete(prefix, 1)
+            prefix = length * 3 // 4 if cached else 0
             # Short prompts are noisier, and cheap to repeat.
-            repeats = args.rounds * (3 if length - len(prefix) <= 128 else 1)
+            repeats = args.rounds * (5 if length <= 128 else 2 if length <= 512 else 1)
             rounds = [[ask(one, prefix, length) for one in servers] for _ in range(repeats)]
             *fixed, auto = [
                 median(reply["timings"]["ttft_ms"] for reply in replies)
@@ -56,9 +56,7 @@ def compare(args: Namespace, title: str, helper: str) -> bool:
             predicted = median(replies[-1]["timings"]["predicted_ms"] for replies in rounds)
             times = " | ".join(f"{ms:,.1f}" for ms in (*fixed, auto))
             ratio, error = auto / min(fixed), predicted / auto - 1
-            print(
-                f"| {length} | {len(prefix)} | {times} | {ratio:.2f} | {error:+.0%} |", flush=True
-            )
+            print(f"| {length} | {prefix} | {times} | {ratio:.2f} | {error:+.0%} |", flush=True)
             met &= ratio <= 1.1 and abs(error) <= 0.2
     return met
 

@@ -56,6 +56,13 @@ struct Step {
   std::vector<Item> items;
 };
 
+// What another machine did for an item. Only it knows what its cache held.
+struct FarWork {
+  int cached = 0;
+  double read_ms = 0;     // by its own clock, so without the link
+  double latency_ms = 0;  // until its first byte came
+};
+
 struct ItemResult {
   enum class Status {
     kOk,
@@ -66,6 +73,7 @@ struct ItemResult {
   std::string error;
   std::vector<Token> tokens;  // [outputs]
   std::vector<float> logits;  // [outputs][vocab], before any sampling rule, if wanted
+  std::optional<FarWork> far;
 
   bool ok() const { return status == Status::kOk; }
   static ItemResult failure(std::string error) { return {Status::kFailed, std::move(error)}; }

@@ -58,28 +58,38 @@ class Calibrator {
     for (int count = 1;; count = std::min(count == 1 ? shortest_ : 4 * count, longest_)) {
       const std::vector<Token> prompt = fresh_tokens(count);
       const auto start = Clock::now();
-      const std::optional<double> ms = pull(prompt);
-      if (!ms) {
+      const std::optional<Pulled> pulled = pull(prompt);
+      if (!pulled) {
         if (profile_.reads.size() < 2) {
           profile_.add_read({{0, count}, 2 * milliseconds(Clock::now() - start)});
         }
         break;
       }
       // A shorter prompt that was slower had to wake the worker up.
-      std::erase_if(profile_.reads, [&](const Sample& one) { return one.ms > 1.5 * *ms; });
-      profile_.add_read({{0, count}, *ms});
+      std::erase_if(profile_.reads,
+                    [&](const Sample& one) { return one.ms > 1.5 * pulled->read.ms; });
+      profile_.add_read(pulled->read);
       repeatable = prompt;
-      if (count == longest_ || (count > shortest_ && 4 * *ms > left_ms())) break;
+      if (count == longest_ || (count > shortest_ && 4 * pulled->ms > left_ms())) break;
     }
     // The worker now has that prompt cached, so this is the link's time, and a short step's.
-    if (const std::optional<double> ms = repeatable.size() > 1 ? pull(repeatable) : std::nullopt) {
-      const double link_ms = std::max(*ms - profile_.reads.front().ms, *ms / 4);
-      profile_.link_bytes_a_ms = 1.0 * repeatable.size() * spec_.position_bytes() / link_ms;
+    if (const std::optional<Pulled> pulled =
+            repeatable.size() > 1 ? pull(repeatable) : std::nullopt) {
+      const double link_ms = std::max(pulled->ms - profile_.reads.front().ms, pulled->ms / 4);
+      profile_.link_bytes_a_ms = bytes_of(repeatable) / link_ms;
     }
     return profile_;
   }
 
  private:
+  struct Pulled {
+    double ms = 0;
+    Sample read;  // without the link
+  };
+
+  double bytes_of(const std::vector<Token>& prompt) const {
+    return 1.0 * prompt.size() * spec_.position_bytes();
+  }
   double left_ms() const { return milliseconds(deadline_ - Clock::now()); }
 
   std::vector<Token> fresh_tokens(int count) {
@@ -110,9 +120,10 @@ class Calibrator {
     return std::min(std::max(static_cast<int>(affordable) / group, 1) * group, calibration_.layers);
   }
 
-  void collect() {
-    if (const ItemResult result = runner_.collect().front(); !result.ok())
-      throw Error(result.error);
+  ItemResult collect() {
+    ItemResult result = runner_.collect().front();
+    if (!result.ok()) throw Error(result.error);
+    return result;
   }
 
   double run(Range tokens, int depth) {
@@ -170,7 +181,7 @@ class Calibrator {
         {one, std::min(first_ms, run({one.end, one.end + 1}, depth)) * scale(depth, 1)});
   }
 
-  std::optional<double> pull(const std::vector<Token>& prompt) {
+  std::optional<Pulled> pull(const std::vector<Token>& prompt) {
     reopen();
     const auto start = Clock::now();
     runner_.submit({{0, spec_.layers}, {{.seq = kSeq, .tokens = prompt}}});
@@ -182,8 +193,10 @@ class Calibrator {
       }
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
-    collect();
-    return milliseconds(Clock::now() - start);
+    const std::optional<FarWork> far = collect().far;
+    const Sample whole = {{0, static_cast<int>(prompt.size())}, milliseconds(Clock::now() - start)};
+    return Pulled{whole.ms, profile_.take_link_from(whole, bytes_of(prompt),
+                                                    far.value_or(FarWork{0, whole.ms}))};
   }
 
   Runner& runner_;

@@ -65,7 +65,7 @@ class Forecast {
   }
 
   // Until the decoder holds the share's KV.
-  double busy_ms(Share share) const {
+  double busy_ms(Share share, bool by_layer = false) const {
     const Device& one = device(share.device);
     Capacity capacity = one.capacity;
     if (share.device == kDecoder) {
@@ -76,10 +76,14 @@ class Forecast {
     }
     const double import_ms = bytes(share.tokens.size()) / device(kDecoder).rates.link_bytes_a_ms;
     if (!capacity.holds_kv) {
-      // It goes on from its own cache, and its rates were measured through the link.
+      // It goes on from its own cache. Unless it goes layer by layer, nothing crosses until it has
+      // read the part of the prefix that it lacks.
       const Range unread = {std::min(one.held, share.tokens.end - 1), share.tokens.end};
-      return std::max({one.rates.read.of(unread, capacity), import_ms,
-                       bytes(share.tokens.size()) / one.rates.link_bytes_a_ms});
+      const Range silent = {unread.begin, std::max(share.tokens.begin, unread.begin)};
+      const double lead_ms =
+          by_layer || silent.empty() ? one.rates.read.step_ms : one.rates.read.of(silent, capacity);
+      const double link_ms = bytes(share.tokens.size()) / one.rates.link_bytes_a_ms;
+      return std::max(one.rates.read.of(unread, capacity), lead_ms + std::max(import_ms, link_ms));
     }
     const double read_ms = one.rates.read.of(share.tokens, capacity);
     return std::max(read_ms, import_ms) + std::min(read_ms, import_ms) / stages(share.device);
@@ -90,7 +94,7 @@ class Forecast {
     const double slower = crowding(situation_, first.device, second.device);
     const double handed_ms =
         bytes(first.tokens.size()) / device(second.device).rates.link_bytes_a_ms;
-    const double a = slower * busy_ms(first);
+    const double a = slower * busy_ms(first, true);
     const double b = slower * busy_ms(second) + handed_ms;
     const double a_starts = wait_ms(first.device);
     const double b_starts = std::max(wait_ms(second.device), a_starts + a / stages(first.device));

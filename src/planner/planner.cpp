@@ -65,16 +65,17 @@ void Planner::learn(const Situation& situation, const Plan& plan, const Times& t
     const Device& device = situation.devices[index];
     Profile& profile = *members_[index].profile;
     Sample sample = {tokens, times.busy_ms[i]};
-    if (plan.readers.size() == 2 && i < 2) {
-      sample.ms /= crowding(situation, plan.readers[0], plan.readers[1]);
-    }
     const double bytes = 1.0 * tokens.size() * situation.position_bytes;
     if (index != kDecoder) handed_bytes += bytes;
 
     if (!device.capacity.holds_kv) {
-      profile.link_bytes_a_ms = std::max(profile.link_bytes_a_ms, bytes / times.busy_ms[i]);
-      if (device.held > tokens.begin) continue;  // the time may have been all the link's
-      sample.tokens.begin = device.held;
+      // Without a report, the time for a prompt that it had cached may have been all the link's.
+      if (!times.far && device.held > tokens.begin) continue;
+      sample = profile.take_link_from(sample, bytes,
+                                      times.far.value_or(FarWork{device.held, sample.ms}));
+    }
+    if (plan.readers.size() == 2 && i < 2) {
+      sample.ms /= crowding(situation, plan.readers[0], plan.readers[1]);
     }
     if (index == kDecoder && tokens.size() == 1) {
       profile.add_answer(reconcile(sample, profile.answers, device.rates.answer, device));
@@ -86,7 +87,11 @@ void Planner::learn(const Situation& situation, const Plan& plan, const Times& t
     decoder->link_bytes_a_ms = (decoder->link_bytes_a_ms + handed_bytes / times.import_ms) / 2;
   }
   refit();
-  correct(situation, plan, times.first_token_ms);
+  // A wrong guess at another machine's cache says nothing of the next request.
+  if (!times.far ||
+      std::abs(times.far->cached - situation.devices[plan.readers.front()].held) <= 1) {
+    correct(situation, plan, times.first_token_ms);
+  }
 }
 
 // For what the rates, even now, do not explain: threads that must wake, and devices that get in

@@ -42,6 +42,9 @@ struct Profile {
   // Keeps the latest few samples of each size and depth.
   void add_read(Sample sample);
   void add_answer(Sample sample);
+  // Of a pull from another machine: learns what it shows of the link, and returns the rest, which
+  // is that machine's reading.
+  Sample take_link_from(Sample pull, double bytes, const FarWork& far);
 };
 
 // The least relative error. Where the samples say little of attention's cost, the model's shape

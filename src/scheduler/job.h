@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/channel.h"
-#include "planner/plan.h"
+#include "planner/planner.h"
 #include "scheduler/prefix_cache.h"
 #include "scheduler/request.h"
 #include "scheduler/sweep.h"
@@ -44,7 +44,7 @@ struct Job {
   // The current attempt. The parts come first, and the decode runner goes on where they end.
   planner::Situation situation;
   planner::Plan plan;
-  std::vector<double> busy_ms;  // [plan.shares]
+  planner::Planner::Times times;
   Clock::time_point planned;
   std::deque<Part> parts;  // those that are not yet confirmed
   bool by_layer = false;   // how they go

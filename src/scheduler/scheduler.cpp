@@ -220,7 +220,7 @@ void Scheduler::assign(SeqId seq, Job& job) {
   decode.reserve(seq, job.known());
   job.situation = situation_for(job);
   job.plan = planner::choose(job.situation).plan();
-  job.busy_ms.assign(job.plan.shares.size(), 0);
+  job.times = {std::vector<double>(job.plan.shares.size())};
   job.planned = Clock::now();
   job.by_layer = job.plan.readers.size() > 1 || job.request.by_layer;
   job.submitted = job.confirmed;

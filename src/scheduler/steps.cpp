@@ -158,12 +158,13 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
     if (tokens.begin < job->prompt_length() || job->request.times_answer) {
       job->timeline->add({lane.name(), tokens, layers, result.time});
     }
-    for (std::size_t share = 0; share < job->busy_ms.size(); ++share) {
+    for (std::size_t share = 0; share < job->times.busy_ms.size(); ++share) {
       const Range planned = job->plan.shares[share].tokens;
       if (planned.begin <= tokens.begin && tokens.begin < planned.end) {
-        job->busy_ms[share] += milliseconds(result.time.end - result.time.begin);
+        job->times.busy_ms[share] += milliseconds(result.time.end - result.time.begin);
       }
     }
+    if (result.items[i].far) job->times.far = result.items[i].far;
 
     if (!result.items[i].ok()) {
       on_fault(lane, seq, result.items[i]);
@@ -245,9 +246,9 @@ void Scheduler::learn_from(Job& job) {
     job.outcome.predicted_ms = job.plan.first_token_ms;
   }
   if (!job.alone || !job.outcome.notes.empty()) return;
-  planner_.learn(job.situation, job.plan,
-                 {job.busy_ms, job.timeline->import_ms(decode_.name()),
-                  milliseconds(Clock::now() - job.planned)});
+  job.times.import_ms = job.timeline->import_ms(decode_.name());
+  job.times.first_token_ms = milliseconds(Clock::now() - job.planned);
+  planner_.learn(job.situation, job.plan, job.times);
 }
 
 }  // namespace pd

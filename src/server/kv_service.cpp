@@ -30,6 +30,7 @@ class Sender {
     bool q8 = false;
     std::chrono::milliseconds wait_frame_interval;
     std::function<bool()> abandoned;
+    bool report = false;
   };
 
   Sender(const Terms& terms, std::span<const Token> tokens, int layers, const HttpWrite& write)
@@ -44,8 +45,8 @@ class Sender {
     return write_(remote::text_frame(kind, text, prompt_));
   }
 
-  // Returns once all KV has gone and the request has ended well, or with false if the reader has
-  // left. Throws Error.
+  // Sends all KV, and the end frame once the request has ended well. Stops if the reader has left.
+  // Throws Error.
   bool send_all(Channel<KvSlab>& slabs, Generation& generation,
                 std::atomic<std::uint64_t>& counter) {
     const HttpWrite counted = [&](std::string_view frame) {
@@ -70,8 +71,10 @@ class Sender {
         return false;
     }
     // What a device sent before it failed cannot be trusted.
-    if (!answer->outcome.notes.empty()) throw Error(answer->outcome.notes.front());
-    return true;
+    const Outcome& outcome = answer->outcome;
+    if (!outcome.notes.empty()) throw Error(outcome.notes.front());
+    const Json report = {{"cached", outcome.cached_tokens()}, {"read_ms", outcome.prefill_ms}};
+    return send(FrameKind::kEnd, terms_.report ? report.dump() : "");
   }
 
  private:
@@ -182,7 +185,7 @@ HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned)
   Sender::Terms terms = {
       body["from"].integer_or(0, 0, static_cast<int>(tokens.size())), body["q8"].flag_or(false),
       std::chrono::milliseconds(body["wait_frame_ms"].integer_or(1000, 1, INT_MAX)),
-      std::move(abandoned)};
+      std::move(abandoned), body["report"].flag_or(false)};
   std::string start = greeting(body["known_engine_id"] ? body["known_engine_id"].text() : "");
 
   // A handle only saves time. Without a good one, the work begins now.
@@ -196,8 +199,9 @@ HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned)
     Sender sender(terms, transfer->tokens, model_.spec.layers, write);
     if (!sender.send(FrameKind::kStart, start)) return;
     try {
-      Generation* generation = transfer->generation.get();
-      if (!generation || sender.send_all(*transfer->slabs, *generation, sent_bytes_)) {
+      if (transfer->generation) {
+        sender.send_all(*transfer->slabs, *transfer->generation, sent_bytes_);
+      } else {
         sender.send(FrameKind::kEnd);
       }
     } catch (const Error& error) {

@@ -186,6 +186,38 @@ TEST(Planner, LearnsThatAWorkerHasSlowedDown) {
   EXPECT_EQ(chosen(planner.situation(256)), "cpu");
 }
 
+// A worker that reads a token in 1 ms, and a CPU that takes 10.
+Planner planner_with_worker() {
+  const auto decoder = std::make_shared<Profile>(profile_of({0, 10, 0}));
+  const auto worker = std::make_shared<Profile>(profile_of({0, 1, 0}));
+  worker->capacity.holds_kv = false;
+  worker->link_bytes_a_ms = 100.0 * kTinyLlama.position_bytes();
+  return {kTinyLlama,
+          {{"cpu", decoder->capacity, 0, decoder}, {"box", worker->capacity, 0, worker}},
+          {1}};
+}
+
+TEST(Planner, AWorkerThatHadThePromptFromAnotherClientIsNoFasterForIt) {
+  Planner planner = planner_with_worker();
+  const Situation now = planner.situation(1001);
+  const Plan plan = choose(now).plan();
+  for (int request = 0; request < 5; ++request) {
+    planner.learn(now, plan, {{100, 10}, 0, 110, FarWork{900, 100}});
+  }
+  EXPECT_NEAR(choose(planner.situation(1001)).plan().first_token_ms, 1010, 100);
+}
+
+TEST(Planner, TellsASlowLinkFromASlowWorker) {
+  Planner planner = planner_with_worker();
+  for (int request = 0; request < 10; ++request) {
+    const Situation now = planner.situation(1001);
+    planner.learn(now, choose(now).plan(), {{5000, 10}, 0, 5010, FarWork{0, 1000}});
+  }
+  const Rates rates = planner.situation(1).devices[1].rates;
+  EXPECT_NEAR(rates.read.of({0, 1000}, kPlain), 1000, 50);
+  EXPECT_NEAR(1000.0 * kTinyLlama.position_bytes() / rates.link_bytes_a_ms, 5000, 50);
+}
+
 TEST(Planner, AnUnmeasuredWorkerGetsOnePromptToShowItsSpeed) {
   const auto decoder = std::make_shared<Profile>(profile_of({0, 10, 0}));
   const auto worker = std::make_shared<Profile>(Profile{kPlain});

@@ -1,3 +1,3 @@
 pd_test(server_test
   SOURCES api_test.cpp client.cpp guard_test.cpp relay.cpp remote_test.cpp served.cpp work_test.cpp
-  LIBRARIES pd_server)
+  LIBRARIES pd_remote pd_server)

@@ -3,6 +3,7 @@
 #include <random>
 #include <thread>
 
+#include "backends/remote/wire.h"
 #include "server/relay.h"
 #include "server/served.h"
 
@@ -73,6 +74,24 @@ TEST(Remote, OnlyTheMissingKvCrosses) {
   EXPECT_EQ(second["choices"], worker.complete(longer).json()["choices"]);
   EXPECT_EQ(second["timings"]["kv_bytes"], 20 * kPositionBytes);
   EXPECT_EQ(decoder.metric("pd_kv_received_bytes_total"), worker.metric("pd_kv_sent_bytes_total"));
+}
+
+TEST(Remote, AWorkerReportsItsCacheOnlyWhenAsked) {
+  const Served worker;
+  const auto end_frame = [&](const std::vector<Token>& tokens, bool report) {
+    Json body = {{"protocol", 1}, {"tokens", tokens}};
+    if (report) body["report"] = true;
+    remote::Frame last;
+    remote::FrameReader(16, remote::prompt_hash(tokens))
+        .push(worker.post("/kv/pull", body).body,
+              [&](remote::Frame frame) { last = std::move(frame); });
+    EXPECT_EQ(last.kind, remote::FrameKind::kEnd);
+    return last.text;
+  };
+  EXPECT_EQ(end_frame({1, 2, 3}, false), "");
+  const Json report = Json::parse(end_frame({1, 2, 3, 4, 5}, true));
+  EXPECT_EQ(report["cached"], 3);
+  EXPECT_GT(report["read_ms"], 0);
 }
 
 TEST(Remote, AMismatchIsRefusedByNameAtTheStart) {

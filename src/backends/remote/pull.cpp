@@ -4,6 +4,22 @@
 #include <nlohmann/json.hpp>
 
 namespace pd::remote {
+namespace {
+
+// The KV is good whatever the report says, so a bad one is only left out.
+std::optional<FarWork> read_report(std::string_view text, int length, double latency_ms) {
+  try {
+    const Json report = parse_json(text, "its report");
+    const double cached = report.at("cached");
+    const double read_ms = report.at("read_ms");
+    if (cached < 0 || cached >= length || read_ms <= 0) return std::nullopt;
+    return FarWork{static_cast<int>(cached), read_ms, latency_ms};
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
 
 Pull::Pull(Peer& peer, Wanted wanted)
     : peer_(peer),
@@ -22,6 +38,7 @@ std::string Pull::request_body() const {
                {"tokens", wanted_.tokens},
                {"from", wanted_.from},
                {"by_layer", wanted_.by_layer},
+               {"report", true},
                {"q8", peer_.options().q8},
                {"wait_frame_ms", std::max<std::int64_t>(peer_.options().timeout.count() / 4, 1)}};
   if (wanted_.ticket) body["handle"] = *wanted_.ticket;
@@ -45,6 +62,7 @@ void Pull::take(Frame frame) {
   const KvSlab& slab = frame.slab;
   switch (frame.kind) {
     case FrameKind::kStart:
+      latency_ms_ = milliseconds(Clock::now() - last_kv_);
       peer_.accept(frame.text, known_engine_);
       started_ = true;
       break;
@@ -64,6 +82,7 @@ void Pull::take(Frame frame) {
       fail("it reported {:?}", frame.text.substr(0, 300));
     case FrameKind::kEnd:
       if (std::ranges::count(filled_, length) != wanted_.layers) fail("it left some KV out");
+      work_ = read_report(frame.text, length, latency_ms_);
       ended_ = true;
       break;
   }

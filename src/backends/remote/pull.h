@@ -29,6 +29,8 @@ class Pull {
 
   // As Call::advance. It returns true only when all the KV has come and the worker vouches for it.
   bool advance(std::chrono::milliseconds patience);
+  // Once it has ended. An older worker does not say.
+  const std::optional<FarWork>& work() const { return work_; }
 
  private:
   std::string request_body() const;
@@ -41,7 +43,9 @@ class Pull {
   std::vector<int> filled_;  // [layers]
   bool started_ = false;
   bool ended_ = false;
-  Clock::time_point last_kv_ = Clock::now();
+  std::optional<FarWork> work_;
+  double latency_ms_ = 0;
+  Clock::time_point last_kv_ = Clock::now();  // or the request
   Call call_;
 };
 

@@ -141,7 +141,7 @@ class RemoteRunner : public Runner {
         if (!trouble.empty() && !fetch.wanted.ticket) throw Error(trouble);
         fetch.pull = std::make_unique<Pull>(*peer_, std::move(fetch.wanted));
       }
-      if (fetch.pull->advance(patience)) fetch.end({});
+      if (fetch.pull->advance(patience)) fetch.end({.far = fetch.pull->work()});
     } catch (const Error& error) {
       if (dynamic_cast<const Away*>(&error) || dynamic_cast<const Unsuitable*>(&error)) {
         peer_->report_trouble(error.what());
