@@ -5,18 +5,26 @@ A CPU decodes. Its helper is a worker on loopback, at full speed and then thrott
 """
 
 import os
+import random
 import sys
 import tempfile
 from argparse import Namespace
 from contextlib import ExitStack
 from itertools import count, product
-from statistics import median
+from statistics import fmean
 from typing import Any
 
 from common import make_parser
 from serving import Server, prompt_of, serving, throttled
 
 SEEDS = count()
+ORDER = random.Random(0)
+
+
+def typical(times: list[float]) -> float:
+    """The mean of the middle half. On a shared host a median jumps between two levels."""
+    quarter = len(times) // 4
+    return fmean(sorted(times)[quarter : len(times) - quarter])
 
 
 def ask(server: Server, cached: int, length: int) -> Any:
@@ -47,13 +55,13 @@ def compare(args: Namespace, title: str, helper: str) -> bool:
         for length, cached in product(args.lengths, (False, True)):
             prefix = length * 3 // 4 if cached else 0
             # Short prompts are noisier, and cheap to repeat.
-            repeats = args.rounds * (5 if length <= 128 else 2 if length <= 512 else 1)
-            rounds = [[ask(one, prefix, length) for one in servers] for _ in range(repeats)]
-            *fixed, auto = [
-                median(reply["timings"]["ttft_ms"] for reply in replies)
-                for replies in zip(*rounds, strict=True)
-            ]
-            predicted = median(replies[-1]["timings"]["predicted_ms"] for replies in rounds)
+            repeats = args.rounds * (10 if length <= 128 else 3 if length <= 512 else 1)
+            timings: dict[Server, list[Any]] = {server: [] for server in servers}
+            for _ in range(repeats):
+                for server in ORDER.sample(servers, len(servers)):
+                    timings[server].append(ask(server, prefix, length)["timings"])
+            *fixed, auto = [typical([one["ttft_ms"] for one in timings[s]]) for s in servers]
+            predicted = typical([one["predicted_ms"] for one in timings[servers[-1]]])
             times = " | ".join(f"{ms:,.1f}" for ms in (*fixed, auto))
             ratio, error = auto / min(fixed), predicted / auto - 1
             print(f"| {length} | {prefix} | {times} | {ratio:.2f} | {error:+.0%} |", flush=True)
@@ -65,7 +73,7 @@ def main() -> int:
     parser = make_parser(__doc__)
     parser.add_argument("--weights", default="q4")
     parser.add_argument("--lengths", type=int, nargs="+", default=[16, 128, 512, 2047])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--threads", type=int, help="for the decoder, and for the worker")
     parser.add_argument("--helper", help="such as cuda")
     parser.add_argument("--worker-device", default="cpu")
