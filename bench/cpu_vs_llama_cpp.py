@@ -66,7 +66,7 @@ def time_first_token(args: Namespace, file: Path) -> tuple[float, float]:
     ids = ",".join(map(str, range(100, 116)))
     ours = [args.engine, "run", file, "--device", "cpu", "--threads", args.threads]
     theirs = peer_command(args, file, "-p", 16, "-n", 0)
-    pairs = [(seconds_for(*ours, "--ids", ids, "-n", 1), seconds_for(*theirs)) for _ in range(3)]
+    pairs = [(seconds_for(*ours, "--ids", ids, "-n", 1), seconds_for(*theirs)) for _ in range(7)]
     return median(pair[0] for pair in pairs), median(pair[1] for pair in pairs)
 
 
