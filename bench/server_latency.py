@@ -37,11 +37,13 @@ def one_client(args: Namespace, model: list[object]) -> bool:
 
 
 def next_turn(args: Namespace, model: list[object]) -> bool:
-    conversation = prompt_of(LONG, 1)
+    pairs = []
     with serving(args.engine, *model, "--device", args.device) as server:
-        server.complete(prompt_of(128, 0), 1)
-        cold = first_token_s(server, conversation)
-        warm = first_token_s(server, conversation + prompt_of(32, 2))
+        for seed in range(args.rounds):
+            conversation = prompt_of(LONG, seed)
+            turns = conversation, conversation + prompt_of(32, LONG)
+            pairs.append([first_token_s(server, turn) for turn in turns])
+    cold, warm = map(median, zip(*pairs, strict=True))
     print(f"first token: {cold * 1e3:,.1f} ms cold, {warm * 1e3:,.1f} ms for a next turn of 32")
     return cold >= 10 * warm
 

@@ -84,7 +84,8 @@ Item Scheduler::make_item(const Sent& sent, Job& job, const Lane& lane) {
   if (!lane.worker->capacity().holds_kv) {
     item.history.assign(job.tokens.begin(), first);
     item.by_layer = job.by_layer;
-    if (job.request.handover) item.ticket = std::exchange(job.request.handover, {})->ticket;
+    if (job.request.handover) item.ticket = job.request.handover->ticket;
+    job.request.handover.reset();
   } else if (tokens.end >= job.known() && layers.end == layers_) {
     item.outputs = 1;
     item.sampling = job.request.sampling;
