@@ -61,13 +61,12 @@ def seconds_for(*command: object) -> float:
     return time.perf_counter() - start
 
 
-def time_first_token(args: Namespace, file: Path) -> tuple[float, float]:
+def time_first_token(args: Namespace, file: Path) -> list[tuple[float, float]]:
     """Each as a whole process that loads the cached file and reads a 16-token prompt."""
     ids = ",".join(map(str, range(100, 116)))
     ours = [args.engine, "run", file, "--device", "cpu", "--threads", args.threads]
     theirs = peer_command(args, file, "-p", 16, "-n", 0)
-    pairs = [(seconds_for(*ours, "--ids", ids, "-n", 1), seconds_for(*theirs)) for _ in range(7)]
-    return median(pair[0] for pair in pairs), median(pair[1] for pair in pairs)
+    return [(seconds_for(*ours, "--ids", ids, "-n", 1), seconds_for(*theirs)) for _ in range(15)]
 
 
 def measure(args: Namespace, file: Path, label: str, ceilings: Path) -> dict[str, Any]:
@@ -76,7 +75,8 @@ def measure(args: Namespace, file: Path, label: str, ceilings: Path) -> dict[str
     flash: dict[Case, int] = {}
     for _ in range(args.rounds):
         limits.append(json_from(ceilings, args.threads))
-        for case in CASES:
+        # The short cases are the noisier, and cheap to repeat.
+        for case in CASES + 2 * [case for case in CASES if case.prompt <= 128]:
             ours[case].append(time_ours(args, file, case))
             tried = [flash[case]] if case in flash else [0, 1]
             rate, flash[case] = max((time_peer(args, file, case, on), on) for on in tried)
@@ -110,7 +110,8 @@ def measure(args: Namespace, file: Path, label: str, ceilings: Path) -> dict[str
 
 def report(label: str, result: dict[str, Any]) -> bool:
     """Prints one type's rows, and says whether it met every target."""
-    first, peer_first = result["first_token_s"]
+    first, peer_first = map(median, zip(*result["first_token_s"], strict=True))
+    best, peer_best = map(min, zip(*result["first_token_s"], strict=True))
     met = bool(first <= peer_first and result["memory_over_file"] <= 1.15)
     for case, row in result["tok_s"].items():
         ratio = row["ours"] / row["peer"]
@@ -120,8 +121,9 @@ def report(label: str, result: dict[str, Any]) -> bool:
             f"| {row['of_ceiling']:.0%} |"
         )
     print(
-        f"{label}: first token {first:.2f} s against {peer_first:.2f}; memory beside KV "
-        f"{result['memory_over_file']:.2f} x the file; ceilings {result['ceilings']}",
+        f"{label}: first token {first:.2f} s against {peer_first:.2f}, at best {best:.2f} against "
+        f"{peer_best:.2f}; memory beside KV {result['memory_over_file']:.2f} x the file; "
+        f"ceilings {result['ceilings']}",
         flush=True,
     )
     return met
