@@ -37,7 +37,9 @@ def one_client(args: Namespace, model: list[object]) -> bool:
         row = bench(args.engine, args.file, *flags, "-p", 32, "-n", 48, "--repeat", 1)
         benched.append(row["decode_tok_s"])
     share = median(ours / most for ours, most in zip(served, benched, strict=True))
-    print(f"one client: {share:.1%} of bench; medians {median(served):,.1f}, {median(benched):,.1f}")
+    print(
+        f"one client: {share:.1%} of bench; medians {median(served):,.1f}, {median(benched):,.1f}"
+    )
     return share >= 0.95
 
 

@@ -21,9 +21,13 @@ class MlxQuantised : public Quantised {
         biases_(biases) {}
 
   void decode(int row, CodedRow& out) const override {
-    unpack_codes(&codes_[row * row_bytes_], scheme().bits, out.codes);
+    unpack_codes(stored(row).data(), scheme().bits, out.codes);
     std::memcpy(out.scales.data(), scales_.row(row), out.scales.size());
     std::memcpy(out.mins.data(), biases_.row(row), out.mins.size());
+  }
+
+  std::span<const std::byte> stored(int row) const override {
+    return codes_.subspan(row * row_bytes_, row_bytes_);
   }
 
   void release(Range rows) const override {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -66,6 +67,8 @@ class Quantised {
 
   // `out` was made for this scheme and width. Never throws.
   virtual void decode(int row, CodedRow& out) const = 0;
+  // Where decode reads most of a row from, for a caller to prefetch; may be empty.
+  virtual std::span<const std::byte> stored(int /*row*/) const { return {}; }
   // A hint that the caller has its own copy of these rows. They can still be decoded.
   virtual void release(Range /*rows*/) const {}
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
 #include <vector>
 
 namespace pd::cpu {
@@ -93,6 +94,13 @@ template <int kBits>
   }
 }
 
+// Asks the second cache for about `count` bytes, and drops them from `bytes`.
+void prefetch_front(std::span<const std::byte>& bytes, std::size_t count) {
+  count = std::min(count, bytes.size());
+  for (std::size_t at = 0; at < count; at += 64) __builtin_prefetch(&bytes[at], 0, 2);
+  bytes = bytes.subspan(count);
+}
+
 }  // namespace
 
 void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels) {
@@ -101,19 +109,24 @@ void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels)
   const auto put = scheme.bits == 8 ? put_rows<8> : kPutRows[scheme.bits - 2];
   // All lanes of a few columns at a time, so that what is being written stays in the nearest cache.
   const int step = round_up(256, scheme.block);
+  const std::size_t step_bytes = scheme.row_bytes(step);
   std::vector<CodedRow> decoded(lanes, CodedRow(scheme, matrix.cols));
+  std::vector<std::span<const std::byte>> next(lanes);
   for (int first = rows.begin; first < rows.end; first += lanes) {
     for (int lane = 0; lane < lanes; ++lane) {
-      if (first + lane < matrix.rows) {
-        matrix.quantised->decode(first + lane, decoded[lane]);
+      const int row = first + lane;
+      if (row < matrix.rows) {
+        matrix.quantised->decode(row, decoded[lane]);
       } else {
         decoded[lane] = CodedRow(scheme, matrix.cols);
       }
+      next[lane] = matrix.quantised->stored(std::min(row + lanes, matrix.rows - 1));
     }
-    std::byte* panel = panels + first / lanes * panel_bytes(matrix, lanes);
-    for (int col = 0; col < matrix.cols; col += step) {
-      std::byte* at = panel + lanes * scheme.row_bytes(col);
+    std::byte* at = panels + first / lanes * panel_bytes(matrix, lanes);
+    for (int col = 0; col < matrix.cols; col += step, at += lanes * step_bytes) {
       for (int lane = 0; lane < lanes; lane += kRows) {
+        // Decoding waits for memory and packing does not, so the next panel is fetched meanwhile.
+        for (int r = 0; r < kRows; ++r) prefetch_front(next[lane + r], step_bytes);
         put(&decoded[lane], {col, std::min(col + step, matrix.cols)}, lane, lanes, at);
       }
     }

@@ -29,8 +29,11 @@ class Blocks : public Quantised {
         order_(order) {}
 
   void decode(int row, CodedRow& out) const override {
-    const std::byte* stored = &tensor_.bytes[order_.stored_row(row) * row_bytes_];
-    tensor_.type->decode(reinterpret_cast<const std::uint8_t*>(stored), out);
+    tensor_.type->decode(reinterpret_cast<const std::uint8_t*>(stored(row).data()), out);
+  }
+
+  std::span<const std::byte> stored(int row) const override {
+    return tensor_.bytes.subspan(order_.stored_row(row) * row_bytes_, row_bytes_);
   }
 
   void release(Range rows) const override {
