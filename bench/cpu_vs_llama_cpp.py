@@ -43,7 +43,8 @@ def time_ours(args: Namespace, file: Path, case: Case) -> dict[str, float]:
 
 def peer_command(args: Namespace, file: Path, *flags: object) -> list[object]:
     once = ["-r", 1, "--no-warmup", "-o", "json"]
-    return [args.llama_bench, "-m", file, "-t", args.threads, *once, *flags]
+    limit = ["env", f"OMP_NUM_THREADS={args.threads}"]  # its AMX loader ignores -t
+    return [*limit, args.llama_bench, "-m", file, "-t", args.threads, *once, *flags]
 
 
 def time_peer(args: Namespace, file: Path, case: Case, flash_attention: int) -> float:
