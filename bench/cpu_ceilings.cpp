@@ -54,7 +54,8 @@ double best_rate(int threads, double units_each, const Body& body) {
   return best;
 }
 
-template <int kStreams>
+// `kLocality` is the prefetch's: 3 for the first cache, 2 for the second.
+template <int kStreams, int kLocality>
 double read_rate(int threads, const char* memory, std::size_t bytes) {
   // Not a power of two apart, or the streams would fight for the same cache sets.
   const std::size_t part = bytes / threads / kStreams / 4096 * 4096 - 4096 - 320;
@@ -64,7 +65,7 @@ double read_rate(int threads, const char* memory, std::size_t bytes) {
     for (std::size_t at = 0; at < part; at += 64) {
 #pragma GCC unroll 8
       for (int stream = 0; stream < kStreams; ++stream) {
-        __builtin_prefetch(first + stream * part + at + 1024);
+        __builtin_prefetch(first + stream * part + at + 1024, 0, kLocality);
         sum ^= *reinterpret_cast<const Ints*>(first + stream * part + at);
       }
     }
@@ -119,9 +120,11 @@ int main(int argc, char** argv) {
   ::madvise(memory.get(), kBytes, MADV_HUGEPAGE);
 #endif
   std::memset(memory.get(), 1, kBytes);
-  const double read = std::max({read_rate<1>(threads, memory.get(), kBytes),
-                                read_rate<4>(threads, memory.get(), kBytes),
-                                read_rate<8>(threads, memory.get(), kBytes)});
+  double read = 0;
+  for (const auto rate :
+       {read_rate<1, 2>, read_rate<1, 3>, read_rate<4, 2>, read_rate<4, 3>, read_rate<8, 3>}) {
+    read = std::max(read, rate(threads, memory.get(), kBytes));
+  }
   const double floats = arithmetic_rate<Floats>(
       threads, kVectorBytes / 2, [](Floats& sum, Floats factor) { sum += sum * factor; });
   const double bytes = arithmetic_rate<Ints>(

@@ -7,8 +7,6 @@
 #define PD_CPU_ATTENTION_INL_H
 #endif
 
-#include <hwy/cache_control.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -98,7 +96,7 @@ inline void attend(const Attention& a, float* scratch) {
     const auto* page = reinterpret_cast<const std::uint16_t*>((*a.pages)[base / kPageTokens].get());
     const Range used = {std::max(first - base, 0), std::min(a.positions.end - base, kPageTokens)};
     const std::uint16_t* values = page + a.values_offset + used.begin * width;
-    for (std::size_t i = 0; i < used.size() * width; i += 32) hwy::Prefetch(values + i);
+    for (std::size_t i = 0; i < used.size() * width; i += 32) prefetch(values + i);
 
     for (int t = used.begin / kTileWidth * kTileWidth; t < used.end; t += kTileWidth) {
       multiply_rows({queries, width, page + a.keys_offset + t, kPageTokens, scores + t, kPageTokens,
@@ -107,7 +105,7 @@ inline void attend(const Attention& a, float* scratch) {
     }
     if (base + kPageTokens < a.positions.end) {
       const std::byte* next = (*a.pages)[base / kPageTokens + 1].get() + 2 * a.keys_offset;
-      for (int i = 0; i < 2 * kPageTokens * a.head_dim; i += 64) hwy::Prefetch(next + i);
+      for (int i = 0; i < 2 * kPageTokens * a.head_dim; i += 64) prefetch(next + i);
     }
     for (int row = 0; row < rows; ++row) {
       const int position = a.positions.begin + row / a.heads;

@@ -8,8 +8,6 @@
 #define PD_CPU_INT8_INL_H
 #endif
 
-#include <hwy/cache_control.h>
-
 #include <algorithm>
 #include <bit>
 #include <utility>
@@ -104,7 +102,7 @@ class PanelReader {
   HWY_INLINE void next_chunk() {
     HWY_UNROLL(9)
     for (int line = 0; line < (kBits * 4 + 4) * kLanes; line += 64) {
-      hwy::Prefetch(at_ + kAheadBytes + line);
+      prefetch(at_ + kAheadBytes + line);
     }
     steps_[0] = kGrouped ? hn::Mul(scale_, next_factors()) : scale_;
     steps_[1] = kGrouped && !kAffine ? hn::Mul(scale_, next_factors()) : scale_;
@@ -282,7 +280,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
     const int each = panels.size() / kInt8Streams;
     for (int at = 0; at < Reader::kAheadBytes && each > 0; at += 64) {
       for (int s = 0; s < kInt8Streams; ++s)
-        hwy::Prefetch(p.panels + (panels.begin + s * each) * p.panel_bytes + at);
+        prefetch(p.panels + (panels.begin + s * each) * p.panel_bytes + at);
     }
     for (int i = 0; i < each; ++i) stream_panels<Reader, kInt8Streams>(p, panels.begin + i, each);
     panels.begin += each * kInt8Streams;

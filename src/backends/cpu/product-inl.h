@@ -7,8 +7,6 @@
 #define PD_CPU_PRODUCT_INL_H
 #endif
 
-#include <hwy/cache_control.h>
-
 #include <algorithm>
 #include <array>
 
@@ -52,8 +50,7 @@ HWY_INLINE void stream_rows(const Product& p, const std::array<int, kStreams>& r
   int col = 0;
   for (; col + kLine <= cols; col += kLine) {
     HWY_UNROLL(8)
-    for (const std::byte* row : weights)
-      hwy::Prefetch(row + col * size_of(kType) + kStreamAheadBytes);
+    for (const std::byte* row : weights) prefetch(row + col * size_of(kType) + kStreamAheadBytes);
     HWY_UNROLL(4)
     for (int i = 0; i < kLine; i += kLanes) add(col + i, kLanes);
   }
@@ -180,7 +177,7 @@ inline void multiply_rows(const Product& p, float* scratch) {
       for (int row = 0; row < p.rows.size(); row += kTileRows) {
         for (int i = 0; i < ahead_rows && ahead_row < p.rows.end; ++i, ++ahead_row) {
           for (std::size_t at = 0; at < ahead_bytes; at += kLineBytes) {
-            hwy::Prefetch(p.weight.row(ahead_row) + ahead + at);
+            prefetch(p.weight.row(ahead_row) + ahead + at);
           }
         }
         const Tile part = {panel + row * kProductDepth,

@@ -32,6 +32,15 @@ constexpr int kTileVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;
 constexpr int kTileWidth = kTileVectors * kLanes;
 
+// Asks for the line at `address`, which need not be valid. AMD's cores read a fifth faster when the
+// line stops in the second cache.
+HWY_INLINE void prefetch(const void* address) {
+#if HWY_ARCH_X86
+  if (__builtin_cpu_is("amd")) return __builtin_prefetch(address, 0, 2);
+#endif
+  __builtin_prefetch(address);
+}
+
 // `count` numbers of a stored type, from any address, as floats; the other lanes are zero.
 template <DType kType>
 HWY_INLINE Vec widen(const std::byte* from, int count = kLanes) {
