@@ -52,7 +52,7 @@ def next_turn(args: Namespace, model: list[object]) -> bool:
             pairs.append([first_token_s(server, turn) for turn in turns])
     cold, warm = map(median, zip(*pairs, strict=True))
     print(f"first token: {cold * 1e3:,.1f} ms cold, {warm * 1e3:,.1f} ms for a next turn of 32")
-    return cold >= 10 * warm
+    return bool(cold >= 10 * warm)
 
 
 def gaps(args: Namespace, model: list[object]) -> bool:
