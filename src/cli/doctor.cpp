@@ -19,7 +19,8 @@ namespace {
 constexpr const char* kStockModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
 constexpr int kAnswerTokens = 17;
 constexpr int kRepeat = 3;
-constexpr double kWellPlaced = 0.9;  // of the cost, on the Neural Engine
+constexpr int kLongestImitated = 128;  // longer prompts take minutes there, and say nothing
+constexpr double kWellPlaced = 0.9;    // of the cost, on the Neural Engine
 
 class Doctor {
  public:
@@ -178,7 +179,7 @@ class Doctor {
     {
       Engine engine(open_, on(gpu, gpu));
       for (const int length : {10, 64, 128, 512}) {
-        if (length > engine.context()) break;
+        if (length > engine.context() || (imitated_ && length > kLongestImitated)) break;
         alone.emplace_back(length,
                            measure(engine, {.prompt_tokens = length, .repeat = kRepeat}).ttft_ms);
       }

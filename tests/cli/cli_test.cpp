@@ -268,13 +268,13 @@ TEST_F(Cli, ExportWritesPackages) {
 
 TEST_F(Cli, DoctorComparesPrefillAndKnowsAStandIn) {
   environment = {"PD_COREML_STAND_IN=" PD_STAND_IN};
-  const Json report = json("doctor", {"--decode", "cpu", "--prefill", "ane", "--context", "128",
-                                      "--ane-context", "128", "--chunk", "32"});
+  const Json report = json("doctor", {"--decode", "cpu", "--prefill", "ane", "--context", "512",
+                                      "--ane-context", "512", "--chunk", "32"});
   EXPECT_EQ(report["weights"], "f16");
   EXPECT_GT(report["placement"][0]["neural_engine"], 0.9);
   EXPECT_EQ(report["pairs"][0]["verify"]["passed"], true);
   const Json& rows = report["comparison"]["rows"];
-  ASSERT_EQ(rows.size(), 3);
+  ASSERT_EQ(rows.size(), 3);  // 512 would fit, but a stand-in is spared it
   EXPECT_EQ(rows[1]["calls"], 2);
   EXPECT_EQ(rows[1]["padded_tokens"], 1);
   EXPECT_EQ(rows[1]["plan"][0], Json({{"device", "ane"}, {"start", 0}, {"end", 63}}));
