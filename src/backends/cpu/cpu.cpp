@@ -3,9 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <new>
 
 #include "backends/cpu/forward.h"
 #include "base/error.h"
@@ -19,16 +20,32 @@ namespace {
 // Enough tokens to hide the widening of the weights, few enough to stay in the caches.
 constexpr int kStepTokens = 256;
 
+// Pages are aligned by hand. glibc's aligned_alloc may not reuse a freed block of the same size,
+// so each page that was copied and dropped would stay as a hole.
 class HostPages : public PageMemory {
  public:
   explicit HostPages(std::size_t bytes) : bytes_(bytes) {}
   std::size_t page_bytes() const override { return bytes_; }
-  std::byte* allocate() override { return static_cast<std::byte*>(std::aligned_alloc(64, bytes_)); }
-  void free(std::byte* page) override { std::free(page); }
+
+  std::byte* allocate() override {
+    constexpr std::size_t kAlignment = 64;
+    std::size_t room = bytes_ + kAlignment;
+    Block block(new (std::nothrow) std::byte[room]);
+    if (!block) return nullptr;
+    void* start = block.get();
+    auto* page = static_cast<std::byte*>(std::align(kAlignment, bytes_, start, room));
+    blocks_[page] = std::move(block);
+    return page;
+  }
+
+  void free(std::byte* page) override { blocks_.erase(page); }
   void copy(const std::byte* from, std::byte* to) override { std::copy_n(from, bytes_, to); }
 
  private:
+  using Block = std::unique_ptr<std::byte[]>;
+
   std::size_t bytes_;
+  std::map<std::byte*, Block> blocks_;  // by the page within
 };
 
 // Half of what is free beside the weights, since a second runner may want as much. Weights that do
