@@ -11,7 +11,6 @@ import httpx
 from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEY = "a key for tests"
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 import httpx
 import pytest
 from conftest import ROOT
-from servers import KEY, SMOLLM2, client_for, read_metric, serving
+from servers import KEY, client_for, read_metric, serving
+from smollm2 import SMOLLM2
 
 QUESTIONS = ["What is the capital of France?", "Name a fruit.", "What is 2 + 2?", "Say hello."]
 

@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 import tokenizer_styles as styles
 from gguf_files import LLAMA_CPP, add_config, add_tokenizer, convert, finish, quantise
-from huggingface_hub import snapshot_download
 from random_models import FAMILIES, random_model, random_tokens
+from smollm2 import snapshot
 from test_tokenizer import real_llama3, real_qwen
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHOLE_BLOCKS = FAMILIES[0].parents[1] / "quantised/whole_blocks"
 Type = gguf.GGMLQuantizationType
 SUPPORTED = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K".split()
@@ -179,7 +178,7 @@ def test_sentencepiece_agrees_with_llama_cpp(pd, data, tmp_path):
 
 
 def test_quantised_smollm2_answers_through_a_split(pd, tmp_path):
-    folder = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"]))
+    folder = snapshot()
     plain = convert(folder, tmp_path / "f32.gguf", "smollm")
     path = quantise(plain, tmp_path / "smollm2.gguf", "Q4_K_M")
     plain.unlink()

@@ -4,23 +4,31 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import huggingface_hub as hub
 import pytest
+from smollm2 import SMOLLM2, snapshot
 from tokenizers import Tokenizer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"]
 TEXT = "The capital of France is"
 
 
-def tokenize(pd, cache, model=MODEL, **env):
+@pytest.fixture(scope="module")
+def one_main():
+    """The engine asks the API for the commit, and `hf_hub_download` reads a file's headers."""
+    listed = hub.model_info(SMOLLM2, revision="main").sha
+    served = hub.get_hf_file_metadata(hub.hf_hub_url(SMOLLM2, "tokenizer.json")).commit_hash
+    if listed != served:
+        pytest.skip(f"this hub's API says that main is {listed[:7]}, but it serves {served[:7]}")
+
+
+def tokenize(pd, cache, model=SMOLLM2, **env):
     return pd("tokenize", model, TEXT, "--no-special", env={"HF_HUB_CACHE": cache, **env})["ids"]
 
 
 def expected_ids(cache):
-    path = hub.hf_hub_download(MODEL, "tokenizer.json", cache_dir=cache, local_files_only=True)
+    path = hub.hf_hub_download(SMOLLM2, "tokenizer.json", cache_dir=cache, local_files_only=True)
     return Tokenizer.from_file(path).encode(TEXT, add_special_tokens=False).ids
 
 
@@ -35,31 +43,33 @@ def layout(cache):
 
 
 def fill_by_snapshot(cache):
-    return Path(hub.snapshot_download(MODEL, allow_patterns=FILES, cache_dir=cache))
+    return snapshot(FILES, cache_dir=cache)
 
 
 def fill_by_file(cache):
     for name in FILES:
-        hub.hf_hub_download(MODEL, name, cache_dir=cache)
+        hub.hf_hub_download(SMOLLM2, name, cache_dir=cache)
 
 
 def fill_by_transformers(cache):
     from transformers import AutoTokenizer
 
-    AutoTokenizer.from_pretrained(MODEL, cache_dir=cache)
+    AutoTokenizer.from_pretrained(SMOLLM2, cache_dir=cache)
 
 
+@pytest.mark.usefixtures("one_main")
 def test_python_reads_what_the_engine_downloads(pd, tmp_path):
     assert tokenize(pd, tmp_path) == expected_ids(tmp_path)
     scan = hub.scan_cache_dir(tmp_path)
     assert scan.warnings == []
     (repository,) = scan.repos
-    assert repository.repo_id == MODEL
+    assert repository.repo_id == SMOLLM2
     assert sorted(file.file_name for file in repository.refs["main"].files) == FILES
     for name in FILES:
-        assert hub.hf_hub_download(MODEL, name, cache_dir=tmp_path, dry_run=True).is_cached
+        assert hub.hf_hub_download(SMOLLM2, name, cache_dir=tmp_path, dry_run=True).is_cached
 
 
+@pytest.mark.usefixtures("one_main")
 def test_both_lay_the_cache_out_alike(pd, tmp_path):
     tokenize(pd, tmp_path / "ours")
     fill_by_snapshot(tmp_path / "theirs")
@@ -72,18 +82,27 @@ def test_the_engine_reads_what_python_downloads(pd, tmp_path, fill):
     fill(tmp_path)
     before = layout(tmp_path)
     assert tokenize(pd, tmp_path, HF_HUB_OFFLINE=1) == expected_ids(tmp_path)
-    assert tokenize(pd, tmp_path, MODEL.lower(), HF_HUB_OFFLINE=1) == expected_ids(tmp_path)
+    assert tokenize(pd, tmp_path, SMOLLM2.lower(), HF_HUB_OFFLINE=1) == expected_ids(tmp_path)
+    assert layout(tmp_path) == before
+
+
+@pytest.mark.usefixtures("one_main")
+@pytest.mark.parametrize("fill", [fill_by_snapshot, fill_by_file, fill_by_transformers])
+def test_the_engine_fetches_nothing_again(pd, tmp_path, fill):
+    fill(tmp_path)
+    before = layout(tmp_path)
     assert tokenize(pd, tmp_path) == expected_ids(tmp_path)
     assert layout(tmp_path) == before
 
 
 def test_a_snapshot_that_python_left_half_fetched_is_not_whole(pd, tmp_path):
-    hub.snapshot_download(MODEL, allow_patterns=["tokenizer.json"], cache_dir=tmp_path)
-    error = pd.error("tokenize", MODEL, TEXT, env={"HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": 1})
+    snapshot(["tokenizer.json"], cache_dir=tmp_path)
+    error = pd.error("tokenize", SMOLLM2, TEXT, env={"HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": 1})
     assert "tokenizer_config.json is missing" in error
     assert tokenize(pd, tmp_path) == expected_ids(tmp_path)
 
 
+@pytest.mark.usefixtures("one_main")
 def test_the_engine_waits_for_pythons_lock(pd, tmp_path):
     blob = (fill_by_snapshot(tmp_path) / "tokenizer.json").resolve()
     blob.unlink()
@@ -104,4 +123,4 @@ def test_both_look_in_the_same_folder(pd, tmp_path, monkeypatch, variable):
     monkeypatch.setenv(variable, str(tmp_path))
     script = "from huggingface_hub import constants; print(constants.HF_HUB_CACHE)"
     folder = subprocess.check_output([sys.executable, "-c", script], text=True).strip()
-    assert f"{folder};" in pd.error("tokenize", MODEL, TEXT, env={"HF_HUB_OFFLINE": 1})
+    assert f"{folder};" in pd.error("tokenize", SMOLLM2, TEXT, env={"HF_HUB_OFFLINE": 1})

@@ -4,13 +4,12 @@ import json
 import shutil
 
 import pytest
-from huggingface_hub import snapshot_download
 from random_models import FAMILIES, random_model, random_tokens, save_byte_tokenizer, stored_type
+from smollm2 import snapshot
 
 mx = pytest.importorskip("mlx.core")
 mlx_lm = pytest.importorskip("mlx_lm")
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUN = ["--device", "mlx", "--temperature", 0, "--repeat-penalty", 1, "--logprobs", 5]
 SPLIT = ["--prefill", "cpu", "--decode", "mlx", *RUN[2:]]
 WHOLE_BLOCKS = FAMILIES[0].parents[1] / "quantised/whole_blocks"
@@ -72,8 +71,7 @@ def test_converted_family(pd, tmp_path, family):
 
 def test_converted_smollm2(pd, tmp_path):
     folder = tmp_path / "converted"
-    source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
-    mlx_lm.convert(source, str(folder))
+    mlx_lm.convert(str(snapshot()), str(folder))
     result = pd(
         "run", folder, "The capital of France is", "--raw", "-n", 4, *RUN, "--weights", "f32"
     )
@@ -135,9 +133,8 @@ def test_quantised_folder(pd, tmp_path, family, options):
 
 def test_quantised_smollm2_through_a_split(pd, tmp_path):
     folder = tmp_path / "converted"
-    source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
     # At 4 bits, mlx-lm itself goes on with " the".
-    mlx_lm.convert(source, str(folder), quantize=True, q_bits=8)
+    mlx_lm.convert(str(snapshot()), str(folder), quantize=True, q_bits=8)
     result = pd("run", folder, "The capital of France is", "--raw", "-n", 2, *SPLIT)
     assert [part["device"] for part in result["plan"]] == ["cpu", "mlx"]
     assert result["text"].startswith(" Paris")

@@ -5,9 +5,9 @@ import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from random_models import FAMILIES, logprobs, random_model, random_tokens, stored_type
+from smollm2 import SMOLLM2
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPLIT = ["--prefill", "cpu:0", "--decode", "cpu:1"]
 GREEDY = ["--temperature", 0, "--repeat-penalty", 1]
 

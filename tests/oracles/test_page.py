@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from servers import KEY, SMOLLM2, serving
+from servers import KEY, serving
+from smollm2 import SMOLLM2
 
 COMPLETIONS = "**/v1/chat/completions"
 HOSTILE = "<img src=x onerror='window.hacked=1'><script>window.hacked=1</script>"

@@ -4,15 +4,13 @@ import math
 import os
 import re
 import subprocess
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
 from gguf_files import convert, quantise
-from huggingface_hub import snapshot_download
 from random_models import FAMILIES, logprobs, random_model, random_tokens, save_byte_tokenizer
+from smollm2 import snapshot
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 [FAMILY] = [folder for folder in FAMILIES if folder.name == "llama3"]
 
 
@@ -46,7 +44,7 @@ def test_every_gguf_type_against_llama_cpp(pd, tmp_path):
     """On SmolLM2, with six windows of Python's own help texts. It takes minutes."""
     if not (peer := os.environ.get("PD_LLAMA_PERPLEXITY")):
         pytest.skip("PD_LLAMA_PERPLEXITY does not name a llama-perplexity built for this processor")
-    folder = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"]))
+    folder = snapshot()
     text = tmp_path / "text.txt"
     prose = " ".join(topics[name] for name in ("execmodel", "objects", "exceptions", "naming"))
     text.write_text(" ".join(prose.split())[:15_000])

@@ -8,7 +8,8 @@ import openai
 import pytest
 import torch
 from pydantic import BaseModel, ConfigDict, Field
-from servers import SMOLLM2, serving
+from servers import serving
+from smollm2 import SMOLLM2
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 # SmolLM2's own turns, with tools as Qwen writes them.

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from make_template_fixtures import FIXTURE, fixture_text
+from smollm2 import snapshot
 from template_cases import CONVERSATION, FAILING, WORKING
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -148,8 +148,7 @@ def test_published_template(compare, tmp_path, path):
 
 
 def test_smollm2(compare):
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    folder = snapshot_download(model, allow_patterns=["*.json", "*.jinja"], ignore_patterns="*/*")
+    folder = snapshot(["*.json", "*.jinja"])
     reference = AutoTokenizer.from_pretrained(folder)
     results = [compare(reference, folder, conversation) for conversation in CONVERSATIONS]
     rendered = [result for result in results if result]

@@ -3,8 +3,8 @@
 import os
 
 import pexpect
+from smollm2 import SMOLLM2
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UP = "\x1b[A"
 
 

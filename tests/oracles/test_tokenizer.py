@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import tokenizer_styles as styles
-from huggingface_hub import snapshot_download
+from smollm2 import snapshot
 from tokenizers import Tokenizer
 
 MEGABYTE = 1 << 20
@@ -105,7 +105,7 @@ def test_trained_stand_in(check, megabyte, tmp_path, name):
 
 def test_smollm2(check, megabyte):
     files = ["tokenizer*.json", "special_tokens_map.json"]
-    check(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files), megabyte)
+    check(snapshot(files), megabyte)
 
 
 @pytest.mark.parametrize(
