@@ -6,15 +6,15 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
+from smollm2 import SMOLLM2
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = 4
 VOCAB = 2048
 
 
 def write_slice(folder):
-    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
-    tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    config = json.loads(Path(hf_hub_download(SMOLLM2, "config.json")).read_text())
+    tensors = load_file(hf_hub_download(SMOLLM2, "model.safetensors"))
     kept = {
         name: tensor[:VOCAB] if "embed_tokens" in name else tensor
         for name, tensor in tensors.items()
