@@ -12,6 +12,7 @@
 #define PD_CPU_DOT_INL_H
 #endif
 
+#include <bit>
 #include <cstring>
 
 #include "backends/cpu/panels.h"
@@ -65,11 +66,12 @@ class PairSums {
   }
 
   template <int kBits>
-  HWY_INLINE Ints total() const {
-    const Shorts one = hn::Set(kShorts, 1);
-    if constexpr (kBits < 8) return hn::WidenMulPairwiseAdd(kInts, sums_, one);
-    return hn::Add(hn::WidenMulPairwiseAdd(kInts, sums_, hn::Set(kShorts, 16)),
-                   hn::WidenMulPairwiseAdd(kInts, low_sums_, one));
+  HWY_INLINE Vec total() const {
+    Ints whole = hn::WidenMulPairwiseAdd(kInts, sums_, hn::Set(kShorts, kBits == 8 ? 16 : 1));
+    if constexpr (kBits == 8) {
+      whole = hn::Add(whole, hn::WidenMulPairwiseAdd(kInts, low_sums_, hn::Set(kShorts, 1)));
+    }
+    return hn::ConvertTo(kFloats, whole);
   }
 
   // Gets 8-bit codes, in the first eight vectors, ready for add.
@@ -100,10 +102,13 @@ class PairSums {
 // along with features that many processors which have them lack, hence the assembly.
 class QuadSums {
  public:
+  // A sum starts from this number's bits, and so reads as a float that is kBias too large.
+  static constexpr float kBias = 0x1.8p23F;
+
   static constexpr int code_vectors(int /*bits*/) { return 8; }
 
   static constexpr int start(int centre, int even, int odd) {
-    return kSignedCodes && centre == 128 ? 0 : -centre * (even + odd);
+    return std::bit_cast<int>(kBias) - (kSignedCodes && centre == 128 ? 0 : centre * (even + odd));
   }
 
   // Arm's instruction picks its four inputs out of a vector by itself.
@@ -135,8 +140,8 @@ class QuadSums {
   }
 
   template <int kBits>
-  HWY_INLINE Ints total() const {
-    return sums_;
+  HWY_INLINE Vec total() const {
+    return hn::Sub(hn::BitCast(kFloats, sums_), splat(kBias));
   }
 
   static HWY_INLINE void prepare_bytes(Bytes* codes) {

@@ -27,7 +27,15 @@
 #include "backends/cpu/attention-inl.h"
 #include "backends/cpu/int8-inl.h"
 #include "backends/cpu/product-inl.h"
+#include "backends/cpu/rounding-inl.h"
 #include "backends/cpu/vector-inl.h"
+
+#undef PD_CPU_AMX
+#if HWY_TARGET == HWY_AVX3 && defined(__linux__)
+#define PD_CPU_AMX
+#include "backends/cpu/amx/int8-inl.h"
+#include "backends/cpu/amx/product-inl.h"
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace pd::cpu::HWY_NAMESPACE {
@@ -45,7 +53,8 @@ Kernels kernels_with(std::string_view name) {
           .attend = attend,
           .rms_norm = rms_norm,
           .rotate = rotate,
-          .swiglu = swiglu};
+          .swiglu = swiglu,
+          .matrix = std::nullopt};
 }
 
 // Those of this target that the processor can run, best first.
@@ -56,6 +65,12 @@ void add_kernels(std::vector<Kernels>& out) {
   auto& [eax, ebx, ecx, edx] = flags;
   __get_cpuid_count(7, kWide ? 0 : 1, &eax, &ebx, &ecx, &edx);
   if (kWide ? ecx >> 11 & 1 : eax >> 4 & 1) {
+#ifdef PD_CPU_AMX
+    if (enable_amx()) {
+      out.push_back(kernels_with<QuadSums>("amx"));
+      out.back().matrix = {amx::pack, amx::multiply, amx::multiply_int8};
+    }
+#endif
     out.push_back(kernels_with<QuadSums>(kWide ? "avx512_vnni" : "avx2_vnni"));
   }
   out.push_back(kernels_with<PairSums>(kWide ? "avx512" : "avx2"));

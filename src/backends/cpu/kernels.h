@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -53,8 +54,24 @@ struct Attention {
 
 inline constexpr int kProductRows = 96;    // the most that multiply takes at once
 inline constexpr int kProductDepth = 256;  // columns that it widens at a time
-inline constexpr int kInt8Streams = 4;     // panels that multiply_int8 reads at once for one token
+inline constexpr int kStreams = 4;  // rows or panels that are read at once for one token, at least
 inline constexpr int kAttentionRows = 48;
+
+inline constexpr int kMatrixTokens = 17;  // the fewest that a matrix unit takes
+inline constexpr int kMatrixRows = 384;   // the most that gain from sharing a call
+inline constexpr int kMatrixStep = 32;    // the rows, columns and tokens that it works on at once
+
+// Products on a matrix unit, which otherwise do as their namesakes in Kernels.
+struct MatrixKernels {
+  // A tile takes round_up(cols, kMatrixStep) * kMatrixStep floats.
+  void (*pack)(const float* input, int tokens, int cols, float* tile) = nullptr;
+  void (*multiply)(const Product&, float* scratch) = nullptr;  // for f16 and bf16
+  void (*multiply_int8)(const Int8Product&) = nullptr;
+
+  static std::size_t scratch_floats(int tokens) {
+    return kMatrixStep * kProductDepth + round_up<std::size_t>(tokens, kMatrixStep) * kMatrixRows;
+  }
+};
 
 // The kernels for one instruction set. Each runs on the calling thread and takes any size.
 struct Kernels {
@@ -84,6 +101,8 @@ struct Kernels {
   void (*rotate)(float* head, const float* angles, int head_dim) = nullptr;
   // gate = silu(gate) * up
   void (*swiglu)(float* gate, const float* up, int size) = nullptr;
+
+  std::optional<MatrixKernels> matrix;
 };
 
 // Those that this processor can run, best first; never empty.

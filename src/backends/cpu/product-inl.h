@@ -18,26 +18,22 @@ namespace pd::cpu::HWY_NAMESPACE {
 
 constexpr int kLineBytes = 64;
 
-// One core cannot fill the memory bus from a single address, so it reads several far apart.
-constexpr int kStreams = 4;
-constexpr int kStreamAheadBytes = 2048;
-
 // One row of each stream, times kTokens inputs.
-template <DType kType, int kTokens>
-HWY_INLINE void stream_rows(const Product& p, const std::array<int, kStreams>& rows, int token) {
+template <DType kType, int kCount, int kTokens>
+HWY_INLINE void stream_rows(const Product& p, const std::array<int, kCount>& rows, int token) {
   const int cols = p.weight.cols;
   const float* input = p.input + static_cast<std::size_t>(token) * cols;
-  const std::byte* weights[kStreams];
-  Vec sums[kStreams][kTokens];
+  const std::byte* weights[kCount];
+  Vec sums[kCount][kTokens];
   HWY_UNROLL(8)
-  for (int s = 0; s < kStreams; ++s) {
+  for (int s = 0; s < kCount; ++s) {
     weights[s] = p.weight.row(rows[s]);
     HWY_UNROLL(4)
     for (int t = 0; t < kTokens; ++t) sums[s][t] = splat(0);
   }
   const auto add = [&](int col, int count) HWY_ATTR {
     HWY_UNROLL(8)
-    for (int s = 0; s < kStreams; ++s) {
+    for (int s = 0; s < kCount; ++s) {
       const Vec w = widen<kType>(weights[s] + col * size_of(kType), count);
       HWY_UNROLL(4)
       for (int t = 0; t < kTokens; ++t) {
@@ -50,14 +46,14 @@ HWY_INLINE void stream_rows(const Product& p, const std::array<int, kStreams>& r
   int col = 0;
   for (; col + kLine <= cols; col += kLine) {
     HWY_UNROLL(8)
-    for (const std::byte* row : weights) prefetch(row + col * size_of(kType) + kStreamAheadBytes);
+    for (const std::byte* row : weights) prefetch(row + col * size_of(kType) + ahead_bytes(kCount));
     HWY_UNROLL(4)
     for (int i = 0; i < kLine; i += kLanes) add(col + i, kLanes);
   }
   for (; col < cols; col += kLanes) add(col, std::min(kLanes, cols - col));
 
   HWY_UNROLL(8)
-  for (int s = 0; s < kStreams; ++s) {
+  for (int s = 0; s < kCount; ++s) {
     if (s > 0 && rows[s] == rows[s - 1]) break;
     HWY_UNROLL(4)
     for (int t = 0; t < kTokens; ++t) {
@@ -67,18 +63,21 @@ HWY_INLINE void stream_rows(const Product& p, const std::array<int, kStreams>& r
   }
 }
 
-template <DType kType>
+template <DType kType, int kCount = kMostStreams>
 HWY_FLATTEN void stream_as(const Product& p) {
-  const int each = ceil_div(p.rows.size(), kStreams);
+  if constexpr (kCount > kStreams) {
+    if (streams() < kCount) return stream_as<kType, kStreams>(p);
+  }
+  const int each = ceil_div(p.rows.size(), kCount);
   for (int first = p.rows.begin; first < p.rows.begin + each; ++first) {
     // A stream that has run out repeats its neighbour's row, and is not stored.
-    std::array<int, kStreams> rows = {first};
-    for (int s = 1; s < kStreams; ++s) {
+    std::array<int, kCount> rows = {first};
+    for (int s = 1; s < kCount; ++s) {
       rows[s] = first + s * each < p.rows.end ? first + s * each : rows[s - 1];
     }
     int token = 0;
-    for (; token + 2 <= p.tokens; token += 2) stream_rows<kType, 2>(p, rows, token);
-    if (token < p.tokens) stream_rows<kType, 1>(p, rows, token);
+    for (; token + 2 <= p.tokens; token += 2) stream_rows<kType, kCount, 2>(p, rows, token);
+    if (token < p.tokens) stream_rows<kType, kCount, 1>(p, rows, token);
   }
 }
 
@@ -168,7 +167,8 @@ inline void multiply_rows(const Product& p, float* scratch) {
 
     // The next panel is fetched from memory a few rows at a time, behind the arithmetic.
     const std::size_t ahead = columns.end * size_of(p.weight.type);
-    const std::size_t ahead_bytes = std::min(depth, cols - columns.end) * size_of(p.weight.type);
+    const std::size_t row_ahead_bytes =
+        std::min(depth, cols - columns.end) * size_of(p.weight.type);
     int ahead_row = p.rows.begin;
     const int ahead_rows = ceil_div(kTileRows, tiles);
 
@@ -176,7 +176,7 @@ inline void multiply_rows(const Product& p, float* scratch) {
       const float* inputs = p.input + (static_cast<std::size_t>(tile) * cols + col) * kTileWidth;
       for (int row = 0; row < p.rows.size(); row += kTileRows) {
         for (int i = 0; i < ahead_rows && ahead_row < p.rows.end; ++i, ++ahead_row) {
-          for (std::size_t at = 0; at < ahead_bytes; at += kLineBytes) {
+          for (std::size_t at = 0; at < row_ahead_bytes; at += kLineBytes) {
             prefetch(p.weight.row(ahead_row) + ahead + at);
           }
         }

@@ -19,25 +19,36 @@ void Projector::prepare(const Input& input, std::initializer_list<const Weight*>
   const std::size_t count = static_cast<std::size_t>(tokens_) * cols_;
   values_ = input.norm.empty() ? input.values : normed_.fit<float>(count);
 
-  any_plain_ = false;
+  any_tiles_ = any_matrix_tiles_ = false;
   centres_.clear();
   for (const Weight* weight : weights) {
     if (!weight->panels) {
-      any_plain_ = true;
+      const Layout layout = layout_for(weight->matrix.type);
+      any_tiles_ |= layout == Layout::kTiles;
+      any_matrix_tiles_ |= layout == Layout::kMatrixTiles;
     } else if (const int centre = centre_of(*weight); std::ranges::count(centres_, centre) == 0) {
       centres_.push_back(centre);
       rounded_[centre].fit<Int8Chunk>(2 * count / kChunk);
     }
   }
   const int step = kernels_.tile_tokens;
-  if (any_plain_ && tiled()) {
-    const std::size_t padded = round_up(tokens_, step);
+  const std::size_t padded = round_up(tokens_, step);
+  if (any_matrix_tiles_) {
+    matrix_tiles_.fit<float>(padded * round_up(cols_, kMatrixStep));
+    for (Buffer& scratch : scratch_) scratch.fit<float>(MatrixKernels::scratch_floats(tokens_));
+  }
+  if (any_tiles_) {
     tiles_.fit<float>(padded * cols_);
     for (Buffer& scratch : scratch_) scratch.fit<float>(kProductRows * (kProductDepth + padded));
   }
   pool_.run(ceil_div(tokens_, step), [&](int tile, int /*thread*/) {
     prepare_tokens(input, {tile * step, std::min((tile + 1) * step, tokens_)});
   });
+}
+
+Projector::Layout Projector::layout_for(DType type) const {
+  if (on_matrix_unit() && type != DType::kF32) return Layout::kMatrixTiles;
+  return tiled() ? Layout::kTiles : Layout::kRows;
 }
 
 void Projector::prepare_tokens(const Input& input, Range tokens) {
@@ -52,7 +63,12 @@ void Projector::prepare_tokens(const Input& input, Range tokens) {
                             {rounded_.at(centre).as<Int8Chunk>(), tokens_, width, token});
     }
   }
-  if (any_plain_ && tiled()) {
+  if (any_matrix_tiles_) {
+    kernels_.matrix->pack(
+        values_ + tokens.begin * width, tokens.size(), cols_,
+        matrix_tiles_.as<float>() + tokens.begin * round_up<std::size_t>(width, kMatrixStep));
+  }
+  if (any_tiles_) {
     kernels_.pack(values_ + tokens.begin * width, tokens.size(), cols_,
                   tiles_.as<float>() + tokens.begin * width);
   }
@@ -76,27 +92,47 @@ std::span<const Projector::Task> Projector::cut(std::initializer_list<int> heigh
 // shrink as the rows run out.
 int Projector::task_rows(int total, int left) const {
   const int threads = pool_.size();
-  const int rows = tiled() ? ceil_div(total, round_up(ceil_div(total, kProductRows), threads))
+  const auto even = [&](int most) {
+    return ceil_div(total, round_up(ceil_div(total, most), threads));
+  };
+  if (on_matrix_unit() && !any_tiles_) return round_up(even(kMatrixRows), kMatrixStep);
+  const int rows = tiled() ? even(kProductRows)
                            : std::max(ceil_div(2 * left, 3 * threads), total / (32 * threads));
   if (centres_.empty()) return round_up(rows, 12);  // whole register tiles
-  const bool streams = tokens_ == 1 && total >= threads * kInt8Streams * kernels_.lanes;
+  const bool streams = tokens_ == 1 && total >= threads * kStreams * kernels_.lanes;
   const bool pairs = rows > kernels_.lanes;  // of panels, which share their inputs
-  return round_up(rows, kernels_.lanes * (streams ? kInt8Streams : pairs ? 2 : 1));
+  return round_up(rows, kernels_.lanes * (streams ? kStreams : pairs ? 2 : 1));
 }
 
 void Projector::multiply(const Weight& weight, Range rows, float* out, bool accumulate,
                          int thread) const {
   const Matrix& matrix = weight.matrix;
   const std::size_t stride = matrix.rows;
+  auto* scratch = scratch_[thread].as<float>();
   if (weight.panels) {
-    kernels_.multiply_int8(
-        {matrix.quantised->scheme(), cols_, weight.panels, panel_bytes(matrix, kernels_.lanes),
-         rows, rounded_.at(centre_of(weight)).as<Int8Chunk>(), tokens_, out, stride, accumulate});
-  } else if (tiled()) {
-    kernels_.multiply({matrix, rows, tiles_.as<float>(), tokens_, out, stride, accumulate},
-                      scratch_[thread].as<float>());
-  } else {
-    kernels_.stream({matrix, rows, values_, tokens_, out, stride, accumulate});
+    const Int8Product product = {matrix.quantised->scheme(),
+                                 cols_,
+                                 weight.panels,
+                                 panel_bytes(matrix, kernels_.lanes),
+                                 rows,
+                                 rounded_.at(centre_of(weight)).as<Int8Chunk>(),
+                                 tokens_,
+                                 out,
+                                 stride,
+                                 accumulate};
+    if (on_matrix_unit()) return kernels_.matrix->multiply_int8(product);
+    return kernels_.multiply_int8(product);
+  }
+  const auto product_of = [&](const float* input) {
+    return Product{matrix, rows, input, tokens_, out, stride, accumulate};
+  };
+  switch (layout_for(matrix.type)) {
+    case Layout::kRows:
+      return kernels_.stream(product_of(values_));
+    case Layout::kTiles:
+      return kernels_.multiply(product_of(tiles_.as<float>()), scratch);
+    case Layout::kMatrixTiles:
+      return kernels_.matrix->multiply(product_of(matrix_tiles_.as<float>()), scratch);
   }
 }
 

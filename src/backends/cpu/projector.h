@@ -39,7 +39,12 @@ class Projector {
   void multiply(const Weight& weight, Range rows, float* out, bool accumulate, int thread) const;
 
  private:
+  // How a weight of plain numbers wants its input.
+  enum class Layout { kRows, kTiles, kMatrixTiles };
+
   bool tiled() const { return 4 * tokens_ > kernels_.tile_tokens; }
+  bool on_matrix_unit() const { return kernels_.matrix && tokens_ >= kMatrixTokens; }
+  Layout layout_for(DType type) const;
   int task_rows(int total, int left) const;
   void prepare_tokens(const Input& input, Range tokens);
 
@@ -49,10 +54,11 @@ class Projector {
 
   int tokens_ = 0;
   int cols_ = 0;
-  bool any_plain_ = false;
+  bool any_tiles_ = false;
+  bool any_matrix_tiles_ = false;
   std::vector<int> centres_;       // that the quantised weights have
   const float* values_ = nullptr;  // after any norm
-  Buffer normed_, tiles_;
+  Buffer normed_, tiles_, matrix_tiles_;
   std::map<int, Buffer> rounded_;  // by centre
   std::vector<Task> tasks_;
   std::vector<Buffer> scratch_;  // [threads]

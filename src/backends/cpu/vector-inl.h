@@ -13,6 +13,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "backends/cpu/kernels.h"
 #include "base/numbers.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -40,6 +41,19 @@ HWY_INLINE void prefetch(const void* address) {
 #endif
   __builtin_prefetch(address);
 }
+
+// One core cannot fill the memory bus from a single address, so it reads several far apart. A Xeon
+// gains another tenth from eight.
+constexpr int kMostStreams = HWY_TARGET == HWY_AVX3 ? 8 : kStreams;
+HWY_INLINE int streams() {
+#if HWY_ARCH_X86
+  if (__builtin_cpu_is("intel")) return kMostStreams;
+#endif
+  return kStreams;
+}
+
+// How far ahead each of so many streams prefetches.
+constexpr int ahead_bytes(int streams) { return 8192 / streams; }
 
 // `count` numbers of a stored type, from any address, as floats; the other lanes are zero.
 template <DType kType>

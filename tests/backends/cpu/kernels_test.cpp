@@ -47,10 +47,12 @@ testing::AssertionResult close(const std::vector<float>& actual,
   return testing::AssertionSuccess();
 }
 
+enum class Way { kStream, kTiles, kMatrixUnit };
+
 class CpuKernels : public testing::TestWithParam<Kernels> {
  protected:
   // The weights start at an odd address, and the rows on either side must stay as they were.
-  static void check_product(bool tiled, DType type, int rows, int cols, int tokens) {
+  static void check_product(Way way, DType type, int rows, int cols, int tokens) {
     const Kernels& kernels = GetParam();
     const int stride = rows + 3;
     const std::vector<float> weights = random_numbers(1, stride * cols, type);
@@ -59,12 +61,17 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
     const std::vector<float> input = random_numbers(2, tokens * cols);
 
     const int padded = round_up(tokens, kernels.tile_tokens);
-    Buffer packed(sizeof(float) * padded * cols);
+    const bool unit = way == Way::kMatrixUnit;
+    const int width = unit ? round_up(cols, kMatrixStep) : cols;
+    const auto pack = unit ? kernels.matrix->pack : kernels.pack;
+    const auto multiply = unit ? kernels.matrix->multiply : kernels.multiply;
+    Buffer packed(sizeof(float) * padded * width);
     for (int first = 0; first < tokens; first += kernels.tile_tokens) {
-      kernels.pack(&input[first * cols], std::min(kernels.tile_tokens, tokens - first), cols,
-                   packed.as<float>() + first * cols);
+      pack(&input[first * cols], std::min(kernels.tile_tokens, tokens - first), cols,
+           packed.as<float>() + first * width);
     }
-    const Buffer scratch(sizeof(float) * kProductRows * (kProductDepth + padded));
+    const Buffer scratch(sizeof(float) * (unit ? MatrixKernels::scratch_floats(tokens)
+                                               : kProductRows * (kProductDepth + padded)));
 
     for (const bool accumulate : {false, true}) {
       std::vector<float> out = random_numbers(3, tokens * stride);
@@ -78,12 +85,12 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
       }
       const Product product = {.weight = {type, stride, cols, &stored[1]},
                                .rows = {1, rows + 1},
-                               .input = tiled ? packed.as<float>() : input.data(),
+                               .input = way == Way::kStream ? input.data() : packed.as<float>(),
                                .tokens = tokens,
                                .out = out.data(),
                                .out_stride = static_cast<std::size_t>(stride),
                                .accumulate = accumulate};
-      tiled ? kernels.multiply(product, scratch.as<float>()) : kernels.stream(product);
+      way == Way::kStream ? kernels.stream(product) : multiply(product, scratch.as<float>());
       EXPECT_TRUE(close(out, expected)) << name_of(type) << ", " << rows << " by " << cols << ", "
                                         << tokens << " tokens, accumulate " << accumulate;
     }
@@ -129,18 +136,19 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
         for (int i = 0; i < cols; ++i) sum += weights[i] * rounded[token * cols + i];
       }
     }
-    kernels.multiply_int8({scheme,
-                           cols,
-                           panels.data(),
-                           panel_bytes(matrix, kernels.lanes),
-                           {0, rows},
-                           chunks.data(),
-                           tokens,
-                           out.data(),
-                           static_cast<std::size_t>(stride),
-                           accumulate});
-    EXPECT_TRUE(close(out, expected))
-        << coded.name() << ", " << rows << " by " << cols << ", " << tokens << " tokens";
+    std::vector<float> unit_out = out;
+    Int8Product product = {
+        scheme,        cols,   panels.data(), panel_bytes(matrix, kernels.lanes), {0, rows},
+        chunks.data(), tokens, out.data(),    static_cast<std::size_t>(stride),   accumulate};
+    SCOPED_TRACE(testing::Message()
+                 << coded.name() << ", " << rows << " by " << cols << ", " << tokens << " tokens");
+    kernels.multiply_int8(product);
+    EXPECT_TRUE(close(out, expected));
+    if (kernels.matrix && tokens >= kMatrixTokens) {
+      product.out = unit_out.data();
+      kernels.matrix->multiply_int8(product);
+      EXPECT_EQ(unit_out, out);
+    }
   }
 
   static void check_attention(int head_dim, int heads, Range positions, int window) {
@@ -203,9 +211,9 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
 
 TEST_P(CpuKernels, StreamTakesAnySize) {
   for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
-    for (const int rows : {1, 3, 4, 13}) {
+    for (const int rows : {1, 3, 4, 13, 19}) {
       for (const int cols : {1, 3, 8, 17, 64, 259}) {
-        for (const int tokens : {1, 2, 3, 5}) check_product(false, type, rows, cols, tokens);
+        for (const int tokens : {1, 2, 3, 5}) check_product(Way::kStream, type, rows, cols, tokens);
       }
     }
   }
@@ -216,7 +224,21 @@ TEST_P(CpuKernels, MultiplyTakesAnySize) {
   for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
     for (const int rows : {1, 7, 25, kProductRows}) {
       for (const int cols : {1, 19, kProductDepth + 5}) {
-        for (const int tokens : {1, tile, tile + 3}) check_product(true, type, rows, cols, tokens);
+        for (const int tokens : {1, tile, tile + 3})
+          check_product(Way::kTiles, type, rows, cols, tokens);
+      }
+    }
+  }
+}
+
+TEST_P(CpuKernels, TheMatrixUnitTakesAnySize) {
+  if (!GetParam().matrix) GTEST_SKIP() << "these kernels use no matrix unit";
+  for (const DType type : {DType::kF16, DType::kBF16}) {
+    for (const int tokens : {kMatrixTokens, kMatrixStep, 2 * kMatrixStep + 3}) {
+      check_product(Way::kMatrixUnit, type, kMatrixRows + 1, 40, tokens);
+      for (const int rows : {1, 17, 2 * kMatrixStep + 5}) {
+        for (const int cols : {1, 19, kMatrixStep, kProductDepth + 5})
+          check_product(Way::kMatrixUnit, type, rows, cols, tokens);
       }
     }
   }
@@ -227,10 +249,12 @@ TEST_P(CpuKernels, Int8TakesEverySchemeAndSize) {
   for (const Scheme& scheme : test::sample_schemes()) {
     const int cols = 3 * scheme.block;
     for (const auto [rows, tokens] : {std::pair(1, 1),
-                                      {(2 * kInt8Streams + 1) * lanes - 1, 1},
-                                      {kInt8Streams * lanes - 1, 1},
+                                      {(2 * kStreams + 1) * lanes - 1, 1},
+                                      {kStreams * lanes - 1, 1},
                                       {lanes + 1, 2},
-                                      {3, kInt8Tile + 1}}) {
+                                      {3, kInt8Tile + 1},
+                                      {lanes + 1, kMatrixTokens},
+                                      {2 * lanes + 1, 4 * kInt8Tile + 17}}) {
       check_int8(*test::random_quantised(scheme, rows, cols, 0.1F, 1), rows, cols,
                  random_numbers(2, tokens * cols));
     }
@@ -241,7 +265,7 @@ TEST_P(CpuKernels, Int8TakesEverySchemeAndSize) {
 TEST_P(CpuKernels, AnOutlierCostsItsNeighboursNoPrecision) {
   constexpr int kCols = 256;
   for (const Scheme& scheme : test::sample_schemes()) {
-    const int rows = kInt8Streams * GetParam().lanes + 1;
+    const int rows = kStreams * GetParam().lanes + 1;
     for (const int tokens : {1, kInt8Tile + 2}) {
       std::vector<float> input = random_numbers(2, tokens * kCols);
       for (int token = 0; token < tokens; token += 3) input[token * kCols + 7 * token] = -20;
@@ -269,7 +293,8 @@ TEST_P(CpuKernels, Int8SumsNeverOverflow) {
   for (const Scheme& scheme : test::sample_schemes()) {
     const ExtremeCodes coded(test::random_quantised(scheme, 2, scheme.block, 0.1F, 1));
     for (const float input : {1.0F, -1.0F, 0.0F}) {
-      check_int8(coded, 2, scheme.block, std::vector(scheme.block, input));
+      for (const int tokens : {1, kMatrixTokens})
+        check_int8(coded, 2, scheme.block, std::vector(tokens * scheme.block, input));
     }
   }
 }

@@ -1,0 +1,187 @@
+// Reads the panels of panels.h. Included once for each instruction set.
+
+#if defined(PD_CPU_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PD_CPU_PANEL_INL_H
+#undef PD_CPU_PANEL_INL_H
+#else
+#define PD_CPU_PANEL_INL_H
+#endif
+
+#include <algorithm>
+#include <type_traits>
+#include <utility>
+
+#include "backends/cpu/dot-inl.h"
+#include "backends/cpu/kernels.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pd::cpu::HWY_NAMESPACE {
+
+// 32 columns of one panel, unpacked.
+template <class Sums, int kBits, bool kAffine>
+struct PanelChunk {
+  static constexpr int kCentre = centre_of(kBits, kAffine);
+  static constexpr int kHalves = kBits == 6 ? 2 : 1;  // which may have different steps
+
+  struct Factors {
+    Vec steps[kHalves];
+    Vec offset;
+
+    // Returns `sum` with this chunk's part of one token, given its products times the steps.
+    HWY_INLINE Vec add(Vec stepped, const Int8Chunk& input, Vec sum) const {
+      if constexpr (kAffine) sum = hn::MulAdd(offset, splat(input.sum), sum);
+      return hn::MulAdd(stepped, splat(input.scale), sum);
+    }
+  };
+
+  Bytes codes[Sums::code_vectors(kBits)];
+  Factors factors;
+
+  static HWY_INLINE int start(const Int8Chunk& input, int half) {
+    return kCentre > 0 ? input.starts[half] : Sums::start(0, 0, 0);
+  }
+
+  // Adds each of kCount chunks, times one token's inputs, to its own sums.
+  template <int kCount>
+  static HWY_INLINE void add(const PanelChunk* chunks, const Int8Chunk* input,
+                             std::size_t rest_offset, Vec* sums) {
+    for (;; input += rest_offset) {
+      add_part<kCount>(chunks, *input, sums);
+      if (HWY_LIKELY(!input->has_rest())) return;
+    }
+  }
+
+  // The same without the inputs' rest.
+  template <int kCount>
+  static HWY_INLINE void add_part(const PanelChunk* chunks, const Int8Chunk& input, Vec* sums) {
+    Vec stepped[kCount];
+    HWY_UNROLL(2)
+    for (int half = 0; half < kHalves; ++half) {
+      Sums partial[kCount];
+      HWY_UNROLL(2)
+      for (Sums& sum : partial) sum.open(start(input, half));
+      HWY_UNROLL(8)
+      for (int j = half * 4; j < (half + 1) * 8 / kHalves; ++j) {
+        const auto inputs = Sums::inputs(input, j);
+        HWY_UNROLL(2)
+        for (int s = 0; s < kCount; ++s) partial[s].template add<kBits>(chunks[s].codes, inputs, j);
+      }
+      HWY_UNROLL(2)
+      for (int s = 0; s < kCount; ++s) {
+        const Vec total = partial[s].template total<kBits>();
+        stepped[s] = half == 0 ? hn::Mul(total, chunks[s].factors.steps[0])
+                               : hn::MulAdd(total, chunks[s].factors.steps[half], stepped[s]);
+      }
+    }
+    HWY_UNROLL(2)
+    for (int s = 0; s < kCount; ++s) sums[s] = chunks[s].factors.add(stepped[s], input, sums[s]);
+  }
+};
+
+// Walks along one panel.
+template <class Sums, int kBits, bool kAffine, bool kGrouped>
+class PanelReader {
+ public:
+  using Chunk = PanelChunk<Sums, kBits, kAffine>;
+
+  HWY_INLINE void open(const Int8Product& p, int panel) {
+    at_ = p.panels + panel * p.panel_bytes;
+    scale_ = min_ = splat(0);
+  }
+
+  // Unpacks the next chunk, whose number is `index`, and asks for the one `ahead` bytes on.
+  HWY_INLINE void next(const Scheme& scheme, int index, Chunk& chunk, int ahead) {
+    const int chunks_in_block = kGrouped ? 8 : kAffine ? scheme.block / kChunk : 1;  // a power of 2
+    if ((index & (chunks_in_block - 1)) == 0) {
+      scale_ = next_scales(scheme);
+      if constexpr (kAffine) min_ = next_scales(scheme);
+    }
+    HWY_UNROLL(9)
+    for (int line = 0; line < (kBits * 4 + 4) * kLanes; line += 64) prefetch(at_ + ahead + line);
+
+    auto& [steps, offset] = chunk.factors;
+    HWY_UNROLL(2)
+    for (Vec& step : steps) step = kGrouped ? hn::Mul(scale_, next_factors()) : scale_;
+    offset = kGrouped && kAffine ? hn::Mul(min_, next_factors()) : min_;
+    if constexpr (kAffine && Chunk::kCentre > 0)
+      offset = hn::MulAdd(steps[0], splat(Chunk::kCentre), offset);
+    unpack(chunk.codes, std::make_integer_sequence<int, 8>());
+    if constexpr (kBits == 8) Sums::prepare_bytes(chunk.codes);
+    at_ += kBits * 4 * kLanes;
+  }
+
+ private:
+  HWY_INLINE Vec next_scales(const Scheme& scheme) {
+    const DType type = kAffine && !kGrouped ? scheme.scale_type : DType::kF16;
+    const std::byte* from = std::exchange(at_, at_ + kLanes * size_of(type));
+    if (type == DType::kF16) return widen<DType::kF16>(from);
+    return type == DType::kBF16 ? widen<DType::kBF16>(from) : widen<DType::kF32>(from);
+  }
+
+  HWY_INLINE Vec next_factors() {
+    const auto* from = reinterpret_cast<const std::int8_t*>(std::exchange(at_, at_ + kLanes));
+    const auto factors = hn::LoadU(hn::Rebind<std::int8_t, Floats>(), from);
+    return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, factors));
+  }
+
+  // Code vector kJ's `kWidth` bits from bit `kTo`. The planes of lower bits come before this one.
+  template <int kJ, int kWidth, int kTo>
+  HWY_INLINE Bytes plane() const {
+    const hn::ScalableTag<std::uint16_t> wide;  // x86 cannot shift bytes, and the mask cleans up
+    const auto* from = reinterpret_cast<const std::uint8_t*>(at_);
+    const Bytes stored = hn::LoadU(kBytes, from + (kTo + kJ % kWidth) * 4 * kLanes);
+    if constexpr (kWidth == 8) return stored;
+    constexpr int kShift = kJ / kWidth * kWidth - kTo;
+    auto bits = hn::BitCast(wide, stored);
+    if constexpr (kShift > 0) bits = hn::ShiftRight<kShift>(bits);
+    if constexpr (kShift < 0) bits = hn::ShiftLeft<-kShift>(bits);
+    return hn::And(hn::BitCast(kBytes, bits), hn::Set(kBytes, ((1 << kWidth) - 1) << kTo));
+  }
+
+  template <int... kJ>
+  HWY_INLINE void unpack(Bytes* codes, std::integer_sequence<int, kJ...> /*vectors*/) const {
+    constexpr int kLow = low_plane_bits(kBits);
+    if constexpr (kBits == kLow) {
+      ((codes[kJ] = plane<kJ, kLow, 0>()), ...);
+    } else {
+      ((codes[kJ] = hn::Or(plane<kJ, kLow, 0>(), plane<kJ, kBits - kLow, kLow>())), ...);
+    }
+  }
+
+  const std::byte* at_;
+  Vec scale_, min_;  // the block's
+};
+
+// Calls `use` with the std::type_identity of the scheme's reader.
+template <class Sums, class Use>
+void with_reader(const Scheme& scheme, const Use& use) {
+  const int bits = scheme.bits;
+  if (scheme.grouped()) {
+    if (bits == 4) return use(std::type_identity<PanelReader<Sums, 4, true, true>>());
+    if (bits == 5) return use(std::type_identity<PanelReader<Sums, 5, true, true>>());
+    return use(std::type_identity<PanelReader<Sums, 6, false, true>>());
+  }
+  if (!scheme.affine) {
+    if (bits == 4) return use(std::type_identity<PanelReader<Sums, 4, false, false>>());
+    if (bits == 5) return use(std::type_identity<PanelReader<Sums, 5, false, false>>());
+    return use(std::type_identity<PanelReader<Sums, 8, false, false>>());
+  }
+  if (bits == 2) return use(std::type_identity<PanelReader<Sums, 2, true, false>>());
+  if (bits == 3) return use(std::type_identity<PanelReader<Sums, 3, true, false>>());
+  if (bits == 4) return use(std::type_identity<PanelReader<Sums, 4, true, false>>());
+  if (bits == 5) return use(std::type_identity<PanelReader<Sums, 5, true, false>>());
+  if (bits == 6) return use(std::type_identity<PanelReader<Sums, 6, true, false>>());
+  return use(std::type_identity<PanelReader<Sums, 8, true, false>>());
+}
+
+HWY_INLINE void store_panel(const Int8Product& p, int panel, int token, Vec sums) {
+  const int row = panel * kLanes;
+  const int count = std::min(kLanes, p.rows.end - row);
+  float* out = p.out + token * p.out_stride + row;
+  store(p.accumulate ? hn::Add(sums, load(out, count)) : sums, out, count);
+}
+
+}  // namespace pd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
