@@ -9,16 +9,12 @@
 #include <array>
 #include <cstdint>
 #include <cstdlib>
-#include <filesystem>
 #include <fstream>
-#include <optional>
 #include <set>
-#include <sstream>
 #include <thread>
-#include <vector>
 
 #include "base/error.h"
-#include "base/types.h"
+#include "base/proc_files.h"
 
 #ifdef __APPLE__
 #include <sys/sysctl.h>
@@ -68,30 +64,6 @@ std::size_t peak_resident_memory() {
 
 namespace {
 
-// The number that follows `key` at the start of a line.
-std::optional<std::int64_t> number_in(const std::filesystem::path& path,
-                                      std::string_view key = "") {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    std::int64_t value = 0;
-    if (line.starts_with(key) && std::istringstream(line.substr(key.size())) >> value) return value;
-  }
-  return std::nullopt;
-}
-
-// This process's cgroup (version 2) and its ancestors, each of which may set a limit.
-std::vector<std::filesystem::path> cgroups() {
-  std::vector<std::filesystem::path> groups = {"/sys/fs/cgroup"};
-  std::ifstream file("/proc/self/cgroup");
-  for (std::string line; std::getline(file, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (const auto& part : std::filesystem::path(line.substr(4))) {
-      groups.push_back(groups.back() / part);
-    }
-  }
-  return groups;
-}
-
 std::string processor_name() {
   std::ifstream file("/proc/cpuinfo");
   for (std::string line; std::getline(file, line);) {
@@ -113,25 +85,14 @@ int usable_cores() {
       cores.insert(number_in(path).value_or(cpu));
     }
   }
-  std::int64_t count = cores.empty() ? std::thread::hardware_concurrency() : cores.size();
-  for (const auto& group : cgroups()) {
-    std::int64_t quota = 0;
-    std::int64_t period = 0;
-    if (std::ifstream(group / "cpu.max") >> quota >> period && period > 0) {
-      count = std::min(count, ceil_div(quota, period));
-    }
-  }
-  return static_cast<int>(std::max<std::int64_t>(count, 1));
+  const std::int64_t count = cores.empty() ? std::thread::hardware_concurrency() : cores.size();
+  return static_cast<int>(std::clamp<std::int64_t>(count, 1, cgroup_limits().cores));
 }
 
 std::size_t available_memory() {
   const std::int64_t physical = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
   std::int64_t bytes = number_in("/proc/meminfo", "MemAvailable:").value_or(physical / 1024) * 1024;
-  for (const auto& group : cgroups()) {
-    if (const auto limit = number_in(group / "memory.max")) {
-      bytes = std::min(bytes, *limit - number_in(group / "memory.stat", "anon ").value_or(0));
-    }
-  }
+  bytes = std::min(bytes, cgroup_limits().free_bytes);
   rlimit limit{};
   if (::getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
     const std::int64_t used = number_in("/proc/self/status", "VmSize:").value_or(0) * 1024;
