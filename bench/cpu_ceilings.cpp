@@ -14,6 +14,10 @@
 #include <thread>
 #include <vector>
 
+#if defined(__AMX_INT8__) && defined(__linux__)
+#include "../src/backends/cpu/amx/tiles.h"
+#endif
+
 namespace {
 
 #if defined(__AVX512F__)
@@ -38,20 +42,21 @@ void keep(Vector& value) {
 #endif
 }
 
-// The best of several runs, in 1e9 units a second.
+// The median of several runs, in 1e9 units a second.
 template <class Body>
-double best_rate(int threads, double units_each, const Body& body) {
-  double best = 0;
-  for (int run = 0; run < 5; ++run) {
+double median_rate(int threads, double units_each, const Body& body) {
+  std::array<double, 5> rates = {};
+  for (double& rate : rates) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> pool;
     pool.reserve(threads);
     for (int thread = 0; thread < threads; ++thread) pool.emplace_back(body, thread);
     for (std::thread& thread : pool) thread.join();
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-    best = std::max(best, threads * units_each / time.count() / 1e9);
+    rate = threads * units_each / time.count() / 1e9;
   }
-  return best;
+  std::ranges::sort(rates);
+  return rates[rates.size() / 2];
 }
 
 // `kLocality` is the prefetch's: 3 for the first cache, 2 for the second.
@@ -59,11 +64,11 @@ template <int kStreams, int kLocality>
 double read_rate(int threads, const char* memory, std::size_t bytes) {
   // Not a power of two apart, or the streams would fight for the same cache sets.
   const std::size_t part = bytes / threads / kStreams / 4096 * 4096 - 4096 - 320;
-  return best_rate(threads, static_cast<double>(part * kStreams), [=](int thread) {
+  return median_rate(threads, static_cast<double>(part * kStreams), [=](int thread) {
     const char* first = memory + thread * part * kStreams;
     Ints sum = {};
     for (std::size_t at = 0; at < part; at += 64) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int stream = 0; stream < kStreams; ++stream) {
         __builtin_prefetch(first + stream * part + at + 1024, 0, kLocality);
         sum ^= *reinterpret_cast<const Ints*>(first + stream * part + at);
@@ -75,7 +80,7 @@ double read_rate(int threads, const char* memory, std::size_t bytes) {
 
 template <class Vector, class Step>
 double arithmetic_rate(int threads, int operations, const Step& step) {
-  return best_rate(threads, 1.0 * operations * kChains * kSteps, [&](int /*thread*/) {
+  return median_rate(threads, 1.0 * operations * kChains * kSteps, [&](int /*thread*/) {
     std::array<Vector, kChains> sums = {};
     Vector factor = {};
     keep(factor);
@@ -105,6 +110,24 @@ void add_byte_products([[maybe_unused]] Ints& sum, [[maybe_unused]] Ints bytes) 
 #endif
 }
 
+// Of bf16 on the matrix unit, or 0 without one. It takes bytes at twice this rate.
+double matrix_rate([[maybe_unused]] int threads) {
+#if defined(__AMX_INT8__) && defined(__linux__)
+  if (!pd::cpu::enable_amx()) return 0;
+  return median_rate(threads, 2.0 * 16 * 16 * 32 * kSteps, [](int /*thread*/) {
+    const pd::cpu::AmxTiles tiles(64);
+    for (int i = 0; i < kSteps; i += 4) {
+      tiles.add_bf16<0, 4, 6>();
+      tiles.add_bf16<1, 4, 7>();
+      tiles.add_bf16<2, 5, 6>();
+      tiles.add_bf16<3, 5, 7>();
+    }
+  });
+#else
+  return 0;
+#endif
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -121,14 +144,15 @@ int main(int argc, char** argv) {
 #endif
   std::memset(memory.get(), 1, kBytes);
   double read = 0;
-  for (const auto rate :
-       {read_rate<1, 2>, read_rate<1, 3>, read_rate<4, 2>, read_rate<4, 3>, read_rate<8, 3>}) {
+  for (const auto rate : {read_rate<1, 2>, read_rate<1, 3>, read_rate<4, 2>, read_rate<4, 3>,
+                          read_rate<8, 2>, read_rate<8, 3>, read_rate<16, 2>}) {
     read = std::max(read, rate(threads, memory.get(), kBytes));
   }
   const double floats = arithmetic_rate<Floats>(
       threads, kVectorBytes / 2, [](Floats& sum, Floats factor) { sum += sum * factor; });
   const double bytes = arithmetic_rate<Ints>(
       threads, kVectorBytes * 2, [](Ints& sum, Ints factor) { add_byte_products(sum, factor); });
-  std::printf("{\"read_gb_s\": %.1f, \"fp32_gop_s\": %.1f, \"int8_gop_s\": %.1f}\n", read, floats,
-              bytes);
+  const double matrix = matrix_rate(threads);
+  std::printf("{\"read_gb_s\": %.1f, \"float_gop_s\": %.1f, \"int8_gop_s\": %.1f}\n", read,
+              std::max(floats, matrix), std::max(bytes, 2 * matrix));
 }

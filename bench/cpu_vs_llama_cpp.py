@@ -83,8 +83,8 @@ def measure(args: Namespace, file: Path, label: str, ceilings: Path) -> dict[str
             rate, flash[case] = max((time_peer(args, file, case, on), on) for on in tried)
             theirs[case].append(rate)
 
-    arithmetic = "fp32_gop_s" if label == "F16" else "int8_gop_s"
-    peak = {name: max(limit[name] for limit in limits) for name in limits[0]}
+    arithmetic = "float_gop_s" if label == "F16" else "int8_gop_s"
+    peak = {name: median(limit[name] for limit in limits) for name in limits[0]}
     speeds = {}
     for case, rows in ours.items():
         if case.phase == "prefill":
