@@ -41,8 +41,9 @@ void Projector::prepare(const Input& input, std::initializer_list<const Weight*>
     tiles_.fit<float>(padded * cols_);
     for (Buffer& scratch : scratch_) scratch.fit<float>(kProductRows * (kProductDepth + padded));
   }
-  pool_.run(ceil_div(tokens_, step), [&](int tile, int /*thread*/) {
-    prepare_tokens(input, {tile * step, std::min((tile + 1) * step, tokens_)});
+  const int each = any_tiles_ || any_matrix_tiles_ ? step : 4;  // rounding needs no whole tiles
+  pool_.run(ceil_div(tokens_, each), [&](int task, int /*thread*/) {
+    prepare_tokens(input, {task * each, std::min((task + 1) * each, tokens_)});
   });
 }
 
@@ -88,15 +89,16 @@ std::span<const Projector::Task> Projector::cut(std::initializer_list<int> heigh
   return tasks_;
 }
 
-// Memory gives long runs sooner than short ones, so with few tokens the tasks start large, and
-// shrink as the rows run out.
+// Tasks that start large and shrink as the rows run out suit a few tokens, since memory gives long
+// runs sooner than short ones. They suit the matrix unit too, which loses half its speed while
+// another thread shares its core. Its plain weights need many rows to pay for reading the input.
 int Projector::task_rows(int total, int left) const {
   const int threads = pool_.size();
-  const auto even = [&](int most) {
-    return ceil_div(total, round_up(ceil_div(total, most), threads));
-  };
-  if (on_matrix_unit() && !any_tiles_) return round_up(even(kMatrixRows), kMatrixStep);
-  const int rows = tiled() ? even(kProductRows)
+  if (on_matrix_unit() && !any_tiles_) {
+    const int least = any_matrix_tiles_ ? std::min(4 * kMatrixStep, ceil_div(total, threads)) : 1;
+    return round_up(std::clamp(left / (2 * threads), least, kMatrixRows), kMatrixStep);
+  }
+  const int rows = tiled() ? ceil_div(total, round_up(ceil_div(total, kProductRows), threads))
                            : std::max(ceil_div(2 * left, 3 * threads), total / (32 * threads));
   if (centres_.empty()) return round_up(rows, 12);  // whole register tiles
   const bool streams = tokens_ == 1 && total >= threads * kStreams * kernels_.lanes;
