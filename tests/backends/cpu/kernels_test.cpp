@@ -6,6 +6,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <memory>
@@ -240,6 +242,32 @@ TEST_P(CpuKernels, TheMatrixUnitTakesAnySize) {
         for (const int cols : {1, 19, kMatrixStep, kProductDepth + 5})
           check_product(Way::kMatrixUnit, type, rows, cols, tokens);
       }
+    }
+  }
+}
+
+TEST_P(CpuKernels, TheMatrixUnitKeepsANaN) {
+  if (!GetParam().matrix) GTEST_SKIP() << "these kernels use no matrix unit";
+  const MatrixKernels& unit = *GetParam().matrix;
+  const Buffer packed(sizeof(float) * kMatrixStep * kMatrixStep);
+  const Buffer scratch(sizeof(float) * MatrixKernels::scratch_floats(kMatrixTokens));
+  const std::array<std::uint16_t, 2> weights = {0x3C00, 0x7C01};  // 1 and a NaN, in f16
+  // Rounding the last would carry into its sign.
+  for (const float bad : {NAN, INFINITY, std::bit_cast<float>(0x7FFFFFFF)}) {
+    std::vector<float> input(kMatrixTokens, 0.5F);
+    input[3] = bad;
+    unit.pack(input.data(), kMatrixTokens, 1, packed.as<float>());
+    std::vector<float> out(2 * kMatrixTokens);
+    unit.multiply({{DType::kF16, 2, 1, reinterpret_cast<const std::byte*>(weights.data())},
+                   {0, 2},
+                   packed.as<float>(),
+                   kMatrixTokens,
+                   out.data(),
+                   2},
+                  scratch.as<float>());
+    for (int token = 0; token < kMatrixTokens; ++token) {
+      EXPECT_TRUE(token == 3 ? !std::isfinite(out[2 * token]) : out[2 * token] == 0.5F) << token;
+      EXPECT_TRUE(std::isnan(out[2 * token + 1])) << token;
     }
   }
 }

@@ -112,13 +112,14 @@ HWY_NOINLINE HWY_FLATTEN void multiply_group(const AmxTiles& tiles, const Int8Pr
   Chunk unpacked[4][kPanels];  // a ring: being summed, being multiplied, and next
   const auto unpack = [&](int chunk) HWY_ATTR {
     HWY_UNROLL(2)
-    for (int s = 0; s < kPanels; ++s)
+    for (int s = 0; s < kPanels; ++s) {
       readers[s].next(scheme, chunk, unpacked[chunk % 4][s], ahead_bytes(kStreams));
+    }
   };
   Results results[2];
 
   unpack(0);
-  Piece<Chunk> done = {unpacked[0], p.input, 0, sums, &results[0]};
+  Piece<Chunk> done = {unpacked[0], p.input, 0, sums, &results[0]};  // of no tokens
   for (int chunk = 0; chunk < chunks; ++chunk) {
     tiles.load<6>(unpacked[chunk % 4][0].codes, sizeof(Bytes));
     tiles.load<7>(unpacked[chunk % 4][1].codes, sizeof(Bytes));
@@ -141,8 +142,9 @@ HWY_NOINLINE HWY_FLATTEN void multiply_group(const AmxTiles& tiles, const Int8Pr
   overlap(tiles, again, done, rest_offset);
 
   for (int t = 0; t < tokens.size(); ++t) {
-    for (int s = 0; s < panels; ++s)
+    for (int s = 0; s < panels; ++s) {
       store_panel(p, first + s, tokens.begin + t, sums[t * kPanels + s]);
+    }
   }
 }
 
