@@ -44,11 +44,16 @@ Verdict Verifier::check(const EngineOptions& options) const {
   const Placements placements = place(options, *model_);
   const LoadedDevices loaded(placements, model_);
   Runner& decode = *loaded.owned.front();
+  check_prompt_length(prompt_.size(), decode.capacity().context);
   // All but the last token must fit the prefill devices, or they would go partly unchecked.
-  int context = decode.capacity().context;
-  for (const Runner* reader : loaded.readers)
-    context = std::min(context, reader->capacity().context + 1);
-  check_prompt_length(prompt_.size(), context);
+  for (const Runner* reader : loaded.readers) {
+    if (const int most = reader->capacity().context + 1; std::ssize(prompt_) > most) {
+      fail(
+          "the prompt has {} tokens and {} can be checked on {}; shorten it or raise that device's "
+          "context (--ane-context for Core ML)",
+          prompt_.size(), placements.reader_names(), most);
+    }
+  }
   const Trace actual = trace_prompt(loaded.readers, decode, 1, model_->spec.layers, prompt_);
   return {placements.reader_names(), placements.devices.front().name,
           static_cast<int>(prompt_.size()), compare(actual, expected_)};

@@ -206,6 +206,14 @@ TEST_F(Cli, SimulatorPrefillsUpToItsContextAndSaysWhatItIs) {
   expect_error(command("run") + Words{"hi", "--device", "ane-sim"}, 2, "only reads prompts");
 }
 
+TEST_F(Cli, VerifyNamesThePrefillDeviceThatItsPromptOutgrows) {
+  const Done done = spawn(command("verify") + Words{std::string(100, 'x'), "--prefill", "ane-sim",
+                                                    "--chunk", "32", "--ane-context", "64"});
+  EXPECT_EQ(done.status, 1);
+  EXPECT_THAT(done.err, testing::AllOf(HasSubstr("100 tokens and ane-sim can be checked on 65"),
+                                       HasSubstr("--ane-context")));
+}
+
 TEST_F(Cli, AnOverflowInPrefillIsRecomputedAndReported) {
   Json config = read_json_object(dir.path() / "model/config.json");
   config["initializer_range"] = 8;
