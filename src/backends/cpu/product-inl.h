@@ -139,10 +139,12 @@ template <DType kType>
 void widen_panel(const Product& p, Range columns, float* panel) {
   for (int row = p.rows.begin; row < p.rows.end; ++row, panel += kProductDepth) {
     const std::byte* from = p.weight.row(row) + columns.begin * size_of(kType);
-    for (int i = 0; i < columns.size(); i += kLanes) {
-      store(widen<kType>(from + i * size_of(kType), std::min(kLanes, columns.size() - i)),
-            panel + i);
-    }
+    const int whole = columns.size() / kLanes * kLanes;
+    HWY_UNROLL(4)
+    for (int i = 0; i < whole; i += kLanes)
+      store(widen<kType>(from + i * size_of(kType)), panel + i);
+    if (whole < columns.size())
+      store(widen<kType>(from + whole * size_of(kType), columns.size() - whole), panel + whole);
   }
   std::fill_n(panel, (round_up(p.rows.size(), kTileRows) - p.rows.size()) * kProductDepth, 0.0F);
 }
@@ -165,10 +167,13 @@ inline void multiply_rows(const Product& p, float* scratch) {
     const Range columns = {col, std::min(col + depth, cols)};
     widen_next(p, columns, panel);
 
-    // The next panel is fetched from memory a few rows at a time, behind the arithmetic.
-    const std::size_t ahead = columns.end * size_of(p.weight.type);
+    // The next panel is fetched from memory a few rows at a time, behind the arithmetic. After the
+    // last of these rows' comes the first of the next rows'.
+    const bool last = columns.end == cols;
+    const std::size_t ahead =
+        last ? p.rows.size() * p.weight.row_bytes() : columns.end * size_of(p.weight.type);
     const std::size_t row_ahead_bytes =
-        std::min(depth, cols - columns.end) * size_of(p.weight.type);
+        (last ? depth : std::min(depth, cols - columns.end)) * size_of(p.weight.type);
     int ahead_row = p.rows.begin;
     const int ahead_rows = ceil_div(kTileRows, tiles);
 
