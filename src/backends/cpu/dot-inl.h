@@ -3,7 +3,7 @@
 //
 // Each way has the same members, and sums (code - centre) * input in each lane: open it with what
 // start() made of the inputs' sums (`even` over columns 0 and 1 of every four, `odd` over the
-// others), add code vectors with their inputs, and take the total.
+// others), add code vectors with each token's inputs to that token's sums, and take the total.
 
 #if defined(PD_CPU_DOT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef PD_CPU_DOT_INL_H
@@ -41,6 +41,9 @@ HWY_INLINE SignedBytes four_inputs(const Int8Chunk& input, int j) {
 // but the last one fits: 16 products of centred 5-bit codes do, and 8 of 6-bit ones.
 class PairSums {
  public:
+  // AVX2's codes do not fit its registers, so tokens share their loads.
+  static constexpr int kTokensTogether = HWY_TARGET == HWY_AVX2 ? 2 : 1;
+
   // A pair of whole bytes' products would saturate, so the halves of 8-bit codes go separately.
   static constexpr int code_vectors(int bits) { return bits == 8 ? 16 : 8; }
 
@@ -59,10 +62,20 @@ class PairSums {
     low_sums_ = hn::Zero(kShorts);
   }
 
-  template <int kBits>
-  HWY_INLINE void add(const Bytes* codes, SignedBytes inputs, int j) {
-    add_pairs(sums_, codes[j], inputs);
-    if constexpr (kBits == 8) add_pairs(low_sums_, codes[8 + j], inputs);
+  template <int kBits, int kTokens>
+  static HWY_INLINE void add(const Bytes* codes, const SignedBytes* inputs, int j, PairSums* sums) {
+    constexpr int kHalves = code_vectors(kBits) / 8;
+    HWY_UNROLL(2)
+    for (int half = 0; half < kHalves; ++half) {
+      Bytes code = codes[8 * half + j];
+      if constexpr (kTokens > 1) hold(code);  // or GCC loads it again for each token
+      HWY_UNROLL(2)
+      for (int t = 0; t < kTokens; ++t) {
+        Shorts& sum = half == 0 ? sums[t].sums_ : sums[t].low_sums_;
+        sum = hn::Add(sum, hn::SatWidenMulPairwiseAdd(kShorts, code, inputs[t]));
+        hold(sum);  // or GCC makes all the products first, and runs out of registers
+      }
+    }
   }
 
   template <int kBits>
@@ -84,10 +97,11 @@ class PairSums {
   }
 
  private:
-  static HWY_INLINE void add_pairs(Shorts& sums, Bytes codes, SignedBytes inputs) {
-    sums = hn::Add(sums, hn::SatWidenMulPairwiseAdd(kShorts, codes, inputs));
+  // Makes the compiler have `vector` in a register here.
+  template <class Vector>
+  static HWY_INLINE void hold([[maybe_unused]] Vector& vector) {
 #if HWY_ARCH_X86_64
-    asm("" : "+v"(sums.raw));  // or GCC makes all the products first, and runs out of registers
+    asm("" : "+v"(vector.raw));
 #endif
   }
 
@@ -104,6 +118,7 @@ class QuadSums {
  public:
   // A sum starts from this number's bits, and so reads as a float that is kBias too large.
   static constexpr float kBias = 0x1.8p23F;
+  static constexpr int kTokensTogether = 1;
 
   static constexpr int code_vectors(int /*bits*/) { return 8; }
 
@@ -119,24 +134,10 @@ class QuadSums {
 
   HWY_INLINE void open(int start) { sums_ = hn::Set(kInts, start); }
 
-  template <int kBits, int kLane = 0>
-  HWY_INLINE void add(const Bytes* codes, SignedBytes inputs, int j) {
-#if HWY_TARGET == HWY_AVX3
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums_.raw) : "v"(codes[j].raw), "v"(inputs.raw));
-#elif HWY_TARGET == HWY_AVX2
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums_.raw) : "x"(codes[j].raw), "x"(inputs.raw));
-#else
-    if constexpr (kLane < 3) {
-      if (j % 4 != kLane) return add<kBits, kLane + 1>(codes, inputs, j);
-    }
-#ifdef __ARM_FEATURE_DOTPROD
-    sums_.raw = vdotq_laneq_s32(sums_.raw, vreinterpretq_s8_u8(codes[j].raw), inputs.raw, kLane);
-#else
-    asm(".arch armv8.2-a+dotprod+crypto\n\tsdot %0.4s, %1.16b, %2.4b[%3]"
-        : "+w"(sums_.raw)
-        : "w"(codes[j].raw), "w"(inputs.raw), "i"(kLane));
-#endif
-#endif
+  template <int kBits, int kTokens>
+  static HWY_INLINE void add(const Bytes* codes, const SignedBytes* inputs, int j, QuadSums* sums) {
+    HWY_UNROLL(2)
+    for (int t = 0; t < kTokens; ++t) sums[t].add_quads(codes, inputs[t], j);
   }
 
   template <int kBits>
@@ -151,6 +152,26 @@ class QuadSums {
 
  private:
   static constexpr bool kSignedCodes = HWY_ARCH_ARM_A64;
+
+  template <int kLane = 0>
+  HWY_INLINE void add_quads(const Bytes* codes, SignedBytes inputs, int j) {
+#if HWY_TARGET == HWY_AVX3
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums_.raw) : "v"(codes[j].raw), "v"(inputs.raw));
+#elif HWY_TARGET == HWY_AVX2
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums_.raw) : "x"(codes[j].raw), "x"(inputs.raw));
+#else
+    if constexpr (kLane < 3) {
+      if (j % 4 != kLane) return add_quads<kLane + 1>(codes, inputs, j);
+    }
+#ifdef __ARM_FEATURE_DOTPROD
+    sums_.raw = vdotq_laneq_s32(sums_.raw, vreinterpretq_s8_u8(codes[j].raw), inputs.raw, kLane);
+#else
+    asm(".arch armv8.2-a+dotprod+crypto\n\tsdot %0.4s, %1.16b, %2.4b[%3]"
+        : "+w"(sums_.raw)
+        : "w"(codes[j].raw), "w"(inputs.raw), "i"(kLane));
+#endif
+#endif
+  }
 
   Ints sums_;
 };

@@ -48,33 +48,37 @@ HWY_INLINE void stream_panels(const Int8Product& p, Range panels, int apart, int
 // of them, and each input, once loaded, serves all those panels.
 template <class Reader, int kCount>
 HWY_INLINE void multiply_panels(const Int8Product& p, int first, Range tokens) {
+  constexpr int kTokens = Reader::Chunk::kTokensTogether;
   const Scheme scheme = p.scheme;
   const std::size_t rest_offset = p.tokens * static_cast<std::size_t>(p.cols / kChunk);
   const int count = tokens.size();
-  Vec sums[kInt8Tile][kCount];
+  Vec sums[kInt8Tile * kCount];
   Reader readers[kCount];
   HWY_UNROLL(2)
   for (int s = 0; s < kCount; ++s) {
     readers[s].open(p, first + s);
-    for (int t = 0; t < count; ++t) sums[t][s] = splat(0);
+    for (int t = 0; t < count; ++t) sums[t * kCount + s] = splat(0);
   }
   const Int8Chunk* input = p.input + static_cast<std::size_t>(tokens.begin) * (p.cols / kChunk);
   for (int i = 0; i < p.cols / kChunk; ++i) {
     typename Reader::Chunk chunks[kCount];
     HWY_UNROLL(2)
     for (int s = 0; s < kCount; ++s) readers[s].next(scheme, i, chunks[s], ahead_bytes(kStreams));
-    for (int t = 0; t < count; ++t)
-      Reader::Chunk::template add<kCount>(chunks, input++, rest_offset, sums[t]);
+    int t = 0;
+    for (; t + kTokens <= count; t += kTokens, input += kTokens)
+      Reader::Chunk::template add<kCount, kTokens>(chunks, input, rest_offset, sums + t * kCount);
+    for (; kTokens > 1 && t < count; ++t)
+      Reader::Chunk::template add<kCount>(chunks, input++, rest_offset, sums + t * kCount);
   }
   for (int t = 0; t < count; ++t) {
-    for (int s = 0; s < kCount; ++s) store_panel(p, first + s, tokens.begin + t, sums[t][s]);
+    for (int s = 0; s < kCount; ++s)
+      store_panel(p, first + s, tokens.begin + t, sums[t * kCount + s]);
   }
 }
 
 template <class Reader>
 HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
-  constexpr int kCodeVectors = sizeof(Reader::Chunk::codes) / sizeof(Bytes);
-  constexpr int kTogether = kVectorRegisters / 2 / kCodeVectors > 1 ? 2 : 1;
+  constexpr int kTogether = Reader::Chunk::kPanelsTogether;
   const Range panels = {p.rows.begin / kLanes, ceil_div(p.rows.end, kLanes)};
   if (p.tokens == 1) {
     const int each = ceil_div(panels.size(), streams());

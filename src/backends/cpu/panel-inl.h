@@ -34,6 +34,13 @@ struct PanelChunk {
     }
   };
 
+  // How many panels and tokens are multiplied at once, when there are many tokens.
+  static constexpr int kTokensTogether = Sums::kTokensTogether;
+  static constexpr int kPanelsTogether = kTokensTogether > 1 ||
+                                                 4 * Sums::code_vectors(kBits) <= kVectorRegisters
+                                             ? 2
+                                             : 1;
+
   Bytes codes[Sums::code_vectors(kBits)];
   Factors factors;
 
@@ -41,40 +48,54 @@ struct PanelChunk {
     return kCentre > 0 ? input.starts[half] : Sums::start(0, 0, 0);
   }
 
-  // Adds each of kCount chunks, times one token's inputs, to its own sums.
-  template <int kCount>
+  // Adds each of kCount chunks, times each of kTokens tokens' inputs, to sums[token][chunk].
+  template <int kCount, int kTokens = 1>
   static HWY_INLINE void add(const PanelChunk* chunks, const Int8Chunk* input,
                              std::size_t rest_offset, Vec* sums) {
-    for (;; input += rest_offset) {
-      add_part<kCount>(chunks, *input, sums);
-      if (HWY_LIKELY(!input->has_rest())) return;
+    if constexpr (kTokens == 1) {  // one copy of the code serves the rest too
+      for (;; input += rest_offset) {
+        add_part<kCount>(chunks, input, sums);
+        if (HWY_LIKELY(!input->has_rest())) return;
+      }
+    }
+    add_part<kCount, kTokens>(chunks, input, sums);
+    for (int t = 0; t < kTokens; ++t) {
+      if (HWY_LIKELY(!input[t].has_rest())) continue;
+      add_part<kCount>(chunks, input + t + rest_offset, sums + t * kCount);
     }
   }
 
   // The same without the inputs' rest.
-  template <int kCount>
-  static HWY_INLINE void add_part(const PanelChunk* chunks, const Int8Chunk& input, Vec* sums) {
-    Vec stepped[kCount];
+  template <int kCount, int kTokens = 1>
+  static HWY_INLINE void add_part(const PanelChunk* chunks, const Int8Chunk* input, Vec* sums) {
+    const auto for_each_sum = [](const auto& use) HWY_ATTR {
+      HWY_UNROLL(4)
+      for (int i = 0; i < kTokens * kCount; ++i) use(i % kCount, i / kCount);
+    };
+    Vec stepped[kCount][kTokens];
     HWY_UNROLL(2)
     for (int half = 0; half < kHalves; ++half) {
-      Sums partial[kCount];
-      HWY_UNROLL(2)
-      for (Sums& sum : partial) sum.open(start(input, half));
+      Sums partial[kCount][kTokens];
+      for_each_sum([&](int s, int t) HWY_ATTR { partial[s][t].open(start(input[t], half)); });
       HWY_UNROLL(8)
       for (int j = half * 4; j < (half + 1) * 8 / kHalves; ++j) {
-        const auto inputs = Sums::inputs(input, j);
+        SignedBytes inputs[kTokens];
         HWY_UNROLL(2)
-        for (int s = 0; s < kCount; ++s) partial[s].template add<kBits>(chunks[s].codes, inputs, j);
+        for (int t = 0; t < kTokens; ++t) inputs[t] = Sums::inputs(input[t], j);
+        HWY_UNROLL(2)
+        for (int s = 0; s < kCount; ++s) {
+          Sums::template add<kBits, kTokens>(chunks[s].codes, inputs, j, partial[s]);
+        }
       }
-      HWY_UNROLL(2)
-      for (int s = 0; s < kCount; ++s) {
-        const Vec total = partial[s].template total<kBits>();
-        stepped[s] = half == 0 ? hn::Mul(total, chunks[s].factors.steps[0])
-                               : hn::MulAdd(total, chunks[s].factors.steps[half], stepped[s]);
-      }
+      for_each_sum([&](int s, int t) HWY_ATTR {
+        const Vec total = partial[s][t].template total<kBits>();
+        const Vec step = chunks[s].factors.steps[half];
+        stepped[s][t] = half == 0 ? hn::Mul(total, step) : hn::MulAdd(total, step, stepped[s][t]);
+      });
     }
-    HWY_UNROLL(2)
-    for (int s = 0; s < kCount; ++s) sums[s] = chunks[s].factors.add(stepped[s], input, sums[s]);
+    for_each_sum([&](int s, int t) HWY_ATTR {
+      sums[t * kCount + s] = chunks[s].factors.add(stepped[s][t], input[t], sums[t * kCount + s]);
+    });
   }
 };
 

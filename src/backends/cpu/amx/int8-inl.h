@@ -77,7 +77,7 @@ HWY_INLINE void add_results(const Piece<Chunk>& piece, int first, std::size_t re
   }
   for (int t = 0; signs < 0 && t < std::min(kQuarterTokens, piece.tokens - first); ++t) {
     if (!input[t].has_rest()) continue;
-    Chunk::template add_part<kPanels>(piece.chunks, input[t + rest_offset], sums + t * kPanels);
+    Chunk::template add_part<kPanels>(piece.chunks, input + t + rest_offset, sums + t * kPanels);
   }
 }
 
