@@ -36,10 +36,8 @@ struct PanelChunk {
 
   // How many panels and tokens are multiplied at once, when there are many tokens.
   static constexpr int kTokensTogether = Sums::kTokensTogether;
-  static constexpr int kPanelsTogether = kTokensTogether > 1 ||
-                                                 4 * Sums::code_vectors(kBits) <= kVectorRegisters
-                                             ? 2
-                                             : 1;
+  static constexpr bool kTwoFit = 2 * Sums::code_vectors(kBits) <= kVectorRegisters / 2;
+  static constexpr int kPanelsTogether = kTwoFit || kTokensTogether > 1 ? 2 : 1;
 
   Bytes codes[Sums::code_vectors(kBits)];
   Factors factors;
@@ -57,11 +55,12 @@ struct PanelChunk {
         add_part<kCount>(chunks, input, sums);
         if (HWY_LIKELY(!input->has_rest())) return;
       }
-    }
-    add_part<kCount, kTokens>(chunks, input, sums);
-    for (int t = 0; t < kTokens; ++t) {
-      if (HWY_LIKELY(!input[t].has_rest())) continue;
-      add_part<kCount>(chunks, input + t + rest_offset, sums + t * kCount);
+    } else {
+      add_part<kCount, kTokens>(chunks, input, sums);
+      for (int t = 0; t < kTokens; ++t) {
+        if (HWY_LIKELY(!input[t].has_rest())) continue;
+        add_part<kCount>(chunks, input + t + rest_offset, sums + t * kCount);
+      }
     }
   }
 
