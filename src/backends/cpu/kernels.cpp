@@ -44,6 +44,7 @@ template <class Sums>
 Kernels kernels_with(std::string_view name) {
   return {.name = name,
           .lanes = kLanes,
+          .stream_tokens = kStreamTokens,
           .tile_tokens = kTileWidth,
           .stream = stream,
           .pack = pack,

@@ -77,7 +77,8 @@ struct MatrixKernels {
 struct Kernels {
   std::string_view name;
   int lanes = 0;
-  int tile_tokens = 0;  // tokens that multiply works on at once
+  int stream_tokens = 0;  // the most for which stream is faster than multiply
+  int tile_tokens = 0;    // tokens that multiply works on at once
 
   // For a few tokens: bound by reading the weights.
   void (*stream)(const Product&) = nullptr;

@@ -18,9 +18,14 @@ namespace pd::cpu::HWY_NAMESPACE {
 
 constexpr int kLineBytes = 64;
 
-// One row of each stream, times kTokens inputs.
+// With AVX-512's registers, streaming beats a tile until that is nearly full.
+constexpr bool kStreamsGroups = HWY_TARGET == HWY_AVX3;
+constexpr int kStreamTokens = kStreamsGroups ? 24 : kTileWidth / 4;
+
+// One row of each stream, times kTokens inputs. Calls fetch(row, line) as it reaches each line.
 template <DType kType, int kCount, int kTokens>
-HWY_INLINE void stream_rows(const Product& p, const std::array<int, kCount>& rows, int token) {
+HWY_INLINE void stream_rows(const Product& p, const std::array<int, kCount>& rows, int token,
+                            const auto& fetch) {
   const int cols = p.weight.cols;
   const float* input = p.input + static_cast<std::size_t>(token) * cols;
   const std::byte* weights[kCount];
@@ -28,14 +33,14 @@ HWY_INLINE void stream_rows(const Product& p, const std::array<int, kCount>& row
   HWY_UNROLL(8)
   for (int s = 0; s < kCount; ++s) {
     weights[s] = p.weight.row(rows[s]);
-    HWY_UNROLL(4)
+    HWY_UNROLL(6)
     for (int t = 0; t < kTokens; ++t) sums[s][t] = splat(0);
   }
   const auto add = [&](int col, int count) HWY_ATTR {
     HWY_UNROLL(8)
     for (int s = 0; s < kCount; ++s) {
       const Vec w = widen<kType>(weights[s] + col * size_of(kType), count);
-      HWY_UNROLL(4)
+      HWY_UNROLL(6)
       for (int t = 0; t < kTokens; ++t) {
         sums[s][t] = hn::MulAdd(w, load(input + t * cols + col, count), sums[s][t]);
       }
@@ -44,9 +49,9 @@ HWY_INLINE void stream_rows(const Product& p, const std::array<int, kCount>& row
 
   constexpr int kLine = kLineBytes / size_of(kType);
   int col = 0;
-  for (; col + kLine <= cols; col += kLine) {
+  for (std::size_t line = 0; col + kLine <= cols; col += kLine, ++line) {
     HWY_UNROLL(8)
-    for (const std::byte* row : weights) prefetch(row + col * size_of(kType) + ahead_bytes(kCount));
+    for (const std::byte* row : weights) fetch(row, line);
     HWY_UNROLL(4)
     for (int i = 0; i < kLine; i += kLanes) add(col + i, kLanes);
   }
@@ -55,7 +60,7 @@ HWY_INLINE void stream_rows(const Product& p, const std::array<int, kCount>& row
   HWY_UNROLL(8)
   for (int s = 0; s < kCount; ++s) {
     if (s > 0 && rows[s] == rows[s - 1]) break;
-    HWY_UNROLL(4)
+    HWY_UNROLL(6)
     for (int t = 0; t < kTokens; ++t) {
       float& out = p.out[(token + t) * p.out_stride + rows[s]];
       out = hn::ReduceSum(kFloats, sums[s][t]) + (p.accumulate ? out : 0);
@@ -63,21 +68,56 @@ HWY_INLINE void stream_rows(const Product& p, const std::array<int, kCount>& row
   }
 }
 
+// The row that each stream has reached. One that has run out repeats its neighbour's, and is not
+// stored.
+template <int kCount>
+HWY_INLINE std::array<int, kCount> rows_at(Range all, int step) {
+  const int each = ceil_div(all.size(), kCount);
+  std::array<int, kCount> rows = {all.begin + step};
+  for (int s = 1; s < kCount; ++s) {
+    rows[s] = rows[0] + s * each < all.end ? rows[0] + s * each : rows[s - 1];
+  }
+  return rows;
+}
+
+// Three to six tokens share each widened weight. The first pass over a row cannot wait for memory,
+// so every pass fetches its share of the next row.
+template <DType kType>
+HWY_FLATTEN HWY_NOINLINE void stream_in_groups(const Product& p) {
+  const int passes = ceil_div(p.tokens, 6);
+  const std::size_t row_bytes = p.weight.row_bytes();
+  const std::size_t pace = ceil_div(kLineBytes, passes);
+  for (int step = 0; step < ceil_div(p.rows.size(), kStreams); ++step) {
+    const auto rows = rows_at<kStreams>(p.rows, step);
+    for (int pass = 0, token = 0; pass < passes; ++pass) {
+      const std::size_t share = row_bytes + pass * row_bytes / passes;
+      const auto fetch = [&](const std::byte* row, std::size_t line)
+                             HWY_ATTR { prefetch_for_later(row + share + line * pace); };
+      const int group = ceil_div(p.tokens - token, passes - pass);
+      if (group == 3) stream_rows<kType, kStreams, 3>(p, rows, token, fetch);
+      if (group == 4) stream_rows<kType, kStreams, 4>(p, rows, token, fetch);
+      if (group == 5) stream_rows<kType, kStreams, 5>(p, rows, token, fetch);
+      if (group == 6) stream_rows<kType, kStreams, 6>(p, rows, token, fetch);
+      token += group;
+    }
+  }
+}
+
 template <DType kType, int kCount = kMostStreams>
 HWY_FLATTEN void stream_as(const Product& p) {
+  if constexpr (kStreamsGroups) {
+    if (p.tokens >= 3) return stream_in_groups<kType>(p);
+  }
   if constexpr (kCount > kStreams) {
     if (streams() < kCount) return stream_as<kType, kStreams>(p);
   }
-  const int each = ceil_div(p.rows.size(), kCount);
-  for (int first = p.rows.begin; first < p.rows.begin + each; ++first) {
-    // A stream that has run out repeats its neighbour's row, and is not stored.
-    std::array<int, kCount> rows = {first};
-    for (int s = 1; s < kCount; ++s) {
-      rows[s] = first + s * each < p.rows.end ? first + s * each : rows[s - 1];
-    }
+  const auto fetch = [](const std::byte* row, std::size_t line)
+                         HWY_ATTR { prefetch(row + line * kLineBytes + ahead_bytes(kCount)); };
+  for (int step = 0; step < ceil_div(p.rows.size(), kCount); ++step) {
+    const auto rows = rows_at<kCount>(p.rows, step);
     int token = 0;
-    for (; token + 2 <= p.tokens; token += 2) stream_rows<kType, kCount, 2>(p, rows, token);
-    if (token < p.tokens) stream_rows<kType, kCount, 1>(p, rows, token);
+    for (; token + 2 <= p.tokens; token += 2) stream_rows<kType, kCount, 2>(p, rows, token, fetch);
+    if (token < p.tokens) stream_rows<kType, kCount, 1>(p, rows, token, fetch);
   }
 }
 

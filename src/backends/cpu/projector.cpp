@@ -49,7 +49,7 @@ void Projector::prepare(const Input& input, std::initializer_list<const Weight*>
 
 Projector::Layout Projector::layout_for(DType type) const {
   if (on_matrix_unit() && type != DType::kF32) return Layout::kMatrixTiles;
-  return tiled() ? Layout::kTiles : Layout::kRows;
+  return tokens_ > kernels_.stream_tokens ? Layout::kTiles : Layout::kRows;
 }
 
 void Projector::prepare_tokens(const Input& input, Range tokens) {
@@ -98,8 +98,9 @@ int Projector::task_rows(int total, int left) const {
     const int least = any_matrix_tiles_ ? std::min(4 * kMatrixStep, ceil_div(total, threads)) : 1;
     return round_up(std::clamp(left / (2 * threads), least, kMatrixRows), kMatrixStep);
   }
-  const int rows = tiled() ? ceil_div(total, round_up(ceil_div(total, kProductRows), threads))
-                           : std::max(ceil_div(2 * left, 3 * threads), total / (32 * threads));
+  const bool few = centres_.empty() ? !any_tiles_ : 4 * tokens_ <= kernels_.tile_tokens;
+  const int rows = few ? std::max(ceil_div(2 * left, 3 * threads), total / (32 * threads))
+                       : ceil_div(total, round_up(ceil_div(total, kProductRows), threads));
   if (centres_.empty()) return round_up(rows, 12);  // whole register tiles
   const bool streams = tokens_ == 1 && total >= threads * kStreams * kernels_.lanes;
   const bool pairs = rows > kernels_.lanes;  // of panels, which share their inputs

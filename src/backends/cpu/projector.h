@@ -42,7 +42,6 @@ class Projector {
   // How a weight of plain numbers wants its input.
   enum class Layout { kRows, kTiles, kMatrixTiles };
 
-  bool tiled() const { return 4 * tokens_ > kernels_.tile_tokens; }
   bool on_matrix_unit() const { return kernels_.matrix && tokens_ >= kMatrixTokens; }
   Layout layout_for(DType type) const;
   int task_rows(int total, int left) const;

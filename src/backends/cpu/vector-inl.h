@@ -33,11 +33,13 @@ constexpr int kTileVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;
 constexpr int kTileWidth = kTileVectors * kLanes;
 
-// Asks for the line at `address`, which need not be valid. AMD's cores read a fifth faster when the
-// line stops in the second cache.
+// Asks for the line at `address`, which need not be valid, as far as the second cache.
+HWY_INLINE void prefetch_for_later(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// The same for a line that is needed soon. AMD's cores read a fifth faster when it stops there too.
 HWY_INLINE void prefetch(const void* address) {
 #if HWY_ARCH_X86
-  if (__builtin_cpu_is("amd")) return __builtin_prefetch(address, 0, 2);
+  if (__builtin_cpu_is("amd")) return prefetch_for_later(address);
 #endif
   __builtin_prefetch(address);
 }

@@ -215,7 +215,9 @@ TEST_P(CpuKernels, StreamTakesAnySize) {
   for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
     for (const int rows : {1, 3, 4, 13, 19}) {
       for (const int cols : {1, 3, 8, 17, 64, 259}) {
-        for (const int tokens : {1, 2, 3, 5}) check_product(Way::kStream, type, rows, cols, tokens);
+        for (const int tokens : {1, 2, 3, 4, 5, 6, 7, 13, 24}) {
+          check_product(Way::kStream, type, rows, cols, tokens);
+        }
       }
     }
   }
