@@ -232,7 +232,7 @@ Placements place(const EngineOptions& options, const Model& model) {
   }
   if (result.readers.empty()) add_optional(model, backends, devices);
   add_peers(options, devices);
-  share_threads(options.threads > 0 ? options.threads : usable_cores(), devices);
+  share_threads(options.thread_count(), devices);
   for (Placement& device : devices) device.options.context = options.context;
   return result;
 }

@@ -18,7 +18,7 @@ std::filesystem::path find_files(const EngineOptions& options) {
 OpenModel::OpenModel(const EngineOptions& options)
     : path(find_files(options)),
       config(read_config(path)),
-      model(load_model(path, config, options.weights)),
+      model(load_model(path, config, options.weights, options.thread_count())),
       text(path, options) {}
 
 void OpenModel::check_tokens(std::span<const Token> tokens) const {

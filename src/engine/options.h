@@ -7,6 +7,7 @@
 #include "backends/coreml/ane/ane.h"
 #include "backends/coreml/options.h"
 #include "backends/remote/options.h"
+#include "base/system.h"
 #include "model/hub/hub.h"
 #include "model/model.h"
 #include "scheduler/limits.h"
@@ -37,6 +38,8 @@ struct EngineOptions {
   DownloadProgress on_download;
   Warn warn = [](const std::string&) {};
   Warn info = [](const std::string&) {};
+
+  int thread_count() const { return threads > 0 ? threads : usable_cores(); }
 };
 
 }  // namespace pd

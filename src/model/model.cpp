@@ -120,7 +120,7 @@ std::size_t Model::bytes() const {
 }
 
 std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, const Config& config,
-                                        const WeightOptions& options) {
+                                        const WeightOptions& options, int threads) {
   const ModelSpec& spec = config.spec;
   auto model = std::make_shared<Model>();
   model->spec = spec;
@@ -129,7 +129,7 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
     require_memory(spec, type);
     model->source = make_random_weights(type, config.initializer_range);
   } else if (gguf::is_file(folder)) {
-    model->source = gguf::open_tensors(folder, spec);
+    model->source = gguf::open_tensors(folder, spec, threads);
   } else {
     model->source = open_safetensors(folder);
   }

@@ -62,6 +62,6 @@ struct WeightOptions {
 
 // Throws Error for a damaged file, a missing or misshapen tensor, or too little memory.
 std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, const Config& config,
-                                        const WeightOptions& options = {});
+                                        const WeightOptions& options = {}, int threads = 1);
 
 }  // namespace pd

@@ -19,7 +19,7 @@ inline bool is_file(const std::filesystem::path& model) {
 Config read_config(const std::filesystem::path& path);
 
 // Maps the tensors. `spec` is the file's own. Refuses by name a tensor that it has no use for.
-std::unique_ptr<TensorSource> open_tensors(const std::filesystem::path& path,
-                                           const ModelSpec& spec);
+std::unique_ptr<TensorSource> open_tensors(const std::filesystem::path& path, const ModelSpec& spec,
+                                           int threads = 1);
 
 }  // namespace pd::gguf

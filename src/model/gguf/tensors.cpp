@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <cstring>
 #include <set>
 
 #include "base/buffer.h"
+#include "base/thread_pool.h"
 #include "model/gguf/file.h"
 #include "model/gguf/gguf.h"
 
@@ -50,7 +52,8 @@ class Blocks : public Quantised {
 
 class Source : public TensorSource {
  public:
-  Source(const std::filesystem::path& path, const ModelSpec& spec) : parts_(path) {
+  Source(const std::filesystem::path& path, const ModelSpec& spec, int threads)
+      : parts_(path), threads_(threads) {
     const bool interleaved = parts_.first().metadata().text("general.architecture") == "llama";
     list_entries(spec, {interleaved ? spec.head_dim : 1});
     refuse_other_tensors();
@@ -127,15 +130,21 @@ class Source : public TensorSource {
     const int rows = tensor.shape[0];
     const std::size_t row_bytes = tensor.bytes.size() / rows;
     std::byte* copy = copies_.emplace_back(tensor.bytes.size()).data();
-    for (int row = 0; row < rows; ++row) {
-      std::memcpy(copy + row * row_bytes, &tensor.bytes[order.stored_row(row) * row_bytes],
-                  row_bytes);
-    }
+    constexpr std::size_t kTaskBytes = 2 << 20;  // a huge page
+    const int step = static_cast<int>(ceil_div(kTaskBytes, row_bytes));
+    const int tasks = ceil_div(rows, step);
+    ThreadPool(std::min(threads_, tasks)).run(tasks, [&](int task, int /*thread*/) {
+      for (int row = task * step; row < std::min((task + 1) * step, rows); ++row) {
+        std::memcpy(copy + row * row_bytes, &tensor.bytes[order.stored_row(row) * row_bytes],
+                    row_bytes);
+      }
+    });
     tensor.file->release(tensor.bytes);
     return copy;
   }
 
   Parts parts_;
+  int threads_;
   std::map<std::string, Entry> entries_;  // by Hugging Face names
   std::vector<std::unique_ptr<Blocks>> blocks_;
   std::vector<Buffer> copies_;
@@ -143,9 +152,9 @@ class Source : public TensorSource {
 
 }  // namespace
 
-std::unique_ptr<TensorSource> open_tensors(const std::filesystem::path& path,
-                                           const ModelSpec& spec) {
-  return std::make_unique<Source>(path, spec);
+std::unique_ptr<TensorSource> open_tensors(const std::filesystem::path& path, const ModelSpec& spec,
+                                           int threads) {
+  return std::make_unique<Source>(path, spec, threads);
 }
 
 }  // namespace pd::gguf

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "model/gguf/gguf.h"
 #include "model/gguf/writer.h"
 #include "support/support.h"
 
@@ -69,6 +70,19 @@ TEST_F(GgufModel, PutsOnlyLlamasQueriesAndKeysBackInOrder) {
       EXPECT_EQ(layer.v_bias[8], 9);
       EXPECT_EQ(model->type_name(), type == GgufWriter::kQ8 ? "q8_0" : "f32");
     }
+  }
+}
+
+TEST_F(GgufModel, ThreadsShareALargeMatrixsReordering) {
+  constexpr int kRows = 1200;  // 4.6 MiB, cut in the middle of heads
+  file.add("blk.0.attn_q.weight", {kRows, 1000});
+  const ModelSpec spec = config().spec;
+  const auto source = gguf::open_tensors(path(), spec, 3);
+  const Matrix q = source->get("model.layers.0.self_attn.q_proj.weight", {kRows, 1000});
+  std::vector<float> weights(q.cols);
+  for (int row = 0; row < kRows; ++row) {
+    q.read_row(row, weights.data());
+    ASSERT_THAT(weights, testing::Each(row - row % 16 + kHalves[row % 16])) << row;
   }
 }
 
