@@ -98,6 +98,7 @@ int Projector::task_rows(int total, int left) const {
     const int least = any_matrix_tiles_ ? std::min(4 * kMatrixStep, ceil_div(total, threads)) : 1;
     return round_up(std::clamp(left / (2 * threads), least, kMatrixRows), kMatrixStep);
   }
+  // Plain weights have few tokens for as long as they stream; panels, up to a quarter of a tile.
   const bool few = centres_.empty() ? !any_tiles_ : 4 * tokens_ <= kernels_.tile_tokens;
   const int rows = few ? std::max(ceil_div(2 * left, 3 * threads), total / (32 * threads))
                        : ceil_div(total, round_up(ceil_div(total, kProductRows), threads));

@@ -126,7 +126,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_group(const AmxTiles& tiles, const Int8Pr
     if (chunk + 1 < chunks) unpack(chunk + 1);
     for (int t = tokens.begin + chunk; t < tokens.end; t += chunks) {  // where the sums will go
       const float* out = p.out + t * p.out_stride + first * kLanes;
-      for (int s = 0; s < panels; ++s) __builtin_prefetch(out + s * kLanes, 0, 2);
+      for (int s = 0; s < panels; ++s) prefetch_for_later(out + s * kLanes);
     }
     for (int token = tokens.begin; token < tokens.end; token += kInt8Tile) {
       const int count = std::min(kInt8Tile, tokens.end - token);

@@ -98,7 +98,7 @@ class Fetcher {
 
   HWY_INLINE void fetch() {
     for (int i = 0; i < lines_ && runs_ > 0; ++i) {
-      __builtin_prefetch(run_ + at_, 0, 2);
+      prefetch_for_later(run_ + at_);
       at_ += kLineBytes;
       if (at_ < run_bytes_) continue;
       at_ = 0;
