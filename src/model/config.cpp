@@ -244,12 +244,15 @@ void read_sampling(const Fields& fields, GenerationDefaults& defaults) {
   const auto number = [&](const char* key, double low, double high, double fallback) {
     return static_cast<float>(fields.number(key, low, high, fallback));
   };
-  const bool samples = fields.flag("do_sample");
-  defaults.temperature = samples ? number("temperature", 0, 1e3, 1) : 0;
-  // Sampling in transformers keeps 50 tokens unless the file says otherwise.
-  const int usual_top_k = samples && !fields.mentions("top_k") ? 50 : 0;
-  defaults.top_k = std::max(0, fields.integer("top_k", -1, kMaxContext, usual_top_k));
-  defaults.top_p = number("top_p", 0, 1, 1);
+  const bool greedy = fields.find("do_sample") && !fields.flag("do_sample");
+  if (fields.find("do_sample") || fields.find("temperature")) {
+    defaults.temperature = greedy ? 0 : number("temperature", 0, 1e3, 1);
+    // Sampling in transformers keeps 50 tokens unless the file says otherwise.
+    defaults.top_k = greedy || fields.mentions("top_k") ? 0 : 50;
+    defaults.top_p = 1;
+  }
+  defaults.top_k = std::max(0, fields.integer("top_k", -1, kMaxContext, defaults.top_k));
+  defaults.top_p = number("top_p", 0, 1, defaults.top_p);
   defaults.min_p = number("min_p", 0, 1, 0);
   defaults.repeat_penalty = number("repetition_penalty", 1e-3, 1e3, 1);
 }
@@ -280,6 +283,8 @@ Config read_config(const std::filesystem::path& folder) {
     const Fields wishes(object, generation.string());
     add_eos(wishes, config.generation.eos);
     read_sampling(wishes, config.generation);
+  } else {
+    read_sampling(fields, config.generation);  // where older models keep these
   }
   return config;
 }

@@ -9,12 +9,13 @@
 
 namespace pd {
 
-// How the model's makers ask for it to be sampled.
+// How the model's makers ask for it to be sampled. If they do not say, it is sampled as llama.cpp
+// would, since a small model that always takes its likeliest token soon repeats itself.
 struct GenerationDefaults {
   std::vector<Token> eos;  // from both files
-  float temperature = 0;   // 0 unless they ask for sampling
-  int top_k = 0;
-  float top_p = 1;
+  float temperature = 0.8F;
+  int top_k = 40;
+  float top_p = 0.95F;
   float min_p = 0;
   float repeat_penalty = 1;
 };

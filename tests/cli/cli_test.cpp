@@ -31,7 +31,10 @@ class Cli : public testing::Test {
   };
 
   // 256 tokens, so that each is a byte.
-  Cli() { dir.write("model/config.json", read_file(test::fixture("families/wide/config.json"))); }
+  Cli() {
+    dir.write("model/config.json", read_file(test::fixture("families/wide/config.json")));
+    dir.write("model/generation_config.json", R"({"do_sample": false})");
+  }
 
   Done spawn(Words words, const std::string& input = "") const {
     const std::array files = {dir.write("in", input), dir.write("out", ""), dir.write("err", "")};

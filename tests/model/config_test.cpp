@@ -76,8 +76,21 @@ TEST(Config, GenerationDefaults) {
   EXPECT_EQ(sampled.top_k, 50);
   EXPECT_EQ(sampled.top_p, 0.75F);
   EXPECT_EQ(sampled.repeat_penalty, 1.25F);
-  EXPECT_EQ(
-      config_with(R"("eos_token_id": null)", R"({"temperature": 0.5})").generation.temperature, 0);
+}
+
+TEST(Config, OnlyAModelThatAsksForItIsGreedy) {
+  const auto sampling = [](const std::string& keys, const std::string& generation) {
+    const GenerationDefaults read = config_with(keys, generation).generation;
+    return std::tuple(read.temperature, read.top_k, read.top_p);
+  };
+  const std::string plain = R"("eos_token_id": null)";
+  EXPECT_EQ(sampling(plain, ""), std::tuple(0.8F, 40, 0.95F));
+  EXPECT_EQ(sampling(plain, R"({"eos_token_id": 2})"), std::tuple(0.8F, 40, 0.95F));
+  EXPECT_EQ(sampling(plain, R"({"top_k": 5})"), std::tuple(0.8F, 5, 0.95F));
+  EXPECT_EQ(sampling(plain, R"({"temperature": 0.5})"), std::tuple(0.5F, 50, 1.F));
+  EXPECT_EQ(sampling(plain, R"({"do_sample": false, "temperature": 0.5})"),
+            std::tuple(0.F, 0, 1.F));
+  EXPECT_EQ(sampling(R"("do_sample": false)", ""), std::tuple(0.F, 0, 1.F));
 }
 
 TEST(Config, RefusesByName) {

@@ -191,10 +191,13 @@ GenerationDefaults read_generation(const Metadata& metadata) {
     const std::string key = fmt::format("general.sampling.{}", name);
     return static_cast<float>(metadata.number(key, low, high, fallback));
   };
+  GenerationDefaults usual;
+  if (metadata.has("general.sampling.temp")) usual = {.top_k = 0, .top_p = 1};
+  const int top_k = metadata.integer("general.sampling.top_k", -1, kMaxContext, usual.top_k);
   return {.eos = read_eos(metadata),
-          .temperature = number("temp", 0, 1e3, 0),
-          .top_k = std::max(0, metadata.integer("general.sampling.top_k", -1, kMaxContext, 0)),
-          .top_p = number("top_p", 0, 1, 1),
+          .temperature = number("temp", 0, 1e3, usual.temperature),
+          .top_k = std::max(0, top_k),
+          .top_p = number("top_p", 0, 1, usual.top_p),
           .min_p = number("min_p", 0, 1, 0),
           .repeat_penalty = number("penalty_repeat", 1e-3, 1e3, 1)};
 }

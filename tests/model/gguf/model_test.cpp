@@ -126,7 +126,9 @@ TEST_F(GgufModel, ReadsRope) {
 }
 
 TEST_F(GgufModel, ReadsEndingsAndSampling) {
-  EXPECT_EQ(config().generation.temperature, 0);
+  EXPECT_EQ(config().generation.temperature, 0.8F);
+  EXPECT_EQ(config().generation.top_k, 40);
+  EXPECT_EQ(config().generation.top_p, 0.95F);
   file.keys["tokenizer.ggml.tokens"] = texts({"</s>", "<|eot_id|>", "<|pad|>", "x", "y"});
   file.keys["tokenizer.ggml.token_type"] = list({u32(1), u32(3), u32(3), u32(3), u32(3)});
   file.keys["tokenizer.ggml.eos_token_id"] = u32(3);
