@@ -38,6 +38,7 @@ typedef struct pd_load_options {
   /* Called during pd_load and pd_unload, perhaps on another thread. */
   void (*on_warning)(void* user, const char* line);
   void* user;
+  int64_t allow_coarser_peer;
 } pd_load_options;
 
 typedef struct pd_generate_options {

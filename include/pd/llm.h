@@ -32,6 +32,7 @@ struct LoadOptions {
   // Optional. Gets each warning, one at a time, while the Llm is being made or destroyed; perhaps
   // on another thread. It must not throw.
   std::function<void(std::string_view line)> on_warning;
+  bool allow_coarser_peer = false;
 };
 
 struct GenerateOptions {

@@ -70,7 +70,8 @@ LoadOptions to_cpp(const pd_load_options& c) {
                          .peers = strings(c.peers),
                          .peer_key = text_or(c.peer_key, ""),
                          .chat_template = text_or(c.chat_template, ""),
-                         .random_weights = c.random_weights != 0};
+                         .random_weights = c.random_weights != 0,
+                         .allow_coarser_peer = c.allow_coarser_peer != 0};
   if (c.on_warning) {
     options.on_warning = [c](std::string_view line) {
       c.on_warning(c.user, std::string(line).c_str());

@@ -62,6 +62,7 @@ EngineOptions engine_options(const std::string& model, const LoadOptions& option
                           .peers = options.peers};
   choose_weights(options.weights, result.weights);
   result.remote.key = options.peer_key;
+  result.remote.allow_coarser = options.allow_coarser_peer;
   if (options.on_warning) result.core_ml.reports.warn = result.warn = options.on_warning;
   return result;
 }

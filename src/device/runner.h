@@ -40,9 +40,11 @@ struct Item {
   LogitEdits edits;  // the same for each output
 
   KvSink tee;  // if set, gets each layer's new KV as that layer finishes
-  // For a runner that holds no KV: work that has begun, and whether to finish each layer first.
+  // For a runner that holds no KV: work that has begun, whether to finish each layer first, and
+  // which part of the other machine's cache the item may use.
   Ticket ticket;
   bool by_layer = false;
+  std::string cache_salt;
 
   int size() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
   int end() const { return start + size(); }
@@ -94,6 +96,7 @@ struct Capacity {
   // has its history may start anywhere.
   bool holds_kv = true;
   int chunk = 1;  // an item costs as much as if it were padded to a multiple of this
+  int steps = 2;  // in flight at once
 };
 
 // A model loaded on a device, and the KV of its sequences.
@@ -103,8 +106,6 @@ struct Capacity {
 // call that breaks this contract, or a fault of the whole device, throws Error.
 class Runner {
  public:
-  static constexpr int kMaxStepsInFlight = 2;
-
   virtual ~Runner() = default;  // Waits for work in flight.
 
   virtual Capacity capacity() const = 0;
@@ -126,7 +127,11 @@ class Runner {
   virtual void submit(Step step) = 0;
   // Whether collect would return without waiting. Tees are fed during this call too.
   virtual bool finished() = 0;
-  // Waits for the oldest step, and for its tees. One result for each item, in order.
+  // Once finished() is true: how many older steps are still in flight. Only a runner that holds no
+  // KV lets a step overtake, and never one with the same sequence.
+  virtual int overtaken() const { return 0; }
+  // Waits for the oldest step or one that overtakes it, and for its tees. One result for each item,
+  // in order.
   virtual std::vector<ItemResult> collect() = 0;
 
   // Gives `sink` one slab for each layer before it returns; none for an empty range.

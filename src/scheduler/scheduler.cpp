@@ -114,7 +114,7 @@ void Scheduler::serve() {
     running_ = static_cast<int>(active_.size());
     cached_positions_ = decode_.cache.positions();
     for (Lane& lane : lanes_) {
-      while (lane.steps_in_flight < Runner::kMaxStepsInFlight && send_step(lane)) continue;
+      while (lane.steps_in_flight < lane.worker->capacity().steps && send_step(lane)) continue;
     }
   }
 }

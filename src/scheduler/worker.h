@@ -52,7 +52,7 @@ class Worker {
   // Also drops the sequence's items from steps that have not begun; they come back as failed.
   void close(SeqId seq);
 
-  // The caller keeps to Runner::kMaxStepsInFlight.
+  // The caller keeps to Capacity::steps.
   void submit(Step step, StepDone done);
 
   // Finishes what is queued and destroys the runner. Later calls are ignored.

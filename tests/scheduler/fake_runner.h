@@ -75,7 +75,7 @@ class FakeRunner : public Runner {
   }
 
   void submit(Step step) override {
-    if (done_.size() >= kMaxStepsInFlight) fail("too many steps in flight");
+    if (done_.size() >= capacity().steps) fail("too many steps in flight");
     if (device_.step_fails()) fail("the device caught fire");
     std::vector<ItemResult> results = progress_.check(step);
     device_.widest_batch = std::max<int>(device_.widest_batch, std::ssize(results));
