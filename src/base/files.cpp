@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -63,9 +64,18 @@ std::string read_file(const std::filesystem::path& path) {
 }
 
 std::string decode_text(std::string bytes, std::string_view source) {
-  if (bytes.starts_with("\xFF\xFE")) return from_utf16(bytes, false, source);
-  if (bytes.starts_with("\xFE\xFF")) return from_utf16(bytes, true, source);
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
+    bytes = from_utf16(bytes, bytes[0] == '\xFE', source);
+  }
+  if (bytes.starts_with("%PDF-")) fail("{} is a PDF, not text; extract its text first", source);
+  if (bytes.find('\0') != std::string::npos) {
+    fail("{} is not text, as it has NUL bytes; give plain text, with a BOM if it is UTF-16",
+         source);
+  }
   if (const std::size_t valid = valid_utf8_prefix(bytes); valid < bytes.size()) {
+    if (std::ranges::any_of(bytes, [](unsigned char byte) { return byte < '\a'; })) {
+      fail("{} is binary data, not text; give plain text", source);
+    }
     fail("{} is not valid UTF-8 at byte {}; save it as UTF-8", source, valid);
   }
   if (bytes.starts_with("\xEF\xBB\xBF")) bytes.erase(0, 3);
@@ -91,11 +101,11 @@ void refuse_lfs_pointer(std::string_view head, const std::filesystem::path& path
 
 void write_file(const std::filesystem::path& path, std::string_view bytes) {
   const std::string temporary = fmt::format("{}.{:x}.tmp", path.string(), std::random_device()());
-  const File file(std::fopen(temporary.c_str(), "wb"));
+  const File file(std::fopen(temporary.c_str(), "wbx"));
   if (!file || std::fwrite(bytes.data(), 1, bytes.size(), file.get()) != bytes.size() ||
       std::fflush(file.get()) != 0 || std::rename(temporary.c_str(), path.c_str()) != 0) {
     const int cause = errno;
-    ::unlink(temporary.c_str());
+    if (file) ::unlink(temporary.c_str());
     fail("cannot write {}: {}", path.string(), std::strerror(cause));
   }
 }

@@ -14,7 +14,7 @@ inline constexpr std::size_t kMaxReadBytes = std::size_t{256} << 20;
 std::string read_file(const std::filesystem::path& path);
 
 // Text as an editor saved it (UTF-8 with or without a BOM, or UTF-16 with one), as plain UTF-8.
-// Line ends are kept. Throws Error, naming `source`, for any other encoding.
+// Line ends are kept. Throws Error, naming `source`, for any other encoding or a NUL.
 std::string decode_text(std::string bytes, std::string_view source);
 
 // read_file and decode_text, with CRLF turned into LF.
@@ -24,6 +24,7 @@ std::string read_text_file(const std::filesystem::path& path);
 void refuse_lfs_pointer(std::string_view head, const std::filesystem::path& path);
 
 // Writes under a temporary name, then renames: readers see the old file or the new one.
+// Whatever had the name is lost, so a path that a user gave must be checked first.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
 }  // namespace pd

@@ -35,6 +35,20 @@ TEST(Files, NamesWhatIsWrong) {
   EXPECT_THAT(test::error_of([&] { read_file(dir.path() / "b"); }), HasSubstr("No such file"));
 }
 
+TEST(Files, TellsWhatIsNotText) {
+  const auto error = [](const std::string& bytes) {
+    return test::error_of([&] { decode_text(bytes, "it"); });
+  };
+  // UTF-16 without a BOM, either way round, UTF-32 with one, and a PNG image.
+  for (const std::string& bytes :
+       {"H\0i\0"s, "\0H\0\xE9"s, "\xFF\xFE\0\0H\0\0\0"s, "\x89PNG\r\n\x1A\n\0\0\0\rIHDR"s}) {
+    EXPECT_THAT(error(bytes), HasSubstr("it is not text, as it has NUL bytes"));
+  }
+  EXPECT_THAT(error("%PDF-1.7\n%\xE2\xE3\xCF\xD3\n"), HasSubstr("it is a PDF, not text"));
+  EXPECT_THAT(error("\xFD\x01\x02"), HasSubstr("it is binary data, not text"));
+  EXPECT_EQ(decode_text("\x1B[1m\x01\f", "a log"), "\x1B[1m\x01\f");
+}
+
 TEST(Files, BracketsInStringsAreNotNesting) {
   const std::string brackets(500, '[');
   EXPECT_EQ(parse_json("\"\\\"" + brackets + "\"", "text"), "\"" + brackets);
