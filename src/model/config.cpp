@@ -163,7 +163,9 @@ void apply_yarn(const Fields& scaling, double theta, int original, ModelSpec& sp
   const double all_dim = scaling.number("mscale_all_dim", 0, 1e3, 0);
   const double usual =
       mscale > 0 && all_dim > 0 ? yarn.gain(mscale) / yarn.gain(all_dim) : yarn.gain(1);
-  spec.rope.scale = static_cast<float>(scaling.number("attention_factor", 0, 1e3, usual));
+  // vLLM's key multiplies the usual gain, and that of transformers replaces it.
+  const double gain = usual * scaling.number("attn_factor", 0, 1e3, 1);
+  spec.rope.scale = static_cast<float>(scaling.number("attention_factor", 0, 1e3, gain));
 }
 
 // Older files have rope_theta and rope_scaling; newer ones have both inside rope_parameters.

@@ -97,6 +97,23 @@ class Loader {
   WeightOptions options_;
 };
 
+void take_weights(Model& model, const WeightOptions& options) {
+  const ModelSpec& spec = model.spec;
+  Loader load(model, options);
+  const std::string embedding = "model.embed_tokens.weight";
+  const std::string head = "lm_head.weight";
+  // A tied model may keep its one matrix under either name.
+  const bool only_head =
+      spec.tied_embeddings && !model.source->has(embedding) && model.source->has(head);
+  model.embedding = load.table(only_head ? head : embedding);
+  model.stored.front().first = embedding;
+  for (int layer = 0; layer < spec.layers; ++layer) model.layers.push_back(load.layer(layer));
+  const std::size_t behind_kv = model.stored.size();
+  model.final_norm = load.vector("model.norm.weight", spec.hidden);
+  model.head = spec.tied_embeddings ? model.embedding : load.table(head);
+  model.stored.resize(behind_kv);
+}
+
 }  // namespace
 
 std::string Model::type_name() const {
@@ -119,6 +136,10 @@ std::size_t Model::bytes() const {
   return bytes_per_token() + (spec.tied_embeddings ? 0 : embedding.bytes());
 }
 
+void Model::check_files() const {
+  if (source) source->check_files();
+}
+
 std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, const Config& config,
                                         const WeightOptions& options, int threads) {
   const ModelSpec& spec = config.spec;
@@ -134,20 +155,15 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
     model->source = open_safetensors(folder);
   }
 
-  Loader load(*model, options);
-  const std::string embedding = "model.embed_tokens.weight";
-  const std::string head = "lm_head.weight";
-  // A tied model may keep its one matrix under either name.
-  const bool only_head =
-      spec.tied_embeddings && !model->source->has(embedding) && model->source->has(head);
-  model->embedding = load.table(only_head ? head : embedding);
-  model->stored.front().first = embedding;
-  for (int layer = 0; layer < spec.layers; ++layer) model->layers.push_back(load.layer(layer));
-  const std::size_t behind_kv = model->stored.size();
-  model->final_norm = load.vector("model.norm.weight", spec.hidden);
-  model->head = spec.tied_embeddings ? model->embedding : load.table(head);
-  model->stored.resize(behind_kv);
-  return model;
+  return read_checked(*model, [&] {
+    take_weights(*model, options);
+    return model;
+  });
+}
+
+void check_tensors(std::unique_ptr<TensorSource> source, const ModelSpec& spec) {
+  Model model = {.spec = spec, .source = std::move(source)};
+  take_weights(model, {});
 }
 
 }  // namespace pd

@@ -52,6 +52,11 @@ struct Model {
   std::size_t bytes() const;
   // The weights that decoding one token reads: all but the embedding's unused rows.
   std::size_t bytes_per_token() const;
+
+  // Matrices may lie in mapped files, so whatever was computed from them holds only once this has
+  // passed. It throws Error, now and ever after, naming a file that has been written to since the
+  // model was loaded. It costs one fstat a file, and any thread may call it.
+  void check_files() const;
 };
 
 struct WeightOptions {
@@ -63,5 +68,9 @@ struct WeightOptions {
 // Throws Error for a damaged file, a missing or misshapen tensor, or too little memory.
 std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, const Config& config,
                                         const WeightOptions& options = {}, int threads = 1);
+
+// Throws what load_model would for a tensor that is missing, misshapen or of an unusable type.
+// No matrix is read, so the source's files may be stand-ins.
+void check_tensors(std::unique_ptr<TensorSource> source, const ModelSpec& spec);
 
 }  // namespace pd

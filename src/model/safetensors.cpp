@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <list>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -22,8 +21,20 @@ namespace fs = std::filesystem;
 
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 
+template <class E = Error>
 [[noreturn]] void damaged(const fs::path& path, std::string_view how) {
-  fail("{} {}; download it again", path.string(), how);
+  fail<E>("{} {}; download it again", path.string(), how);
+}
+
+// The JSON that a file opens with, after its length.
+std::string_view header_of(std::string_view text, const fs::path& path) {
+  refuse_lfs_pointer(text, path);
+  std::uint64_t size = 0;
+  if (text.size() <= sizeof(size)) damaged<TruncatedError>(path, "is empty or truncated");
+  std::memcpy(&size, text.data(), sizeof(size));
+  if (text[8] != '{' || size > kMaxHeaderBytes) damaged(path, "is not a safetensors file");
+  if (size > text.size() - 8) damaged<TruncatedError>(path, "is truncated inside its header");
+  return text.substr(8, size);
 }
 
 // The numbers of a header entry's list, such as its shape.
@@ -40,19 +51,12 @@ class Safetensors : public TensorSource {
  public:
   explicit Safetensors(fs::path folder) : folder_(std::move(folder)) {}
 
-  void add_file(const fs::path& path) {
-    const MappedFile& file = files_.emplace_back(path);
-    const std::string_view text(reinterpret_cast<const char*>(file.bytes().data()),
-                                file.bytes().size());
-    refuse_lfs_pointer(text, path);
-    std::uint64_t header_size = 0;
-    if (text.size() <= sizeof(header_size)) damaged(path, "is empty or truncated");
-    std::memcpy(&header_size, text.data(), sizeof(header_size));
-    if (text[8] != '{' || header_size > kMaxHeaderBytes) damaged(path, "is not a safetensors file");
-    if (header_size > text.size() - 8) damaged(path, "is truncated inside its header");
-
-    const Json header = parse_json(text.substr(8, header_size), "the header of " + path.string());
-    const std::span<const std::byte> data = file.bytes().subspan(8 + header_size);
+  void add_file(const fs::path& path, const MapFile& map) {
+    const MappedFile& file = *files_.emplace_back(map(path));
+    const std::string text(header_of(file.text(), path));  // a copy, which cannot change
+    file.check();
+    const Json header = parse_json(text, "the header of " + path.string());
+    const std::span<const std::byte> data = file.bytes().subspan(8 + text.size());
     for (const auto& [name, entry] : header.items()) {
       if (name == "__metadata__") continue;
       const std::vector<std::uint64_t> offsets = sizes_in(entry, "data_offsets", path);
@@ -62,8 +66,9 @@ class Safetensors : public TensorSource {
         damaged(path, fmt::format("has a malformed entry for {:?}", name));
       }
       if (offsets[1] > data.size()) {
-        damaged(path, fmt::format("is truncated: it has {} bytes of data, and {:?} ends at {}",
-                                  data.size(), name, offsets[1]));
+        damaged<TruncatedError>(
+            path, fmt::format("is truncated: it has {} bytes of data, and {:?} ends at {}",
+                              data.size(), name, offsets[1]));
       }
       entries_[name] = {dtype->get<std::string>(), sizes_in(entry, "shape", path),
                         data.subspan(offsets[0], offsets[1] - offsets[0]), &file};
@@ -76,6 +81,10 @@ class Safetensors : public TensorSource {
     const Entry& entry = find(name);
     if (shape.size() == 2 && entry.dtype == "U32") return quantised(name, shape[0], shape[1]);
     return plain(name, shape);
+  }
+
+  void check_files() const override {
+    for (const auto& file : files_) file->check();
   }
 
  private:
@@ -157,7 +166,7 @@ class Safetensors : public TensorSource {
   }
 
   fs::path folder_;
-  std::list<MappedFile> files_;
+  std::vector<std::unique_ptr<MappedFile>> files_;
   std::map<std::string, Entry> entries_;
   std::vector<std::unique_ptr<Quantised>> decoders_;
 };
@@ -180,18 +189,35 @@ std::set<std::string> shards_listed_in(const fs::path& index_path) {
 }  // namespace
 
 std::unique_ptr<TensorSource> open_safetensors(const fs::path& folder) {
-  auto source = std::make_unique<Safetensors>(folder);
-  if (const fs::path single = folder / "model.safetensors"; fs::exists(single)) {
-    source->add_file(single);
-  } else if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index)) {
-    for (const std::string& shard : shards_listed_in(index)) source->add_file(folder / shard);
-  } else {
-    fail(
-        "{} has no model.safetensors or index of shards; get the model's safetensors release, "
-        "or pass --random-weights to measure speed alone",
-        folder.string());
+  if (const std::string single = "model.safetensors"; fs::exists(folder / single)) {
+    return open_safetensors(folder, {single});
   }
+  if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index)) {
+    return open_safetensors(folder, shards_listed_in(index));
+  }
+  fail(
+      "{} has no model.safetensors or index of shards; get the model's safetensors release, "
+      "or pass --random-weights to measure speed alone",
+      folder.string());
+}
+
+std::unique_ptr<TensorSource> open_safetensors(const fs::path& folder,
+                                               const std::set<std::string>& names,
+                                               const MapFile& map) {
+  auto source = std::make_unique<Safetensors>(folder);
+  for (const std::string& name : names) source->add_file(folder / name, map);
   return source;
+}
+
+bool holds_safetensors_header(std::string_view head) {
+  try {
+    header_of(head, {});
+    return true;
+  } catch (const TruncatedError&) {
+    return false;
+  } catch (const Error&) {
+    return true;
+  }
 }
 
 }  // namespace pd

@@ -2,6 +2,9 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
+#include <string>
+#include <string_view>
 
 #include "model/tensor_source.h"
 
@@ -11,5 +14,13 @@ namespace pd {
 // checks every header against its file. No tensor is read. Throws Error naming the file at fault.
 // A matrix that MLX has quantised comes back quantised.
 std::unique_ptr<TensorSource> open_safetensors(const std::filesystem::path& folder);
+
+// The same for these files of the folder.
+std::unique_ptr<TensorSource> open_safetensors(const std::filesystem::path& folder,
+                                               const std::set<std::string>& names,
+                                               const MapFile& map = map_file);
+
+// Whether a file's first bytes have its whole header, or show that it has none.
+bool holds_safetensors_header(std::string_view head);
 
 }  // namespace pd

@@ -17,6 +17,9 @@ class TensorSource {
   // `shape` has one or two dimensions; a vector comes back as one row. The data lives as long as
   // the source. Throws Error if the tensor is missing or has another shape or an unusable type.
   virtual Matrix get(const std::string& name, const std::vector<int>& shape) = 0;
+
+  // See Model::check_files.
+  virtual void check_files() const {}
 };
 
 }  // namespace pd

@@ -51,6 +51,16 @@ TEST(Config, YarnLengthensTheContext) {
             400);
 }
 
+TEST(Config, YarnsGainIsMultipliedOrReplaced) {
+  const auto gain = [](const std::string& keys) {
+    return config_with(R"("rope_scaling": {"type": "yarn", "factor": 4)" + keys + "}")
+        .spec.rope.scale;
+  };
+  EXPECT_FLOAT_EQ(gain(""), 1.1386294F);
+  EXPECT_FLOAT_EQ(gain(R"(, "attn_factor": 0.8782488562869419)"), 1);
+  EXPECT_FLOAT_EQ(gain(R"(, "attention_factor": 0.5, "attn_factor": 0.75)"), 0.5F);
+}
+
 TEST(Config, Windows) {
   const auto windows = [](const std::string& keys) { return config_with(keys).spec.windows; };
   const std::string qwen =

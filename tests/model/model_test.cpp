@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <fstream>
+
 #include "safetensors_writer.h"
 #include "support/mutator.h"
 #include "support/support.h"
@@ -63,6 +65,21 @@ TEST_F(ModelFiles, ReadsInPlaceOrConverts) {
   const auto converted = load(safetensors(tensors), {.type = DType::kBF16});
   EXPECT_EQ(row(converted->layers[0].down, 1), (std::array{2.0F, 3.0F}));
   EXPECT_EQ(converted->type(), DType::kBF16);
+}
+
+TEST_F(ModelFiles, KnowsWhichShardWasOverwritten) {
+  const auto head = tensors.extract("lm_head.weight");
+  dir.write("a.safetensors", safetensors(tensors));
+  const auto second = dir.write("b.safetensors", safetensors({{head.key(), head.mapped()}}));
+  dir.write("model.safetensors.index.json",
+            R"({"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}})");
+  const auto model = load_model(dir.path(), config);
+  dir.write("a.safetensors", "Replacing a file does no harm.");
+  model->check_files();
+  std::ofstream(second).close();
+  EXPECT_EQ(row(model->head, 2), (std::array{0.0F, 0.0F}));
+  EXPECT_THAT(test::error_of([&] { model->check_files(); }),
+              HasSubstr("b.safetensors was changed"));
 }
 
 TEST_F(ModelFiles, TiedEmbeddingsNeedEitherMatrix) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 
 #include "model/config_rules.h"
@@ -133,14 +134,18 @@ class SpecReader {
         metadata_.number(key("rope.scaling.yarn_beta_slow"), 1e-6, 1e6, yarn.beta_slow);
     yarn.truncate = metadata_.flag(key("rope.scaling.yarn_truncate")).value_or(yarn.truncate);
     yarn.apply(theta, spec_);
-    spec_.rope.scale = static_cast<float>(
-        metadata_.number(key("rope.scaling.yarn_attn_factor"), 0, 1e3, yarn.gain(1)));
+    // Converters put either of config.json's keys here: attn_factor, which multiplies the usual
+    // gain, or attention_factor, with which configs spell that gain out.
+    const double usual = yarn.gain(1);
+    const double given = metadata_.number(key("rope.scaling.yarn_attn_factor"), 0, 1e3, 1);
+    spec_.rope.scale = static_cast<float>(std::abs(given - usual) < 1e-3 ? given : usual * given);
   }
 
   // Llama 3.1's scaling comes as a divisor for each pair.
   void divide_frequencies() {
     std::vector<float> divisors(spec_.head_dim / 2);
     const Tensor& stored = parts_.require("rope_freqs.weight", {spec_.head_dim / 2});
+    if (stored.file->is_stand_in()) return;
     convert(stored.bytes.data(), stored.type->scheme.scale_type, divisors.data(), DType::kF32,
             divisors.size());
     if (!std::ranges::all_of(divisors, [](float divisor) { return divisor >= 1e-3F; })) {
@@ -204,12 +209,14 @@ GenerationDefaults read_generation(const Metadata& metadata) {
 
 }  // namespace
 
-Config read_config(const std::filesystem::path& path) {
-  const Parts parts(path);
-  return {.spec = SpecReader(parts).read(),
-          .dtype = DType::kF16,
-          .initializer_range = 0.02F,
-          .generation = read_generation(parts.first().metadata())};
+Config read_config(const std::filesystem::path& path, const MapFile& map) {
+  const Parts parts(path, map);
+  return read_checked(parts, [&] {
+    return Config{.spec = SpecReader(parts).read(),
+                  .dtype = DType::kF16,
+                  .initializer_range = 0.02F,
+                  .generation = read_generation(parts.first().metadata())};
+  });
 }
 
 }  // namespace pd::gguf

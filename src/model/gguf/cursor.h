@@ -6,11 +6,13 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "base/mapped_file.h"
 
 namespace pd::gguf {
 
-[[noreturn]] inline void damaged(std::string_view file, std::string_view how) {
-  fail("{} {}; download it again", file, how);
+template <class E = Error>
+[[noreturn]] void damaged(std::string_view file, std::string_view how) {
+  fail<E>("{} {}; download it again", file, how);
 }
 
 // A name from a file, fit for a one-line message.
@@ -49,8 +51,9 @@ class Cursor {
 
  private:
   [[noreturn]] void overrun() const {
-    damaged(file_, fmt::format("has a header that is cut short, damaged or over {} MiB",
-                               kMaxHeaderBytes >> 20));
+    damaged<TruncatedError>(file_,
+                            fmt::format("has a header that is cut short, damaged or over {} MiB",
+                                        kMaxHeaderBytes >> 20));
   }
 
   std::string_view rest_;

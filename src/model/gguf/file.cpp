@@ -41,6 +41,46 @@ std::vector<int> read_shape(Cursor& cursor, std::string_view name) {
   return shape;
 }
 
+// A tensor's entry in the header.
+struct Record {
+  std::string_view name;
+  Tensor tensor;
+  std::uint64_t offset = 0;
+};
+
+Record read_record(Cursor& cursor) {
+  Record record = {cursor.string()};
+  record.tensor.shape = read_shape(cursor, record.name);
+  record.tensor.type_id = cursor.read<std::uint32_t>();
+  record.tensor.type = find_type(record.tensor.type_id);
+  record.offset = cursor.read<std::uint64_t>();
+  return record;
+}
+
+// What comes before the tensors' records.
+struct Opening {
+  Cursor cursor;
+  std::uint64_t tensors = 0;
+  Metadata metadata;
+};
+
+Opening read_opening(std::string_view bytes, std::string_view name) {
+  constexpr std::string_view kMagic = "GGUF";
+  if (kMagic.starts_with(bytes)) {
+    damaged<TruncatedError>(name, bytes.empty() ? "is empty" : "is truncated");
+  }
+  if (!bytes.starts_with(kMagic)) damaged(name, "is not a GGUF file");
+  Cursor cursor(bytes.substr(kMagic.size()), name);
+  check_version(cursor);
+  const auto tensors = cursor.read<std::uint64_t>();
+  const auto keys = cursor.read<std::uint64_t>();
+  if (tensors > kMaxTensors) {
+    damaged(name, fmt::format("claims {} tensors, and the limit is {}", tensors, kMaxTensors));
+  }
+  Metadata metadata(cursor, keys);
+  return {cursor, tensors, std::move(metadata)};
+}
+
 // The bytes of a tensor of a known type; anything over `limit` stands for too many.
 std::size_t size_of(const Tensor& tensor, std::size_t limit) {
   std::size_t bytes = tensor.type->row_bytes(tensor.shape.empty() ? 1 : tensor.shape.back());
@@ -56,7 +96,7 @@ int count_parts(const File& file) {
 }
 
 // Part `number`, from 1, of the split model that `known` belongs to.
-std::unique_ptr<const File> open_part(const File& known, int number) {
+std::unique_ptr<const File> open_part(const File& known, int number, const MapFile& map) {
   const int count = count_parts(known);
   const std::optional<PartName> name = PartName::parse(known.name());
   if (!name || name->count != count) {
@@ -64,10 +104,10 @@ std::unique_ptr<const File> open_part(const File& known, int number) {
          count, PartName{"model", 1, count}.sibling(1));
   }
   const std::string path = name->sibling(number);
-  if (std::error_code ignored; !fs::exists(path, ignored)) {
+  if (std::error_code ignored; !known.is_stand_in() && !fs::exists(path, ignored)) {
     fail("{} is missing; download all {} parts of the model into one folder", path, count);
   }
-  auto part = std::make_unique<const File>(path);
+  auto part = std::make_unique<const File>(path, map);
   if (count_parts(*part) != count ||
       part->metadata().integer("split.no", 0, kMaxParts) != number - 1) {
     damaged(path, fmt::format("is not part {} of {}, as its name says", number, count));
@@ -77,20 +117,23 @@ std::unique_ptr<const File> open_part(const File& known, int number) {
 
 }  // namespace
 
-File::File(const fs::path& path) : name_(path.string()), mapped_(path) {
-  const std::string_view bytes(reinterpret_cast<const char*>(mapped_.bytes().data()),
-                               mapped_.bytes().size());
-  refuse_lfs_pointer(bytes, path);
-  if (!bytes.starts_with("GGUF")) damaged(name_, bytes.empty() ? "is empty" : "is not a GGUF file");
-  Cursor cursor(bytes.substr(4), name_);
-  check_version(cursor);
-  const auto tensors = cursor.read<std::uint64_t>();
-  const auto keys = cursor.read<std::uint64_t>();
-  if (tensors > kMaxTensors) {
-    damaged(name_, fmt::format("claims {} tensors, and the limit is {}", tensors, kMaxTensors));
+File::File(const fs::path& path, const MapFile& map) : name_(path.string()), mapped_(map(path)) {
+  refuse_lfs_pointer(mapped_->text(), path);
+  Opening opening = read_checked(*this, [&] { return read_opening(mapped_->text(), name_); });
+  metadata_ = std::move(opening.metadata);
+  read_tensors(opening.cursor, opening.tensors);
+}
+
+bool File::holds_header(std::string_view head) {
+  try {
+    Opening opening = read_opening(head, "");
+    for (std::uint64_t index = 0; index < opening.tensors; ++index) read_record(opening.cursor);
+    return true;
+  } catch (const TruncatedError&) {
+    return head.size() > Cursor::kMaxHeaderBytes;
+  } catch (const Error&) {
+    return true;
   }
-  metadata_ = Metadata(cursor, keys);
-  read_tensors(cursor, tensors);
 }
 
 void File::read_tensors(Cursor& cursor, std::uint64_t count) {
@@ -100,16 +143,14 @@ void File::read_tensors(Cursor& cursor, std::uint64_t count) {
 
   std::vector<std::pair<Tensors::iterator, std::uint64_t>> offsets;
   for (std::uint64_t index = 0; index < count; ++index) {
-    const std::string_view name = cursor.string();
-    Tensor tensor = {.shape = read_shape(cursor, name), .file = &mapped_};
-    tensor.type_id = cursor.read<std::uint32_t>();
-    tensor.type = find_type(tensor.type_id);
+    auto [name, tensor, offset] = read_record(cursor);
+    tensor.file = mapped_.get();
     const auto [entry, is_new] = tensors_.emplace(name, std::move(tensor));
     if (!is_new) damaged(name_, fmt::format("has the tensor {} twice", excerpt(name)));
-    offsets.emplace_back(entry, cursor.read<std::uint64_t>());
+    offsets.emplace_back(entry, offset);
   }
 
-  const std::span<const std::byte> all = mapped_.bytes();
+  const std::span<const std::byte> all = mapped_->bytes();
   header_ = {all.data(), reinterpret_cast<const std::byte*>(cursor.position())};
   const auto data = all.subspan(std::min(round_up(header_.size(), alignment), all.size()));
   std::size_t total = 0;
@@ -122,8 +163,8 @@ void File::read_tensors(Cursor& cursor, std::uint64_t count) {
     }
     const std::size_t size = size_of(tensor, data.size());
     if (offset > data.size() || size > data.size() - offset) {
-      damaged(name_,
-              fmt::format("is truncated: {} ends beyond its {} bytes", excerpt(name), all.size()));
+      damaged<TruncatedError>(name_, fmt::format("is truncated: {} ends beyond its {} bytes",
+                                                 excerpt(name), all.size()));
     }
     total += size;
     if (total > data.size()) damaged(name_, "has tensors that overlap");
@@ -131,16 +172,18 @@ void File::read_tensors(Cursor& cursor, std::uint64_t count) {
   }
 }
 
-std::unique_ptr<const File> File::open_first(const fs::path& path) {
-  auto file = std::make_unique<const File>(path);
+std::unique_ptr<const File> File::open_first(const fs::path& path, const MapFile& map) {
+  auto file = std::make_unique<const File>(path, map);
   if (count_parts(*file) == 1 || file->metadata().is_zero("split.no")) return file;
-  return open_part(*file, 1);
+  return open_part(*file, 1, map);
 }
 
-Parts::Parts(const fs::path& any_part) {
-  files_.push_back(File::open_first(any_part));
+Parts::Parts(const fs::path& any_part, const MapFile& map) {
+  files_.push_back(File::open_first(any_part, map));
   const int count = count_parts(first());
-  for (int number = 2; number <= count; ++number) files_.push_back(open_part(first(), number));
+  for (int number = 2; number <= count; ++number) {
+    files_.push_back(open_part(first(), number, map));
+  }
   for (const auto& file : files_) {
     for (const auto& [name, tensor] : file->tensors()) {
       if (tensors_.emplace(name, tensor).second) continue;
@@ -176,6 +219,10 @@ const Tensor& Parts::require(std::string_view name, const std::vector<int>& shap
                               "get another conversion");
   }
   return tensor;
+}
+
+void Parts::check_files() const {
+  for (const auto& file : files_) file->check_files();
 }
 
 }  // namespace pd::gguf

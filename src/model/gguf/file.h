@@ -26,23 +26,32 @@ using Tensors = std::map<std::string_view, Tensor>;
 // One mapped GGUF file, whose header has been checked against its size. No tensor is read.
 class File {
  public:
-  explicit File(const std::filesystem::path& path);  // Throws Error naming the file.
+  // Throws Error naming the file.
+  explicit File(const std::filesystem::path& path, const MapFile& map = map_file);
+
+  // Whether a file's first bytes have its whole header, or show that it has no valid one.
+  static bool holds_header(std::string_view head);
 
   // The file that has the model's metadata: `path`, or the first part if it is one of several.
-  static std::unique_ptr<const File> open_first(const std::filesystem::path& path);
+  static std::unique_ptr<const File> open_first(const std::filesystem::path& path,
+                                                const MapFile& map = map_file);
 
   const std::string& name() const { return name_; }
   const Metadata& metadata() const { return metadata_; }
   const Tensors& tensors() const { return tensors_; }
 
   // Gives back the memory behind the header, most of which is vocabulary. It stays readable.
-  void release_header() const { mapped_.release(header_); }
+  void release_header() const { mapped_->release(header_); }
+
+  bool is_stand_in() const { return mapped_->is_stand_in(); }
+  // Even the names and the metadata are read in place; see MappedFile::check.
+  void check_files() const { mapped_->check(); }
 
  private:
   void read_tensors(Cursor& cursor, std::uint64_t count);
 
   std::string name_;
-  MappedFile mapped_;
+  std::unique_ptr<MappedFile> mapped_;
   std::span<const std::byte> header_;
   Metadata metadata_;
   Tensors tensors_;
@@ -51,13 +60,16 @@ class File {
 // A whole model: one file, or all the parts of a split one.
 class Parts {
  public:
-  explicit Parts(const std::filesystem::path& any_part);  // Throws Error naming the file at fault.
+  // Throws Error naming the file at fault.
+  explicit Parts(const std::filesystem::path& any_part, const MapFile& map = map_file);
 
   const File& first() const { return *files_.front(); }
   const Tensors& tensors() const { return tensors_; }
 
   // Throws Error unless the tensor is there, with this shape and a type that we can read.
   const Tensor& require(std::string_view name, const std::vector<int>& shape) const;
+
+  void check_files() const;
 
  private:
   std::vector<std::unique_ptr<const File>> files_;

@@ -91,7 +91,10 @@ std::optional<double> Metadata::lone_number(std::string_view key) const {
   return kValueTypes[value->type].read(cursor);
 }
 
-bool Metadata::is_list(std::string_view key) const { return has(key) && find(key)->count; }
+bool Metadata::is_list(std::string_view key) const {
+  const Value* value = find(key);
+  return value && value->count;
+}
 
 bool Metadata::is_zero(std::string_view key) const { return lone_number(key) == 0; }
 

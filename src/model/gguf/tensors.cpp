@@ -52,8 +52,8 @@ class Blocks : public Quantised {
 
 class Source : public TensorSource {
  public:
-  Source(const std::filesystem::path& path, const ModelSpec& spec, int threads)
-      : parts_(path), threads_(threads) {
+  Source(const std::filesystem::path& path, const ModelSpec& spec, int threads, const MapFile& map)
+      : parts_(path, map), threads_(threads) {
     const bool interleaved = parts_.first().metadata().text("general.architecture") == "llama";
     list_entries(spec, {interleaved ? spec.head_dim : 1});
     refuse_other_tensors();
@@ -76,9 +76,13 @@ class Source : public TensorSource {
                         shape.back());
     }
     const DType type = tensor.type->scheme.scale_type;
-    if (order.head > 1) return {type, rows, shape.back(), copy_in_order(tensor, order)};
+    if (order.head > 1 && !tensor.file->is_stand_in()) {
+      return {type, rows, shape.back(), copy_in_order(tensor, order)};
+    }
     return {type, rows, shape.back(), tensor.bytes.data(), tensor.file};
   }
+
+  void check_files() const override { parts_.check_files(); }
 
  private:
   struct Entry {
@@ -121,6 +125,7 @@ class Source : public TensorSource {
     for (const auto& [name, entry] : entries_) used.insert(entry.stored_name);
     for (const auto& [name, tensor] : parts_.tensors()) {
       if (used.contains(name)) continue;
+      check_files();
       parts_.first().metadata().refuse("the tensor " + excerpt(name), "use another model");
     }
   }
@@ -153,8 +158,8 @@ class Source : public TensorSource {
 }  // namespace
 
 std::unique_ptr<TensorSource> open_tensors(const std::filesystem::path& path, const ModelSpec& spec,
-                                           int threads) {
-  return std::make_unique<Source>(path, spec, threads);
+                                           int threads, const MapFile& map) {
+  return std::make_unique<Source>(path, spec, threads, map);
 }
 
 }  // namespace pd::gguf

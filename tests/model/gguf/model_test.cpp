@@ -123,6 +123,23 @@ TEST_F(GgufModel, ReadsRope) {
   file.keys["llama.rope.scaling.type"] = text("yarn");
   EXPECT_THAT(config().spec.rope.scale, FloatEq(1 + 0.1F * std::log(4.0F)));
   EXPECT_EQ(config().spec.context, 256);
+  for (const std::string key :
+       {"llama.rope.scaling.attn_factor", "llama.rope.scaling.yarn_attn_factor"}) {
+    file.keys[key] = f32(0.87824886F);
+    EXPECT_THAT(config().spec.rope.scale, FloatEq(1)) << key;
+    file.keys.erase(key);
+  }
+  file.keys["llama.rope.scaling.yarn_attn_factor"] = f32(1.1386294F);  // the usual gain itself
+  EXPECT_THAT(config().spec.rope.scale, FloatEq(1.1386294F));
+}
+
+TEST_F(GgufModel, KnowsThatItsFileWasTruncated) {
+  const auto written = path();
+  const auto model = load_model(written, read_config(written));
+  model->check_files();
+  std::filesystem::resize_file(written, 0);
+  EXPECT_NE(stored_rows(model->layers[1].v), kInOrder);
+  EXPECT_THAT(error_of([&] { model->check_files(); }), HasSubstr("no extension was changed"));
 }
 
 TEST_F(GgufModel, ReadsEndingsAndSampling) {
