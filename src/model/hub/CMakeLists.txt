@@ -1,5 +1,5 @@
 pd_library(pd_hub
   SOURCES cache.cpp download.cpp gguf_names.cpp http.cpp hub.cpp local.cpp names.cpp
-          partial_file.cpp repository.cpp settings.cpp
+          partial_file.cpp preflight.cpp repository.cpp retry.cpp settings.cpp truncation.cpp
   PUBLIC pd_base
-  PRIVATE CURL::libcurl OpenSSL::Crypto)
+  PRIVATE pd_model CURL::libcurl OpenSSL::Crypto)

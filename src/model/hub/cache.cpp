@@ -1,5 +1,6 @@
 #include "model/hub/cache.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -7,6 +8,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "model/hub/names.h"
+#include "model/hub/truncation.h"
 
 namespace pd::hub {
 namespace {
@@ -83,11 +85,38 @@ bool Cache::has(const std::string& commit, const std::string& name) const {
   return fs::is_regular_file(snapshot(commit) / name, ignored);
 }
 
+bool Cache::has_whole(const std::string& commit, const std::string& name) const {
+  return has(commit, name) && !looks_truncated(snapshot(commit) / name);
+}
+
 std::optional<std::string> Cache::main_commit() const {
   std::string commit;
   std::ifstream(folder() / "refs" / "main") >> commit;
   if (!is_sha1(commit)) return std::nullopt;
   return commit;
+}
+
+std::vector<std::string> Cache::commits() const {
+  std::set<std::string> named;
+  std::error_code error;
+  for (fs::recursive_directory_iterator ref(folder() / "refs", error), end; !error && ref != end;
+       ref.increment(error)) {
+    if (std::string commit; std::ifstream(ref->path()) >> commit) named.insert(commit);
+  }
+  std::vector<std::pair<fs::file_time_type, std::string>> dated;
+  for (fs::directory_iterator entry(folder() / "snapshots", error), end; !error && entry != end;
+       entry.increment(error)) {
+    std::string commit = entry->path().filename();
+    std::error_code ignored;
+    if (is_sha1(commit) && !named.contains(commit)) {
+      dated.emplace_back(entry->last_write_time(ignored), std::move(commit));
+    }
+  }
+  std::ranges::sort(dated, std::greater());
+  std::vector<std::string> commits;
+  if (std::optional<std::string> main = main_commit()) commits.push_back(std::move(*main));
+  for (auto& [time, commit] : dated) commits.push_back(std::move(commit));
+  return commits;
 }
 
 FileNames Cache::held(const std::string& commit) const {
@@ -120,7 +149,8 @@ void Cache::link(const RemoteFile& file) const {
   const fs::path path = snapshot(file.commit) / file.name;
   make_folder(path.parent_path());
   std::error_code error;
-  fs::remove(path, error);  // a link whose blob was deleted
+  check_nothing_lost(path, blob(file));
+  fs::remove(path, error);  // a link whose blob was deleted, or a truncated copy
   fs::create_symlink(blob(file).lexically_relative(path.parent_path()), path, error);
   // On a file system without links, the snapshot holds the files themselves.
   if (error) fs::rename(blob(file), path, error);

@@ -27,7 +27,10 @@ class Cache {
 
   // Reading treats whatever is damaged as absent.
   bool has(const std::string& commit, const std::string& name) const;
+  bool has_whole(const std::string& commit, const std::string& name) const;  // and not truncated
   std::optional<std::string> main_commit() const;
+  // The commits of all snapshots but those of other branches and tags: main's, then the newest.
+  std::vector<std::string> commits() const;
   FileNames held(const std::string& commit) const;  // the files in its snapshot
   // Every file that the commit has on the hub, if we or the Python tools have noted them.
   std::optional<FileNames> listing(const std::string& commit) const;

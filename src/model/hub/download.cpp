@@ -12,13 +12,14 @@
 
 #include "base/system.h"
 #include "model/hub/partial_file.h"
+#include "model/hub/retry.h"
+#include "model/hub/truncation.h"
 
 namespace pd::hub {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kTries = 4;
 constexpr std::chrono::milliseconds kLockPoll{100};
 
 std::optional<std::uint64_t> size_on_disk(const fs::path& path) {
@@ -45,35 +46,38 @@ std::unique_ptr<OpenFile> try_lock(const fs::path& path) {
 
 }  // namespace
 
-void retry(const HubSettings& settings, const std::function<void()>& action) {
-  for (int failures = 0; failures < kTries - 1; ++failures) {
-    try {
-      return action();
-    } catch (const TransientError&) {
-      std::this_thread::sleep_for(settings.retry_delay * (1 << failures));
-    }
-  }
-  action();
-}
-
 Downloader::Downloader(Repository& repository, const Cache& cache, const HubSettings& settings,
                        const DownloadProgress& progress)
     : repository_(repository), cache_(cache), settings_(settings), progress_(progress) {}
 
 void Downloader::fetch(const std::string& commit, const std::vector<std::string>& names) {
+  std::vector<std::string> missing = names;
+  std::erase_if(missing, [&](const std::string& name) { return cache_.has_whole(commit, name); });
+  fetch(describe(commit, missing));
+}
+
+std::vector<RemoteFile> Downloader::describe(const std::string& commit,
+                                             const std::vector<std::string>& names) {
   std::vector<RemoteFile> files;
   for (const std::string& name : names) {
-    if (cache_.has(commit, name)) continue;
     retry(settings_, [&] { files.push_back(repository_.describe(commit, name)); });
   }
+  return files;
+}
+
+void Downloader::fetch(const std::vector<RemoteFile>& files) {
   check_space(files);
-  for (const RemoteFile& file : files) install(file);
+  for (const RemoteFile& file : files) {
+    if (!cache_.has_whole(file.commit, file.name)) install(file);
+  }
 }
 
 void Downloader::check_space(const std::vector<RemoteFile>& files) const {
   std::uint64_t needed = 0;
   for (const RemoteFile& file : files) {
-    if (size_on_disk(cache_.blob(file)) == file.size) continue;
+    if (size_on_disk(cache_.blob(file)) == file.size || cache_.has_whole(file.commit, file.name)) {
+      continue;
+    }
     needed += file.size - std::min(file.size, size_on_disk(cache_.partial_blob(file)).value_or(0));
   }
   std::error_code error;
@@ -97,8 +101,12 @@ void Downloader::install(const RemoteFile& file) {
     std::this_thread::sleep_for(kLockPoll);
   }
   bool downloaded = false;
-  if (!cache_.has(file.commit, file.name)) {
+  if (!cache_.has_whole(file.commit, file.name)) {
     downloaded = size_on_disk(cache_.blob(file)) != file.size;
+    if (downloaded && cache_.has(file.commit, file.name)) {
+      settings_.warn(fmt::format("the cached {} of {} is truncated, and is being fetched again",
+                                 file.name, repository_.id()));
+    }
     if (downloaded) download(file);
     cache_.link(file);
   }
@@ -118,15 +126,18 @@ void Downloader::download(const RemoteFile& file) {
     while (partial.size() < file.size) {
       // A try that gets further than any before it is no failure, so a poor line still finishes.
       const std::uint64_t furthest = partial.size();
-      retry(settings_, [&] {
+      const auto read_on = [&] {
         try {
           repository_.read(file, partial.size(), take);
         } catch (const TransientError&) {
           if (partial.size() <= furthest) throw;
         }
-      });
+      };
+      retry(settings_, read_on, [&] { report_unfinished(file, partial.size()); });
     }
-    if (partial.finish(cache_.blob(file))) return;
+    if (!partial.verify()) continue;
+    check_nothing_lost(cache_.blob(file), cache_.partial_blob(file));
+    return partial.move_to(cache_.blob(file));
   }
   fail("{} of {} arrived twice with the wrong checksum; check HF_ENDPOINT and any proxy", file.name,
        repository_.id());

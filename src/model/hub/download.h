@@ -20,8 +20,13 @@ class Downloader {
   // disk. A file appears in the snapshot only when it is whole and verified. Throws Error.
   void fetch(const std::string& commit, const std::vector<std::string>& names);
 
- private:
+  // The same in steps, for a caller that looks at the files first.
+  std::vector<RemoteFile> describe(const std::string& commit,
+                                   const std::vector<std::string>& names);
   void check_space(const std::vector<RemoteFile>& files) const;
+  void fetch(const std::vector<RemoteFile>& files);
+
+ private:
   void install(const RemoteFile& file);
   void download(const RemoteFile& file);
   void report_unfinished(const RemoteFile& file, std::uint64_t done) const;
@@ -31,8 +36,5 @@ class Downloader {
   const HubSettings& settings_;
   const DownloadProgress& progress_;
 };
-
-// Calls `action` until it gets past TransientError, a few times at most.
-void retry(const HubSettings& settings, const std::function<void()>& action);
 
 }  // namespace pd::hub

@@ -3,7 +3,9 @@
 #include <curl/curl.h>
 
 #include <algorithm>
+#include <ctime>
 #include <exception>
+#include <sstream>
 
 #include "base/system.h"
 #include "model/hub/names.h"
@@ -84,7 +86,7 @@ int on_tick(void* state, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
   return silence > std::chrono::milliseconds(500) && !transfer.guard([&] { transfer.deliver({}); });
 }
 
-[[noreturn]] void fail_transfer(CURLcode code, const std::string& origin) {
+[[noreturn]] void fail_transfer(CURLcode code, const std::string& origin, bool answered) {
   switch (code) {
     case CURLE_PEER_FAILED_VERIFICATION:
     case CURLE_SSL_CACERT_BADFILE:
@@ -94,7 +96,11 @@ int on_tick(void* state, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
     case CURLE_COULDNT_RESOLVE_HOST:
     case CURLE_COULDNT_CONNECT:
     case CURLE_OPERATION_TIMEDOUT:
-      fail<TransientError>("cannot reach {} ({}); check the network, or give a local folder",
+      if (!answered) {
+        fail<UnreachableError>("cannot reach {} ({}); check the network, or give a local folder",
+                               origin, curl_easy_strerror(code));
+      }
+      fail<TransientError>("cannot reach {} ({}); check the network, then run again to resume",
                            origin, curl_easy_strerror(code));
     case CURLE_ABORTED_BY_CALLBACK:
       fail<TransientError>("{} stopped answering; check the network, then run again to resume",
@@ -105,11 +111,40 @@ int on_tick(void* state, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
   }
 }
 
+// The header lists limits such as `"api";r=0;t=55`: requests that remain, and seconds to the reset.
+std::uint64_t seconds_to_reset(const std::string& header) {
+  std::uint64_t longest = 0;
+  std::istringstream limits(header);
+  for (std::string limit; std::getline(limits, limit, ',');) {
+    std::map<char, std::uint64_t> values;
+    std::istringstream fields(limit);
+    for (std::string field; std::getline(fields, field, ';');) {
+      std::erase(field, ' ');
+      if (field.find('=') == 1) values[field[0]] = parse_count(field.substr(2)).value_or(0);
+    }
+    if (values['r'] == 0) longest = std::max(longest, values['t']);
+  }
+  return longest;
+}
+
 }  // namespace
 
 std::string Response::header(const std::string& name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? "" : found->second;
+}
+
+std::chrono::seconds Response::asked_wait() const {
+  constexpr std::uint64_t kYear = std::uint64_t{365} * 24 * 3600;
+  const std::string after = header("retry-after");
+  std::uint64_t seconds = status == 429 ? seconds_to_reset(header("ratelimit")) : 0;
+  if (const std::optional<std::uint64_t> count = parse_count(after)) {
+    seconds = *count;
+  } else if (const std::time_t date = curl_getdate(after.c_str(), nullptr); date >= 0) {
+    const std::time_t sent = curl_getdate(header("date").c_str(), nullptr);  // Clocks may differ.
+    seconds = std::max<std::time_t>(date - (sent >= 0 ? sent : std::time(nullptr)), 0);
+  }
+  return std::chrono::seconds(std::min(seconds, kYear));
 }
 
 void Http::Cleanup::operator()(void* curl) const { curl_easy_cleanup(curl); }
@@ -130,6 +165,16 @@ Response Http::send(const Request& request) {
   std::string url = request.url;
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     Response response = send_once(request, url);
+    if (response.status == 401 && response.from_hub && !settings_.token.empty() &&
+        !token_refused_) {
+      token_refused_ = true;
+      response = send_once(request, url);
+      if (response.status < 400) {
+        settings_.warn(
+            "the hub refuses your token, so this download goes on without it; renew HF_TOKEN or "
+            "the token file");
+      }
+    }
     if (response.redirect.empty() || (request.follow && !request.follow(response))) return response;
     const std::string next = origin_of(response.redirect);
     if (next.empty() || (origin_of(url).starts_with("https:") && !next.starts_with("https:"))) {
@@ -158,10 +203,11 @@ Response Http::send_once(const Request& request, const std::string& url) {
   if (!settings_.ca_bundle.empty()) {
     curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.ca_bundle.c_str());
   }
-  if (request.offset > 0) {
-    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
+  if (request.offset > 0 || request.end) {
+    const std::string last = request.end ? std::to_string(*request.end - 1) : "";
+    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-{}", request.offset, last).c_str());
   }
-  if (transfer.response.from_hub && !settings_.token.empty()) {
+  if (transfer.response.from_hub && !settings_.token.empty() && !token_refused_) {
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
   }
@@ -180,7 +226,8 @@ Response Http::send_once(const Request& request, const std::string& url) {
   curl_easy_reset(curl);  // The handle outlives `transfer`, and must forget it.
 
   if (transfer.thrown) std::rethrow_exception(transfer.thrown);
-  if (code != CURLE_OK) fail_transfer(code, origin);
+  answered_ = answered_ || transfer.response.status != 0;
+  if (code != CURLE_OK) fail_transfer(code, origin, answered_);
   return std::move(transfer.response);
 }
 

@@ -5,12 +5,15 @@
 #include <vector>
 
 #include "base/error.h"
+#include "model/config.h"
 #include "model/hub/cache.h"
 #include "model/hub/download.h"
 #include "model/hub/gguf_names.h"
 #include "model/hub/local.h"
 #include "model/hub/names.h"
+#include "model/hub/preflight.h"
 #include "model/hub/repository.h"
+#include "model/hub/retry.h"
 
 namespace pd {
 namespace hub {
@@ -46,45 +49,84 @@ std::vector<std::string> choose(ModelFiles files, const FileNames& listing) {
   return chosen;
 }
 
-// A wanted file that the snapshot lacks, if there is one.
+// A wanted file that the snapshot lacks or has only part of, if there is one.
 std::optional<std::string> first_missing(const Cache& cache, const std::string& commit,
                                          const std::vector<std::string>& wanted) {
   for (const std::string& name : wanted) {
-    if (!cache.has(commit, name)) return name;
+    if (!cache.has_whole(commit, name)) return name;
   }
   if (wanted.back() != kIndex) return std::nullopt;
   for (const std::string& shard : read_shard_names(cache.snapshot(commit) / kIndex)) {
-    if (!cache.has(commit, shard)) return shard;
+    if (!cache.has_whole(commit, shard)) return shard;
   }
   return std::nullopt;
 }
 
-// What the cache can offer without the network.
-struct Cached {
-  std::optional<fs::path> snapshot;
-  // Some Python tools note no list of files. A snapshot of theirs that has all the required files
-  // may still lack, say, a chat template, which only the hub can tell.
-  bool surely_whole = false;
-  std::string missing;  // for an incomplete snapshot, one file that it lacks
+// find_model's arguments.
+struct Search {
+  const std::string& id;
+  ModelFiles files;
+  const HubSettings& settings;
+  const DownloadProgress& progress;
+  const TextCheck& check_text;
 };
 
-Cached look_in(const std::vector<Cache>& caches, ModelFiles files) {
+// What the cache can offer without the network.
+struct Cached {
+  std::optional<fs::path> path;
+  // If not, the hub is asked first, and `path` serves only without it. It may be from a commit that
+  // is no longer main's. Or a Python tool noted no list of files, and a snapshot that has all the
+  // required ones may still lack, say, a chat template.
+  bool sure = false;
+  std::string fault;  // of an incomplete snapshot, such as "config.json is missing"
+
+  void note_fault(const Cache& cache, const std::string& commit, const std::string& name) {
+    if (fault.empty()) fault = name + (cache.has(commit, name) ? " is truncated" : " is missing");
+  }
+};
+
+Cached cached_snapshot(const Search& search) {
   Cached best;
-  for (const Cache& cache : caches) {
-    const std::optional<std::string> commit = cache.main_commit();
-    if (!commit) continue;
-    const std::optional<FileNames> listing = cache.listing(*commit);
-    FileNames presumed = {"tokenizer_config.json"};
-    if (cache.has(*commit, kIndex) && !cache.has(*commit, kWeights)) presumed.insert(kIndex);
-    if (auto missing = first_missing(cache, *commit, choose(files, listing.value_or(presumed)))) {
-      best.missing = std::move(*missing);
-    } else if (listing) {
-      return {.snapshot = cache.snapshot(*commit), .surely_whole = true};
-    } else if (!best.snapshot) {
-      best.snapshot = cache.snapshot(*commit);
+  for (const Cache& cache : Cache::find(search.settings.cache, search.id)) {
+    for (const std::string& commit : cache.commits()) {
+      const std::optional<FileNames> listing = cache.listing(commit);
+      FileNames presumed = {"tokenizer_config.json"};
+      if (cache.has(commit, kIndex) && !cache.has(commit, kWeights)) presumed.insert(kIndex);
+      const std::vector<std::string> wanted = choose(search.files, listing.value_or(presumed));
+      if (const std::optional<std::string> missing = first_missing(cache, commit, wanted)) {
+        best.note_fault(cache, commit, *missing);
+      } else if (listing && commit == cache.main_commit()) {
+        return {.path = cache.snapshot(commit), .sure = true};
+      } else if (!best.path) {
+        best.path = cache.snapshot(commit);
+      }
     }
   }
   return best;
+}
+
+// The cached model if that will do, or else what `download` makes of the hub's main revision.
+fs::path find_or_download(const Search& search, const std::string& name, const Cached& cached,
+                          const std::function<fs::path(Repository&, const Revision&)>& download) {
+  const HubSettings& settings = search.settings;
+  if (cached.path && (cached.sure || settings.offline)) return *cached.path;
+  if (settings.offline) {
+    fail("{} is not {} the cache at {}{}; unset HF_HUB_OFFLINE to download it", name,
+         cached.fault.empty() ? "in" : "wholly in", settings.cache.string(),
+         cached.fault.empty() ? "" : fmt::format(" ({})", cached.fault));
+  }
+  Repository repository(search.id, settings);
+  Revision revision;
+  if (cached.path) {
+    try {
+      revision = repository.main_revision();
+    } catch (const Error&) {
+      return *cached.path;
+    }
+  } else {
+    retry(settings, [&] { revision = repository.main_revision(); });
+  }
+  return download(repository, revision);
 }
 
 void require_listed(const std::string& id, const std::vector<std::string>& wanted,
@@ -110,9 +152,26 @@ Cache prepare_cache(const Repository& repository, const Revision& revision,
   return cache;
 }
 
-fs::path download_revision(Repository& repository, const Revision& revision, ModelFiles files,
-                           const HubSettings& settings, const DownloadProgress& progress) {
-  const std::vector<std::string> wanted = choose(files, revision.files);
+// Fetches the weights of a snapshot that has all else, unless we could not run them.
+void download_weights(const Search& search, Repository& repository, const Revision& revision,
+                      const Cache& cache, bool sharded) {
+  const fs::path snapshot = cache.snapshot(revision.commit);
+  const FileNames names = sharded ? read_shard_names(snapshot / kIndex) : FileNames{kWeights};
+  const std::vector<std::string> weights(names.begin(), names.end());
+  require_listed(repository.id(), weights, revision.files);
+  if (!first_missing(cache, revision.commit, weights)) return;
+
+  const ModelSpec spec = read_config(snapshot).spec;
+  if (search.check_text.folder) search.check_text.folder(snapshot);
+  Downloader downloader(repository, cache, search.settings, search.progress);
+  const std::vector<RemoteFile> files = downloader.describe(revision.commit, weights);
+  downloader.check_space(files);
+  preflight_safetensors(repository, files, spec, search.settings);
+  downloader.fetch(files);
+}
+
+fs::path download_snapshot(const Search& search, Repository& repository, const Revision& revision) {
+  std::vector<std::string> wanted = choose(search.files, revision.files);
   const auto is_listed = [&](const std::string& name) { return revision.files.contains(name); };
   if (const std::vector<GgufModel> models = gguf_models(revision.files);
       !models.empty() && !std::ranges::all_of(wanted, is_listed)) {
@@ -121,42 +180,20 @@ fs::path download_revision(Repository& repository, const Revision& revision, Mod
   }
   require_listed(repository.id(), wanted, revision.files);
 
-  const Cache cache = prepare_cache(repository, revision, settings);
-  Downloader downloader(repository, cache, settings, progress);
-  downloader.fetch(revision.commit, wanted);
-  if (wanted.back() == kIndex) {
-    const FileNames names = read_shard_names(cache.snapshot(revision.commit) / kIndex);
-    const std::vector<std::string> shards(names.begin(), names.end());
-    require_listed(repository.id(), shards, revision.files);
-    downloader.fetch(revision.commit, shards);
+  const Cache cache = prepare_cache(repository, revision, search.settings);
+  std::erase(wanted, kWeights);
+  Downloader(repository, cache, search.settings, search.progress).fetch(revision.commit, wanted);
+  if (search.files == ModelFiles::kAll) {
+    download_weights(search, repository, revision, cache, wanted.back() == kIndex);
   }
   // Last, so that an older snapshot stays in use until this one can replace it.
   cache.set_main_commit(revision.commit);
   return cache.snapshot(revision.commit);
 }
 
-fs::path find_snapshot(const std::string& id, ModelFiles files, const HubSettings& settings,
-                       const DownloadProgress& progress) {
-  const Cached cached = look_in(Cache::find(settings.cache, id), files);
-  if (cached.snapshot && (cached.surely_whole || settings.offline)) return *cached.snapshot;
-  if (settings.offline) {
-    fail("{} is not {} the cache at {}{}; unset HF_HUB_OFFLINE to download it", id,
-         cached.missing.empty() ? "in" : "wholly in", settings.cache.string(),
-         cached.missing.empty() ? "" : fmt::format(" ({} is missing)", cached.missing));
-  }
-
-  Repository repository(id, settings);
-  Revision revision;
-  if (cached.snapshot) {
-    try {
-      revision = repository.main_revision();
-    } catch (const Error&) {
-      return *cached.snapshot;
-    }
-  } else {
-    retry(settings, [&] { revision = repository.main_revision(); });
-  }
-  return download_revision(repository, revision, files, settings, progress);
+fs::path find_snapshot(const Search& search) {
+  return find_or_download(search, search.id, cached_snapshot(search),
+                          std::bind_front(download_snapshot, search));
 }
 
 // The tokenizer is all in the first part.
@@ -164,15 +201,27 @@ std::vector<std::string> choose_parts(const GgufModel& model, ModelFiles files) 
   return files == ModelFiles::kTokenizer ? std::vector{model.files[0]} : model.files;
 }
 
-std::optional<fs::path> cached_gguf(const Cache& cache, std::string_view tag, ModelFiles files) {
-  const std::optional<std::string> commit = cache.main_commit();
-  if (!commit) return std::nullopt;
-  const std::vector<GgufModel> matches =
-      match_tag(gguf_models(cache.listing(*commit).value_or(cache.held(*commit))), tag);
-  if (matches.size() != 1 || first_missing(cache, *commit, choose_parts(matches[0], files))) {
-    return std::nullopt;
+// Fetching one tag moves main on, which leaves other tags behind in earlier snapshots.
+Cached cached_gguf(const Search& search, std::string_view tag) {
+  Cached best;
+  for (const Cache& cache : Cache::find(search.settings.cache, search.id)) {
+    for (const std::string& commit : cache.commits()) {
+      const FileNames held = cache.held(commit);
+      bool sure = commit == cache.main_commit();
+      // The second is for the parts of a model that the hub also has whole.
+      for (const FileNames& names : {cache.listing(commit).value_or(held), held}) {
+        const std::vector<GgufModel> matches = match_tag(gguf_models(names), tag);
+        if (matches.size() != 1) break;
+        const auto missing = first_missing(cache, commit, choose_parts(matches[0], search.files));
+        const fs::path path = cache.snapshot(commit) / matches[0].files[0];
+        if (!missing && sure) return {.path = path, .sure = true};
+        if (!missing && !best.path) best.path = path;
+        if (missing && held.contains(*missing)) best.note_fault(cache, commit, *missing);
+        sure = false;
+      }
+    }
   }
-  return cache.snapshot(*commit) / matches[0].files[0];
+  return best;
 }
 
 GgufModel listed_gguf(const std::string& id, std::string_view tag, const FileNames& listing) {
@@ -187,33 +236,34 @@ GgufModel listed_gguf(const std::string& id, std::string_view tag, const FileNam
        list_tags(matches.empty() ? models : matches, models));
 }
 
-fs::path find_gguf(const std::string& id, std::string_view tag, ModelFiles files,
-                   const HubSettings& settings, const DownloadProgress& progress) {
-  for (const Cache& cache : Cache::find(settings.cache, id)) {
-    if (std::optional<fs::path> file = cached_gguf(cache, tag, files)) return *file;
-  }
-  if (settings.offline) {
-    fail("{}:{} is not in the cache at {}; unset HF_HUB_OFFLINE to download it", id, tag,
-         settings.cache.string());
-  }
-  Repository repository(id, settings);
-  Revision revision;
-  retry(settings, [&] { revision = repository.main_revision(); });
+fs::path download_gguf(const Search& search, std::string_view tag, Repository& repository,
+                       const Revision& revision) {
   const GgufModel model = listed_gguf(repository.id(), tag, revision.files);
   require_listed(repository.id(), model.files, revision.files);
 
-  const Cache cache = prepare_cache(repository, revision, settings);
-  Downloader(repository, cache, settings, progress)
-      .fetch(revision.commit, choose_parts(model, files));
+  const Cache cache = prepare_cache(repository, revision, search.settings);
+  const std::vector<std::string> wanted = choose_parts(model, search.files);
+  if (first_missing(cache, revision.commit, wanted)) {
+    Downloader downloader(repository, cache, search.settings, search.progress);
+    const std::vector<RemoteFile> parts = downloader.describe(revision.commit, wanted);
+    preflight_gguf(repository, parts, search.files, search.check_text, search.settings);
+    downloader.fetch(parts);
+  }
   cache.set_main_commit(revision.commit);
   return cache.snapshot(revision.commit) / model.files[0];
+}
+
+fs::path find_gguf(const Search& search, std::string_view tag) {
+  return find_or_download(search, fmt::format("{}:{}", search.id, tag), cached_gguf(search, tag),
+                          std::bind_front(download_gguf, search, tag));
 }
 
 }  // namespace
 }  // namespace hub
 
 std::filesystem::path find_model(const std::string& name, ModelFiles files,
-                                 const HubSettings& settings, const DownloadProgress& progress) {
+                                 const HubSettings& settings, const DownloadProgress& progress,
+                                 const TextCheck& check_text) {
   std::error_code error;
   const std::filesystem::file_status status = std::filesystem::status(name, error);
   if (std::filesystem::is_directory(status)) {
@@ -234,12 +284,13 @@ std::filesystem::path find_model(const std::string& name, ModelFiles files,
         names_file ? "file" : "folder", name, error.message());
   }
   if (settings.cache.empty()) fail("there is no home folder to keep {} in; set HF_HOME", id);
-  if (id == name) return hub::find_snapshot(id, files, settings, progress);
+  const hub::Search search = {id, files, settings, progress, check_text};
+  if (id == name) return hub::find_snapshot(search);
   const std::string tag = name.substr(id.size() + 1);
   if (tag.empty() || std::ranges::any_of(tag, [](unsigned char c) { return c < ' '; })) {
     fail("{:?} has no usable tag after its colon; write it as {}:Q4_K_M", name, id);
   }
-  return hub::find_gguf(id, tag, files, settings, progress);
+  return hub::find_gguf(search, tag);
 }
 
 }  // namespace pd

@@ -53,7 +53,7 @@ void PartialFile::clear() {
   start_digest();
 }
 
-bool PartialFile::finish(const std::filesystem::path& destination) {
+bool PartialFile::verify() {
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
   unsigned length = 0;
   EVP_DigestFinal_ex(digest_.get(), digest.data(), &length);
@@ -61,11 +61,14 @@ bool PartialFile::finish(const std::filesystem::path& destination) {
     clear();
     return false;
   }
+  return true;
+}
+
+void PartialFile::move_to(const std::filesystem::path& destination) {
   // The content reaches the disk before its name does, or a power cut could leave a hollow blob.
   if (::fsync(open_.descriptor()) != 0 || std::rename(path_.c_str(), destination.c_str()) != 0) {
     fail_from_errno();
   }
-  return true;
 }
 
 void PartialFile::start_digest() {

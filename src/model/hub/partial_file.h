@@ -36,9 +36,10 @@ class PartialFile {
   void append(std::string_view bytes);
   void clear();
 
-  // If the content has the expected digest, moves it to `destination`, and nothing more may be
-  // called. Otherwise clears it and returns false.
-  bool finish(const std::filesystem::path& destination);
+  // Whether the content has the expected digest. If not, it is cleared. If so, only move_to() may
+  // follow.
+  bool verify();
+  void move_to(const std::filesystem::path& destination);
 
  private:
   struct FreeDigest {

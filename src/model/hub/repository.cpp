@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <utility>
 
 #include "base/json.h"
 #include "model/hub/names.h"
@@ -93,6 +94,30 @@ void Repository::read(const RemoteFile& file, std::uint64_t offset,
   }
 }
 
+void Repository::read_head(const RemoteFile& file, std::uint64_t size, std::string& head) {
+  struct Enough : std::exception {};
+  if (head.size() >= size) return;
+  bool begun = false;
+  const auto collect = [&](const Response& response, std::string_view piece) {
+    // A server that does not do ranges sends all of the file, and has to be cut off.
+    if (!std::exchange(begun, true) && response.status != 206) head.clear();
+    head += piece;
+    if (head.size() > size) throw Enough();
+  };
+  try {
+    check(http_.send({.url = url_of(file.commit, file.name),
+                      .offset = head.size(),
+                      .end = size,
+                      .on_body = collect}),
+          file.name);
+  } catch (const Enough&) {
+    head.resize(size);
+  }
+  if (head.size() < size) {
+    fail<TransientError>("{} of {} arrived cut short; run again", file.name, id_);
+  }
+}
+
 std::string Repository::url_of(const std::string& commit, const std::string& name) const {
   return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, id_, commit, escape_path(name));
 }
@@ -100,15 +125,26 @@ std::string Repository::url_of(const std::string& commit, const std::string& nam
 void Repository::check(const Response& response, std::string_view what) const {
   const long status = response.status;
   if (status / 100 == 2) return;
+  const std::chrono::seconds wait = response.asked_wait();
+  const std::string when = wait.count() > 0 ? fmt::format("in {} s", wait.count()) : "later";
   if (status == 429) {
-    fail<TransientError>("the hub is limiting requests (HTTP 429); wait a few minutes{}",
-                         settings_.token.empty() ? ", or set HF_TOKEN" : "");
+    const bool anonymous = settings_.token.empty() || http_.token_refused();
+    throw TransientError(fmt::format("the hub is limiting requests (HTTP 429); try again {}{}",
+                                     when, anonymous ? ", or set HF_TOKEN" : ""),
+                         wait);
   }
   if (status >= 500 || status == 408 || !response.from_hub) {
-    fail<TransientError>("the hub failed to serve {} of {} (HTTP {}); try again later", what, id_,
-                         status);
+    throw TransientError(fmt::format("the hub failed to serve {} of {} (HTTP {}); try again {}",
+                                     what, id_, status, when),
+                         wait);
   }
   const std::string code = response.header("x-error-code");
+  if (http_.token_refused() && (status == 401 || status == 403)) {
+    fail(
+        "{} refuses your token, which may have expired, and will not serve {} without one; check "
+        "the spelling, and renew HF_TOKEN or the token file",
+        settings_.endpoint, id_);
+  }
   if (code == "GatedRepo") {
     fail("{} is gated; accept its terms at {}/{} and set HF_TOKEN to a token of that account", id_,
          settings_.endpoint, id_);

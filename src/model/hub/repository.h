@@ -41,6 +41,9 @@ class Repository {
   void read(const RemoteFile& file, std::uint64_t offset,
             const std::function<void(std::uint64_t position, std::string_view piece)>& take);
 
+  // Lengthens `head`, the file's first bytes, to `size` of them, which is no more than it has.
+  void read_head(const RemoteFile& file, std::uint64_t size, std::string& head);
+
  private:
   std::string url_of(const std::string& commit, const std::string& name) const;
   void check(const Response& response, std::string_view what) const;

@@ -108,4 +108,13 @@ std::string GgufWriter::bytes() const {
   return bytes;
 }
 
+std::array<std::string, 2> split_in_two(GgufWriter first) {
+  GgufWriter second;
+  second.tensors.insert(first.tensors.extract("output_norm.weight"));
+  first.keys["split.count"] = second.keys["split.count"] = u32(2);
+  first.keys["split.no"] = u32(0);
+  second.keys["split.no"] = u32(1);
+  return {first.bytes(), second.bytes()};
+}
+
 }  // namespace pd::test

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -50,5 +51,8 @@ struct GgufWriter {
   std::map<std::string, std::string> keys;
   std::map<std::string, Tensor> tensors;
 };
+
+// The bytes of two parts, the second of which has only output_norm.weight.
+std::array<std::string, 2> split_in_two(GgufWriter first);
 
 }  // namespace pd::test

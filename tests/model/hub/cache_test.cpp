@@ -63,11 +63,45 @@ TEST_F(HubCache, NoticesAndRestoresAnyDeletedBlob) {
   }
 }
 
+TEST_F(HubCache, FetchesATruncatedFileAgain) {
+  shard_the_model();
+  const std::set<std::string> names = checked_files(find());
+  for (const std::string name : {"config.json", "tokenizer.json", kIndex, "part 2.safetensors"}) {
+    for (const std::size_t size : {std::size_t{0}, std::size_t{10}, model.files[name].size() - 1}) {
+      fs::resize_file(blob(name), size);
+      settings.offline = true;
+      EXPECT_THAT(failure(), HasSubstr("(" + name + " is truncated)"));
+      settings.offline = false;
+      EXPECT_EQ(checked_files(find()), names);
+      EXPECT_THAT(warnings, testing::ElementsAre(HasSubstr("is being fetched again")));
+      warnings.clear();
+    }
+  }
+}
+
+TEST_F(HubCache, KeepsWhatItsUserHasEdited) {
+  find();
+  const std::string whole = config_with(R"("a": 1)");
+  write_file(blob("config.json"), whole);
+  server.take_requests();
+  EXPECT_EQ(read_file(find() / "config.json"), whole);
+  EXPECT_THAT(server.take_requests(), IsEmpty());
+
+  const std::string unfinished = R"({"rope_scaling": {"type": "yarn"})";
+  for (const fs::path& edited : {blob("config.json"), snapshot() / "config.json"}) {
+    write_file(edited, unfinished);
+    EXPECT_THAT(failure(), HasSubstr("has been changed since it was downloaded"));
+    EXPECT_EQ(read_file(edited), unfinished);
+    fs::remove(edited);
+    EXPECT_THAT(checked_files(find()), Contains("config.json"));
+  }
+}
+
 TEST_F(HubCache, ReusesBlobsInANewCommit) {
   find();
   fs::remove(repository() / "refs" / "main");
   model.commit = std::string(40, 'b');
-  model.files["config.json"] = "{}";
+  model.files["config.json"] = config_with(R"("use_cache": true)");
   server.take_requests();
   EXPECT_EQ(find(), snapshot());
   EXPECT_THAT(checked_files(snapshot()), Contains(kWeights));
@@ -77,7 +111,7 @@ TEST_F(HubCache, ReusesBlobsInANewCommit) {
 TEST_F(HubCache, KeepsTheOldCommitUntilTheNewOneIsWhole) {
   const fs::path old = find(ModelFiles::kTokenizer);
   model.commit = std::string(40, 'b');
-  model.faults[kWeights].assign(4, Fault::kUnavailable);
+  model.faults[kWeights].assign(8, Fault::kUnavailable);
   EXPECT_THAT(failure(), HasSubstr("HTTP 503"));
   EXPECT_EQ(find(ModelFiles::kTokenizer), old);
   EXPECT_EQ(find(), snapshot());

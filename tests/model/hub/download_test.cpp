@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <future>
 
+#include "base/error.h"
 #include "base/system.h"
 #include "model/hub/hub_fixture.h"
 
@@ -67,11 +68,41 @@ TEST_F(Download, CarriesOnForAsLongAsItGetsFurther) {
 }
 
 TEST_F(Download, TriesAFewTimes) {
-  model.faults[kWeights].assign(7, Fault::kUnavailable);
+  model.faults[kWeights].assign(15, Fault::kUnavailable);
   EXPECT_THAT(failure(), HasSubstr("(HTTP 503)"));
-  EXPECT_EQ(weight_ranges().size(), 4);
+  EXPECT_EQ(weight_ranges().size(), 8);
   expect_no_weights();
   expect_whole();
+}
+
+TEST_F(Download, WaitsAsLongAsTheHubAsks) {
+  settings.warn = [](const std::string& line) { fail("{}", line); };  // which ends the wait
+  using Headers = std::map<std::string, std::string>;
+  for (const auto& [headers, wait] : std::map<Headers, std::string>{
+           {{{"RateLimit", R"("api";r=7;t=290, "resolvers"; r=0; t=55)"}}, "55"},
+           {{{"RateLimit", R"("api";r=0;t=55)"}, {"Retry-After", "20"}}, "20"},
+           {{{"Date", "Sun, 06 Nov 1994 08:49:37 GMT"},
+             {"Retry-After", "Sun, 06 Nov 1994 08:51:37 GMT"}},
+            "120"}}) {
+    model.limits = {headers};
+    EXPECT_EQ(failure(), "the hub is limiting requests (HTTP 429); trying again in " + wait + " s");
+  }
+  model.limits = {{{"Retry-After", "3600"}}};
+  EXPECT_THAT(failure(), HasSubstr("try again in 3600 s"));
+  model.limits = {{{"Retry-After", "1"}}, {{"Retry-After", "soon"}}, {{"RateLimit", "t=;;="}}};
+  expect_whole();
+}
+
+TEST_F(Download, CanBeStoppedWhileItWaits) {
+  int calls = 0;
+  const auto stop = [&](std::string_view file, std::uint64_t, std::uint64_t) {
+    if (file != kWeights) return;
+    if (++calls == 2) throw Interrupt();
+    model.limits = {{{"Retry-After", "300"}}};
+  };
+  EXPECT_THROW(find(ModelFiles::kAll, stop), Interrupt);
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("trying again in 300 s")));
+  EXPECT_THAT(weight_ranges(), ElementsAre(""));
 }
 
 TEST_F(Download, TimesOutOnAStallAndResumes) {
@@ -177,10 +208,10 @@ TEST_F(Download, WaitsForTheHolderOfTheLockAndUsesItsBlob) {
   expect_whole();
 }
 
-TEST_F(Download, RefusesWhatWouldNotFitBeforeFetchingAnything) {
+TEST_F(Download, RefusesWhatWouldNotFitBeforeFetchingIt) {
   model.size = std::to_string(std::uint64_t{1} << 49);
   EXPECT_THAT(failure(), AllOf(HasSubstr("needs 524288.0 GiB more"), HasSubstr("HF_HUB_CACHE")));
-  EXPECT_TRUE(fs::is_empty(repository() / "blobs"));
+  EXPECT_THAT(weight_ranges(), IsEmpty());
 }
 
 TEST_F(Download, ExplainsADiskThatFillsUp) {

@@ -65,7 +65,7 @@ TEST_F(FindModel, FetchesTheShardsThatTheIndexNames) {
 
 TEST_F(FindModel, PrefersOneFileToShards) {
   shard_the_model();
-  model.files[kWeights] = "whole";
+  model.files[kWeights] = SafetensorsFile(tensors).bytes();
   EXPECT_THAT(checked_files(find()), AllOf(Contains(kWeights), Not(Contains(kIndex))));
 }
 
@@ -90,7 +90,17 @@ TEST_F(FindModel, SendsTheTokenToTheHubAlone) {
     EXPECT_EQ(request.authorization, request.at_store ? "" : "Bearer hf_secret") << request.path;
     at_store += request.at_store;
   }
-  EXPECT_EQ(at_store, 1);
+  EXPECT_EQ(at_store, 2);  // for the header, and for the file
+}
+
+TEST_F(FindModel, GoesOnWithoutAnExpiredToken) {
+  model.expired_token = settings.token = "hf_old";
+  model.token = "hf_new";
+  EXPECT_THAT(failure(), AllOf(HasSubstr("may have expired"), Not(HasSubstr("hf_old"))));
+  model.token.clear();
+  warnings.clear();
+  EXPECT_THAT(checked_files(find()), Contains(kWeights));
+  EXPECT_THAT(warnings, testing::ElementsAre(HasSubstr("refuses your token")));
 }
 
 TEST_F(FindModel, ExplainsAGatedModel) {
@@ -116,7 +126,7 @@ TEST_F(FindModel, ExplainsThatThereIsNoNetwork) {
 TEST_F(FindModel, GivesUpOnAHubThatKeepsFailing) {
   model.status = 500;
   EXPECT_THAT(failure(), HasSubstr("(HTTP 500); try again later"));
-  EXPECT_EQ(server.take_requests().size(), 4);
+  EXPECT_EQ(server.take_requests().size(), 8);
   model.status = 429;
   EXPECT_THAT(failure(), HasSubstr("limiting requests"));
 }
@@ -157,10 +167,11 @@ TEST_F(FindModel, RefusesAMalformedListing) {
 TEST_F(FindModel, RefusesAnEtagOrSizeThatIsNone) {
   model.etag = "../../../outside";
   EXPECT_THAT(failure(), HasSubstr("no valid checksum for tokenizer.json"));
+  EXPECT_TRUE(fs::is_empty(repository() / "blobs"));
   model.etag.clear();
   model.size = "-1";
   EXPECT_THAT(failure(), HasSubstr("no valid size for model.safetensors"));
-  EXPECT_TRUE(fs::is_empty(repository() / "blobs"));
+  EXPECT_FALSE(fs::exists(partial_blob(kWeights)));
 }
 
 TEST_F(FindModel, IgnoresTemplatesWhoseNamesLeaveTheirFolder) {

@@ -1,3 +1,4 @@
+#include "model/gguf/writer.h"
 #include "model/hub/hub_fixture.h"
 
 namespace pd::test {
@@ -16,11 +17,16 @@ class FindGguf : public HubTest {
 
   FindGguf() {
     model.files.clear();
-    for (const char* name : {"README.md", "mmproj-F16.gguf", "tiny-BF16.gguf", "tiny-f16.gguf",
-                             "tiny-Q4_0.gguf", "tiny-Q4_0_4_4.gguf", "tiny-Q4_K_M.gguf",
-                             "tiny-Q4_K_M-00001-of-00001.gguf", kFirst, kSecond}) {
-      model.files[name] = name;
+    for (const char* name :
+         {"README.md", "mmproj-F16.gguf", "tiny-BF16.gguf", "tiny-f16.gguf", "tiny-Q4_0.gguf",
+          "tiny-Q4_0_4_4.gguf", "tiny-Q4_K_M.gguf", "tiny-Q4_K_M-00001-of-00001.gguf"}) {
+      GgufWriter file = GgufWriter::model();
+      file.keys["general.name"] = text(name);
+      model.files[name] = file.bytes();
     }
+    const std::array parts = split_in_two(GgufWriter::model());
+    model.files[kFirst] = parts[0];
+    model.files[kSecond] = parts[1];
   }
 
   fs::path find_tag(const std::string& tag, ModelFiles files = ModelFiles::kAll) {
@@ -85,6 +91,43 @@ TEST_F(FindGguf, NeedsNoNetworkOnceCached) {
   fs::remove(blob(kSecond));
   EXPECT_THAT(tag_failure("Q8_0"), HasSubstr("is not in the cache"));
   EXPECT_THAT(server.take_requests(), IsEmpty());
+}
+
+TEST_F(FindGguf, FindsATagThatMainHasLeftBehind) {
+  const fs::path old = find_tag("Q8_0");
+  model.commit = std::string(40, 'b');
+  find_tag("Q4_0");
+  server.take_requests();
+  settings.offline = true;
+  EXPECT_EQ(find_tag("Q8_0"), old);
+  settings.offline = false;
+  model.status = 503;
+  EXPECT_EQ(find_tag("Q8_0"), old);
+  model.status = 0;
+  EXPECT_EQ(find_tag("Q8_0"), snapshot() / kFirst);
+  EXPECT_THAT(weight_ranges(), IsEmpty());
+}
+
+TEST_F(FindGguf, FindsASnapshotOfNoBranchButNotOfAnother) {
+  const fs::path found = find_tag("Q4_0");
+  settings.offline = true;
+  fs::rename(repository() / "refs" / "main", repository() / "refs" / "trial");
+  EXPECT_THAT(tag_failure("Q4_0"), HasSubstr("is not in the cache"));
+  fs::remove(repository() / "refs" / "trial");
+  EXPECT_EQ(find_tag("Q4_0"), found);
+}
+
+TEST_F(FindGguf, FetchesATruncatedPartAgain) {
+  find_tag("Q8_0");
+  for (const char* name : {kFirst, kSecond}) {
+    for (const std::size_t size : {std::size_t{2}, std::size_t{50}, model.files[name].size() - 1}) {
+      fs::resize_file(blob(name), size);
+      server.take_requests();
+      find_tag("Q8_0");
+      EXPECT_THAT(checked_files(snapshot()), ElementsAre(kFirst, kSecond));
+      EXPECT_THAT(weight_ranges(), ElementsAre(""));
+    }
+  }
 }
 
 }  // namespace

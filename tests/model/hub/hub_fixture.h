@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "model/hub/hub.h"
 #include "model/hub/mock_hub.h"
+#include "model/safetensors_writer.h"
 #include "support/support.h"
 
 namespace pd::test {
@@ -44,14 +45,22 @@ class HubTest : public testing::Test {
 
   HubTest() {
     variables.set("no_proxy", "127.0.0.1");
-    std::string weights;
-    for (int number = 0; weights.size() < 100'000; ++number) weights += std::to_string(number);
+    for (const char* name : {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
+                             "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"}) {
+      tensors[fmt::format("model.layers.0.{}.weight", name)] = counting("2,2", 4);
+    }
+    for (const char* name :
+         {"layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"}) {
+      tensors[fmt::format("model.{}.weight", name)] = counting("2", 2);
+    }
+    tensors["model.embed_tokens.weight"] = tensors["lm_head.weight"] = counting("12500,2", 25'000);
+    settings.warn = [this](const std::string& line) { warnings.push_back(line); };
     model.files = {{"README.md", "A model."},
                    {"chat_template.jinja", "{{ messages }}"},
-                   {"config.json", R"({"model_type": "llama"})"},
+                   {"config.json", config_with(R"("model_type": "llama")")},
                    {"consolidated.safetensors", "the same weights again"},
                    {"generation_config.json", R"({"top_k": 5})"},
-                   {kWeights, weights},
+                   {kWeights, SafetensorsFile(tensors).bytes()},
                    {"onnx/config.json", "{}"},
                    {"original/model.safetensors", "and again"},
                    {"pytorch_model.bin", "a pickle"},
@@ -59,10 +68,18 @@ class HubTest : public testing::Test {
                    {"tokenizer_config.json", "hello world\n"}};
   }
 
+  // A later key replaces an earlier one.
+  static std::string config_with(const std::string& keys) {
+    return R"({"model_type": "llama", "vocab_size": 12500, "hidden_size": 2, "intermediate_size": 2,
+               "num_hidden_layers": 1, "num_attention_heads": 1, )" +
+           keys + "}";
+  }
+
   void shard_the_model() {
     model.files.erase(kWeights);
-    model.files["part 1.safetensors"] = "first";
-    model.files["part 2.safetensors"] = "second";
+    const auto middle = std::next(tensors.begin(), 5);
+    model.files["part 1.safetensors"] = SafetensorsFile({tensors.begin(), middle}).bytes();
+    model.files["part 2.safetensors"] = SafetensorsFile({middle, tensors.end()}).bytes();
     model.files[kIndex] = R"({"weight_map": {"a": "part 1.safetensors", "b": "part 2.safetensors",
                                              "c": "part 1.safetensors"}})";
   }
@@ -97,16 +114,19 @@ class HubTest : public testing::Test {
     return names;
   }
 
-  // The Range header of each request for the weights since the last call.
+  // The Range header of each request for the weights since the last call, but those for
+  // their header.
   std::vector<std::string> weight_ranges() {
     std::vector<std::string> ranges;
     for (const SeenRequest& request : server.take_requests()) {
-      if (request.at_store) ranges.push_back(request.range);
+      if (request.at_store && !request.reads_head()) ranges.push_back(request.range);
     }
     return ranges;
   }
 
   ScopedEnvironment variables;
+  StoredTensors tensors;
+  std::vector<std::string> warnings;
   TempDir temp;
   MockHub server;
   MockModel& model = server.model;

@@ -21,7 +21,9 @@ namespace {
 using httplib::Request;
 using httplib::Response;
 
-bool in_lfs(const std::string& name) { return name.ends_with(".safetensors"); }
+bool in_lfs(const std::string& name) {
+  return name.ends_with(".safetensors") || name.ends_with(".gguf");
+}
 
 std::string digest_of(const std::string& name, const std::string& content) {
   const std::string hashed =
@@ -85,6 +87,12 @@ struct MockHub::Servers {
     const std::string resolve = "/" + model.id + "/resolve/" + model.commit + "/";
     if (model.status != 0) {
       response.status = model.status;
+    } else if (seen.back().authorization == "Bearer " + model.expired_token) {
+      response.status = 401;
+    } else if (at_store && !model.limits.empty()) {
+      response.status = 429;
+      for (const auto& [name, value] : model.limits.front()) response.set_header(name, value);
+      model.limits.pop_front();
     } else if (!model.redirect.empty()) {
       response.set_redirect(model.redirect);
     } else if (path.starts_with("/content/")) {
@@ -135,7 +143,8 @@ struct MockHub::Servers {
 
   void send_content(const Request& request, Response& response, const std::string& name) {
     std::optional<Fault> fault;
-    if (auto& faults = model.faults[name]; request.method == "GET" && !faults.empty()) {
+    auto& faults = (seen.back().reads_head() ? model.head_faults : model.faults)[name];
+    if (request.method == "GET" && !faults.empty()) {
       fault = faults.front();
       faults.pop_front();
     }

@@ -25,10 +25,14 @@ struct MockModel {
   std::string id = "Acme/Tiny-Chat";
   std::string commit = std::string(40, 'a');
   std::map<std::string, std::string> files;
-  std::map<std::string, std::deque<Fault>> faults;  // by file; a request uses up one
+  std::map<std::string, std::deque<Fault>> faults;       // by file; a request uses up one
+  std::map<std::string, std::deque<Fault>> head_faults;  // the same, for a range that has an end
+  // The headers of each 429 that the next requests for weights get.
+  std::deque<std::map<std::string, std::string>> limits;
 
-  bool mirror = false;  // serves files itself, with plain headers
-  std::string token;    // if not empty, the model is gated behind it
+  bool mirror = false;        // serves files itself, with plain headers
+  std::string token;          // if not empty, the model is gated behind it
+  std::string expired_token;  // is refused whatever is asked for
   // If not empty, each is sent in place of the truth.
   std::string listing;
   std::string etag;
@@ -43,6 +47,8 @@ struct SeenRequest {
   std::string range;
   std::string authorization;
   bool at_store = false;
+
+  bool reads_head() const { return !range.empty() && !range.ends_with('-'); }
 };
 
 // A hub on loopback that behaves as the real one does: it redirects a wrongly capitalised id, sends
