@@ -60,7 +60,8 @@ std::string cache_key(const Model& model, const std::string& settings) {
   return fmt::format("{:016x}{:016x}", key.high64, key.low64);
 }
 
-void write_entry(const Exporter& exporter, const Export& entry, const CoreMlReports& reports) {
+void write_entry(const Model& model, const Exporter& exporter, const Export& entry,
+                 const CoreMlReports& reports) {
   bool waited = false;
   Staging staging(entry.folder, [&] {
     if (!std::exchange(waited, true))
@@ -80,6 +81,7 @@ void write_entry(const Exporter& exporter, const Export& entry, const CoreMlRepo
   reports.info(fmt::format("exporting the model for Core ML, once: {} of disk in {}",
                            format_bytes(entry.bytes), entry.folder.string()));
   exporter.write(staging.folder(), reports);
+  model.check_files();  // or other weights would be kept for good under this model's key
   staging.commit();
 }
 
@@ -91,9 +93,10 @@ Export cached_export(const Model& model, const CoreMlOptions& options) {
   try {
     Export entry = exporter.at(fs::absolute(cache) / fmt::format("coreml-v{}", kExportVersion) /
                                cache_key(model, exporter.settings()));
+    model.check_files();
     if (exporter.intact(entry.folder)) return entry;
     if (!options.may_export) fail("the model has not been exported; run once with --prefill ane");
-    write_entry(exporter, entry, options.reports);
+    write_entry(model, exporter, entry, options.reports);
     return entry;
   } catch (const fs::filesystem_error& error) {
     fail("cannot use the Core ML cache in {}: {}; set XDG_CACHE_HOME to a writable folder",

@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 
 #include "backends/coreml/exporter.h"
 #include "backends/coreml/graph.h"
@@ -20,6 +21,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kExportFile = "export.json";
 constexpr std::string_view kSignature = "{\n  \"format\": \"pd-engine-coreml\",\n";
+constexpr std::array kPackageFiles = {kManifestFile, kModelFile, kWeightFile};
 constexpr int kMaxAxis = 16384;  // what the Neural Engine is reported to take
 
 std::string package_name(Range layers) {
@@ -28,28 +30,61 @@ std::string package_name(Range layers) {
 
 std::uint64_t checksum(const fs::path& package) {
   std::uint64_t sum = 0;
-  for (const char* name : {kManifestFile, kModelFile, kWeightFile}) {
+  for (const char* name : kPackageFiles) {
     const MappedFile file(package / name);
     sum = XXH3_64bits_withSeed(file.bytes().data(), file.bytes().size(), sum);
+    file.check();
   }
   return sum;
 }
 
+[[noreturn]] void refuse_entry(const fs::path& folder, const fs::path& entry) {
+  fail("{} holds {}, which is not part of an export; export to a new or empty folder",
+       folder.string(), entry.lexically_relative(folder).string());
+}
+
+bool is_finder_note(const fs::directory_entry& entry) {
+  return entry.path().filename() == ".DS_Store" && fs::is_regular_file(entry.symlink_status());
+}
+
+// Throws unless the package holds only what we write, with the checksum that `record` gives.
+void check_package(const fs::path& folder, const fs::path& package, std::string_view record) {
+  int files = 0;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(package)) {
+    if (is_finder_note(entry)) continue;
+    const std::string name = entry.path().lexically_relative(package).string();
+    const fs::file_status status = entry.symlink_status();
+    const auto accounts_for_it = [&](std::string_view ours) {
+      return fs::is_directory(status) ? ours.starts_with(name + "/")
+                                      : fs::is_regular_file(status) && ours == name;
+    };
+    if (std::ranges::none_of(kPackageFiles, accounts_for_it)) refuse_entry(folder, entry.path());
+    files += fs::is_regular_file(status);
+  }
+  if (files == kPackageFiles.size() &&
+      record.find(fmt::format("\"{:016x}\"", checksum(package))) == std::string_view::npos) {
+    fail("{} has changed since it was exported; delete it, or export to a new or empty folder",
+         package.string());
+  }
+}
+
 // Throws unless deleting `folder` would lose nothing but an export.
 void check_replaceable(const fs::path& folder) {
-  if (!fs::exists(folder)) return;
+  if (!fs::exists(fs::symlink_status(folder))) return;
   if (!fs::is_directory(folder))
     fail("{} is not a folder; export to a new or empty one", folder.string());
   const fs::path manifest = folder / kExportFile;
-  const bool ours = fs::is_regular_file(manifest) && read_file(manifest).starts_with(kSignature);
-  const std::string listed = ours ? read_file(manifest) : "";
+  const std::string listed =
+      fs::is_regular_file(fs::symlink_status(manifest)) ? read_file(manifest) : "";
+  const bool ours = listed.starts_with(kSignature);
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename().string();
-    if (name == ".DS_Store" || (ours && name == kExportFile)) continue;
-    if (listed.find(fmt::format("\"path\": \"{}\"", name)) == std::string::npos) {
-      fail("{} holds {}, which is not part of an export; export to a new or empty folder",
-           folder.string(), name);
+    if (is_finder_note(entry) || (ours && name == kExportFile)) continue;
+    const std::size_t at = listed.find(fmt::format("\"path\": \"{}\"", name));
+    if (!ours || at == std::string::npos || !fs::is_directory(entry.symlink_status())) {
+      refuse_entry(folder, entry.path());
     }
+    check_package(folder, entry.path(), listed.substr(at, listed.find('}', at) - at));
   }
 }
 
@@ -152,6 +187,7 @@ Export write_export(const Model& model, const ExportOptions& options, const fs::
     check_replaceable(target);
     Staging staging(target, [&] { reports.progress(0, exporter.at(target).bytes); });
     exporter.write(staging.folder(), reports);
+    model.check_files();
     check_replaceable(target);  // again, since writing takes a while
     staging.commit();
     return exporter.at(target);

@@ -26,7 +26,7 @@ struct Export {
 std::uint64_t export_bytes(const Model& model, const ExportOptions& options);
 
 // Writes the packages and export.json under a temporary name, then renames that to `folder`.
-// `folder` may be missing, empty, or hold an earlier export and nothing else; any other is refused.
+// `folder` may be missing, empty, or hold an unchanged export and nothing else, at any depth.
 // reports.progress may throw to stop the export, which then leaves nothing behind.
 Export write_export(const Model& model, const ExportOptions& options,
                     const std::filesystem::path& folder, const CoreMlReports& reports = {});

@@ -100,6 +100,46 @@ TEST_F(Exporting, NeverDestroysOtherFiles) {
   EXPECT_EQ(read_file(out / "notes.txt"), "mine");
 }
 
+TEST_F(Exporting, NeverDestroysWhatLiesInsideAPackage) {
+  const fs::path package = write().packages[1];
+  for (const char* name : {"notes.txt", "Data/com.apple.CoreML/weights/mine.bin"}) {
+    write_file(package / name, "mine");
+    EXPECT_THAT(error_of([&] { write(); }), HasSubstr(name));
+    EXPECT_TRUE(fs::remove(package / name));
+  }
+  write_file(package / kModelFile, "as I edited it");
+  EXPECT_THAT(error_of([&] { write(); }), HasSubstr("has changed since it was exported"));
+  EXPECT_EQ(read_file(package / kModelFile), "as I edited it");
+
+  fs::remove(package / kModelFile);
+  write_file(package / "Data/.DS_Store", "the Finder's");
+  write();
+  EXPECT_TRUE(fs::exists(package / kModelFile));
+  fs::remove_all(package);
+  write_file(package, "a file of mine under its name");
+  EXPECT_THAT(error_of([&] { write(); }), HasSubstr("not part of an export"));
+}
+
+TEST_F(Exporting, KeepsNothingOfWeightsThatChangedMeanwhile) {
+  struct Changing : TensorSource {
+    bool has(const std::string&) const override { return false; }
+    Matrix get(const std::string&, const std::vector<int>&) override { return {}; }
+    void check_files() const override {
+      if (changed) fail("changed");
+    }
+    bool changed = false;
+  };
+  const std::unique_ptr<TensorSource> weights = std::move(model->source);
+  model->source = std::make_unique<Changing>();
+  options.reports.progress = [&](auto...) {
+    static_cast<Changing&>(*model->source).changed = true;
+  };
+  EXPECT_EQ(error_of([&] { cached(); }), "changed");
+  EXPECT_THAT(names_in(dir.path() / fmt::format("coreml-v{}", kExportVersion)), IsEmpty());
+  EXPECT_EQ(error_of([&] { write(); }), "changed");
+  EXPECT_FALSE(fs::exists(out));
+}
+
 TEST_F(Exporting, KeepsTheEarlierExportIfStopped) {
   write();
   const std::string manifest = read_file(out / "export.json");
