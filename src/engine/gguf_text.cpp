@@ -1,6 +1,7 @@
 #include "engine/gguf_text.h"
 
 #include <array>
+#include <nlohmann/json.hpp>
 
 #include "text/tokenizer/token_list.h"
 
@@ -20,24 +21,30 @@ std::optional<Token> special_token(const Metadata& metadata, std::string_view ro
   return metadata.token(role, usual);
 }
 
+// All but the lists.
+TokenList read_settings(const Metadata& metadata) {
+  return {.name = metadata.text("general.name").value_or(""),
+          .model = metadata.text(kModel).value_or(""),
+          .pre = metadata.text("tokenizer.ggml.pre").value_or(""),
+          .bos = special_token(metadata, "bos"),
+          .eos = special_token(metadata, "eos"),
+          .unknown = special_token(metadata, "unknown"),
+          .add_bos = metadata.flag("tokenizer.ggml.add_bos_token"),
+          .add_eos = metadata.flag("tokenizer.ggml.add_eos_token"),
+          .add_space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix"),
+          .nfc = metadata.flag("tokenizer.ggml.normalizer.nfc")};
+}
+
 TokenList read_token_list(const Metadata& metadata) {
   for (const char* key :
        {"tokenizer.ggml.remove_extra_whitespaces", "tokenizer.ggml.normalizer.lowercase",
         "tokenizer.ggml.normalizer.strip_accents"}) {
     if (metadata.flag(key) == true) metadata.refuse(key, "use another model");
   }
-  TokenList list = {.model = metadata.text(kModel).value_or(""),
-                    .pre = metadata.text("tokenizer.ggml.pre").value_or(""),
-                    .tokens = metadata.texts(kTokens),
-                    .scores = metadata.numbers("tokenizer.ggml.scores"),
-                    .merges = metadata.texts("tokenizer.ggml.merges"),
-                    .bos = special_token(metadata, "bos"),
-                    .eos = special_token(metadata, "eos"),
-                    .unknown = special_token(metadata, "unknown"),
-                    .add_bos = metadata.flag("tokenizer.ggml.add_bos_token"),
-                    .add_eos = metadata.flag("tokenizer.ggml.add_eos_token"),
-                    .add_space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix"),
-                    .nfc = metadata.flag("tokenizer.ggml.normalizer.nfc")};
+  TokenList list = read_settings(metadata);
+  list.tokens = metadata.texts(kTokens);
+  list.scores = metadata.numbers("tokenizer.ggml.scores");
+  list.merges = metadata.texts("tokenizer.ggml.merges");
   constexpr std::string_view kTypes = "tokenizer.ggml.token_type";
   for (const float type : metadata.numbers(kTypes)) {
     // 0 is "undefined", which is as good as normal.
@@ -47,39 +54,39 @@ TokenList read_token_list(const Metadata& metadata) {
   return list;
 }
 
-// Some exporters strip BOS from a Llama 3 template, and count on the engine to put it back.
-void restore_bos(const Metadata& metadata, const std::string& bos, std::string& source) {
-  const bool wanted = metadata.text(kModel) == "gpt2" && !bos.empty() &&
-                      metadata.flag("tokenizer.ggml.add_bos_token")
-                          .value_or(metadata.text("tokenizer.ggml.pre") == "llama-bpe");
-  if (wanted && source.find("bos_token") == source.npos && source.find(bos) == source.npos) {
-    source.insert(0, "{{ bos_token }}");
-  }
-}
-
-}  // namespace
-
-bool has_tokenizer(const File& file) {
-  const std::string_view model = file.metadata().text(kModel).value_or("none");
-  return model != "none" && model != "no_vocab";
-}
-
-Tokenizer read_tokenizer(const File& file) {
-  if (!has_tokenizer(file)) {
-    fail("{} has no tokenizer; give the prompt as token ids, with --ids", file.name());
-  }
-  const TokenList list = read_token_list(file.metadata());
+// Calls `make`, and puts the file's name before any error.
+template <class Make>
+auto naming(const File& file, const Make& make) {
   try {
-    TokenizerDescription description = describe(list);
-    file.release_header();
-    return Tokenizer(std::move(description));
+    return make();
   } catch (const Error& error) {
     fail("{}: {}", file.name(), error.what());
   }
 }
 
-std::optional<ChatTemplate> read_chat_template(const File& file,
-                                               const std::filesystem::path& replacement) {
+// Whether the template opens a prompt with BOS. To mention it proves nothing, since some write it
+// only between turns.
+bool writes_bos(ChatTemplate::Sources sources, const std::string& source, const std::string& bos) {
+  if (source.find("bos_token") == source.npos && source.find(bos) == source.npos) return false;
+  sources.templates = {{"default", source}};
+  const std::optional<ChatTemplate> trial = ChatTemplate::from_sources(sources);
+  bool rendered = false;
+  for (const char* chat :
+       {R"([{"role": "user", "content": "a"}])",
+        R"([{"role": "system", "content": "a"}, {"role": "user", "content": "b"}])"}) {
+    try {
+      const std::string prompt = trial ? trial->render(parse_ordered_json(chat, "a trial")) : "";
+      const std::size_t at = prompt.find(bos);
+      if (at != prompt.npos && at <= prompt.find_first_not_of(" \t\r\n")) return true;
+      rendered = true;
+    } catch (const Error&) {
+      continue;  // It may take no system message, or need tools.
+    }
+  }
+  return !rendered;
+}
+
+ChatTemplate::Sources read_sources(const File& file) {
   const Metadata& metadata = file.metadata();
   ChatTemplate::Sources sources = {.file = file.name()};
   const std::vector<std::string_view> tokens = metadata.texts(kTokens);
@@ -90,14 +97,45 @@ std::optional<ChatTemplate> read_chat_template(const File& file,
     const std::optional<Token> id = special_token(metadata, role);
     if (id && *id < tokens.size()) sources.special_tokens[variable] = tokens[*id];
   }
+  // llama.cpp adds BOS to a rendered prompt that lacks it, and templates in GGUF files count on
+  // that.
   const auto bos = sources.special_tokens.find("bos_token");
+  const bool wants_bos = bos != sources.special_tokens.end() && !bos->second.empty() &&
+                         adds_bos(read_settings(metadata));
   for (const auto& [name, key] : {std::pair{"default", "tokenizer.chat_template"},
                                   {"tool_use", "tokenizer.chat_template.tool_use"}}) {
-    const std::string_view text = metadata.text(key).value_or("");
-    if (text.empty()) continue;
-    std::string& source = sources.templates[name] = text;
-    if (bos != sources.special_tokens.end()) restore_bos(metadata, bos->second, source);
+    std::string source(metadata.text(key).value_or(""));
+    if (source.empty()) continue;
+    if (wants_bos && !writes_bos(sources, source, bos->second)) source.insert(0, "{{ bos_token }}");
+    sources.templates[name] = std::move(source);
   }
+  return sources;
+}
+
+}  // namespace
+
+bool has_tokenizer(const File& file) {
+  return read_checked(file, [&] {
+    const std::string_view model = file.metadata().text(kModel).value_or("none");
+    return model != "none" && model != "no_vocab";
+  });
+}
+
+Tokenizer read_tokenizer(const File& file) {
+  if (!has_tokenizer(file)) {
+    fail("{} has no tokenizer; give the prompt as token ids, with --ids", file.name());
+  }
+  TokenizerDescription description = read_checked(file, [&] {
+    const TokenList list = read_token_list(file.metadata());
+    return naming(file, [&] { return describe(list); });
+  });
+  file.release_header();
+  return naming(file, [&] { return Tokenizer(std::move(description)); });
+}
+
+std::optional<ChatTemplate> read_chat_template(const File& file,
+                                               const std::filesystem::path& replacement) {
+  const ChatTemplate::Sources sources = read_checked(file, [&] { return read_sources(file); });
   file.release_header();
   return ChatTemplate::from_sources(sources, replacement);
 }

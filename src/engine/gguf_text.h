@@ -7,7 +7,8 @@
 #include "text/chat/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
 
-// The tokenizer and the chat template in a GGUF file's metadata. Errors name the file.
+// The tokenizer and the chat template in a GGUF file's metadata. Errors name the file, and a file
+// that has been written to since it was opened is one.
 namespace pd::gguf {
 
 bool has_tokenizer(const File& file);

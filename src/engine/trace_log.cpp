@@ -1,23 +1,18 @@
 #include "engine/trace_log.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "base/files.h"
 #include "base/json.h"
+#include "engine/trace_file.h"
 
 namespace pd {
 
 TraceLog::TraceLog(std::filesystem::path file, Warn warn)
     : file_(std::move(file)), warn_(std::move(warn)) {
-  const std::filesystem::path folder = std::filesystem::absolute(file_).parent_path();
-  if (::access(folder.c_str(), W_OK) != 0 || std::filesystem::is_directory(file_)) {
-    fail("cannot write the trace to {}; name a file in a writable folder", file_.string());
-  }
+  check_trace_file(file_);
 }
 
 TraceLog::~TraceLog() {
@@ -75,8 +70,7 @@ void TraceLog::write() {
                       {"dur", 1e3 * milliseconds(span.time.end - begin)},
                       {"args", details}});
   }
-  const Json document = {{"version", 1}, {"displayTimeUnit", "ms"}, {"traceEvents", events}};
-  write_file(file_, document.dump(-1, ' ', false, Json::error_handler_t::replace));
+  write_trace_file(file_, events.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 }  // namespace pd

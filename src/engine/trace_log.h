@@ -16,7 +16,7 @@ class TraceLog {
  public:
   static constexpr std::size_t kMaxSpans = 200'000;  // later ones are left out, with a warning
 
-  TraceLog(std::filesystem::path file, Warn warn);  // Throws Error if it could not be written.
+  TraceLog(std::filesystem::path file, Warn warn);  // Throws as check_trace_file does.
   ~TraceLog();                                      // Writes it.
 
   void add(const std::vector<Span>& request);

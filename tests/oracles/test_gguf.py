@@ -54,7 +54,7 @@ def test_every_other_type_is_refused_by_name(pd, tmp_path):
 def top_logprobs(pd, model):
     ids = ",".join(map(str, random_tokens(2, 100, 250)))
     flags = ["-n", 2, "--ignore-eos", "--logprobs", 20, "--device", "reference"]
-    return sum(pd("run", model, "--ids", ids, *flags)["top_logprobs"], [])
+    return sum(pd("run", model, "--ids", ids, "--temperature", 0, *flags)["top_logprobs"], [])
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda folder: folder.name)
@@ -184,7 +184,8 @@ def test_quantised_smollm2_answers_through_a_split(pd, tmp_path):
     plain.unlink()
 
     question = "What is the capital of France?"
-    result = pd("run", path, question, "--prefill", "cpu:0", "--decode", "cpu:1", "-n", 100)
+    split = ["--prefill", "cpu:0", "--decode", "cpu:1"]
+    result = pd("run", path, question, *split, "-n", 100, "--temperature", 0)
     assert "Paris" in result["text"]
     assert result["finish_reason"] == "stop"
     assert [part["device"] for part in result["plan"]] == ["cpu:0", "cpu:1"]

@@ -105,6 +105,17 @@ void describe_tokens(const TokenList& list, Description& description) {
   }
 }
 
+// Phi-3's tokenizer.json has its markers swallow the white space after them. GGUF has no key for
+// that, so llama.cpp goes by the model's name.
+void strip_after_phi3_markers(const TokenList& list, Description& description) {
+  const std::string name = lower_case(list.name);
+  if (name.find("phi-3") == name.npos && name.find("phi3") == name.npos) return;
+  for (Description::AddedToken& token : description.added_tokens) {
+    token.rstrip =
+        token.content != "<unk>" && token.content != "<s>" && token.content != "<|endoftext|>";
+  }
+}
+
 void describe_sentencepiece(const TokenList& list, Description& description) {
   description.scores = list.scores;
   if (list.scores.empty()) description.scores.resize(list.tokens.size());
@@ -149,21 +160,28 @@ void describe_byte_level(const TokenList& list, const Splitting& splitting,
 
 }  // namespace
 
+bool adds_bos(const TokenList& list) {
+  const auto asks_for_it = [&](const Splitting& splitting) {
+    return splitting.add_bos && !list.pre.empty() &&
+           std::ranges::count(splitting.names, list.pre) > 0;
+  };
+  return list.bos && list.add_bos.value_or(list.model == "llama" ||
+                                           std::ranges::any_of(kSplittings, asks_for_it));
+}
+
 TokenizerDescription describe(const TokenList& list) {
   if (list.model != "llama" && list.model != "gpt2") {
     bpe::unsupported("the tokenizer model " + excerpt(list.model));
   }
   Description description;
   describe_tokens(list, description);
-  bool add_bos = true;
+  strip_after_phi3_markers(list, description);
   if (list.model == "llama") {
     describe_sentencepiece(list, description);
   } else {
-    const Splitting& splitting = splitting_of(list.pre);
-    describe_byte_level(list, splitting, description);
-    add_bos = splitting.add_bos;
+    describe_byte_level(list, splitting_of(list.pre), description);
   }
-  if (list.bos && list.add_bos.value_or(add_bos)) description.prefix = {*list.bos};
+  if (list.bos && adds_bos(list)) description.prefix = {*list.bos};
   if (list.eos && list.add_eos.value_or(false)) description.suffix = {*list.eos};
   description.eos = list.eos;
   return description;

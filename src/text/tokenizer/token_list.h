@@ -12,6 +12,7 @@ namespace pd {
 struct TokenList {
   enum class Kind { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
 
+  std::string_view name;   // of the language model
   std::string_view model;  // "llama" for SentencePiece, "gpt2" for byte-level BPE
   std::string_view pre;    // how "gpt2" splits a text into words
   std::vector<std::string_view> tokens;
@@ -22,6 +23,9 @@ struct TokenList {
   // Where these are absent, `model` and `pre` decide.
   std::optional<bool> add_bos, add_eos, add_space_prefix, nfc;
 };
+
+// Whether a text opens with BOS.
+bool adds_bos(const TokenList& list);
 
 // Throws Error for a `model` or a `pre` that is not supported, or for lists that disagree.
 TokenizerDescription describe(const TokenList& list);

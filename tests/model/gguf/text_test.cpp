@@ -3,6 +3,8 @@
 
 #include "base/files.h"
 #include "engine/model_text.h"
+#include "engine/tokenizer_check.h"
+#include "model/gguf/file.h"
 #include "model/gguf/writer.h"
 #include "support/support.h"
 
@@ -101,15 +103,26 @@ TEST_F(GgufText, RefusesByName) {
   }
 }
 
+TEST_F(GgufText, ADownloadIsRefusedOnlyForATokenizerThatWeCannotRead) {
+  const auto check = [&] { tokenizer_check().gguf(gguf::File(dir.write("a.gguf", file.bytes()))); };
+  EXPECT_NO_THROW(check());
+  use_bytes("qwen2");
+  EXPECT_NO_THROW(check());
+  use_bytes("gpt-4o");
+  EXPECT_THAT(error_of(check), HasSubstr("is not supported"));
+  dir.write("tokenizer.json", R"({"model": {"type": "Unigram"}})");
+  EXPECT_THAT(error_of([&] { tokenizer_check().folder(dir.path()); }), HasSubstr("Unigram"));
+}
+
 TEST_F(GgufText, TemplateSeesTheSpecialTokens) {
   file.add_pieces({});
   EXPECT_FALSE(open().has_chat_template());
   file.keys["tokenizer.chat_template"] = text("{{ messages[0].content + eos_token }}");
-  EXPECT_EQ(render(), "ab</s>");
+  EXPECT_EQ(render(), "<s>ab</s>");
   EXPECT_EQ(render({.chat_template = dir.write("t.jinja", "{{ bos_token }}!")}), "<s>!");
   file.keys["tokenizer.chat_template.tool_use"] = text("tools");
   constexpr std::string_view kChat = R"({"messages": [{"role": "user"}], "tools": [{}]})";
-  EXPECT_EQ(open().render(parse_ordered_json(kChat, "the test")), "tools");
+  EXPECT_EQ(open().render(parse_ordered_json(kChat, "the test")), "<s>tools");
   file.keys["tokenizer.chat_template"] = text("{% if %}");
   EXPECT_THAT(error_of([&] { render(); }), HasSubstr("a.gguf fails"));
 }
@@ -119,6 +132,47 @@ TEST_F(GgufText, ALlama3ChatHasExactlyOneBos) {
   for (const std::string opening : {"", "<s>", "{{- bos_token }}"}) {
     file.keys["tokenizer.chat_template"] = text(opening + "{{ messages[0].content }}");
     EXPECT_EQ(render(), "<s>ab");
+  }
+}
+
+TEST_F(GgufText, AChatOpensWithBosIfTheTokenizerAsksForOne) {
+  const auto prompt = [&](const std::string& opening) {
+    file.keys["tokenizer.chat_template"] = text(opening + "{{ messages[0].content }}");
+    return render();
+  };
+  file.add_pieces({});
+  for (const char* opening : {"", "<s>", "{{ bos_token }}", "{# no bos_token #}",
+                              "{% if messages[2] %}{{ bos_token }}{% endif %}"}) {
+    EXPECT_EQ(prompt(opening), "<s>ab") << opening;
+  }
+  EXPECT_EQ(prompt(" <s>"), " <s>ab");
+  file.keys["tokenizer.ggml.add_bos_token"] = flag(false);
+  EXPECT_EQ(prompt(""), "ab");
+  use_bytes("tekken");
+  EXPECT_EQ(prompt(""), "<s>ab");
+  use_bytes("qwen2");
+  EXPECT_EQ(prompt(""), "ab");
+}
+
+TEST_F(GgufText, Phi3sMarkersSwallowTheSpaceAfterThem) {
+  file.add_pieces({{"▁", -2}, {"a", -3}, {"▁a", -1}, {"<0x0A>", 0}});
+  EXPECT_THAT(encode("</s>\na"), ElementsAre(1, 2, 3, 6, 4));
+  for (const char* name : {"Phi3", "Phi-3.5 mini"}) {
+    file.keys["general.name"] = text(name);
+    EXPECT_THAT(encode("</s>\na"), ElementsAre(1, 2, 5));
+    EXPECT_THAT(encode("<s>\na"), ElementsAre(1, 1, 3, 6, 4));
+  }
+}
+
+TEST_F(GgufText, RefusesAFileThatChangedAfterItWasOpened) {
+  use_bytes("gpt-2");
+  file.keys["tokenizer.chat_template"] = text("hello");
+  for (const int size : {0, 100, 5000}) {
+    ModelText opened = open();
+    std::filesystem::resize_file(dir.path() / "a.gguf", size);
+    EXPECT_THAT(error_of([&] { opened.has_tokenizer(); }), HasSubstr("a.gguf was changed"));
+    EXPECT_THAT(error_of([&] { opened.tokenizer(); }), HasSubstr("a.gguf was changed"));
+    EXPECT_THAT(error_of([&] { opened.chat_template(); }), HasSubstr("a.gguf was changed"));
   }
 }
 
