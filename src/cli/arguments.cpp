@@ -104,12 +104,14 @@ void add_devices(CLI::App& command, EngineOptions& engine, Pending& pending) {
   add_packages(command, engine.core_ml.shape, pending, "--ane-");
 }
 
-void add_text(CLI::App& command, PromptArguments& out, const std::string& name) {
-  CLI::Option* text =
-      command.add_option(name, out.text, "Put -- before one that starts with a dash");
-  command.add_option("--file", out.file, "Read it from a file; - is standard input")
-      ->type_name("FILE")
-      ->excludes(text);
+CLI::Option* add_text(CLI::App& command, PromptArguments& out, const std::string& name) {
+  return command.add_option(name, out.text, "Put -- before one that starts with a dash");
+}
+
+CLI::Option* add_one_file(CLI::App& command, PromptArguments& out) {
+  const auto set = [&out](const std::string& file) { out.files = {file}; };
+  return command.add_option_function<std::string>("--file", set, "The text; - is standard input")
+      ->type_name("FILE");
 }
 
 CLI::Option* add_system(CLI::App& command, PromptArguments& out) {
@@ -118,6 +120,9 @@ CLI::Option* add_system(CLI::App& command, PromptArguments& out) {
 
 void add_prompt(CLI::App& command, PromptArguments& out) {
   add_text(command, out, "prompt");
+  command.add_option("--file", out.files, "Text to put before it; - is standard input; repeatable")
+      ->allow_extra_args(false)
+      ->type_name("FILE");
   CLI::Option* system = add_system(command, out);
   command.add_flag("--raw", out.raw, "Continue the text, without the chat template")
       ->excludes(system);
@@ -266,7 +271,8 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
 
   CLI::App& tokenize =
       add_command("tokenize", "Print a text's token ids", "MODEL \"Hello\"", tokenize_command);
-  add_text(tokenize, out.prompt, "text");
+  CLI::Option* text = add_text(tokenize, out.prompt, "text");
+  add_one_file(tokenize, out.prompt)->excludes(text);
   tokenize.add_flag("--no-special", out.tokenize.no_special, "Add no BOS or EOS");
   tokenize.add_flag("--chat", out.tokenize.chat, "The text is a conversation in JSON");
 
@@ -283,10 +289,9 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
                          verify_command),
              out.prompt);
 
-  add_command("perplexity", "Score a text, in windows of --context tokens (512)",
-              "MODEL --file book.txt", perplexity_command)
-      .add_option("--file", out.prompt.file, "The text; - is standard input")
-      ->type_name("FILE")
+  add_one_file(add_command("perplexity", "Score a text, in windows of --context tokens (512)",
+                           "MODEL --file book.txt", perplexity_command),
+               out.prompt)
       ->required();
 
   CLI::App& write = add_command("export", "Write the Core ML packages for prefill",

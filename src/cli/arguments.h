@@ -13,10 +13,10 @@ namespace pd::cli {
 
 class Console;
 
-// Where a prompt comes from: at most one of the first three.
+// Where a prompt comes from: ids, or else any of the text, the files and standard input.
 struct PromptArguments {
   std::optional<std::string> text;
-  std::optional<std::string> file;
+  std::vector<std::string> files;
   std::vector<Token> ids;
   bool raw = false;
   std::optional<std::string> system;

@@ -1,30 +1,19 @@
+#include <unistd.h>
+
 #include <nlohmann/json.hpp>
 
 #include "api/access.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "cli/chat_input.h"
 #include "cli/commands.h"
 #include "cli/interrupts.h"
-#include "cli/line_editor.h"
 #include "cli/prompt.h"
 #include "cli/report.h"
+#include "cli/split_report.h"
 
 namespace pd::cli {
 namespace {
-
-// A line that ends in a backslash goes on. Ctrl-C at a terminal drops the message.
-std::optional<std::string> read_message(LineEditor& editor) {
-  std::optional<Interrupts> interrupts;
-  if (editor.interactive()) interrupts.emplace();
-  std::optional<std::string> message = editor.read();
-  while (message && message->ends_with('\\')) {
-    const std::optional<std::string> more = editor.read();
-    if (!more) break;
-    message->back() = '\n';
-    *message += *more;
-  }
-  return interrupts && Interrupts::seen() ? "" : message;
-}
 
 class Conversation {
  public:
@@ -56,6 +45,7 @@ class Conversation {
     const Reply reply = llm_.chat(messages, options);
     console_.end_line();
     report_reply(reply, options, llm_.context(), console_);
+    split_report_.add(reply, LlmAccess::engine(llm_), console_);
 
     if (arguments_.json) turns_.push_back(answer_json(reply, load_ms_));
     if (reply.output_ids.empty()) return;  // stopped while the message was being read
@@ -78,6 +68,7 @@ class Conversation {
   Console& console_;
   Clock::time_point start_ = Clock::now();
   Llm llm_;
+  SplitReport split_report_;
   double load_ms_ = 0;
   std::vector<Message> messages_;
   OrderedJson turns_ = OrderedJson::array();
@@ -86,21 +77,21 @@ class Conversation {
 }  // namespace
 
 int chat_command(const Arguments& arguments, Console& console) {
+  LineEditor editor;  // first, to keep what is pasted while the model loads
   Conversation conversation(arguments, console);
-  LineEditor editor;
   if (editor.interactive()) {
     console.info("Ctrl-C stops an answer, /reset starts over, and /exit or Ctrl-D leaves.");
   }
-  for (auto message = read_message(editor); message && message != "/exit";
-       message = read_message(editor)) {
+  for (auto input = read_chat_input(editor); input && !input->is_command("/exit");
+       input = read_chat_input(editor)) {
     try {
-      if (message == "/reset") {
+      if (input->is_command("/reset")) {
         conversation.reset();
-      } else if (!message->empty()) {
-        conversation.answer(*message);
+      } else if (!input->text.empty()) {
+        conversation.answer(input->text);
       }
     } catch (const Error& error) {
-      if (!editor.interactive()) throw;
+      if (!editor.interactive() || !::isatty(STDERR_FILENO)) throw;  // nobody would see it
       console.error(error.what());
     }
   }

@@ -17,7 +17,6 @@
 #include "base/system.h"
 
 namespace pd::cli {
-namespace {
 
 std::string escape_controls(std::string_view text, std::string_view allowed) {
   std::string safe;
@@ -31,8 +30,6 @@ std::string escape_controls(std::string_view text, std::string_view allowed) {
   }
   return safe;
 }
-
-}  // namespace
 
 struct Console::State {
   std::recursive_mutex mutex;

@@ -2,9 +2,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <string_view>
 
 namespace pd::cli {
+
+// Spells control characters out, as in \x1b, but for those `allowed`.
+std::string escape_controls(std::string_view text, std::string_view allowed);
 
 // Results go to standard output and everything else to standard error. Control characters from a
 // model or a file never reach a terminal as they are. Any thread may call it.

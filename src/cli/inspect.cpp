@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "cli/commands.h"
+#include "cli/input.h"
 #include "cli/prompt.h"
 #include "cli/report.h"
 #include "engine/devices.h"
@@ -15,8 +16,7 @@
 namespace pd::cli {
 
 int tokenize_command(const Arguments& arguments, Console& console) {
-  const std::optional<std::string> file = input_file(arguments.prompt);
-  std::string text = file ? read_file(*file) : *arguments.prompt.text;
+  std::string text = read_exact_text(arguments.prompt, console);
   const EngineOptions& options = arguments.engine;
   ModelText model(find_model(options.model, ModelFiles::kTokenizer, HubSettings::from_environment(),
                              options.on_download),
@@ -32,13 +32,14 @@ int tokenize_command(const Arguments& arguments, Console& console) {
   } else {
     console.print(fmt::format("{}\n", fmt::join(ids, ",")));
   }
+  warn_of_unread_input(arguments.prompt, console);
   return 0;
 }
 
 int verify_command(const Arguments& arguments, Console& console) {
   const PromptArguments& prompt = arguments.prompt;
-  const bool given = prompt.text || prompt.file || !prompt.ids.empty();
-  const std::string text = given ? read_prompt(prompt) : "";
+  const bool given = prompt.text || !prompt.files.empty() || !prompt.ids.empty();
+  const std::string text = given ? read_prompt(prompt, Piped::kOnlyIfNamed, console) : "";
   OpenModel open(arguments.engine);
   std::optional<std::vector<Token>> ids;
   if (given) ids = encode_prompt(text, prompt, open.text, console).ids;
@@ -48,6 +49,7 @@ int verify_command(const Arguments& arguments, Console& console) {
   } else {
     console.print(verdict_table(verdict));
   }
+  warn_of_unread_input(prompt, console);
   if (verdict.passed()) return 0;
   fail("{} and {} disagree with reference beyond tolerance; use another device and report this",
        verdict.prefill, verdict.decode);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "cli/arguments.h"
 #include "cli/console.h"
+#include "cli/input.h"
 
 namespace {
 
@@ -35,6 +36,7 @@ void report_to(pd::cli::Console& console, pd::EngineOptions& options) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  pd::cli::secure_standard_input();
   std::signal(SIGINT, exit_interrupted);
   pd::cli::Console console;
   try {

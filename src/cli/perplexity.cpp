@@ -6,13 +6,14 @@
 
 #include "base/files.h"
 #include "cli/commands.h"
+#include "cli/input.h"
 #include "cli/report.h"
 
 namespace pd::cli {
 
 int perplexity_command(const Arguments& arguments, Console& console) {
   constexpr int kMostLines = 20;
-  const std::string text = read_text_file(*arguments.prompt.file);
+  const std::string text = read_text_file(arguments.prompt.files.front());
   OpenModel open(arguments.engine);
   const Perplexity result = measure_perplexity(
       open, arguments.engine, text, [&](int done, int windows, const Perplexity& so_far) {
@@ -24,6 +25,7 @@ int perplexity_command(const Arguments& arguments, Console& console) {
   } else {
     console.print(fmt::format("perplexity {:.4f} over {} tokens\n", result.value, result.tokens));
   }
+  warn_of_unread_input(arguments.prompt, console);
   return 0;
 }
 

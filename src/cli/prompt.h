@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,13 +9,6 @@
 
 // From the command line's words to a request.
 namespace pd::cli {
-
-// The file that holds the input, if it is not an argument: --file, or standard input when that is
-// not a terminal. Throws UsageError if there is no input at all.
-std::optional<std::string> input_file(const PromptArguments& prompt);
-
-// The prompt's text as UTF-8 without a BOM; "" if it is given as ids.
-std::string read_prompt(const PromptArguments& prompt);
 
 struct Prompt {
   std::vector<Token> ids;

@@ -28,15 +28,22 @@ void report_reply(const Reply& reply, const GenerateOptions& options, int contex
   const Reply::Timings& timings = reply.timings;
   std::vector<PlanPart> plan;
   int computed = 0;
+  int handed = 0;
   for (const Reply::Part& part : reply.plan) {
     plan.push_back({part.device, {part.start, part.end}});
     if (part.device != kCache && (timings.handoff_ms == 0 || &part != &reply.plan.back()))
       computed += part.end - part.start;
+    if (part.device != kCache && part.device != reply.decode_device)
+      handed += part.end - part.start;
   }
   console.info(fmt::format("prefill  {} tokens ({}) in {:.1f} ms, {:.1f} tok/s",
                            reply.prompt_ids.size(), plan_text(plan), timings.prefill_ms,
                            1e3 * computed / timings.prefill_ms));
-  if (timings.kv_bytes > 0) {
+  if (timings.kv_bytes > 0 && !reply.notes.empty()) {
+    console.info(fmt::format(
+        "handoff  broke off; {} of KV had crossed, and {} kept", format_bytes(timings.kv_bytes),
+        handed == 0 ? "none of it was" : fmt::format("that of {} tokens was", handed)));
+  } else if (timings.kv_bytes > 0) {
     console.info(fmt::format("handoff  {} of KV, landed {:.1f} ms after prefill",
                              format_bytes(timings.kv_bytes), timings.handoff_ms));
   }

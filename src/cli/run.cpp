@@ -5,13 +5,15 @@
 #include "api/access.h"
 #include "cli/commands.h"
 #include "cli/core_ml_meter.h"
+#include "cli/input.h"
 #include "cli/prompt.h"
 #include "cli/report.h"
+#include "cli/split_report.h"
 
 namespace pd::cli {
 
 int run_command(const Arguments& arguments, Console& console) {
-  const std::string text = read_prompt(arguments.prompt);
+  const std::string text = read_prompt(arguments.prompt, Piped::kRead, console);
   const auto start = Clock::now();
   EngineOptions engine_options = arguments.engine;
   CoreMlMeter meter(engine_options);
@@ -41,6 +43,7 @@ int run_command(const Arguments& arguments, Console& console) {
         calls.call_ms / calls.calls, calls.padded_tokens, calls.largest_activation));
   }
   report_reply(reply, options, llm.context(), console);
+  SplitReport().add(reply, LlmAccess::engine(llm), console);
   return 0;
 }
 

@@ -175,6 +175,11 @@ int Placement::host_threads() const {
   return backend->uses_host_threads() ? options.threads : 0;
 }
 
+bool Placement::same_device(const Placement& other) const {
+  return backend->name() == other.backend->name() &&
+         (backend->uses_host_threads() || options.index == other.options.index);
+}
+
 std::string Placements::reader_names() const {
   std::string names = devices[readers.empty() ? 0 : readers[0]].name;
   return readers.size() > 1 ? names + "+" + devices[readers[1]].name : names;
@@ -235,6 +240,28 @@ Placements place(const EngineOptions& options, const Model& model) {
   share_threads(options.thread_count(), devices);
   for (Placement& device : devices) device.options.context = options.context;
   return result;
+}
+
+EngineOptions without_device_flags(EngineOptions options) {
+  options.prefill = options.decode = "auto";
+  options.peers.clear();
+  return options;
+}
+
+Placement place_unsplit(const Model& model, const std::vector<Placement>& loaded, int threads,
+                        int context) {
+  for (const auto& backend : all_backends({})) {
+    Placement placement = {backend->name(), backend, {.threads = threads, .context = context}};
+    // A card that holds the weights already would say that it has no room for them.
+    for (const Placement& other : loaded) {
+      if (!other.same_device(placement)) continue;
+      placement.backend = other.backend;
+      return placement;
+    }
+    if (backend->devices().front().available && backend->obstacle(model, 0).empty())
+      return placement;
+  }
+  fail("no device can run this model");
 }
 
 }  // namespace pd

@@ -27,6 +27,9 @@ struct Placement {
   // How many of this machine's cores it keeps busy.
   int host_threads() const;
 
+  // Whether both compute on one processor or card, with whatever threads.
+  bool same_device(const Placement& other) const;
+
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model) const {
     return backend->load(std::move(model), options);
   }
@@ -55,5 +58,13 @@ void check_device_names(const EngineOptions& options);
 // Chooses the decoder, lists what could help it, and shares out the threads. Also throws if a named
 // device cannot run the model.
 Placements place(const EngineOptions& options, const Model& model);
+
+// The options as they would be without --prefill, --decode, --device and --peer.
+EngineOptions without_device_flags(EngineOptions options);
+
+// The decoder that `auto` would choose, with all the threads. It has the back end of any `loaded`
+// runner on that device, and so shares what its runners share.
+Placement place_unsplit(const Model& model, const std::vector<Placement>& loaded, int threads,
+                        int context);
 
 }  // namespace pd

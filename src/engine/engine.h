@@ -52,6 +52,7 @@ class Engine {
   int host_threads() const { return host_threads_; }  // that reading a prompt keeps busy
   int context() const { return scheduler_->context(); }
   const std::vector<NamedPeer>& peers() const { return peers_; }
+  Team& team() { return *team_; }
   SchedulerLoad load() const { return scheduler_->load(); }
 
   // A request with the model's own sampling settings and every one of its EOS ids, and no prompt.

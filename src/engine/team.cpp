@@ -19,6 +19,7 @@ using namespace std::chrono_literals;
 // For all devices together: when an answer is waiting, and when measuring is what was asked for.
 constexpr auto kQuickBudget = 800ms;
 constexpr auto kThoroughBudget = 4000ms;
+constexpr auto kAfterAnswerBudget = 500ms;  // for one device
 constexpr int kSliceLayers = 3;
 
 bool is_core_ml(const Placement& placement) {
@@ -55,6 +56,20 @@ std::string profile_key(const Placement& placement, const ExportOptions& package
                            static_cast<int>(packages.attention));
 }
 
+planner::Profile calibrate_slice(const Placement& placement,
+                                 const std::shared_ptr<const Model>& model,
+                                 std::chrono::milliseconds budget) {
+  const ModelSpec& spec = model->spec;
+  const int layers = std::min(kSliceLayers, spec.layers);
+  const auto start = Clock::now();
+  const std::unique_ptr<Runner> runner = placement.load(planner::slice_of(model, layers));
+  const double load_ms = milliseconds(Clock::now() - start) * spec.layers / layers;
+  planner::Profile profile =
+      planner::calibrate(*runner, spec, {budget, layers == spec.layers ? layers : layers - 1});
+  profile.load_ms = load_ms;
+  return profile;
+}
+
 }  // namespace
 
 Team::Team(std::shared_ptr<const Model> model, const EngineOptions& options, Measure measure)
@@ -63,6 +78,7 @@ Team::Team(std::shared_ptr<const Model> model, const EngineOptions& options, Mea
       info_(options.info),
       packages_(options.core_ml.shape),
       only_prompt_(options.only_prompt),
+      threads_(options.thread_count()),
       placements_(place(options, *model_)) {
   for (const Placement& placement : placements_.devices) {
     Member& member = members_.emplace_back(Member{&placement});
@@ -147,13 +163,7 @@ void Team::calibrate(Member& member, std::chrono::milliseconds budget) {
     profile.load_ms = member.load_ms;
     return;
   }
-  const int layers = std::min(kSliceLayers, spec.layers);
-  const auto start = Clock::now();
-  const std::unique_ptr<Runner> runner = member.placement->load(planner::slice_of(model_, layers));
-  const double load_ms = milliseconds(Clock::now() - start) * spec.layers / layers;
-  profile =
-      planner::calibrate(*runner, spec, {budget, layers == spec.layers ? layers : layers - 1});
-  profile.load_ms = load_ms;
+  profile = calibrate_slice(*member.placement, model_, budget);
 }
 
 planner::Planner Team::make_planner() const {
@@ -204,6 +214,7 @@ std::vector<bool> Team::worth_loading() const {
 }
 
 Team::Hired Team::hire() {
+  expected_ = situation(1);
   const std::vector<bool> wanted = worth_loading();
   for (std::size_t i = 0; i < members_.size(); ++i) {
     try {
@@ -216,6 +227,67 @@ Team::Hired Team::hire() {
   Hired hired = {{}, make_planner()};
   for (Member& member : members_) hired.workers.push_back(std::move(member.worker));
   return hired;
+}
+
+planner::Situation Team::expected(int prompt_tokens) const {
+  planner::Situation situation = expected_;
+  situation.prompt_tokens = prompt_tokens;
+  for (std::size_t i = 0; i < situation.devices.size(); ++i) {
+    if (const auto& peer = placements_.devices[i].peer) {
+      situation.devices[i].obstacle = peer->status().trouble;
+    }
+  }
+  return situation;
+}
+
+bool Team::shares_threads() const {
+  const Placement& decoder = placements_.devices.front();
+  return decoder.backend->uses_host_threads() && decoder.options.threads < threads_;
+}
+
+Team::Unsplit Team::unsplit(double token_ms) {
+  const Placement& ours = placements_.devices.front();
+  std::vector<Placement> loaded;
+  loaded.reserve(members_.size());
+  for (const Member& member : members_) loaded.push_back(*member.placement);
+  const Placement placement = place_unsplit(*model_, loaded, threads_, ours.options.context);
+  const bool is_loaded = std::ranges::count(loaded, placement.backend, &Placement::backend) > 0;
+
+  file_ = profile_file(*model_);
+  planner::Profiles known = planner::read_profiles(file_);
+  for (const auto& [key, profile] : profiles_) known[key] = *profile;
+  // What a few layers gave lacks the answer's rate, and must not pass for a decoder's profile.
+  const std::string whole = profile_key(placement, packages_);
+  const bool shares_weights = is_loaded && placement.backend->uses_host_threads();
+  const std::string key =
+      shares_weights || !known[whole].reads.empty() ? whole : whole + ", a slice";
+  planner::Profile profile = known[key];
+
+  // The same device is not much slower for having all the threads, unless the machine was busy
+  // when it was measured.
+  const auto is_slow = [&](const planner::Sample& one) { return one.ms > 1.3 * token_ms; };
+  const bool doubtful = profile.answers.empty() || (placement.same_device(ours) && token_ms > 0 &&
+                                                    std::ranges::all_of(profile.answers, is_slow));
+  if (profile.reads.empty() || (shares_weights && doubtful)) {
+    profile = measure_unsplit(placement, is_loaded);
+    profiles_[key] = std::make_shared<planner::Profile>(profile);
+    save();
+  }
+  return {{placement.name, profile.capacity, planner::fit(profile, model_->spec)},
+          !profile.answers.empty() && (shares_threads() || !placement.same_device(ours))};
+}
+
+// Another runner on the processor shares the weights. Any other would copy them, so it gets a few
+// layers; and a card that the user has kept us off is left alone.
+planner::Profile Team::measure_unsplit(const Placement& placement, bool loaded) const {
+  const ModelSpec& spec = model_->spec;
+  const bool on_host = placement.backend->uses_host_threads();
+  if (!loaded && !on_host) fail("{} has not been measured", placement.name);
+  if (loaded && on_host) {
+    return planner::calibrate(*placement.load(model_), spec,
+                              {kAfterAnswerBudget, spec.layers, true});
+  }
+  return calibrate_slice(placement, model_, kAfterAnswerBudget);
 }
 
 void Team::save() const noexcept {

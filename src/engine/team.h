@@ -38,6 +38,22 @@ class Team {
   // Loads the optional devices that will pay, and gives all that are loaded away. Call it once.
   Hired hire();
 
+  // The rest is for afterwards, while no request is under way.
+
+  // As `situation` was before hiring, but for the workers that have come or gone since.
+  planner::Situation expected(int prompt_tokens) const;
+
+  // Whether the decoder has given threads up to another runner.
+  bool shares_threads() const;
+
+  struct Unsplit {
+    planner::Device decoder;
+    bool decodes_differently = false;  // from ours, and at a rate that is known
+  };
+  // The decoder that no device flags would give. It is measured, briefly, unless that has been done
+  // and agrees with `token_ms`, which is what our decoder has just taken for a token, or 0.
+  Unsplit unsplit(double token_ms);
+
  private:
   struct Member {
     const Placement* placement = nullptr;
@@ -51,6 +67,7 @@ class Team {
   void measure_all(Measure measure);
   void calibrate(Member& member, std::chrono::milliseconds budget);
   planner::Planner make_planner() const;
+  planner::Profile measure_unsplit(const Placement& placement, bool loaded) const;
   std::vector<bool> worth_loading() const;
   void save() const noexcept;
 
@@ -59,8 +76,10 @@ class Team {
   Warn info_;
   ExportOptions packages_;
   int only_prompt_;
+  int threads_;
   Placements placements_;
   std::vector<Member> members_;
+  planner::Situation expected_;
   std::filesystem::path file_;
   std::map<std::string, std::shared_ptr<planner::Profile>> profiles_;
 };

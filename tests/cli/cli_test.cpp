@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "base/files.h"
 #include "base/json.h"
@@ -14,13 +15,17 @@
 namespace pd {
 namespace {
 
+using testing::ElementsAre;
 using testing::HasSubstr;
+using testing::Not;
 using Words = std::vector<std::string>;
 
 Words operator+(Words a, const Words& b) {
   a.insert(a.end(), b.begin(), b.end());
   return a;
 }
+
+std::string text_of(const std::vector<int>& ids) { return {ids.begin(), ids.end()}; }
 
 class Cli : public testing::Test {
  protected:
@@ -70,8 +75,9 @@ class Cli : public testing::Test {
     return Json::parse(done.out);
   }
 
-  void expect_error(const Words& words, int status, const std::string& cause) const {
-    const Done done = spawn(words);
+  void expect_error(const Words& words, int status, const std::string& cause,
+                    const std::string& input = "") const {
+    const Done done = spawn(words, input);
     EXPECT_EQ(done.status, status) << done.err;
     EXPECT_EQ(done.out, "");
     EXPECT_THAT(done.err, HasSubstr(cause));
@@ -124,7 +130,7 @@ TEST_F(Cli, StopStringsAndEveryEosEndTheAnswer) {
   EXPECT_EQ(stopped["finish_reason"], "stop");
 
   dir.write("model/generation_config.json",
-            Json{{"eos_token_id", {999, whole["output_ids"][0]}}}.dump());
+            Json{{"do_sample", false}, {"eos_token_id", {999, whole["output_ids"][0]}}}.dump());
   const Json ended = json("run", words);
   EXPECT_EQ(ended["text"], "");
   EXPECT_EQ(ended["finish_reason"], "stop");
@@ -148,6 +154,103 @@ TEST_F(Cli, PromptFilesAreReadHoweverTheyWereSaved) {
   EXPECT_EQ(json("run", words + Words{"--file", "-"}, saved)["prompt_ids"], expected);
   EXPECT_EQ(json("run", words, saved)["prompt_ids"], expected);
   EXPECT_EQ(json("tokenize", {"--file", "-"}, saved)["text"], saved);
+}
+
+TEST_F(Cli, RunJoinsItsInputItsFilesAndTheQuestion) {
+  const std::string a = dir.write("a", "A\r\n");
+  const std::string b = dir.write("b", std::string("\xFF\xFE"
+                                                   "B\0",
+                                                   4));
+  const auto prompt = [&](const Words& words, const std::string& input) {
+    return text_of(json("run", words + Words{"-n", "1"}, input)["prompt_ids"]);
+  };
+  EXPECT_EQ(prompt({"--raw", "Q"}, "in"), "in\n\nQ");
+  EXPECT_EQ(prompt({"--raw", "Q"}, "in\n"), "in\n\nQ");
+  EXPECT_EQ(prompt({"--raw", "Q"}, ""), "Q");
+  EXPECT_EQ(prompt({"--raw", "--file", a, "Q"}, ""), "A\n\nQ");
+  EXPECT_EQ(prompt({"--raw", "--file", a}, "in"), "in\n\nA\n");
+  EXPECT_EQ(prompt({"--raw", "Q", "--file", a, "--file", b}, "in"), "in\n\nA\n\nB\n\nQ");
+  EXPECT_EQ(prompt({"--raw", "Q", "--file", b, "--file", "-", "--file", "-"}, "in"),
+            "B\n\nin\n\nQ");
+  EXPECT_EQ(prompt({"--raw", "Q", "--file", "/dev/stdin"}, "in"), "in\n\nQ");
+  EXPECT_EQ(prompt({"Q", "--chat-template", chat_template()}, "in"), "u:in\n\nQ;a:");
+
+  const Words run = command("run") + Words{"--raw"};
+  expect_error(run + Words{"Q"}, 1, "standard input is not valid UTF-8", "caf\xE9");
+  expect_error(run + Words{"caf\xE9"}, 1, "the prompt is not valid UTF-8", "in");
+  expect_error(run + Words{"Q", "--file", dir.write("c", "caf\xE9")}, 1, "c is not valid UTF-8");
+  expect_error(run + Words{"--ids", "1,2"}, 2, "--ids cannot be joined", "in");
+}
+
+TEST_F(Cli, AnEmptyFileIsAWarningBesideAQuestionAndAnErrorAlone) {
+  const Words run = command("run") + Words{"--chat-template", chat_template(), "-n", "1"};
+  for (const char* bytes : {"", "\xEF\xBB\xBF", " \r\n"}) {
+    const Words words = run + Words{"--file", dir.write("notes", bytes)};
+    expect_error(words, 1, "notes is empty");
+    const Done done = spawn(words + Words{"Q", "--json"});
+    EXPECT_THAT(done.err, HasSubstr("notes is empty"));
+    EXPECT_EQ(text_of(Json::parse(done.out)["prompt_ids"]), "u:Q;a:");
+  }
+}
+
+TEST_F(Cli, OtherCommandsSayThatTheyLeftTheirInputUnread) {
+  const std::string file = dir.write("text", std::string(50, 'x'));
+  for (const Words& words :
+       {command("tokenize") + Words{"hi"}, command("verify"),
+        command("tokenize") + Words{"--file", file}, command("verify") + Words{"hi", "--raw"},
+        command("perplexity") + Words{"--file", file, "--context", "41"}}) {
+    const Done done = spawn(words, "in");
+    EXPECT_EQ(done.status, 0) << done.err;
+    EXPECT_THAT(done.err, HasSubstr("standard input was not read")) << words[0];
+    EXPECT_THAT(spawn(words).err, Not(HasSubstr("standard input"))) << words[0];
+  }
+  EXPECT_EQ(spawn(command("tokenize"), "in").err, "");
+  EXPECT_EQ(json("verify", {"Q", "--raw", "--file", "-"}, "in")["prompt_tokens"], 5);
+  expect_error(command("tokenize") + Words{"--file", file, "--file", file}, 2, "--file");
+  expect_error(command("tokenize") + Words{"hi", "--file", file}, 2, "excludes");
+}
+
+TEST_F(Cli, ASplitSaysOnceWhetherItHelped) {
+  const auto split_lines = [&](const Words& words, const std::string& input = "") {
+    std::istringstream err(spawn(words + Words{"-n", "4", "--threads", "2"}, input).err);
+    Words lines;
+    for (std::string line; std::getline(err, line);) {
+      if (line.starts_with("split ")) lines.push_back(line);
+    }
+    return lines;
+  };
+  const auto compares = testing::MatchesRegex(
+      "split    .*gain.*: without it, about [0-9.]+ ms to the first token and [0-9.]+ tok/s "
+      "\\(estimated\\)");
+  const Words run = command("run") + Words{std::string(100, 'x'), "--raw"};
+  EXPECT_THAT(split_lines(run + split), ElementsAre(compares));
+  EXPECT_THAT(split_lines(run + Words{"--prefill", "cpu:0+cpu:1", "--decode", "cpu:1", "--json"}),
+              ElementsAre(compares));
+  // The decoder keeps its threads, so only the first token differs.
+  EXPECT_THAT(split_lines(run + Words{"--prefill", "reference", "--decode", "cpu"}),
+              ElementsAre(testing::EndsWith("ms to the first token (estimated)")));
+  EXPECT_THAT(
+      split_lines(command("run") + split + Words{"--ids", "5"}),
+      ElementsAre(testing::EndsWith("cpu:0 not used: too little of the prompt was left to read")));
+  EXPECT_THAT(split_lines(command("chat") + split + Words{"--chat-template", chat_template()},
+                          "one\ntwo\n"),
+              ElementsAre(compares));
+  EXPECT_THAT(split_lines(run + Words{"--device", "cpu:1"}), testing::IsEmpty());
+}
+
+TEST_F(Cli, PlanComparesWithAllTheThreads) {
+  const Words words = {"-p", "200", "--threads", "2"};
+  const Json named = json("plan", words + split);
+  const Json plain = json("plan", words);
+  EXPECT_EQ(named["devices"][0]["threads"], 1);
+  EXPECT_EQ(named["no_flags"], plain["no_flags"]);
+  EXPECT_EQ(named["no_flags"]["prefill"], plain["chosen"]);
+  for (const char* key : {"ttft_ms", "total_ms", "decode_threads"}) {
+    EXPECT_EQ(named["options"][0][key], plain["options"][0][key]) << key;
+  }
+  EXPECT_THAT(spawn(command("plan") + words + split).out, HasSubstr("no flags (decode on "));
+  EXPECT_THAT(spawn(command("plan") + words + Words{"--device", "reference"}).out,
+              HasSubstr("no flags (decode on "));
 }
 
 TEST_F(Cli, ChatKeepsKvBetweenTurns) {
@@ -225,6 +328,10 @@ TEST_F(Cli, AnOverflowInPrefillIsRecomputedAndReported) {
       json("run", {"hello", "--raw", "-n", "1", "--prefill", "ane-sim", "--decode", "cpu"});
   EXPECT_EQ(result["plan"], Json::parse(R"([{"device": "cpu", "start": 0, "end": 5}])"));
   EXPECT_THAT(result["notes"][0].get<std::string>(), HasSubstr("overflow"));
+  const Done done = spawn(command("run") + Words{"hello", "--raw", "-n", "1", "--prefill",
+                                                 "ane-sim", "--decode", "cpu"});
+  EXPECT_THAT(done.err,
+              testing::AllOf(HasSubstr("ane-sim not used: it failed"), Not(HasSubstr("landed"))));
 }
 
 TEST_F(Cli, TwoDevicesShareAPromptAndTheTraceShowsEach) {

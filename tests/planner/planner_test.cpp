@@ -6,6 +6,7 @@
 #include "backends/reference/reference.h"
 #include "base/files.h"
 #include "planner/calibrate.h"
+#include "planner/gain.h"
 #include "planner/profile_store.h"
 #include "support/models.h"
 #include "support/support.h"
@@ -74,6 +75,33 @@ TEST(Plan, WhereTheNeuralEngineIsSlower) {
   const Plan both = choose(mac(27.2, 2048)).plan();
   EXPECT_THAT(both.shares, ElementsAre(Share{1, {0, 3 * 128}}, Share{0, {3 * 128, 2048}}));
   EXPECT_NEAR(both.first_token_ms, 142, 1);
+}
+
+TEST(Gain, CountsTheWholeAnswer) {
+  EXPECT_EQ(name_gain({152, 11}, {93, 7}, 8), "no gain");
+  EXPECT_EQ(name_gain({50, 11}, {100, 7}, 8), "a gain");  // 127 ms against 149
+  EXPECT_EQ(name_gain({50, 11}, {100, 7}, 100), "a gain on the first token, lost in decode");
+  EXPECT_EQ(name_gain({50, 11}, {100, 0}, 100), "a gain");
+  EXPECT_EQ(name_gain({150, 5}, {100, 7}, 100), "a gain in decode only");
+  EXPECT_EQ(name_gain({95, 7}, {100, 7}, 100), "no clear gain");
+  EXPECT_EQ(name_gain({95, 11}, {100, 7}, 100), "no gain");
+
+  const Speed alone = speed_alone(device("a", 2, 10, 5), 40, 100, 8);
+  EXPECT_DOUBLE_EQ(alone.first_token_ms, 10 + 2 * 60);
+  EXPECT_DOUBLE_EQ(alone.token_ms, 5);
+}
+
+TEST(Gain, SaysWhyAHelperIsLeftOut) {
+  Situation now = situation_of({device("here", 1), device("far", 1, 500)}, 2);
+  EXPECT_EQ(why_unused(now, 1), "about 499 ms slower");  // shared, 501 ms against 2
+  now.devices[1].measured = false;
+  EXPECT_EQ(why_unused(now, 1), "not measured yet");
+  now.named = {kDecoder};
+  EXPECT_EQ(why_unused(now, 1), "--prefill names who reads");
+  now.prompt_tokens = 1;
+  EXPECT_EQ(why_unused(now, 1), "too little of the prompt was left to read");
+  now.devices[1].obstacle = "it is away";
+  EXPECT_EQ(why_unused(now, 1), "it is away");
 }
 
 TEST(Plan, TheCutAllowsForAttention) {
