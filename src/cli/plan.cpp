@@ -1,5 +1,6 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <optional>
 
 #include "base/error.h"
 #include "cli/commands.h"
@@ -71,12 +72,10 @@ std::string row_text(const Row& row, bool chosen, const std::string& label) {
                      row.obstacle.empty() ? "" : " (" + row.obstacle + ")");
 }
 
-OrderedJson row_json(const Row& row) {
-  return {{"prefill", row.prefill},
-          {"plan", plan_json(row.parts)},
-          {"ttft_ms", row.first_ms},
-          {"total_ms", row.total_ms},
-          {"obstacle", row.obstacle}};
+OrderedJson row_json(const Row& row, int decode_threads) {
+  return {{"prefill", row.prefill},   {"plan", plan_json(row.parts)},
+          {"ttft_ms", row.first_ms},  {"total_ms", row.total_ms},
+          {"obstacle", row.obstacle}, {"decode_threads", decode_threads}};
 }
 
 std::string decoder_text(const Outlook& outlook) {
@@ -86,15 +85,32 @@ std::string decoder_text(const Outlook& outlook) {
 
 std::string against_no_flags(const Row& chosen, const Row& plain) {
   if (std::isnan(chosen.first_ms) || std::isnan(plain.first_ms)) return "";
-  const auto when = [](double ms, double plain_ms) -> std::string {
-    if (std::abs(ms - plain_ms) < 0.03 * plain_ms) return "at about the same time";
-    return fmt::format("{:.1f} ms {}", std::abs(ms - plain_ms), ms > plain_ms ? "later" : "sooner");
+  const auto after = [](double ms, double other) { return ms > planner::kEstimateError * other; };
+  const auto when = [&](double ms, double plain_ms) -> std::string {
+    if (after(ms, plain_ms)) return fmt::format("{:.1f} ms later", ms - plain_ms);
+    if (after(plain_ms, ms)) return fmt::format("{:.1f} ms sooner", plain_ms - ms);
+    return "at about the same time";
   };
-  const bool slower = chosen.total_ms > 1.03 * plain.total_ms;
-  const bool late = chosen.first_ms > 1.03 * plain.first_ms;
-  return fmt::format("{}its first token comes {}, and its last {}.\n",
-                     slower && late ? "That is slower than no flags: " : "Against no flags, ",
+  return fmt::format("{} its first token comes {}, and its last {}.\n",
+                     after(chosen.total_ms, plain.total_ms) ? "That is slower than no flags:"
+                                                            : "Against no flags,",
                      when(chosen.first_ms, plain.first_ms), when(chosen.total_ms, plain.total_ms));
+}
+
+// `named` is what the flags give. A device that they avoid may be unable to run, and then there is
+// nothing to compare with.
+std::optional<Outlook> without_flags(const std::shared_ptr<const Model>& model,
+                                     const Arguments& arguments, const Outlook& named) {
+  EngineOptions options = without_device_flags(arguments.engine);
+  const bool same_choice = arguments.engine.decode == "auto";
+  if (same_choice) options.warn = [](const std::string&) {};  // it has been said
+  const bool just_measured = same_choice && !named.shares_threads;
+  try {
+    return outlook_for(model, options, arguments.plan, arguments.plan.remeasure && !just_measured);
+  } catch (const Error& error) {
+    arguments.engine.warn(fmt::format("cannot compare with no flags: {}", error.what()));
+    return std::nullopt;
+  }
 }
 
 OrderedJson device_json(const planner::Device& device) {
@@ -111,6 +127,55 @@ OrderedJson device_json(const planner::Device& device) {
   return json;
 }
 
+// Whether `plain` has the truth about the first row. Without a split the decoder would have all the
+// threads, so the time that it takes with its share is no plan's.
+bool replaces_first_row(const Outlook& named, const std::optional<Outlook>& plain) {
+  return plain && named.decoder.same_device(plain->decoder) && named.choice.chosen != 0;
+}
+
+std::string outlook_text(const Outlook& named, const std::optional<Outlook>& plain) {
+  std::string text = fmt::format("  {:>14}  {:>10}  prefill, with decode on {}\n", "first token ms",
+                                 "total ms", decoder_text(named));
+  const bool is_plain = plain && named.choice.chosen == 0 && plain->choice.chosen == 0 &&
+                        named.decoder.same_device(plain->decoder) && !named.shares_threads;
+  if (plain && !is_plain) {
+    text += row_text(plain->chosen(), false,
+                     fmt::format("no flags (decode on {})", decoder_text(*plain)));
+  }
+  for (std::size_t i = replaces_first_row(named, plain) ? 1 : 0; i < named.rows.size(); ++i) {
+    text += row_text(named.rows[i], i == named.choice.chosen, named.rows[i].prefill);
+  }
+  text += fmt::format("{} is chosen: {}.\n", named.chosen().prefill, named.choice.why);
+  if (is_plain) return text + "No flags would give the same.\n";
+  return plain ? text + against_no_flags(named.chosen(), plain->chosen()) : text;
+}
+
+OrderedJson outlook_json(const Outlook& named, const std::optional<Outlook>& plain) {
+  OrderedJson options = OrderedJson::array();
+  for (const Row& row : named.rows) options.push_back(row_json(row, named.threads()));
+  if (replaces_first_row(named, plain)) {
+    Row alone = named.rows.front();
+    alone.first_ms = plain->rows.front().first_ms;
+    alone.total_ms = plain->rows.front().total_ms;
+    options.front() = row_json(alone, plain->threads());
+  }
+  OrderedJson no_flags;
+  if (plain) {
+    no_flags = row_json(plain->chosen(), plain->threads());
+    no_flags["decode_device"] = plain->decoder.name;
+  }
+  OrderedJson devices = OrderedJson::array();
+  for (const planner::Device& device : named.situation.devices) {
+    devices.push_back(device_json(device));
+  }
+  return {{"chosen", named.chosen().prefill},
+          {"why", named.choice.why},
+          {"decode_device", named.decoder.name},
+          {"options", options},
+          {"no_flags", no_flags},
+          {"devices", devices}};
+}
+
 }  // namespace
 
 int plan_command(const Arguments& arguments, Console& console) {
@@ -121,56 +186,15 @@ int plan_command(const Arguments& arguments, Console& console) {
   }
   const EngineOptions& engine = arguments.engine;
   const std::shared_ptr<const Model> model = OpenModel(engine).model;
-  Outlook named = outlook_for(model, engine, asked, asked.remeasure);
+  const Outlook named = outlook_for(model, engine, asked, asked.remeasure);
   check_prompt_length(asked.prompt_tokens, named.situation.devices.front().capacity.context);
   const bool flagged = engine.prefill != "auto" || engine.decode != "auto" || !engine.peers.empty();
-  const bool same_decoder = engine.decode == "auto" && !named.shares_threads;
-  const Outlook plain = flagged ? outlook_for(model, without_device_flags(engine), asked,
-                                              asked.remeasure && !same_decoder)
-                                : named;
-
-  // Without a split the decoder would have all the threads, so its share's time would mislead.
-  const bool same_device = named.decoder.same_device(plain.decoder);
-  const bool regains_threads = same_device && named.shares_threads && named.choice.chosen != 0;
-  if (regains_threads) {
-    named.rows.front().first_ms = plain.rows.front().first_ms;
-    named.rows.front().total_ms = plain.rows.front().total_ms;
+  const std::optional<Outlook> plain = flagged ? without_flags(model, arguments, named) : named;
+  if (arguments.json) {
+    print_json(outlook_json(named, plain), console);
+  } else {
+    console.print(outlook_text(named, flagged ? plain : std::nullopt));
   }
-
-  if (!arguments.json) {
-    std::string table = fmt::format("  {:>14}  {:>10}  prefill, with decode on {}\n",
-                                    "first token ms", "total ms", decoder_text(named));
-    const bool is_first_row = same_device && plain.choice.chosen == 0 && named.choice.chosen != 0;
-    if (flagged) {
-      table += row_text(plain.chosen(), false,
-                        fmt::format("no flags (decode on {})", decoder_text(plain)));
-    }
-    for (std::size_t i = flagged && is_first_row ? 1 : 0; i < named.rows.size(); ++i) {
-      table += row_text(named.rows[i], i == named.choice.chosen, named.rows[i].prefill);
-    }
-    console.print(fmt::format("{}{} is chosen: {}.\n{}", table, named.chosen().prefill,
-                              named.choice.why,
-                              flagged ? against_no_flags(named.chosen(), plain.chosen()) : ""));
-    return 0;
-  }
-  OrderedJson options = OrderedJson::array();
-  for (const Row& row : named.rows) {
-    const bool regained = regains_threads && options.empty();
-    options.emplace_back(row_json(row))["decode_threads"] = (regained ? plain : named).threads();
-  }
-  OrderedJson no_flags = row_json(plain.chosen());
-  no_flags["decode_threads"] = plain.threads();
-  no_flags["decode_device"] = plain.decoder.name;
-  OrderedJson devices = OrderedJson::array();
-  for (const planner::Device& device : named.situation.devices)
-    devices.push_back(device_json(device));
-  print_json({{"chosen", named.chosen().prefill},
-              {"why", named.choice.why},
-              {"decode_device", named.decoder.name},
-              {"options", options},
-              {"no_flags", no_flags},
-              {"devices", devices}},
-             console);
   return 0;
 }
 

@@ -39,14 +39,23 @@ std::vector<std::string> unused_devices(const Reply& reply, const Team& team) {
   return clauses;
 }
 
+// A first step pages the weights in or picks kernels, split or not, and a profile is of later ones.
+// Where the decoder read only the last token, that shows as the time beyond any other token's.
+double warm_up_ms(const Reply& reply, double token_ms) {
+  const Reply::Part& last = reply.plan.back();
+  if (cached_tokens(reply) > 0 || last.end - last.start > 1 || token_ms == 0) return 0;
+  return std::max(last.end_ms - last.start_ms - token_ms, 0.0);
+}
+
 std::string compare_with_unsplit(const Reply& reply, Team& team) {
   const int outputs = static_cast<int>(reply.output_ids.size());
   const planner::Speed split = {reply.timings.ttft_ms,
                                 outputs > 1 ? 1e3 / reply.timings.decode_tok_s : 0};
+  const Range read = {cached_tokens(reply), static_cast<int>(reply.prompt_ids.size())};
   try {
-    const Team::Unsplit unsplit = team.unsplit(split.token_ms);
-    planner::Speed speed = planner::speed_alone(unsplit.decoder, cached_tokens(reply),
-                                                static_cast<int>(reply.prompt_ids.size()), outputs);
+    const Team::Unsplit unsplit = team.unsplit(split, read);
+    planner::Speed speed = planner::speed_alone(unsplit.decoder, read.begin, read.end, outputs);
+    if (unsplit.same_device) speed.first_token_ms += warm_up_ms(reply, split.token_ms);
     if (!unsplit.decodes_differently) speed.token_ms = 0;
     return fmt::format("{}: without it, about {:.{}f} ms to the first token{} (estimated)",
                        planner::name_gain(split, speed, outputs), speed.first_token_ms,

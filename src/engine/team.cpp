@@ -245,7 +245,7 @@ bool Team::shares_threads() const {
   return decoder.backend->uses_host_threads() && decoder.options.threads < threads_;
 }
 
-Team::Unsplit Team::unsplit(double token_ms) {
+Team::Unsplit Team::unsplit(planner::Speed seen, Range read) {
   const Placement& ours = placements_.devices.front();
   std::vector<Placement> loaded;
   loaded.reserve(members_.size());
@@ -263,17 +263,21 @@ Team::Unsplit Team::unsplit(double token_ms) {
       shares_weights || !known[whole].reads.empty() ? whole : whole + ", a slice";
   planner::Profile profile = known[key];
 
-  // The same device is not much slower for having all the threads, unless the machine was busy
-  // when it was measured.
-  const auto is_slow = [&](const planner::Sample& one) { return one.ms > 1.3 * token_ms; };
-  const bool doubtful = profile.answers.empty() || (placement.same_device(ours) && token_ms > 0 &&
-                                                    std::ranges::all_of(profile.answers, is_slow));
-  if (profile.reads.empty() || (shares_weights && doubtful)) {
+  const auto decoder = [&] {
+    return planner::Device{placement.name, profile.capacity, planner::fit(profile, model_->spec)};
+  };
+  const auto doubtful = [&] {
+    return profile.answers.empty() ||
+           (placement.same_device(ours) &&
+            planner::seems_too_slow(planner::speed_alone(decoder(), read.begin, read.end, 1), seen,
+                                    shares_threads()));
+  };
+  if (profile.reads.empty() || (shares_weights && doubtful())) {
     profile = measure_unsplit(placement, is_loaded);
     profiles_[key] = std::make_shared<planner::Profile>(profile);
     save();
   }
-  return {{placement.name, profile.capacity, planner::fit(profile, model_->spec)},
+  return {decoder(), placement.same_device(ours),
           !profile.answers.empty() && (shares_threads() || !placement.same_device(ours))};
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/devices.h"
+#include "planner/gain.h"
 #include "planner/planner.h"
 #include "scheduler/worker.h"
 
@@ -48,11 +49,12 @@ class Team {
 
   struct Unsplit {
     planner::Device decoder;
+    bool same_device = false;          // as our decoder
     bool decodes_differently = false;  // from ours, and at a rate that is known
   };
   // The decoder that no device flags would give. It is measured, briefly, unless that has been done
-  // and agrees with `token_ms`, which is what our decoder has just taken for a token, or 0.
-  Unsplit unsplit(double token_ms);
+  // and squares with what we have just `seen` of the positions `read`.
+  Unsplit unsplit(planner::Speed seen, Range read);
 
  private:
   struct Member {

@@ -15,18 +15,23 @@ Speed speed_alone(const Device& decoder, int cached, int prompt_tokens, int outp
 }
 
 std::string name_gain(Speed split, Speed unsplit, int output_tokens) {
-  constexpr double kError = 1.1;
   const int later = split.token_ms > 0 && unsplit.token_ms > 0 ? output_tokens - 1 : 0;
   const double total_ms = split.first_token_ms + later * split.token_ms;
   const double unsplit_total_ms = unsplit.first_token_ms + later * unsplit.token_ms;
-  if (kError * split.first_token_ms < unsplit.first_token_ms) {
+  if (kEstimateError * split.first_token_ms < unsplit.first_token_ms) {
     return total_ms < unsplit_total_ms ? "a gain" : "a gain on the first token, lost in decode";
   }
-  if (kError * total_ms < unsplit_total_ms) return "a gain in decode only";
-  return total_ms < kError * unsplit_total_ms &&
-                 split.first_token_ms < kError * unsplit.first_token_ms
+  if (kEstimateError * total_ms < unsplit_total_ms) return "a gain in decode only";
+  return total_ms < kEstimateError * unsplit_total_ms &&
+                 split.first_token_ms < kEstimateError * unsplit.first_token_ms
              ? "no clear gain"
              : "no gain";
+}
+
+bool seems_too_slow(Speed estimate, Speed seen, bool shared_threads) {
+  if (seen.token_ms > 0 && estimate.token_ms > 1.3 * seen.token_ms) return true;
+  // The same threads seldom read faster for being divided.
+  return shared_threads && estimate.first_token_ms > kEstimateError * seen.first_token_ms;
 }
 
 std::string why_unused(const Situation& situation, int helper) {

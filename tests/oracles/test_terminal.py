@@ -256,12 +256,14 @@ def test_an_open_pipe_holds_up_neither_ids_nor_tokenize(pd):
 
 
 def test_run_says_why_a_worker_was_not_used(pd, tmp_path):
-    def last_line(url):
-        flags = ["--ids", "5", "-n", 1, "--peer", url, "--peer-key", KEY]
+    def last_line(url, ids):
+        flags = ["--ids", ids, "-n", 1, "--peer", url, "--peer-key", KEY]
         done = pd.run("run", *BYTES, *flags, env={"XDG_CACHE_HOME": tmp_path})
         return done.stderr.decode().splitlines()[-1]
 
     with serving(pd, *BYTES) as worker:
-        assert last_line(worker.url).endswith(
-            "worker not used: too little of the prompt was left to read"
-        )
+        line = last_line(worker.url, "5")
+        assert line == "split    worker not used: too little of the prompt was left to read"
+    line = last_line(worker.url, "5,6,7")
+    assert line.startswith("split    worker not used: ")
+    assert "connect" in line

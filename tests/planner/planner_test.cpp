@@ -91,6 +91,14 @@ TEST(Gain, CountsTheWholeAnswer) {
   EXPECT_DOUBLE_EQ(alone.token_ms, 5);
 }
 
+TEST(Gain, DoubtsAnEstimateThatTheSameDeviceHasJustBeaten) {
+  EXPECT_FALSE(seems_too_slow({65, 8}, {150, 12}, true));
+  EXPECT_TRUE(seems_too_slow({200, 13}, {150, 12}, true));
+  EXPECT_FALSE(seems_too_slow({200, 8}, {20, 8}, false));  // another machine may well be faster
+  EXPECT_TRUE(seems_too_slow({200, 13}, {20, 8}, false));
+  EXPECT_FALSE(seems_too_slow({200, 13}, {20, 0}, false));
+}
+
 TEST(Gain, SaysWhyAHelperIsLeftOut) {
   Situation now = situation_of({device("here", 1), device("far", 1, 500)}, 2);
   EXPECT_EQ(why_unused(now, 1), "about 499 ms slower");  // shared, 501 ms against 2
