@@ -118,13 +118,16 @@ void Team::measure_all(Measure measure) {
     const auto [entry, is_new] =
         profiles_.try_emplace(key, std::make_shared<planner::Profile>(known[key]));
     member.profile = entry->second;
+    const bool decodes = &member == &members_.front();
     if (member.worker) {
       member.profile->capacity = member.worker->capacity();
       // Only a later load shows what `auto` would wait for: the first may have exported.
-      if (known[key].load_ms == 0 || member.load_ms < known[key].load_ms)
+      if (known[key].load_ms == 0 || (!decodes && member.load_ms < known[key].load_ms))
         member.profile->load_ms = member.load_ms;
     }
-    if (!is_new || !member.profile->reads.empty()) continue;
+    const bool lacks_answers =
+        decodes && measure != Measure::kIfNeeded && member.profile->answers.empty();
+    if (!is_new || (!member.profile->reads.empty() && !lacks_answers)) continue;
     if (is_core_ml(*member.placement) && !member.worker) {
       member.obstacle = "it needs an export first";
       info_(
@@ -156,11 +159,16 @@ void Team::calibrate(Member& member, std::chrono::milliseconds budget) {
   const ModelSpec& spec = model_->spec;
   planner::Profile& profile = *member.profile;
   if (member.worker) {
+    planner::Profile fresh;
     member.worker->borrow([&](Runner& runner) {
-      profile =
-          planner::calibrate(runner, spec, {budget, spec.layers, &member == &members_.front()});
+      fresh = planner::calibrate(runner, spec, {budget, spec.layers, &member == &members_.front()});
     });
-    profile.load_ms = member.load_ms;
+    fresh.load_ms = member.load_ms;
+    if (profile.reads.empty()) {
+      profile = std::move(fresh);
+    } else {
+      profile.answers = std::move(fresh.answers);  // it had only been measured as a helper
+    }
     return;
   }
   profile = calibrate_slice(*member.placement, model_, budget);
