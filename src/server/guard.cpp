@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/utf8.h"
 #include "server/responses.h"
@@ -13,6 +14,16 @@ namespace {
 std::string_view without_port(std::string_view authority) {
   if (authority.starts_with('[')) return authority.substr(1, authority.find(']') - 1);
   return authority.substr(0, authority.find(':'));
+}
+
+// What a container or a virtual machine calls its host. `.internal` is kept out of the public DNS,
+// so no page from outside can have such a name. A company's own DNS can give others to anyone.
+bool names_a_containers_host(std::string_view host) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"host.docker.internal", "gateway.docker.internal", "host.containers.internal",
+       "host.lima.internal", "host.rancher-desktop.internal", "host.orb.internal",
+       "host.minikube.internal", "host.k3d.internal"});
+  return std::ranges::count(kNames, lower_case(host)) > 0;
 }
 
 // How long it takes tells nothing of where the two differ.
@@ -38,7 +49,9 @@ bool is_loopback(std::string_view host) {
 std::string check_origin(const HttpRequest& request, const ServerOptions& options) {
   // A page could otherwise point a name of its own at this machine, and pass for the same origin.
   const std::string host = request.header("Host");
-  if (is_loopback(options.host) && !host.empty() && !is_loopback(without_port(host))) {
+  const std::string_view name = without_port(host);
+  if (is_loopback(options.host) && !host.empty() && !is_loopback(name) &&
+      !names_a_containers_host(name)) {
     throw ApiError(403,
                    "this server answers only to localhost; start it with --host to change that");
   }

@@ -1,5 +1,7 @@
 // Who is let in, and the limits on what they send.
 
+#include "server/guard.h"
+
 #include "server/served.h"
 
 namespace pd::test {
@@ -30,6 +32,21 @@ TEST(Guard, OnLoopbackAForeignHostIsRefused) {
   for (const std::string host : {"example.org", "localhost.example.org", "127.0.0.1.example.org"}) {
     EXPECT_EQ(served.get("/health", "Host: " + host + "\r\n").status, 403) << host;
   }
+}
+
+TEST(Guard, AContainerMayUseItsNameForThisMachine) {
+  const Served served;
+  for (const std::string host :
+       {"host.docker.internal:8080", "HOST.containers.internal", "host.lima.internal:1"}) {
+    EXPECT_EQ(served.get("/health", "Host: " + host + "\r\n").status, 200) << host;
+    EXPECT_EQ(served.get("/health", "Host: " + host + "\r\nOrigin: http://example.org\r\n").status,
+              403);
+  }
+  for (const std::string host :
+       {"host.docker.internal.example.org", "a.host.docker.internal", "wiki.internal"}) {
+    EXPECT_EQ(served.get("/health", "Host: " + host + "\r\n").status, 403) << host;
+  }
+  EXPECT_FALSE(server::is_loopback("host.docker.internal"));
 }
 
 TEST(Guard, OtherOriginsAreOffUnlessAllowed) {
