@@ -76,11 +76,10 @@ TEST(Remote, OnlyTheMissingKvCrosses) {
   EXPECT_EQ(decoder.metric("pd_kv_received_bytes_total"), worker.metric("pd_kv_sent_bytes_total"));
 }
 
-TEST(Remote, AWorkerReportsItsCacheOnlyWhenAsked) {
+TEST(Remote, AWorkerReportsItsCache) {
   const Served worker;
-  const auto end_frame = [&](const std::vector<Token>& tokens, bool report) {
-    Json body = {{"protocol", 1}, {"tokens", tokens}};
-    if (report) body["report"] = true;
+  const auto end_frame = [&](const std::vector<Token>& tokens) {
+    const Json body = {{"protocol", 2}, {"tokens", tokens}};
     remote::Frame last;
     remote::FrameReader(16, remote::prompt_hash(tokens))
         .push(worker.post("/kv/pull", body).body,
@@ -88,8 +87,8 @@ TEST(Remote, AWorkerReportsItsCacheOnlyWhenAsked) {
     EXPECT_EQ(last.kind, remote::FrameKind::kEnd);
     return last.text;
   };
-  EXPECT_EQ(end_frame({1, 2, 3}, false), "");
-  const Json report = Json::parse(end_frame({1, 2, 3, 4, 5}, true));
+  ASSERT_THAT(end_frame({1, 2, 3}), HasSubstr("\"cached\":0"));
+  const Json report = Json::parse(end_frame({1, 2, 3, 4, 5}));
   EXPECT_EQ(report["cached"], 3);
   EXPECT_GT(report["read_ms"], 0);
 }
@@ -105,7 +104,26 @@ TEST(Remote, AMismatchIsRefusedByNameAtTheStart) {
   EXPECT_THAT(refusal(Served([](auto&, Options& o) { o.api_key = "k"; })), HasSubstr("--peer-key"));
   EXPECT_THAT(refusal(Served([](auto&, Options& o) { o.prefills_for_others = false; })),
               HasSubstr("--role decode"));
-  EXPECT_THAT(Served().post("/kv/pull", {{"protocol", 2}}).error(), HasSubstr("version 1, not 2"));
+  EXPECT_THAT(Served().post("/kv/pull", {{"protocol", 1}}).error(), HasSubstr("version 2, not 1"));
+}
+
+TEST(Remote, ACoarserWorkerNeedsTheFlagAndAFinerOneDoesNot) {
+  const auto decoder_of = [](const Served& worker, int bits, bool allow_coarser) {
+    return Served([&](EngineOptions& engine, Options& options) {
+      prefilling_on(worker.port())(engine, options);
+      engine.weights.bits = bits;
+      engine.remote.allow_coarser = allow_coarser;
+    });
+  };
+  const auto helps = [](const Served& decoder) {
+    return decoder.complete(question()).json()["notes"].empty() &&
+           decoder.metric("pd_kv_received_bytes_total") > 0;
+  };
+  const Served q8([](EngineOptions& engine, auto&) { engine.weights.bits = 8; });
+  EXPECT_THAT(error_of([&] { decoder_of(q8, 0, false); }), HasSubstr("--allow-coarser-peer"));
+  EXPECT_TRUE(helps(decoder_of(q8, 0, true)));
+  EXPECT_TRUE(helps(decoder_of(q8, 8, false)));
+  EXPECT_TRUE(helps(decoder_of(q8, 4, false)));
 }
 
 TEST(Remote, AWorkerMayComeGoAndChange) {

@@ -18,15 +18,19 @@ constexpr std::size_t kMaxRefusalBytes = 4096;
 
 [[noreturn]] void fail_refused(long status, const std::string& body) {
   std::string cause;
+  bool full = status == 429;
   try {
-    cause = parse_json(body, "").at("error").at("message");
+    const Json error = parse_json(body, "").at("error");
+    cause = error.at("message");
+    full |= error.value("code", Json()) == "too_many_connections";
   } catch (const std::exception&) {
     cause = "no reason given";
   }
   cause = fmt::format("it answered {} {:?}", status, cause.substr(0, 300));
   if (status == 401) fail<Unsuitable>("it refused the key; give its --api-key as --peer-key");
+  if (full) throw Full(cause);
   if (status >= 502) throw Away(cause);
-  if (status == 400 || status == 413 || status == 429 || status == 500) throw Error(cause);
+  if (status == 400 || status == 408 || status == 413 || status == 500) throw Error(cause);
   throw Unsuitable(cause);
 }
 
@@ -51,6 +55,7 @@ Address::Address(const std::string& text) : url(text.substr(0, text.find_last_no
 }
 
 struct Call::State {
+  Network& network;
   std::string body;
   OnBody on_body;
   std::chrono::milliseconds timeout;
@@ -58,7 +63,6 @@ struct Call::State {
   std::string refusal;
   std::exception_ptr thrown;  // it must not pass through libcurl
   Owned<curl_slist, curl_slist_free_all> headers;
-  Owned<CURLM, curl_multi_cleanup> multi{curl_multi_init()};
   Owned<CURL, curl_easy_cleanup> easy{curl_easy_init()};
 
   long status() const {
@@ -83,11 +87,12 @@ struct Call::State {
   }
 };
 
-Call::Call(const std::string& url, std::string body, const PeerOptions& options, OnBody on_body)
-    : state_(new State{std::move(body), std::move(on_body), options.timeout}) {
+Call::Call(Network& network, const std::string& url, std::string body, const PeerOptions& options,
+           OnBody on_body)
+    : state_(new State{network, std::move(body), std::move(on_body), options.timeout}) {
   State& state = *state_;
   CURL* easy = state.easy.get();
-  if (!easy || !state.multi) fail("libcurl failed to start");
+  if (!easy) fail("libcurl failed to start");
   for (const std::string& header :
        {std::string("Content-Type: application/json"), std::string("Expect:"),
         "Authorization: Bearer " + options.key}) {
@@ -96,33 +101,30 @@ Call::Call(const std::string& url, std::string body, const PeerOptions& options,
   curl_easy_setopt(easy, CURLOPT_URL, url.c_str());
   curl_easy_setopt(easy, CURLOPT_PROXY, "");
   curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(easy, CURLOPT_FRESH_CONNECT, 1L);
+  curl_easy_setopt(easy, CURLOPT_FORBID_REUSE, 1L);
   curl_easy_setopt(easy, CURLOPT_HTTPHEADER, state.headers.get());
   curl_easy_setopt(easy, CURLOPT_POSTFIELDS, state.body.c_str());
   curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, 256L << 10);
   curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, &State::receive);
   curl_easy_setopt(easy, CURLOPT_WRITEDATA, &state);
   if (!options.ca_bundle.empty()) curl_easy_setopt(easy, CURLOPT_CAINFO, options.ca_bundle.c_str());
-  curl_multi_add_handle(state.multi.get(), easy);
+  network.add(easy);
 }
 
-Call::~Call() { curl_multi_remove_handle(state_->multi.get(), state_->easy.get()); }
+Call::~Call() { state_->network.remove(state_->easy.get()); }
 
-bool Call::advance(std::chrono::milliseconds patience) {
-  State& state = *state_;
-  if (patience.count() > 0) {
-    curl_multi_poll(state.multi.get(), nullptr, 0, static_cast<int>(patience.count()), nullptr);
-  }
-  int count = 0;
-  curl_multi_perform(state.multi.get(), &count);
+bool Call::ended() const {
+  const State& state = *state_;
   if (state.thrown) std::rethrow_exception(state.thrown);
-  const CURLMsg* ended = curl_multi_info_read(state.multi.get(), &count);
-  if (!ended) {
+  const std::optional<int> result = state.network.result(state.easy.get());
+  if (!result) {
     if (Clock::now() - state.last_heard < state.timeout) return false;
     fail<Away>("it was silent for {:g} s", milliseconds(state.timeout) / 1e3);
   }
   if (const long status = state.status(); status != 200 && status != 0)
     fail_refused(status, state.refusal);
-  if (const CURLcode code = ended->data.result; code != CURLE_OK) {
+  if (const auto code = static_cast<CURLcode>(*result); code != CURLE_OK) {
     if (state.status() == 200) fail("the connection broke: {}", curl_easy_strerror(code));
     fail<Away>("it cannot be reached: {}", curl_easy_strerror(code));
   }

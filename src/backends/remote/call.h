@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "backends/remote/network.h"
 #include "backends/remote/options.h"
 #include "base/error.h"
 
@@ -23,6 +24,12 @@ class Unsuitable : public Error {
   using Error::Error;
 };
 
+// The worker is well, but has no room for this request.
+class Full : public Error {
+ public:
+  using Error::Error;
+};
+
 struct Address {
   // Throws UsageError for anything but http[s]://HOST[:PORT][/PATH].
   explicit Address(const std::string& text);
@@ -32,19 +39,21 @@ struct Address {
   int port = 0;
 };
 
-// One POST of JSON that never blocks for long. It goes straight to `url`: no proxy, no redirect.
-// Dropping it closes the connection. For one thread at a time.
+// One POST of JSON that moves on as its Network does. It goes straight to `url`: no proxy, no
+// redirect. Dropping it closes the connection.
 class Call {
  public:
   // Gets the body of a 200 response piece by piece. It may throw.
   using OnBody = std::function<void(std::string_view)>;
 
-  Call(const std::string& url, std::string body, const PeerOptions& options, OnBody on_body);
+  // `network` must outlive this.
+  Call(Network& network, const std::string& url, std::string body, const PeerOptions& options,
+       OnBody on_body);
   ~Call();
 
-  // Does what can be done, after waiting up to `patience` for the network. Returns whether the
-  // response has ended. Throws Away, Unsuitable, or Error if only this request was refused.
-  bool advance(std::chrono::milliseconds patience);
+  // Whether the response has ended. Throws Away, Unsuitable, or else Full or Error if the fault is
+  // only this request's.
+  bool ended() const;
 
  private:
   struct State;

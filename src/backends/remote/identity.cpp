@@ -9,39 +9,10 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "base/random.h"
-#include "base/system.h"
+#include "backends/remote/weights.h"
 
 namespace pd::remote {
 namespace {
-
-constexpr int kSampleSize = 32;
-constexpr int kWidestBlock = 256;  // of weights that share a scale, in any file type
-
-double root_mean_square(std::span<const float> values) {
-  double sum = 0;
-  for (const double value : values) sum += value * value;
-  return std::sqrt(sum / static_cast<double>(values.size()));
-}
-
-// A hash would tell a GGUF file from the folder it was made from. So this gives some values, and a
-// bound on the root mean square of the error that storing them may have caused.
-Json sample(const Matrix& stored, int index) {
-  std::vector<float> row(stored.cols);
-  stored.read_row(static_cast<int>(random_bits(index, 0) % stored.rows), row.data());
-  for (float& value : row) value = std::isfinite(value) ? value : 0;
-  const int blocks = std::max(stored.cols / kWidestBlock, 1);
-  const std::span block = std::span(row).subspan(random_bits(index, 1) % blocks * kWidestBlock,
-                                                 std::min(stored.cols, kWidestBlock));
-  const std::span values = block.first(std::min<std::size_t>(block.size(), kSampleSize));
-
-  double error = root_mean_square(values) * (stored.type == DType::kBF16 ? 0x1p-8 : 0x1p-10) + 1e-7;
-  if (stored.quantised) {
-    const auto [low, high] = std::ranges::minmax(block);
-    error += std::ldexp(1.2 * std::max(-low, high), -stored.quantised->scheme().bits);
-  }
-  return {{"values", std::vector(values.begin(), values.end())}, {"error", error}};
-}
 
 bool close(const Json& ours, const Json& theirs, double tolerance) {
   return std::abs(ours.get<double>() - theirs.get<double>()) <=
@@ -56,16 +27,7 @@ bool same_rope(const Json& ours, const Json& theirs) {
          std::equal(a.begin(), a.end(), b.begin(), b.end(), same);
 }
 
-bool same_sample(const Json& ours, const Json& theirs) {
-  std::vector<float> difference = ours.at("values");
-  for (std::size_t i = 0; i < difference.size(); ++i) {
-    difference[i] -= theirs.at("values").at(i).get<float>();
-  }
-  return root_mean_square(difference) <=
-         ours.at("error").get<double>() + theirs.at("error").get<double>();
-}
-
-std::string compare(const Json& ours, const Json& theirs) {
+std::string find_other_settings(const Json& ours, const Json& theirs) {
   for (const auto& [name, size] : ours.at("shape").items()) {
     if (const int other = theirs.at("shape").at(name); other != size) {
       return fmt::format("the model's shape differs ({} is {} there and {} here)", name, other,
@@ -75,21 +37,13 @@ std::string compare(const Json& ours, const Json& theirs) {
   if (ours.at("windows") != theirs.at("windows")) return "the sliding windows differ";
   if (!close(ours.at("norm_eps"), theirs.at("norm_eps"), 1e-3)) return "the norms' epsilon differs";
   if (!same_rope(ours.at("rope"), theirs.at("rope"))) return "the RoPE settings differ";
-  for (const auto& [name, values] : ours.at("weights").items()) {
-    if (!same_sample(values, theirs.at("weights").at(name))) {
-      return fmt::format("the weights differ, first in {}", name);
-    }
-  }
   return "";
 }
 
 }  // namespace
 
-Json describe_model(const Model& model) {
+Json describe_model(const Model& model, int threads) {
   const ModelSpec& spec = model.spec;
-  Json weights = Json::object();
-  int index = 0;
-  for (const auto& [name, stored] : model.stored) weights[name] = sample(stored, index++);
   return {{"shape",
            {{"vocab", spec.vocab},
             {"hidden", spec.hidden},
@@ -103,7 +57,7 @@ Json describe_model(const Model& model) {
           {"windows", spec.windows},
           {"norm_eps", spec.norm_eps},
           {"rope", {{"frequencies", spec.rope.frequencies}, {"scale", spec.rope.scale}}},
-          {"weights", weights}};
+          {"weights", describe_weights(model, threads)}};
 }
 
 std::string machine_id() {
@@ -113,11 +67,15 @@ std::string machine_id() {
   return fmt::format("{:016x}", XXH3_64bits(text.data(), text.size()));
 }
 
-std::string find_mismatch(const Json& ours, const Json& theirs) {
+std::string find_mismatch(const Json& ours, const Json& theirs, bool allow_coarser) {
   try {
-    return compare(ours, theirs);
+    std::string found = find_other_settings(ours, theirs);
+    if (!found.empty()) return found + "; load the same model on both sides";
+    found = find_other_weights(ours.at("weights"), theirs.at("weights"));
+    if (!found.empty() || allow_coarser) return found;
+    return find_coarser_weights(ours.at("weights"), theirs.at("weights"));
   } catch (const Json::exception&) {
-    return "its description of the model is malformed";
+    return "its description of the model is malformed; run the same release on both sides";
   }
 }
 

@@ -25,7 +25,7 @@ class Peer {
 
   // Shakes hands. Call it once, before the rest. Throws Error if the worker is unsuitable, or is
   // away and the options do not allow that.
-  void connect(const Model& model);
+  void connect(const std::shared_ptr<const Model>& model);
 
   const Address& address() const { return address_; }
   const PeerOptions& options() const { return options_; }
@@ -42,7 +42,8 @@ class Peer {
   // For KV that the worker holds under `handle`.
   Ticket ticket(std::string handle) const;
 
-  // For pulls. The first takes a start frame's text, and throws Unsuitable for another model.
+  // For pulls. The first takes a start frame's text, and throws Unsuitable for another model
+  // or, unless the options allow it, a coarser copy of ours.
   // `known` is the engine id that the pull said it knew.
   void accept(std::string_view start, const std::string& known);
   void report_trouble(const std::string& trouble);

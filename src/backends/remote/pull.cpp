@@ -21,13 +21,13 @@ std::optional<FarWork> read_report(std::string_view text, int length, double lat
 
 }  // namespace
 
-Pull::Pull(Peer& peer, Wanted wanted)
+Pull::Pull(Network& network, Peer& peer, Wanted wanted)
     : peer_(peer),
       wanted_(std::move(wanted)),
       known_engine_(peer.status().engine_id),
       reader_(wanted_.width, prompt_hash(wanted_.tokens)),
       filled_(wanted_.layers, wanted_.from),
-      call_(peer.address().url + "/kv/pull", request_body(), peer.options(),
+      call_(network, peer.address().url + "/kv/pull", request_body(), peer.options(),
             [this](std::string_view bytes) {
               reader_.push(bytes, [this](Frame frame) { take(std::move(frame)); });
             }) {}
@@ -38,15 +38,15 @@ std::string Pull::request_body() const {
                {"tokens", wanted_.tokens},
                {"from", wanted_.from},
                {"by_layer", wanted_.by_layer},
-               {"report", true},
                {"q8", peer_.options().q8},
                {"wait_frame_ms", std::max<std::int64_t>(peer_.options().timeout.count() / 4, 1)}};
   if (wanted_.ticket) body["handle"] = *wanted_.ticket;
+  if (!wanted_.cache_salt.empty()) body["cache_salt"] = wanted_.cache_salt;
   return body.dump();
 }
 
-bool Pull::advance(std::chrono::milliseconds patience) {
-  const bool closed = call_.advance(patience);
+bool Pull::ended() const {
+  const bool closed = call_.ended();
   if (ended_) return true;
   if (closed) fail("its stream ended early");
   // Its device may hang while its server goes on sending wait frames.
@@ -57,6 +57,8 @@ bool Pull::advance(std::chrono::milliseconds patience) {
 }
 
 void Pull::take(Frame frame) {
+  // These may come before the start too, from a worker that is still hashing its weights.
+  if (frame.kind == FrameKind::kWait && !ended_) return;
   if (ended_ || started_ == (frame.kind == FrameKind::kStart)) fail("its frames are out of order");
   const int length = static_cast<int>(wanted_.tokens.size());
   const KvSlab& slab = frame.slab;

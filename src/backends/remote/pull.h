@@ -19,17 +19,18 @@ struct Wanted {
   Ticket ticket;
   KvSink sink;
   bool by_layer = false;
+  std::string cache_salt;
 };
 
 // One request for KV, and the checks on what comes back. The sink gets only slabs that are intact,
 // from a worker with our model, and next in their layer. For one thread at a time.
 class Pull {
  public:
-  Pull(Peer& peer, Wanted wanted);  // `peer` must outlive this.
+  Pull(Network& network, Peer& peer, Wanted wanted);  // The first two must outlive this.
 
-  // As Call::advance. It returns true only when all the KV has come and the worker vouches for it.
-  bool advance(std::chrono::milliseconds patience);
-  // Once it has ended. An older worker does not say.
+  // As Call::ended. It returns true only when all the KV has come and the worker vouches for it.
+  bool ended() const;
+  // Once it has ended, if the report made sense.
   const std::optional<FarWork>& work() const { return work_; }
 
  private:

@@ -4,7 +4,6 @@
 #include <climits>
 #include <deque>
 #include <map>
-#include <set>
 
 #include "backends/remote/pull.h"
 
@@ -13,17 +12,21 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// So many that the worker's scheduler, and not our queue, decides whose prompt is read next.
+constexpr int kSteps = 64;
+
 // It remembers tokens, not KV: the worker has a prefix cache of its own.
 class RemoteRunner : public Runner {
  public:
   RemoteRunner(std::shared_ptr<const Model> model, const RunnerOptions& options,
                std::shared_ptr<Peer> peer)
       : model_(std::move(model)), peer_(std::move(peer)) {
-    peer_->connect(*model_);
+    peer_->connect(model_);
     const int context = peer_->status().context;
     capacity_ = fit_capacity(model_->spec, options, context > 0 ? context : INT_MAX, INT_MAX);
     capacity_.layer_group = model_->spec.layers;
     capacity_.holds_kv = false;
+    capacity_.steps = kSteps;
   }
 
   Capacity capacity() const override { return capacity_; }
@@ -63,13 +66,26 @@ class RemoteRunner : public Runner {
     steps_.push_back(std::move(fetches));
   }
 
-  bool finished() override { return advance(0ms); }
+  bool finished() override {
+    advance(0ms);
+    ready_ = 0;
+    for (int index = 0; index < std::ssize(steps_); ++index) {
+      if (!is_done(steps_[index]) || must_follow(index)) continue;
+      ready_ = index;
+      return true;
+    }
+    return false;
+  }
+
+  int overtaken() const override { return ready_; }
 
   std::vector<ItemResult> collect() override {
-    while (!advance(1ms)) continue;
+    if (steps_.empty()) fail("there is no step to collect");
+    const int index = std::exchange(ready_, 0);
+    while (!is_done(steps_[index])) advance(1ms);
     std::vector<ItemResult> results;
-    for (Fetch& fetch : steps_.front()) results.push_back(std::move(*fetch.result));
-    steps_.pop_front();
+    for (Fetch& fetch : steps_[index]) results.push_back(std::move(*fetch.result));
+    steps_.erase(steps_.begin() + index);
     return results;
   }
 
@@ -115,34 +131,46 @@ class RemoteRunner : public Runner {
     tokens.insert(tokens.end(), item.tokens.begin(), item.tokens.end());
     sequences_[item.seq] = tokens;
     const ModelSpec& spec = model_->spec;
-    return {std::move(tokens),      item.start,          spec.layers,  spec.kv_dim(),
-            std::move(item.ticket), std::move(item.tee), item.by_layer};
+    return {std::move(tokens),      item.start,          spec.layers,   spec.kv_dim(),
+            std::move(item.ticket), std::move(item.tee), item.by_layer, std::move(item.cache_salt)};
   }
 
-  // Returns whether the oldest step is done. Pulls run side by side, but one sequence's in turn.
-  bool advance(std::chrono::milliseconds patience) {
+  static bool is_done(const std::vector<Fetch>& step) {
+    return std::ranges::all_of(step, [](const Fetch& fetch) { return fetch.result.has_value(); });
+  }
+
+  // Whether an older step has one of this one's sequences.
+  bool must_follow(int index) const {
+    return std::any_of(steps_.begin(), steps_.begin() + index, [&](const auto& older) {
+      return std::ranges::find_first_of(older, steps_[index], {}, &Fetch::seq, &Fetch::seq) !=
+             older.end();
+    });
+  }
+
+  // Pulls run side by side, but one sequence's in turn.
+  void advance(std::chrono::milliseconds patience) {
     if (steps_.empty()) fail("there is no step to collect");
-    std::set<SeqId> busy;
+    network_.advance(patience);
+    std::vector<SeqId> busy;
     for (std::vector<Fetch>& step : steps_) {
       for (Fetch& fetch : step) {
-        if (!fetch.result && busy.insert(fetch.seq).second)
-          advance(fetch, std::exchange(patience, 0ms));
+        if (!fetch.result && (fetch.pull || std::ranges::count(busy, fetch.seq) == 0))
+          advance(fetch);
+        if (!fetch.result) busy.push_back(fetch.seq);
       }
     }
-    return std::ranges::all_of(steps_.front(),
-                               [](const Fetch& fetch) { return fetch.result.has_value(); });
   }
 
-  void advance(Fetch& fetch, std::chrono::milliseconds patience) {
+  void advance(Fetch& fetch) {
     try {
       if (!fetch.pull) {
         // A ticket is fresher news of the worker than ours.
         const std::string trouble = peer_->status().trouble;
         if (!trouble.empty() && !fetch.wanted.ticket) throw Error(trouble);
-        fetch.pull = std::make_unique<Pull>(*peer_, std::move(fetch.wanted));
+        fetch.pull = std::make_unique<Pull>(network_, *peer_, std::move(fetch.wanted));
       }
-      if (fetch.pull->advance(patience)) fetch.end({.far = fetch.pull->work()});
-    } catch (const Error& error) {
+      if (fetch.pull->ended()) fetch.end({.far = fetch.pull->work()});
+    } catch (const std::exception& error) {
       if (dynamic_cast<const Away*>(&error) || dynamic_cast<const Unsuitable*>(&error)) {
         peer_->report_trouble(error.what());
       }
@@ -154,7 +182,9 @@ class RemoteRunner : public Runner {
   std::shared_ptr<Peer> peer_;
   Capacity capacity_;
   std::map<SeqId, std::vector<Token>> sequences_;
+  Network network_;
   std::deque<std::vector<Fetch>> steps_;
+  int ready_ = 0;  // the step that collect gives
 };
 
 class RemoteBackend : public Backend {

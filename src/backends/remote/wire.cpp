@@ -161,8 +161,8 @@ std::size_t FrameReader::payload_size() const {
   const Header header = header_of(frame_);
   if (header.magic != Header().magic) fail("it sent something that is not a KV frame");
   if (header.version != kProtocol) {
-    fail("it sent a frame of protocol version {}, and this is version {}", header.version,
-         kProtocol);
+    fail("it sent a frame of protocol version {}, and this is version {}; upgrade the older side",
+         header.version, kProtocol);
   }
   bool sound = header.kind >= FrameKind::kStart && header.kind <= FrameKind::kEnd &&
                header.payload_bytes <= kMaxPayloadBytes;

@@ -12,7 +12,7 @@
 // The frames in which KV crosses a network; docs/kv-protocol.md gives the bytes.
 namespace pd::remote {
 
-inline constexpr int kProtocol = 1;
+inline constexpr int kProtocol = 2;
 inline constexpr std::size_t kFrameHeaderBytes = 32;
 inline constexpr std::size_t kMaxPayloadBytes = 8 << 20;
 

@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "model/quantiser.h"
 #include "support/mutator.h"
 #include "support/support.h"
 
@@ -16,29 +15,6 @@ Config sound_config() { return read_config(test::fixture("quantised/whole_blocks
 Json described(const Config& config = sound_config(),
                const WeightOptions& options = {.random = true}) {
   return Json::parse(describe_model(*load_model({}, config, options)).dump());
-}
-
-TEST(Identity, AnotherTypeOrQuantisationIsTheSameModel) {
-  for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
-    EXPECT_EQ(find_mismatch(described(), described(sound_config(), {.type = type, .random = true})),
-              "");
-  }
-  for (const int bits : {8, 4}) {
-    const auto model = std::const_pointer_cast<Model>(
-        load_model({}, sound_config(), {.bits = bits, .random = true}));
-    EXPECT_EQ(find_mismatch(described(), describe_model(*model)), "");
-    // As if the file itself were quantised.
-    for (auto& [name, stored] : model->stored) {
-      if (stored.rows == 1) continue;
-      stored = Matrix::of(*model->quantisers.emplace_back(make_quantiser(stored, bits)),
-                          stored.rows, stored.cols);
-    }
-    EXPECT_EQ(find_mismatch(described(), describe_model(*model)), "");
-    Config other = sound_config();
-    other.initializer_range *= 2;
-    EXPECT_THAT(find_mismatch(described(other), describe_model(*model)),
-                HasSubstr("weights differ"));
-  }
 }
 
 TEST(Identity, EachDifferenceIsNamed) {
@@ -60,12 +36,20 @@ TEST(Identity, EachDifferenceIsNamed) {
 TEST(Identity, Fuzz) {
   test::Mutator mutator;
   const Json ours = described();
-  const std::string sound = ours.dump();
   int mismatches = 0;
-  for (int i = 0; i < 300; ++i) {
-    const std::string text = mutator.json(sound);
-    mutator.attempt(text,
-                    [&] { mismatches += !find_mismatch(ours, parse_json(text, "it")).empty(); });
+  // The second is compared by its samples, and the first by its hashes.
+  Json sampled = ours;
+  for (Json& tensor : sampled["weights"]) {
+    tensor.erase("digits");
+    tensor.update({{"type", "q8_0"}, {"errors", std::vector(64, 1e-3)}, {"strays", 0.01}});
+  }
+  for (const std::string& sound : {ours.dump(), sampled.dump()}) {
+    ASSERT_EQ(find_mismatch(ours, Json::parse(sound)), "");
+    for (int i = 0; i < 300; ++i) {
+      const std::string text = mutator.json(sound);
+      mutator.attempt(text,
+                      [&] { mismatches += !find_mismatch(ours, parse_json(text, "it")).empty(); });
+    }
   }
   EXPECT_GT(mismatches, 30);
 }

@@ -98,8 +98,8 @@ TEST(Wire, AnotherPromptOrVersionIsRefused) {
   std::string bytes = small_stream();
   EXPECT_THAT(test::error_of([&] { decode(bytes, 1, kPrompt + 1); }),
               testing::HasSubstr("checksum"));
-  bytes[4] = 2;
-  EXPECT_THAT(test::error_of([&] { decode(bytes); }), testing::HasSubstr("version 2"));
+  bytes[4] = 1;
+  EXPECT_THAT(test::error_of([&] { decode(bytes); }), testing::HasSubstr("version 1,"));
 }
 
 TEST(Wire, Fuzz) {
