@@ -150,6 +150,19 @@ TEST(Remote, AWorkerMayComeGoAndChange) {
   EXPECT_EQ(decoder.metric("pd_kv_received_bytes_total"), received);
 }
 
+TEST(Remote, AFullWorkerIsAskedAgainForTheNextPrompt) {
+  const Served worker([](EngineOptions& engine, Options& options) {
+    exact(engine, options);
+    options.hold.bytes = 50 * 3 * 2 * 16 * 2;
+  });
+  const Served decoder(prefilling_on(worker.port()));
+  const Json refused = decoder.complete(question()).json();
+  EXPECT_THAT(refused["notes"].dump(), HasSubstr("--hold-bytes"));
+  EXPECT_EQ(refused["choices"], worker.complete(question()).json()["choices"]);
+  EXPECT_EQ(decoder.complete({{"prompt", std::string(40, 's')}}).json()["notes"], Json::array());
+  EXPECT_GT(decoder.metric("pd_kv_received_bytes_total"), 0);
+}
+
 TEST(Remote, ACancelReachesBothMachines) {
   const Served worker([](EngineOptions& engine, auto&) { engine.limits.cache_bytes = 0; });
   const Served decoder(prefilling_on(worker.port()));
