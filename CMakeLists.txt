@@ -14,7 +14,7 @@ include(cmake/Mlx.cmake)
 
 # A folder may use only the folders before it, and no back end may use another.
 set(folders base model text device backends/reference backends/cpu backends/cuda backends/mlx
-    backends/coreml backends/remote planner scheduler engine api server cli)
+    backends/coreml backends/remote planner scheduler engine conversation api server cli)
 foreach(folder IN LISTS folders)
   add_subdirectory(src/${folder})
 endforeach()

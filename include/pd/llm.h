@@ -44,7 +44,9 @@ struct GenerateOptions {
   std::optional<float> min_p;
   std::optional<float> repeat_penalty;
   std::optional<std::uint64_t> seed;
-  std::vector<std::string> stop;  // each ends the reply, and is not part of it
+  // Each ends the reply, and is not part of it. They spare a chat's thought, and may hold special
+  // tokens. There may be 256, of 4,096 bytes each.
+  std::vector<std::string> stop;
   bool ignore_eos = false;
   int logprobs = 0;  // how many of the likeliest tokens to report with each
 
@@ -90,7 +92,7 @@ struct Reply {
     float logprob = 0;
   };
 
-  std::string text;
+  std::string text;  // all that the model wrote, with any thought and its <think> markers
   End end = End::kStop;
   std::vector<std::int32_t> prompt_ids;
   std::vector<std::int32_t> output_ids;            // with the end token, if one came
@@ -98,9 +100,17 @@ struct Reply {
   std::uint64_t seed = 0;
   std::vector<Part> plan;  // what really ran
   std::string decode_device;
-  std::vector<std::string> notes;  // a line for each device that failed and was worked around
+  // A line for each device that failed and was worked around, and for any part of the prompt that
+  // the model could not be shown.
+  std::vector<std::string> notes;
   Timings timings;
+  // The text's thought, if it is a chat's and has one, and the rest.
+  std::string reasoning;
+  std::string content;
+  int fallbacks = 0;  // how many of the notes tell of a device
 };
+
+class Responder;
 
 // A model loaded on its devices, which owns their threads and memory.
 //
@@ -109,8 +119,8 @@ struct Reply {
 // differ. Its functions throw Error, or std::bad_alloc; it stays usable afterwards.
 class Llm {
  public:
-  // `model` is a folder, a GGUF file, or a hub id, which is downloaded if need be. The files must
-  // not change while the Llm lives.
+  // `model` is a folder, a GGUF file, or a hub id, which is downloaded if need be. If its weights
+  // are overwritten while the Llm lives, every later call throws.
   explicit Llm(const std::string& model, const LoadOptions& options = {});
   // No call may be under way when it is destroyed or moved. After a move it can only be destroyed
   // or assigned to.
@@ -124,7 +134,8 @@ class Llm {
   // These three block until the reply has ended, and keep none of their arguments. A prompt that is
   // empty or over the context is an error. Cancelling is not: the reply has what came until then.
 
-  // The assistant's next turn, through the model's chat template.
+  // The assistant's next turn, through the model's chat template. A message's text stays text,
+  // even if it spells a control token.
   Reply chat(const std::vector<Message>& messages, const GenerateOptions& options = {});
   // Continues a text.
   Reply generate(std::string_view prompt, const GenerateOptions& options = {});
@@ -133,11 +144,7 @@ class Llm {
                           const GenerateOptions& options = {});
 
  private:
-  friend struct LlmAccess;
-  struct State;
-  explicit Llm(std::unique_ptr<State> state);
-
-  std::unique_ptr<State> state_;
+  std::unique_ptr<Responder> responder_;
 };
 
 }  // namespace pd

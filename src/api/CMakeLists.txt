@@ -1,6 +1,5 @@
-# Our own programs link these objects directly, and other people's link libpd.
 add_library(pd_api OBJECT c.cpp llm.cpp)
-target_link_libraries(pd_api PUBLIC pd_engine)
+target_link_libraries(pd_api PUBLIC pd_conversation)
 
 add_library(pd SHARED)
 target_link_libraries(pd PRIVATE pd_api)

@@ -9,15 +9,22 @@ namespace pd {
 namespace {
 
 constexpr std::int64_t kMaxOrderedKeys = 20'000;
+// Of elements, members, arrays and objects. Each takes many times the memory of its text.
+constexpr std::int64_t kMaxOrderedValues = 2'500'000;
 
 // The parser does not recurse, but copying, comparing and printing a value do. And an object that
 // keeps its keys' order compares each new key with all before it.
 void check_shape(std::string_view text, std::string_view source, bool ordered) {
   std::vector<std::int64_t> keys;  // so far, in each open value
   std::int64_t comparisons = 0;
+  std::int64_t values = 0;
   bool quoted = false;
   for (std::size_t at = 0; at < text.size(); ++at) {
     const char c = text[at];
+    values += !quoted && (c == ',' || c == '[' || c == '{');
+    if (ordered && values > kMaxOrderedValues) {
+      fail("{} has too many values; the limit is {}", source, kMaxOrderedValues);
+    }
     if (c == '"') {
       quoted = !quoted;
     } else if (quoted) {

@@ -2,10 +2,10 @@
 
 #include <CLI/CLI.hpp>
 
-#include "api/access.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "cli/commands.h"
+#include "conversation/responder.h"
 #include "engine/version.h"
 #include "text/tokenizer/stop_filter.h"
 

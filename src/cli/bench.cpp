@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "api/access.h"
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/report.h"
+#include "conversation/responder.h"
 #include "engine/measure.h"
 
 namespace pd::cli {
@@ -61,7 +61,7 @@ int bench_command(const Arguments& arguments, Console& console) {
     fail<UsageError>("--cached {} leaves nothing of a {}-token prompt; lower it or raise -p",
                      bench.cached, shortest);
   }
-  Engine engine(arguments.engine);
+  Engine engine(std::make_shared<OpenModel>(arguments.engine, false), arguments.engine);
 
   if (!arguments.json) {
     console.print(fmt::format("prefill on {}, decode on {}, {} weights, {} tokens out, batch {}\n",

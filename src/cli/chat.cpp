@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "api/access.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "cli/chat_input.h"
@@ -11,6 +10,7 @@
 #include "cli/prompt.h"
 #include "cli/report.h"
 #include "cli/split_report.h"
+#include "conversation/responder.h"
 
 namespace pd::cli {
 namespace {
@@ -18,59 +18,61 @@ namespace {
 class Conversation {
  public:
   Conversation(const Arguments& arguments, Console& console)
-      : arguments_(arguments), console_(console), llm_(LlmAccess::load(arguments.engine)) {
+      : arguments_(arguments), console_(console), responder_(arguments.engine) {
     reset();
     // A missing tokenizer or template should show before anything is typed.
-    count_tokens(with_turn("Hello"));
+    responder_.prompter().encode_chat(responder_.prompter().render(with_turn("Hello")));
     load_ms_ = milliseconds(Clock::now() - start_);
   }
 
-  void reset() { messages_ = opening_messages(arguments_.prompt); }
+  void reset() { chat_ = opening_chat(arguments_.prompt); }
   const OrderedJson& turns() const { return turns_; }
 
   // If this throws, the conversation is as it was.
   void answer(const std::string& text) {
-    std::vector<Message> messages = with_turn(decode_text(text, "the message"));
-    if (const std::size_t tokens = count_tokens(messages); tokens > llm_.context()) {
-      fail(
-          "the conversation would have {} tokens and the context holds {}; type /reset or a "
-          "shorter message",
-          tokens, llm_.context());
-    }
+    Chat chat = with_turn(decode_text(text, "the message"));
+    Prompt prompt = prompt_for(chat);
 
     const Interrupts interrupts;
     GenerateOptions options = arguments_.generate;
     options.cancelled = Interrupts::seen;
     if (!arguments_.json) options.on_text = [&](std::string_view piece) { console_.print(piece); };
-    const Reply reply = llm_.chat(messages, options);
+    const Reply reply = responder_.reply(std::move(prompt), options);
     console_.end_line();
-    report_reply(reply, options, llm_.context(), console_);
-    split_report_.add(reply, LlmAccess::engine(llm_), console_);
+    report_reply(reply, options, responder_.context().tokens(), console_);
+    split_report_.add(reply, responder_.engine(), console_);
 
     if (arguments_.json) turns_.push_back(answer_json(reply, load_ms_));
     if (reply.output_ids.empty()) return;  // stopped while the message was being read
-    messages.push_back({"assistant", reply.text});
-    messages_ = std::move(messages);
+    chat.turns.push_back({"assistant", reply.text});
+    chat_ = std::move(chat);
   }
 
  private:
-  std::vector<Message> with_turn(std::string text) const {
-    std::vector<Message> messages = messages_;
-    messages.push_back({"user", std::move(text)});
-    return messages;
+  Chat with_turn(std::string text) const {
+    Chat chat = chat_;
+    chat.turns.push_back({"user", std::move(text)});
+    return chat;
   }
 
-  std::size_t count_tokens(const std::vector<Message>& messages) {
-    return encode_chat(messages, LlmAccess::engine(llm_).text()).size();
+  Prompt prompt_for(const Chat& chat) const {
+    try {
+      return responder_.prompt(chat);
+    } catch (const PromptTooLong& error) {
+      fail(
+          "the conversation would have {} tokens and the context holds {}; type /reset or a "
+          "shorter message",
+          error.tokens, responder_.context().tokens());
+    }
   }
 
   const Arguments& arguments_;
   Console& console_;
   Clock::time_point start_ = Clock::now();
-  Llm llm_;
+  Responder responder_;
   SplitReport split_report_;
   double load_ms_ = 0;
-  std::vector<Message> messages_;
+  Chat chat_;
   OrderedJson turns_ = OrderedJson::array();
 };
 

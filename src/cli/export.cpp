@@ -8,7 +8,7 @@
 namespace pd::cli {
 
 int export_command(const Arguments& arguments, Console& console) {
-  const OpenModel open(arguments.engine);
+  const OpenModel open(arguments.engine, false);
   const CoreMlOptions& options = arguments.engine.core_ml;
   const coreml::Export written =
       coreml::write_export(*open.model, options.shape, arguments.export_folder, options.reports);

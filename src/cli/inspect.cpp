@@ -11,6 +11,7 @@
 #include "cli/prompt.h"
 #include "cli/report.h"
 #include "engine/devices.h"
+#include "engine/tokenizer_check.h"
 #include "engine/verify.h"
 
 namespace pd::cli {
@@ -18,15 +19,22 @@ namespace pd::cli {
 int tokenize_command(const Arguments& arguments, Console& console) {
   std::string text = read_exact_text(arguments.prompt, console);
   const EngineOptions& options = arguments.engine;
-  ModelText model(find_model(options.model, ModelFiles::kTokenizer, HubSettings::from_environment(),
-                             options.on_download),
+  HubSettings settings = HubSettings::from_environment();
+  settings.warn = options.warn;
+  ModelText model(find_model(options.model, ModelFiles::kTokenizer, settings, options.on_download,
+                             tokenizer_check()),
                   options);
+  std::vector<Token> ids;
   if (arguments.tokenize.chat) {
     constexpr std::string_view kSource = "the conversation";
-    text = model.render(parse_ordered_json(decode_text(text, kSource), kSource));
+    const Prompter prompter(model);
+    const MarkedText prompt =
+        prompter.render(parse_ordered_json(decode_text(text, kSource), kSource));
+    ids = prompter.encode_chat(prompt).ids;
+    text = prompt.text();
+  } else {
+    ids = model.tokenizer().encode(text, !arguments.tokenize.no_special);
   }
-  const std::vector<Token> ids =
-      model.tokenizer().encode(text, !arguments.tokenize.chat && !arguments.tokenize.no_special);
   if (arguments.json) {
     print_json({{"ids", ids}, {"text", text}}, console);
   } else {
@@ -42,7 +50,11 @@ int verify_command(const Arguments& arguments, Console& console) {
   const std::string text = given ? read_prompt(prompt, Piped::kOnlyIfNamed, console) : "";
   OpenModel open(arguments.engine);
   std::optional<std::vector<Token>> ids;
-  if (given) ids = encode_prompt(text, prompt, open.text, console).ids;
+  if (given) {
+    ids = make_prompt(text, prompt, Prompter(open.text), {open.config.spec, arguments.engine},
+                      console)
+              .ids;
+  }
   const Verdict verdict = Verifier(open, arguments.engine, ids).check(arguments.engine);
   if (arguments.json) {
     print_json(verdict_json(verdict), console);

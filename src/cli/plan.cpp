@@ -185,7 +185,7 @@ int plan_command(const Arguments& arguments, Console& console) {
                      asked.cached, asked.prompt_tokens);
   }
   const EngineOptions& engine = arguments.engine;
-  const std::shared_ptr<const Model> model = OpenModel(engine).model;
+  const std::shared_ptr<const Model> model = OpenModel(engine, false).model;
   const Outlook named = outlook_for(model, engine, asked, asked.remeasure);
   check_prompt_length(asked.prompt_tokens, named.situation.devices.front().capacity.context);
   const bool flagged = engine.prefill != "auto" || engine.decode != "auto" || !engine.peers.empty();

@@ -1,26 +1,24 @@
 #include "cli/prompt.h"
 
-#include "api/access.h"
-
 namespace pd::cli {
 
-Prompt encode_prompt(const std::string& text, const PromptArguments& prompt, ModelText& model,
-                     Console& console) {
-  if (!prompt.ids.empty()) return {prompt.ids};
-  const Tokenizer& tokenizer = model.tokenizer();
-  if (!prompt.raw && (prompt.system || model.has_chat_template())) {
-    std::vector<Message> messages = opening_messages(prompt);
-    messages.push_back({"user", text});
-    return {encode_chat(messages, model), messages};
+Prompt make_prompt(std::string text, const PromptArguments& arguments, const Prompter& prompter,
+                   const ContextLimit& context, Console& console) {
+  if (!arguments.ids.empty()) return {arguments.ids};
+  prompter.tokenizer();  // its lack is the first thing to mend
+  if (!arguments.raw && (arguments.system || prompter.has_chat_template())) {
+    Chat chat = opening_chat(arguments);
+    chat.turns.push_back({"user", std::move(text)});
+    return prompter.prompt(chat, context);
   }
-  if (!prompt.raw)
+  if (!arguments.raw)
     console.warn("the model has no chat template, so it continues the prompt as with --raw");
-  return {tokenizer.encode(text, true)};
+  return prompter.prompt(std::move(text), true, context);
 }
 
-std::vector<Message> opening_messages(const PromptArguments& prompt) {
-  if (!prompt.system) return {};
-  return {{"system", *prompt.system}};
+Chat opening_chat(const PromptArguments& arguments) {
+  if (!arguments.system) return {};
+  return {.turns = {{"system", *arguments.system}}};
 }
 
 }  // namespace pd::cli

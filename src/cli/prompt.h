@@ -1,24 +1,19 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "cli/arguments.h"
 #include "cli/console.h"
-#include "engine/engine.h"
+#include "conversation/prompter.h"
 
-// From the command line's words to a request.
+// From the command line's words to a prompt.
 namespace pd::cli {
 
-struct Prompt {
-  std::vector<Token> ids;
-  std::vector<Message> messages;  // that the ids stand for; none if no chat template was applied
-};
+// Through the chat template, unless the arguments say otherwise or the model has none.
+Prompt make_prompt(std::string text, const PromptArguments& arguments, const Prompter& prompter,
+                   const ContextLimit& context, Console& console);
 
-Prompt encode_prompt(const std::string& text, const PromptArguments& prompt, ModelText& model,
-                     Console& console);
-
-// The system message, if there is one.
-std::vector<Message> opening_messages(const PromptArguments& prompt);
+// With the system message, if there is one.
+Chat opening_chat(const PromptArguments& arguments);
 
 }  // namespace pd::cli

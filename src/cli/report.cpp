@@ -6,14 +6,6 @@
 
 namespace pd::cli {
 
-std::string plan_text(const std::vector<PlanPart>& plan) {
-  std::string text;
-  for (const auto& [device, tokens] : plan) {
-    text += fmt::format("{}{} on {}", text.empty() ? "" : ", ", tokens.size(), device);
-  }
-  return text;
-}
-
 void report_reply(const Reply& reply, const GenerateOptions& options, int context,
                   Console& console) {
   for (const std::string& note : reply.notes) console.warn(note);
@@ -39,7 +31,7 @@ void report_reply(const Reply& reply, const GenerateOptions& options, int contex
   console.info(fmt::format("prefill  {} tokens ({}) in {:.1f} ms, {:.1f} tok/s",
                            reply.prompt_ids.size(), plan_text(plan), timings.prefill_ms,
                            1e3 * computed / timings.prefill_ms));
-  if (timings.kv_bytes > 0 && !reply.notes.empty()) {
+  if (timings.kv_bytes > 0 && reply.fallbacks > 0) {
     console.info(fmt::format(
         "handoff  broke off; {} of KV had crossed, and {} kept", format_bytes(timings.kv_bytes),
         handed == 0 ? "none of it was" : fmt::format("that of {} tokens was", handed)));

@@ -11,9 +11,6 @@
 // Results, for people and for programs.
 namespace pd::cli {
 
-// Such as "36 on cpu:0, 1 on cpu:1".
-std::string plan_text(const std::vector<PlanPart>& plan);
-
 // Says on standard error which device did what, and how fast.
 void report_reply(const Reply& reply, const GenerateOptions& options, int context,
                   Console& console);

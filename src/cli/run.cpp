@@ -2,32 +2,33 @@
 
 #include <nlohmann/json.hpp>
 
-#include "api/access.h"
 #include "cli/commands.h"
 #include "cli/core_ml_meter.h"
 #include "cli/input.h"
 #include "cli/prompt.h"
 #include "cli/report.h"
 #include "cli/split_report.h"
+#include "conversation/responder.h"
 
 namespace pd::cli {
 
 int run_command(const Arguments& arguments, Console& console) {
-  const std::string text = read_prompt(arguments.prompt, Piped::kRead, console);
+  std::string text = read_prompt(arguments.prompt, Piped::kRead, console);
   const auto start = Clock::now();
   EngineOptions engine_options = arguments.engine;
   CoreMlMeter meter(engine_options);
   const auto open = std::make_shared<OpenModel>(engine_options);
-  const Prompt prompt = encode_prompt(text, arguments.prompt, open->text, console);
+  Prompter prompter(open->text);
+  Prompt prompt = make_prompt(std::move(text), arguments.prompt, prompter,
+                              {open->config.spec, engine_options}, console);
   engine_options.only_prompt = std::max(static_cast<int>(prompt.ids.size()), 1);
-  Llm llm = LlmAccess::load(engine_options, open);
+  Responder responder(open, std::move(prompter), engine_options);
   meter.take();  // what loading ran
   const double load_ms = milliseconds(Clock::now() - start);
 
   GenerateOptions options = arguments.generate;
   if (!arguments.json) options.on_text = [&](std::string_view piece) { console.print(piece); };
-  const Reply reply = prompt.messages.empty() ? llm.generate_from_ids(prompt.ids, options)
-                                              : llm.chat(prompt.messages, options);
+  const Reply reply = responder.reply(std::move(prompt), options);
   if (arguments.json) {
     print_json(answer_json(reply, load_ms), console);
   } else if (!open->text.has_tokenizer()) {
@@ -42,8 +43,8 @@ int run_command(const Arguments& arguments, Console& console) {
         simulated ? "ane-sim" : "ane", calls.calls, simulated ? " to the simulator" : "",
         calls.call_ms / calls.calls, calls.padded_tokens, calls.largest_activation));
   }
-  report_reply(reply, options, llm.context(), console);
-  SplitReport().add(reply, LlmAccess::engine(llm), console);
+  report_reply(reply, options, responder.context().tokens(), console);
+  SplitReport().add(reply, responder.engine(), console);
   return 0;
 }
 

@@ -82,7 +82,7 @@ void SplitReport::add(const Reply& reply, Engine& engine, Console& console) {
   Team& team = engine.team();
   std::vector<std::string> clauses = unused_devices(reply, team);
   // A helper that read nothing may still have cost time, or the decoder's threads.
-  if (!helpers.empty() || (!clauses.empty() && (!reply.notes.empty() || team.shares_threads()))) {
+  if (!helpers.empty() || (!clauses.empty() && (reply.fallbacks > 0 || team.shares_threads()))) {
     clauses.insert(clauses.begin(), compare_with_unsplit(reply, team));
   }
   if (!clauses.empty()) console.info(fmt::format("split    {}", fmt::join(clauses, "; ")));

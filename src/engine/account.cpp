@@ -38,12 +38,12 @@ Reply make_reply(const Answer& answer, const Engine& engine) {
   const auto [first_kv_ms, last_kv_ms] =
       extent(answer, [](const Span& span) { return span.kv_bytes > 0; });
   Reply reply = {
-      .text = answer.text,
       .end = end_of(outcome.finish),
       .decode_device = engine.decode_device(),
       .notes = outcome.notes,
       .timings = {outcome.prefill_ms, outcome.handoff_ms, first_kv_ms, last_kv_ms, outcome.kv_bytes,
-                  answer.ttft_ms, outcome.predicted_ms, answer.decode_tok_s}};
+                  answer.ttft_ms, outcome.predicted_ms, answer.decode_tok_s},
+      .fallbacks = static_cast<int>(outcome.notes.size())};
   for (const OutputToken& token : answer.tokens) {
     reply.output_ids.push_back(token.id);
     if (token.top.empty()) continue;
@@ -58,6 +58,14 @@ Reply make_reply(const Answer& answer, const Engine& engine) {
     reply.plan.push_back({part.device, part.tokens.begin, part.tokens.end, start_ms, end_ms});
   }
   return reply;
+}
+
+std::string plan_text(const std::vector<PlanPart>& plan) {
+  std::string text;
+  for (const auto& [device, tokens] : plan) {
+    text += fmt::format("{}{} on {}", text.empty() ? "" : ", ", tokens.size(), device);
+  }
+  return text;
 }
 
 OrderedJson plan_json(const std::vector<PlanPart>& plan) {
@@ -95,6 +103,8 @@ OrderedJson reply_json(const Reply& reply) {
                       {"prompt_ids", reply.prompt_ids},
                       {"output_ids", reply.output_ids},
                       {"finish_reason", name_of(reply.end)}};
+  json["reasoning"] = reply.reasoning;
+  json["content"] = reply.content;
   for (const std::vector<Reply::Logprob>& likeliest : reply.top_logprobs) {
     OrderedJson& top = json["top_logprobs"].emplace_back(OrderedJson::array());
     for (const auto [id, logprob] : likeliest) top.push_back({{"id", id}, {"logprob", logprob}});

@@ -13,9 +13,11 @@ namespace pd {
 const char* name_of(Reply::End end);
 const char* name_of(Finish finish);
 
-// All but the prompt and the seed.
+// All but the texts, the prompt and the seed.
 Reply make_reply(const Answer& answer, const Engine& engine);
 
+// Such as "36 on cpu:0, 1 on cpu:1".
+std::string plan_text(const std::vector<PlanPart>& plan);
 OrderedJson plan_json(const std::vector<PlanPart>& plan);
 
 // Adds `plan`, `timeline`, `decode_device`, `notes` and `timings`.

@@ -2,24 +2,31 @@
 
 #include "base/error.h"
 #include "engine/team.h"
+#include "engine/tokenizer_check.h"
+#include "engine/trace_file.h"
 #include "engine/trace_log.h"
 
 namespace pd {
 namespace {
 
-std::filesystem::path find_files(const EngineOptions& options) {
+std::filesystem::path find_files(const EngineOptions& options, bool needs_text) {
   check_device_names(options);
+  if (!options.trace.empty()) check_trace_file(options.trace);
+  HubSettings settings = HubSettings::from_environment();
+  settings.warn = options.warn;
+  const bool reads_text = needs_text && !options.weights.random;
   return find_model(options.model, options.weights.random ? ModelFiles::kConfig : ModelFiles::kAll,
-                    HubSettings::from_environment(), options.on_download);
+                    settings, options.on_download, reads_text ? tokenizer_check() : TextCheck());
 }
 
 }  // namespace
 
-OpenModel::OpenModel(const EngineOptions& options)
-    : path(find_files(options)),
-      config(read_config(path)),
-      model(load_model(path, config, options.weights, options.thread_count())),
-      text(path, options) {}
+OpenModel::OpenModel(const EngineOptions& options, bool needs_text)
+    : path(find_files(options, needs_text)), config(read_config(path)), text(path, options) {
+  // Before the weights, which can take so long that the folder is replaced meanwhile.
+  if (needs_text && text.has_tokenizer()) text.tokenizer();
+  model = load_model(path, config, options.weights, options.thread_count());
+}
 
 void OpenModel::check_tokens(std::span<const Token> tokens) const {
   for (const Token token : tokens) {
@@ -58,7 +65,8 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
   SchedulerLimits limits = options.limits;
   limits.position_bytes = spec.position_bytes();
   scheduler_ =
-      std::make_unique<Scheduler>(std::move(hired.workers), std::move(hired.planner), limits);
+      std::make_unique<Scheduler>(std::move(hired.workers), std::move(hired.planner), limits,
+                                  [model = open_->model] { model->check_files(); });
 }
 
 Engine::~Engine() = default;

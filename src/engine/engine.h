@@ -19,12 +19,13 @@ class TraceLog;
 
 // A model's files, found or downloaded and read, but not yet on a device.
 struct OpenModel {
-  explicit OpenModel(const EngineOptions& options);  // Throws Error.
+  // Throws Error. With `needs_text`, a model whose tokenizer we cannot read is not downloaded.
+  explicit OpenModel(const EngineOptions& options, bool needs_text = true);
 
   std::filesystem::path path;  // a folder or a GGUF file
   Config config;
-  std::shared_ptr<const Model> model;
   ModelText text;
+  std::shared_ptr<const Model> model;
 
   // Throws Error for an id that the model has no embedding for.
   void check_tokens(std::span<const Token> tokens) const;
@@ -54,6 +55,7 @@ class Engine {
   const std::vector<NamedPeer>& peers() const { return peers_; }
   Team& team() { return *team_; }
   SchedulerLoad load() const { return scheduler_->load(); }
+  const Scheduler& scheduler() const { return *scheduler_; }
 
   // A request with the model's own sampling settings and every one of its EOS ids, and no prompt.
   Request default_request();

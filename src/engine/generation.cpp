@@ -1,6 +1,6 @@
 #include "engine/generation.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "engine/trace_log.h"
@@ -10,57 +10,36 @@ namespace pd {
 Generation::Generation(Scheduler& scheduler, Request request, TraceLog* trace)
     : scheduler_(scheduler),
       trace_(trace),
-      eos_(request.eos),
       answer_{.submitted = Clock::now()},
       events_(scheduler.submit(std::move(request))) {}
 
-Generation::~Generation() { scheduler_.cancel(events_); }
+Generation::~Generation() { cancel(); }
 
-Answer Generation::wait(const TextOptions& options) {
+Answer Generation::wait() {
   while (true) {
-    if (std::optional answer = poll(options, std::chrono::milliseconds(50)))
-      return std::move(*answer);
+    if (std::optional answer = poll({}, std::chrono::seconds(1))) return std::move(*answer);
   }
 }
 
-std::optional<Answer> Generation::poll(const TextOptions& options,
+std::optional<Answer> Generation::poll(const OnToken& on_token,
                                        std::chrono::microseconds patience) {
-  if (!filter_) {
-    filter_.emplace(options.stops);
-    if (options.tokenizer)
-      detokenizer_.emplace(*options.tokenizer, options.continues_text, options.shown);
-  }
-  while (true) {
-    if (options.interrupted && options.interrupted()) scheduler_.cancel(events_);
+  // So that a reader who has fallen behind does not turn the whole backlog into text at once.
+  constexpr int kMaxTokens = 64;
+  for (int taken = 0; taken < kMaxTokens; ++taken) {
     std::optional<Event> event = events_->pop_within(std::exchange(patience, {}));
-    if (!event) return std::nullopt;
-    if (auto* outcome = std::get_if<Outcome>(&*event))
-      return conclude(std::move(*outcome), options);
-    take(std::get<OutputToken>(std::move(*event)), options);
+    if (!event) break;
+    if (auto* outcome = std::get_if<Outcome>(&*event)) return conclude(std::move(*outcome));
+    if (stopped_) continue;  // sampled before the cancel arrived
+    OutputToken& token = std::get<OutputToken>(*event);
+    stopped_ = on_token && !on_token(token);
+    if (stopped_) cancel();
+    if (!token.in_prompt) answer_.tokens.push_back(std::move(token));
   }
+  return std::nullopt;
 }
 
-void Generation::take(OutputToken token, const TextOptions& options) {
-  if (filter_->stopped()) return;  // sampled before the cancel arrived
-  const Token id = answer_.tokens.emplace_back(std::move(token)).id;
-  if (std::ranges::count(eos_, id) > 0) return;
-  if (options.on_token) options.on_token(answer_.tokens.back());
-  if (detokenizer_) show(filter_->push(detokenizer_->push(id)), options);
-  if (filter_->stopped()) scheduler_.cancel(events_);
-}
-
-void Generation::show(const std::string& piece, const TextOptions& options) {
-  answer_.text += piece;
-  if (options.on_text && !piece.empty()) options.on_text(piece);
-}
-
-Answer Generation::conclude(Outcome outcome, const TextOptions& options) {
-  if (detokenizer_ && !filter_->stopped()) show(filter_->push(detokenizer_->finish()), options);
-  if (filter_->stopped()) {
-    outcome.finish = Finish::kStop;
-  } else {
-    show(filter_->finish(), options);
-  }
+Answer Generation::conclude(Outcome outcome) {
+  if (stopped_) outcome.finish = Finish::kStop;
   if (trace_) trace_->add(outcome.spans);
   if (outcome.finish == Finish::kFailed) throw Error(outcome.error);
 

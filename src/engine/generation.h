@@ -2,34 +2,15 @@
 
 #include <functional>
 #include <optional>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "scheduler/scheduler.h"
-#include "text/tokenizer/detokenizer.h"
-#include "text/tokenizer/stop_filter.h"
 
 namespace pd {
 
 class TraceLog;
 
-// How an answer's tokens become text.
-struct TextOptions {
-  const Tokenizer* tokenizer = nullptr;  // without one, the text is empty
-  bool continues_text = false;           // a raw completion, which keeps its leading space
-  std::vector<std::string> stops;        // each ends the answer, and is not part of it
-
-  std::vector<Token> shown;  // special tokens whose text is kept
-
-  // All are optional, and called on the thread that waits for the answer.
-  std::function<void(const OutputToken&)> on_token;     // before its text; not for an EOS
-  std::function<void(std::string_view piece)> on_text;  // each piece is valid UTF-8
-  std::function<bool()> interrupted;                    // polled; true cancels
-};
-
 struct Answer {
-  std::string text;
   std::vector<OutputToken> tokens;  // with the EOS, if one ended it
   Outcome outcome;
   Clock::time_point submitted;
@@ -46,25 +27,26 @@ class Generation {
   Generation(const Generation&) = delete;
   Generation& operator=(const Generation&) = delete;
 
-  // Streams the answer until it ends. Call it once. Throws Error if the request failed.
-  Answer wait(const TextOptions& options);
+  // Optional. Gets each token, on the thread that waits. If it returns false, the answer stops with
+  // that token.
+  using OnToken = std::function<bool(const OutputToken&)>;
 
-  // The same in parts: streams what has arrived, after waiting up to `patience` for something to.
-  // Call it with the same options until it gives the answer.
-  std::optional<Answer> poll(const TextOptions& options, std::chrono::microseconds patience);
+  // Waits until the answer ends. Call it once. Throws Error if the request failed.
+  Answer wait();
+  // The same in parts: takes some of what has arrived, after waiting up to `patience` for something
+  // to. Call it until it gives the answer.
+  std::optional<Answer> poll(const OnToken& on_token, std::chrono::microseconds patience);
+
+  void cancel() { scheduler_.cancel(events_); }
 
  private:
-  void take(OutputToken token, const TextOptions& options);
-  void show(const std::string& piece, const TextOptions& options);
-  Answer conclude(Outcome outcome, const TextOptions& options);
+  Answer conclude(Outcome outcome);
 
   Scheduler& scheduler_;
   TraceLog* trace_;
-  std::vector<Token> eos_;
   Answer answer_;
   Scheduler::Events events_;
-  std::optional<Detokenizer> detokenizer_;
-  std::optional<StopFilter> filter_;
+  bool stopped_ = false;
 };
 
 }  // namespace pd

@@ -75,7 +75,8 @@ bool writes_bos(ChatTemplate::Sources sources, const std::string& source, const 
        {R"([{"role": "user", "content": "a"}])",
         R"([{"role": "system", "content": "a"}, {"role": "user", "content": "b"}])"}) {
     try {
-      const std::string prompt = trial ? trial->render(parse_ordered_json(chat, "a trial")) : "";
+      const std::string prompt =
+          trial ? trial->render(parse_ordered_json(chat, "a trial")).text() : "";
       const std::size_t at = prompt.find(bos);
       if (at != prompt.npos && at <= prompt.find_first_not_of(" \t\r\n")) return true;
       rendered = true;

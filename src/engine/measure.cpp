@@ -29,7 +29,7 @@ Timing time_batch(Engine& engine, std::vector<Request> requests) {
   Clock::time_point all_started;
   Clock::time_point all_done;
   for (const auto& generation : running) {
-    const Answer& answer = answers.emplace_back(generation->wait({}));
+    const Answer& answer = answers.emplace_back(generation->wait());
     all_started = std::max(all_started, answer.tokens.front().time);
     all_done = std::max(all_done, answer.tokens.back().time);
   }
@@ -57,7 +57,7 @@ Timing measure(Engine& engine, const Workload& workload) {
   if (cached > 0) {
     engine
         .start({.prompt = make_prompt(spec, cached, cached, 0), .max_tokens = 1, .keep_kv = true})
-        ->wait({});
+        ->wait();
   }
 
   std::vector<double> ttfts;

@@ -10,12 +10,9 @@ ModelText::ModelText(std::filesystem::path path, const EngineOptions& options)
     : path_(std::move(path)),
       gguf_(gguf::is_file(path_) ? gguf::File::open_first(path_) : nullptr),
       replacement_(options.chat_template),
-      use_bytes_(options.weights.random) {}
-
-bool ModelText::has_tokenizer() const {
-  if (use_bytes_) return true;
-  return gguf_ ? gguf::has_tokenizer(*gguf_) : std::filesystem::exists(path_ / "tokenizer.json");
-}
+      use_bytes_(options.weights.random),
+      has_tokenizer_(use_bytes_ || (gguf_ ? gguf::has_tokenizer(*gguf_)
+                                          : std::filesystem::exists(path_ / "tokenizer.json"))) {}
 
 const Tokenizer& ModelText::tokenizer() {
   if (!tokenizer_) {

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "base/json.h"
 #include "engine/options.h"
 #include "text/chat/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
@@ -23,22 +22,18 @@ class ModelText {
   // `path` is a folder or a GGUF file. Throws Error if the file's header is damaged.
   ModelText(std::filesystem::path path, const EngineOptions& options);
 
-  bool has_tokenizer() const;
+  bool has_tokenizer() const { return has_tokenizer_; }
   const Tokenizer& tokenizer();
 
   bool has_chat_template();
   const ChatTemplate& chat_template();  // Throws Error if there is none.
-  // The prompt for the assistant's next turn; see ChatTemplate::render. The template writes any BOS
-  // itself, so encode the result without adding special tokens.
-  std::string render(const OrderedJson& conversation) {
-    return chat_template().render(conversation);
-  }
 
  private:
   std::filesystem::path path_;
   std::shared_ptr<const gguf::File> gguf_;  // null for a folder
   std::filesystem::path replacement_;
   bool use_bytes_;
+  bool has_tokenizer_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatTemplate> template_;
 };

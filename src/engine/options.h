@@ -16,6 +16,9 @@ namespace pd {
 
 using Warn = std::function<void(const std::string& line)>;
 
+// As --weights names them. Throws UsageError.
+void choose_weights(const std::string& name, WeightOptions& out);
+
 struct EngineOptions {
   std::string model;  // a folder, a GGUF file or a hub id
   std::string prefill = "auto";

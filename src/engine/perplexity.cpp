@@ -125,6 +125,7 @@ Perplexity measure_perplexity(OpenModel& open, const EngineOptions& options, std
     result.value = std::exp(loss / result.tokens);
     progress(done + 1, windows, result);
   }
+  open.model->check_files();
   return result;
 }
 

@@ -55,6 +55,7 @@ Verdict Verifier::check(const EngineOptions& options) const {
     }
   }
   const Trace actual = trace_prompt(loaded.readers, decode, 1, model_->spec.layers, prompt_);
+  model_->check_files();
   return {placements.reader_names(), placements.devices.front().name,
           static_cast<int>(prompt_.size()), compare(actual, expected_)};
 }

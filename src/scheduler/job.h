@@ -6,6 +6,7 @@
 
 #include "base/channel.h"
 #include "planner/planner.h"
+#include "scheduler/logit_editor.h"
 #include "scheduler/prefix_cache.h"
 #include "scheduler/request.h"
 #include "scheduler/sweep.h"
@@ -14,11 +15,22 @@
 // What the scheduler's thread knows of each runner and each request.
 namespace pd {
 
+// One request's part of a step.
+struct Sent {
+  SeqId seq = 0;
+  Sweep::Piece piece;
+};
+
 struct Lane {
   std::unique_ptr<Worker> worker;
   PrefixCache cache;
+  bool on_host = false;     // it computes on this machine's cores
+  double full_step_ms = 0;  // at the rate of its last large step
   int steps_in_flight = 0;
   int layers_in_a_row = 0;  // sent layer by layer since the last whole step
+  // A step that goes a few layers at a time, with the layers that were sent last.
+  std::vector<Sent> sliced;
+  bool slice_is_due = false;
 
   const std::string& name() const { return worker->name(); }
 };
@@ -35,7 +47,10 @@ struct Job {
   std::shared_ptr<Channel<Event>> events;
   std::vector<Token> tokens;  // the prompt, then the answer so far
   int limit = 0;              // the most that `tokens` may grow to
-  LogitEdits edits;           // for the token after `tokens`
+  int scored = 0;             // positions whose next token, in the prompt, has been reported
+  std::shared_ptr<LogitEditor> editor;  // another thread has it while the job awaits its edits
+  bool awaits_edits = false;
+  LogitEdits edits;  // for the token after `tokens`
   Outcome outcome;
   Clock::time_point arrived;
   std::shared_ptr<Timeline> timeline;
@@ -56,6 +71,13 @@ struct Job {
   int known() const { return static_cast<int>(tokens.size()); }
   int prompt_length() const { return static_cast<int>(request.prompt.size()); }
   bool is_answering() const { return parts.empty() && submitted >= known() - 1; }
+  bool has_answered() const { return known() > prompt_length(); }
+  bool is_scoring() const { return request.scores_prompt && scored < prompt_length() - 1; }
+  using Group = std::pair<std::uint64_t, const void*>;
+  Group group() const { return {request.group, request.group == 0 ? events.get() : nullptr}; }
+  bool shares_kv_with(const Job& other) const {
+    return request.keep_kv && request.cache_salt == other.request.cache_salt;
+  }
 
   Part* part_on(const Lane& lane) {
     const auto found = std::ranges::find(parts, &lane, &Part::lane);
@@ -65,7 +87,7 @@ struct Job {
   void confirm(const std::string& device, Range positions) {
     confirmed = positions.end;
     positions.end = std::min(positions.end, prompt_length());
-    if (positions.empty()) return;
+    if (positions.empty() || has_answered()) return;
     std::vector<PlanPart>& ran = outcome.plan;
     if (ran.empty() || ran.back().device != device) ran.push_back({device, positions});
     ran.back().tokens.end = positions.end;

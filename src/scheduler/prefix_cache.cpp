@@ -22,22 +22,24 @@ int PrefixCache::longest_entry() const {
   return static_cast<int>(std::min<std::size_t>(budget_, INT_MAX) / kPageTokens * kPageTokens);
 }
 
-std::optional<Prefix> PrefixCache::find(std::span<const Token> tokens) const {
+std::optional<Prefix> PrefixCache::find(std::span<const Token> tokens,
+                                        const std::string& salt) const {
   Prefix best;
   for (const Entry& entry : entries_) {
-    const int length = common_length(entry.tokens, tokens);
+    const int length = entry.salt == salt ? common_length(entry.tokens, tokens) : 0;
     if (length > best.length) best = {entry.seq, length};
   }
   if (best.length == 0) return std::nullopt;
   return best;
 }
 
-std::vector<SeqId> PrefixCache::insert(SeqId seq, std::span<const Token> tokens) {
+std::vector<SeqId> PrefixCache::insert(SeqId seq, std::span<const Token> tokens,
+                                       const std::string& salt) {
   std::vector<SeqId> dropped;
-  Entry newest = {seq, {tokens.begin(), tokens.end()}};
+  Entry newest = {seq, {tokens.begin(), tokens.end()}, salt};
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     const std::size_t shared = common_length(entry->tokens, tokens);
-    if (shared < std::min(entry->tokens.size(), tokens.size())) {
+    if (entry->salt != salt || shared < std::min(entry->tokens.size(), tokens.size())) {
       ++entry;
       continue;
     }
@@ -50,21 +52,22 @@ std::vector<SeqId> PrefixCache::insert(SeqId seq, std::span<const Token> tokens)
   }
   positions_ += cost(newest.tokens);
   entries_.push_back(std::move(newest));
-  while (entries_.size() > kMaxEntries || positions_ > budget_) {
-    positions_ -= cost(entries_.front().tokens);
-    dropped.push_back(entries_.front().seq);
-    entries_.pop_front();
-  }
+  while (entries_.size() > kMaxEntries || positions_ > budget_) dropped.push_back(drop_oldest());
   return dropped;
 }
 
-std::vector<SeqId> PrefixCache::clear() {
+std::vector<SeqId> PrefixCache::evict(std::size_t positions) {
   std::vector<SeqId> dropped;
-  dropped.reserve(entries_.size());
-  for (const Entry& entry : entries_) dropped.push_back(entry.seq);
-  entries_.clear();
-  positions_ = 0;
+  const std::size_t before = positions_;
+  while (!entries_.empty() && before - positions_ < positions) dropped.push_back(drop_oldest());
   return dropped;
+}
+
+SeqId PrefixCache::drop_oldest() {
+  const SeqId seq = entries_.front().seq;
+  positions_ -= cost(entries_.front().tokens);
+  entries_.pop_front();
+  return seq;
 }
 
 }  // namespace pd

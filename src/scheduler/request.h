@@ -15,7 +15,7 @@
 namespace pd {
 
 // Says which tokens an answer may go on with. Either function may throw Error, which fails the
-// request. Once the request is submitted, only the scheduler calls it.
+// request. Once the request is submitted, only the scheduler calls it, from one thread at a time.
 class TokenGuide {
  public:
   virtual ~TokenGuide() = default;
@@ -36,6 +36,11 @@ struct Request {
   std::vector<Token> eos;  // each ends the answer, as its last token
   int logprobs = 0;        // how many of the likeliest tokens to report with each
   bool keep_kv = false;    // afterwards, as a prefix for later requests
+  std::string cache_salt;  // only requests with the same salt share KV
+  // Requests with the same group, such as the choices of one answer, are given places as one.
+  // 0 is a group of its own.
+  std::uint64_t group = 0;
+  bool scores_prompt = false;  // the prompt's tokens after the first are reported too, as if drawn
 
   std::vector<LogitBias> biases;
   // Taken from the logit of each token of the answer so far: once, and for each time it came.
@@ -58,6 +63,7 @@ struct OutputToken {
   std::vector<TokenLogprob> top;
   Clock::time_point time;
   float logprob = 0;  // its own, if the request asks for any
+  bool in_prompt = false;
 };
 
 inline constexpr const char* kCache = "cache";

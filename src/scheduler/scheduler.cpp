@@ -3,14 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "device/kv_pages.h"
-#include "scheduler/steering.h"
-
 namespace pd {
 namespace {
 
 std::vector<Lane> make_lanes(std::vector<std::unique_ptr<Worker>> workers,
-                             const SchedulerLimits& limits) {
+                             const planner::Situation& idle, const SchedulerLimits& limits) {
   // Of another machine we keep only the tokens, as a guess at what its own cache holds.
   constexpr std::size_t kRemotePositions = 1 << 16;
   std::vector<Lane> lanes;
@@ -19,27 +16,26 @@ std::vector<Lane> make_lanes(std::vector<std::unique_ptr<Worker>> workers,
         worker->capacity().holds_kv
             ? limits.cache_bytes.value_or(worker->kv_bytes() / 2) / limits.position_bytes
             : kRemotePositions;
-    lanes.push_back({std::move(worker), PrefixCache(positions)});
+    lanes.push_back(
+        {std::move(worker), PrefixCache(positions), idle.devices[lanes.size()].host_threads > 0});
   }
   return lanes;
 }
 
 }  // namespace
 
-void check_prompt_length(std::size_t tokens, int context) {
+void check_prompt_length(std::size_t tokens, int context, std::string_view remedy) {
   if (tokens == 0) fail("the prompt is empty; give it at least one token");
-  if (tokens > context) {
-    fail("the prompt has {} tokens and the context holds {}; shorten it or raise --context", tokens,
-         context);
-  }
+  if (tokens > context) throw PromptTooLong(std::to_string(tokens), context, remedy);
 }
 
 Scheduler::Scheduler(std::vector<std::unique_ptr<Worker>> workers, planner::Planner planner,
-                     const SchedulerLimits& limits)
+                     const SchedulerLimits& limits, std::function<void()> check_weights)
     : planner_(std::move(planner)),
       layers_(planner_.situation(1).layers),
       limits_(limits),
-      lanes_(make_lanes(std::move(workers), limits)),
+      check_weights_(std::move(check_weights)),
+      lanes_(make_lanes(std::move(workers), planner_.situation(1), limits)),
       decode_(lanes_[planner::kDecoder]) {
   limits_.parallel = std::min(limits_.parallel, decode_.worker->capacity().step_outputs);
   thread_ = std::thread([this] { serve(); });
@@ -73,9 +69,10 @@ Scheduler::Events Scheduler::submit(Request request) {
   Job job = {.events = std::make_shared<Channel<Event>>(),
              .tokens = request.prompt,
              .limit = length + std::clamp(context() - length, 1, request.max_tokens),
-             .edits = edits_for(request, {}),
+             .editor = std::make_shared<LogitEditor>(request),
              .arrived = Clock::now(),
              .timeline = std::make_shared<Timeline>()};
+  job.edits = job.editor->edits();
   if (++unfinished_ - limits_.parallel > limits_.waiting) {
     --unfinished_;
     fail<Busy>("the queue is full, with {} requests waiting; try again later", limits_.waiting);
@@ -87,21 +84,14 @@ Scheduler::Events Scheduler::submit(Request request) {
 }
 
 void Scheduler::cancel(const Events& events) {
-  inbox_.push([this, events] {
-    if (const auto job = std::ranges::find(waiting_, events, &Job::events); job != waiting_.end()) {
-      report(*job, Finish::kCancelled);
-      waiting_.erase(job);
-    }
-    for (const auto& [seq, job] : active_) {
-      if (job.events == events) return finish(seq, Finish::kCancelled);
-    }
-  });
+  inbox_.push([this, events] { end(events, Finish::kCancelled); });
 }
 
 void Scheduler::serve() {
   while (true) {
     // Take in all that has happened before planning, so that requests batch.
-    for (std::optional message = inbox_.pop(); message; message = inbox_.pop_within({})) {
+    for (std::optional message = inbox_.pop(); message;
+         message = inbox_.pop_within(patience_for_edits())) {
       if (*message) {
         (*message)();
         continue;
@@ -124,60 +114,19 @@ Job* Scheduler::find(SeqId seq) {
   return found == active_.end() ? nullptr : &found->second;
 }
 
-void Scheduler::admit() {
-  const std::size_t most = std::min<std::size_t>(max_active_, limits_.parallel);
-  for (auto next = waiting_.begin(); next != waiting_.end() && active_.size() < most;) {
-    if (should_wait(*next)) {
-      ++next;
-      continue;
-    }
-    for (auto& [seq, job] : active_) job.alone = false;
-    const SeqId seq = next_seq_++;
-    Job& job = active_[seq] = std::move(*next);
-    next = waiting_.erase(next);
-    job.alone = active_.size() == 1;
-    start(seq, job);
+Job* Scheduler::find(const Events& events) {
+  for (auto& [seq, job] : active_) {
+    if (job.events == events) return &job;
   }
-}
-
-// The longest start of the job's tokens, short of the last, that the decode runner holds: for a
-// finished request, or for a running one that keeps its KV.
-std::optional<Prefix> Scheduler::longest_held(const Job& job) const {
-  const auto tokens = std::span(job.tokens).first(job.tokens.size() - 1);
-  std::optional<Prefix> best = decode_.cache.find(tokens);
-  for (const auto& [seq, other] : active_) {
-    if (&other == &job || !other.request.keep_kv) continue;
-    const int length = std::min(common_length(other.tokens, tokens), other.confirmed);
-    if (length > (best ? best->length : 0)) best = {seq, length};
-  }
-  return best;
-}
-
-// Whether a running request is about to compute a page or more that this one would compute again.
-bool Scheduler::should_wait(const Job& job) const {
-  return std::ranges::any_of(active_, [&](const auto& entry) {
-    const Job& other = entry.second;
-    if (!other.request.keep_kv || other.confirmed >= other.prompt_length()) return false;
-    const int shared = common_length(other.tokens, job.tokens);
-    return shared - other.confirmed >= kPageTokens &&
-           shared - longest_held(job).value_or(Prefix()).length >= kPageTokens;
-  });
-}
-
-void Scheduler::start(SeqId seq, Job& job) {
-  const std::optional<Prefix> cached = longest_held(job);
-  decode_.worker->open(seq, cached);
-  job.outcome.plan.clear();
-  job.confirm(kCache, {0, cached ? cached->length : 0});
-  if (job.request.tee && job.request.tee_from < job.confirmed) {
-    decode_.worker->export_kv(seq, {job.request.tee_from, job.confirmed}, job.request.tee);
-  }
-  assign(seq, job);
+  const auto job = std::ranges::find(waiting_, events, &Job::events);
+  return job == waiting_.end() ? nullptr : &*job;
 }
 
 planner::Situation Scheduler::situation_for(Job& job) {
   planner::Situation now = planner_.situation(job.known());
-  if (const std::optional<Handover>& handover = job.request.handover) {
+  if (job.is_scoring()) {
+    now.named = {planner::kDecoder};  // only it has logits
+  } else if (const std::optional<Handover>& handover = job.request.handover) {
     const auto named = std::ranges::find(lanes_, handover->device, &Lane::name);
     if (named != lanes_.end()) {
       now.named = {static_cast<int>(named - lanes_.begin())};
@@ -192,7 +141,7 @@ planner::Situation Scheduler::situation_for(Job& job) {
   for (int i = 1; i < std::ssize(lanes_); ++i) {
     const Lane& lane = lanes_[i];
     planner::Device& device = now.devices[i];
-    device.held = lane.cache.find(job.tokens).value_or(Prefix()).length;
+    device.held = lane.cache.find(job.tokens, job.request.cache_salt).value_or(Prefix()).length;
     device.free_bytes = lane.worker->free_kv_bytes() + lane.cache.positions() * now.position_bytes;
     // Two servers that name each other must not pass a prompt back and forth.
     if (std::ranges::count(job.failed, &lane) > 0 ||
@@ -235,7 +184,8 @@ void Scheduler::assign(SeqId seq, Job& job) {
 
     // It needs the cached prefix too. What it lacks, such as the last answer in a conversation, it
     // gets from the decode runner.
-    const std::optional<Prefix> held = lane.cache.find(std::span(job.tokens).first(job.confirmed));
+    const std::optional<Prefix> held =
+        lane.cache.find(std::span(job.tokens).first(job.confirmed), job.request.cache_salt);
     lane.worker->open(seq, held);
     if (lane.worker->capacity().holds_kv) {
       decode.export_kv(seq, {held ? held->length : 0, job.confirmed}, sink_into(lane, seq, job));
@@ -251,41 +201,68 @@ void Scheduler::assign(SeqId seq, Job& job) {
 }
 
 // Goes on from what has landed, under a new id: slabs that are still on their way then go nowhere.
-void Scheduler::replan(SeqId seq, Lane& culprit, const std::string& reason) {
+Job& Scheduler::retry(SeqId seq, const Lane* culprit) {
   const SeqId fresh = next_seq_++;
   decode_.worker->open(fresh, Prefix{seq, active_.at(seq).confirmed});
   Job& job = active_[fresh] = release(seq, false);
-  job.failed.push_back(&culprit);
+  if (culprit) job.failed.push_back(culprit);
   assign(fresh, job);
+  return job;
+}
+
+void Scheduler::replan(SeqId seq, Lane& culprit, const std::string& reason) {
+  Job& job = retry(seq, &culprit);
   job.outcome.notes.push_back(
       fmt::format("{} failed ({}), so {} read the prompt from token {} on", culprit.name(), reason,
                   planner::name_of(job.plan, job.situation), job.confirmed));
 }
 
-// Out of memory, a request gives its KV back and is recomputed when there is more room. It fails
-// only if it had the runner to itself.
+// Drops as much of the lane's cache as the request lacks. Entries may share their pages, so this
+// can take several rounds. Returns false if the cache was empty.
+bool Scheduler::evict_and_retry(SeqId seq, Lane& lane) {
+  const Job& job = active_.at(seq);
+  const std::size_t wanted = job.known() - job.confirmed;
+  const std::size_t free = lane.worker->free_kv_bytes() / limits_.position_bytes;
+  const std::vector<SeqId> dropped = lane.cache.evict(wanted > free ? wanted - free : 1);
+  for (const SeqId entry : dropped) lane.worker->close(entry);
+  if (!dropped.empty()) retry(seq);
+  return !dropped.empty();
+}
+
+// Out of memory with nothing cached, a request gives its KV back and is recomputed when there is
+// more room. It fails only if it had the runner to itself.
 void Scheduler::on_decode_failure(SeqId seq, const ItemResult& result) {
-  Job& job = active_.at(seq);
   if (result.status == ItemResult::Status::kOutOfMemory) {
-    const bool evicted = drop_cache(decode_);
-    if (evicted || !job.alone) {
+    if (evict_and_retry(seq, decode_)) return;
+    if (!active_.at(seq).alone) {
       waiting_.push_front(release(seq, false));
-      if (!evicted) max_active_ = std::max<std::size_t>(active_.size(), 1);
+      max_active_ = std::max<std::size_t>(active_.size(), 1);
       return;
     }
   }
-  job.outcome.error = result.error;
-  finish(seq, Finish::kFailed);
+  finish(seq, Finish::kFailed, result.error);
 }
 
-void Scheduler::finish(SeqId seq, Finish reason) {
+// Does nothing if the request has ended.
+void Scheduler::end(const Events& events, Finish reason, const std::string& error) {
+  if (const auto job = std::ranges::find(waiting_, events, &Job::events); job != waiting_.end()) {
+    report(*job, reason, error);
+    waiting_.erase(job);
+  }
+  for (const auto& [seq, job] : active_) {
+    if (job.events == events) return finish(seq, reason, error);
+  }
+}
+
+void Scheduler::finish(SeqId seq, Finish reason, const std::string& error) {
   Job job = release(seq, active_.at(seq).request.keep_kv && reason != Finish::kFailed);
-  report(job, reason);
+  report(job, reason, error);
   max_active_ = SIZE_MAX;
 }
 
-void Scheduler::report(Job& job, Finish reason) {
+void Scheduler::report(Job& job, Finish reason, const std::string& error) {
   job.outcome.finish = reason;
+  job.outcome.error = error;
   job.outcome.spans = job.timeline->take();
   for (const Span& span : job.outcome.spans) job.outcome.kv_bytes += span.kv_bytes;
   --unfinished_;
@@ -308,17 +285,12 @@ void Scheduler::retire(Lane& lane, SeqId seq, const Job& job, bool keep_kv) {
   if (kept > 0) {
     const SeqId entry = next_seq_++;
     lane.worker->open(entry, Prefix{seq, kept});
-    for (const SeqId old : lane.cache.insert(entry, std::span(job.tokens).first(kept))) {
+    for (const SeqId old :
+         lane.cache.insert(entry, std::span(job.tokens).first(kept), job.request.cache_salt)) {
       lane.worker->close(old);
     }
   }
   lane.worker->close(seq);
-}
-
-bool Scheduler::drop_cache(Lane& lane) {
-  const std::vector<SeqId> dropped = lane.cache.clear();
-  for (const SeqId seq : dropped) lane.worker->close(seq);
-  return !dropped.empty();
 }
 
 }  // namespace pd

@@ -11,13 +11,25 @@
 #include "base/channel.h"
 #include "base/error.h"
 #include "planner/planner.h"
+#include "scheduler/background.h"
 #include "scheduler/job.h"
 #include "scheduler/limits.h"
 
 namespace pd {
 
-// Throws Error, giving both counts, if the prompt is empty or does not fit.
-void check_prompt_length(std::size_t tokens, int context);
+class PromptTooLong : public Error {
+ public:
+  // Clients know the error by how it opens.
+  PromptTooLong(const std::string& length, int context, std::string_view remedy)
+      : Error(fmt::format("the prompt is too long: it has {} tokens and the context holds {}; {}",
+                          length, context, remedy)),
+        tokens(length) {}
+
+  std::string tokens;  // such as "200" or "more than 9000"
+};
+
+// Throws Error if the prompt is empty, and PromptTooLong if it does not fit.
+void check_prompt_length(std::size_t tokens, int context, std::string_view remedy = "shorten it");
 
 // What submit throws when the queue is full.
 class Busy : public Error {
@@ -43,14 +55,19 @@ class Scheduler {
  public:
   using Events = std::shared_ptr<Channel<Event>>;
 
-  // `workers` are the planner's members, in order.
-  Scheduler(std::vector<std::unique_ptr<Worker>> workers, planner::Planner planner,
-            const SchedulerLimits& limits = {});
+  // `workers` are the planner's members, in order. `check_weights` is called before a step's
+  // tokens are believed, and what it throws fails their requests.
+  Scheduler(
+      std::vector<std::unique_ptr<Worker>> workers, planner::Planner planner,
+      const SchedulerLimits& limits = {}, std::function<void()> check_weights = [] {});
   ~Scheduler();  // Cancels what is left, and waits for the steps that have begun.
 
   int context() const { return decode_.worker->capacity().context; }
 
-  SchedulerLoad load() const;  // a moment ago
+  SchedulerLoad load() const;                                            // a moment ago
+  std::string decoder_fault() const { return decode_.worker->fault(); }  // as Worker::fault
+  // Requests that can be under way or queued at once.
+  std::int64_t max_requests() const { return std::int64_t{limits_.parallel} + limits_.waiting; }
 
   // Throws Busy, or Error for a request that cannot run, such as a prompt over the context.
   Events submit(Request request);
@@ -58,40 +75,54 @@ class Scheduler {
   void cancel(const Events& events);
 
  private:
-  struct Sent {
+  struct Candidate {
     SeqId seq = 0;
-    Sweep::Piece piece;
+    Job* job = nullptr;
+    int prompt_left = 0;
   };
 
   // scheduler.cpp: a request's life.
   void serve();
   Job* find(SeqId seq);
+  Job* find(const Events& events);  // waiting or active
+  planner::Situation situation_for(Job& job);
+  void assign(SeqId seq, Job& job);
+  Job& retry(SeqId seq, const Lane* culprit = nullptr);
+  void replan(SeqId seq, Lane& culprit, const std::string& reason);
+  bool evict_and_retry(SeqId seq, Lane& lane);
+  void on_decode_failure(SeqId seq, const ItemResult& result);
+  void end(const Events& events, Finish reason, const std::string& error = "");
+  void finish(SeqId seq, Finish reason, const std::string& error = "");
+  void report(Job& job, Finish reason, const std::string& error = "");
+  Job release(SeqId seq, bool keep_kv);
+  void retire(Lane& lane, SeqId seq, const Job& job, bool keep_kv);
+
+  // admission.cpp: who begins.
   void admit();
   std::optional<Prefix> longest_held(const Job& job) const;
   bool should_wait(const Job& job) const;
   void start(SeqId seq, Job& job);
-  planner::Situation situation_for(Job& job);
-  void assign(SeqId seq, Job& job);
-  void replan(SeqId seq, Lane& culprit, const std::string& reason);
-  void on_decode_failure(SeqId seq, const ItemResult& result);
-  void finish(SeqId seq, Finish reason);
-  void report(Job& job, Finish reason);
-  Job release(SeqId seq, bool keep_kv);
-  void retire(Lane& lane, SeqId seq, const Job& job, bool keep_kv);
-  static bool drop_cache(Lane& lane);
+
+  // batching.cpp: who is in the next step.
+  bool send_step(Lane& lane);
+  std::vector<Candidate> candidates(const Lane& lane);
+  bool send_whole_step(Lane& lane);
+  bool send_slice(Lane& lane);
+  bool send_layer_step(Lane& lane);
 
   // steps.cpp: what goes to the runners, and what comes back.
-  bool send_step(Lane& lane);
-  bool send_whole_step(Lane& lane);
-  bool send_layer_step(Lane& lane);
   Item make_item(const Sent& sent, Job& job, const Lane& lane);
   KvSink tee_for(SeqId seq, const Job& job, const Lane& lane);
   static KvSink sink_into(const Lane& lane, SeqId seq, const Job& job);
   void submit_step(Lane& lane, const std::vector<Sent>& sent);
   void on_step(Lane& lane, const std::vector<Sent>& sent, const Worker::StepResult& result);
+  void time_step(Lane& lane, const std::vector<Sent>& sent, Interval time) const;
   void on_fault(Lane& lane, SeqId seq, const ItemResult& result);
   void on_landed(Lane& lane, const Sent& sent, Clock::time_point prefilled);
-  void on_token(SeqId seq, Job& job, const ItemResult& result);
+  void on_outputs(const Sent& sent, Job& job, const ItemResult& result);
+  void on_token(SeqId seq, Job& job, OutputToken token);
+  void ask_for_edits(SeqId seq, Job& job);
+  std::chrono::microseconds patience_for_edits() const;
   void learn_from(Job& job);
 
   // Wraps a handler so that a worker's call to it runs on the scheduler's thread.
@@ -105,6 +136,7 @@ class Scheduler {
   planner::Planner planner_;
   int layers_;
   SchedulerLimits limits_;
+  std::function<void()> check_weights_;
   Channel<std::function<void()>> inbox_;  // an empty function stops the thread
   std::vector<Lane> lanes_;               // one for each of the planner's members
   Lane& decode_;
@@ -113,6 +145,7 @@ class Scheduler {
   std::map<SeqId, Job> active_;
   SeqId next_seq_ = 1;
   std::size_t max_active_ = SIZE_MAX;  // lowered when memory runs out, until a request ends
+  Clock::time_point asked_for_edits_;  // last
 
   // For other threads to read.
   std::atomic<int> unfinished_ = 0;
@@ -120,6 +153,7 @@ class Scheduler {
   std::atomic<std::size_t> cached_positions_ = 0;
   std::atomic<std::uint64_t> computed_tokens_ = 0;
 
+  Background mask_makers_;  // after inbox_, which they write to
   std::thread thread_;
 };
 

@@ -1,79 +1,38 @@
-// The half of the scheduler that makes steps for the runners, and takes in their results.
+// The part of the scheduler that makes steps for the runners, and takes in their results.
 
 #include <algorithm>
 #include <utility>
 
 #include "scheduler/scheduler.h"
-#include "scheduler/steering.h"
 
 namespace pd {
 namespace {
 
-// What the decode runner may take next. One position beyond the known tokens is the sample still on
-// its way, and not every request can go on without seeing that.
-Range next_on_decoder(const Job& job, int room) {
-  const int end = job.submitted < job.known() || edits_follow_answer(job.request)
-                      ? job.known()
-                      : std::min(job.known() + 1, job.limit - 1);
-  return {job.submitted, std::min(end, job.submitted + room)};
+using namespace std::chrono_literals;
+
+// Most masks take microseconds. Waiting this long for them keeps their requests in one batch.
+constexpr auto kEditsPatience = 2ms;
+
+// `logits` are those that the token was, or might have been, drawn from.
+OutputToken reported(Token id, std::span<const float> logits, int logprobs) {
+  OutputToken token = {.id = id, .time = Clock::now()};
+  if (logprobs == 0) return token;
+  token.top = top_logprobs(logits, logprobs);
+  const TokenLogprob best = token.top.front();
+  token.logprob = best.logprob + (logits[id] - logits[best.id]);
+  return token;
+}
+
+std::string failure_of(const std::function<void()>& action) {
+  try {
+    action();
+    return "";
+  } catch (const std::exception& error) {
+    return error.what();
+  }
 }
 
 }  // namespace
-
-// Returns false if the lane has nothing to do. Prompts that go layer by layer take turns with the
-// rest, and a turn is a quarter of the layers.
-bool Scheduler::send_step(Lane& lane) {
-  return (4 * lane.layers_in_a_row < layers_ && send_layer_step(lane)) || send_whole_step(lane) ||
-         send_layer_step(lane);
-}
-
-bool Scheduler::send_whole_step(Lane& lane) {
-  std::vector<std::pair<SeqId, Job*>> queue;
-  for (auto& [seq, job] : active_) {
-    const bool is_next = job.parts.empty() ? &lane == &decode_ : !job.by_layer && job.part_on(lane);
-    if (job.has_room && is_next) queue.emplace_back(seq, &job);
-  }
-  // Answers come first; prompts share what room is left, in order of arrival. Each answer waits for
-  // the whole step, so beside answers the prompts get less.
-  const auto prompts = std::ranges::stable_partition(
-      queue, [](const auto& entry) { return entry.second->is_answering(); });
-  const auto answers = static_cast<int>(queue.size() - prompts.size());
-  int room = lane.worker->capacity().step_tokens;
-  if (answers > 0) room = std::min(room, answers + ceil_div(room, 4));
-
-  std::vector<Sent> sent;
-  for (const auto& [seq, job] : queue) {
-    const Range tokens = job->parts.empty() ? next_on_decoder(*job, room)
-                                            : job->parts.front().sweep.next_chunk(room);
-    if (tokens.empty()) continue;
-    room -= tokens.size();
-    job->submitted = std::max(job->submitted, tokens.end);
-    sent.push_back({seq, {tokens, {0, layers_}}});
-    // Another machine batches for itself, and here each prompt would wait for the slowest.
-    if (!lane.worker->capacity().holds_kv) break;
-  }
-  if (sent.empty()) return false;
-  lane.layers_in_a_row = 0;
-  submit_step(lane, sent);
-  return true;
-}
-
-bool Scheduler::send_layer_step(Lane& lane) {
-  for (auto& [seq, job] : active_) {
-    Part* part = job.has_room && job.by_layer ? job.part_on(lane) : nullptr;
-    if (!part) continue;
-    // The part before may yet fail, so the last layers wait until it is confirmed.
-    const int ready = part == &job.parts.front()
-                          ? layers_
-                          : std::min(part->layers_received, part->sweep.last_group());
-    if (const std::optional<Sweep::Piece> piece = part->sweep.next_by_layer(ready)) {
-      lane.layers_in_a_row = std::min(lane.layers_in_a_row + piece->layers.size(), layers_);
-      submit_step(lane, {{seq, *piece}});
-      return true;
-    }
-  }
-  return false;
-}
 
 Item Scheduler::make_item(const Sent& sent, Job& job, const Lane& lane) {
   const auto [tokens, layers] = sent.piece;
@@ -84,10 +43,11 @@ Item Scheduler::make_item(const Sent& sent, Job& job, const Lane& lane) {
   if (!lane.worker->capacity().holds_kv) {
     item.history.assign(job.tokens.begin(), first);
     item.by_layer = job.by_layer;
+    item.cache_salt = job.request.cache_salt;
     if (job.request.handover) item.ticket = job.request.handover->ticket;
     job.request.handover.reset();
-  } else if (tokens.end >= job.known() && layers.end == layers_) {
-    item.outputs = 1;
+  } else if ((tokens.end >= job.known() || job.is_scoring()) && layers.end == layers_) {
+    item.outputs = job.is_scoring() ? tokens.size() : 1;
     item.sampling = job.request.sampling;
     if (item.sampling.repeat_penalty != 1) item.history.assign(job.tokens.begin(), first);
     item.edits = job.edits;
@@ -151,6 +111,8 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
   // A step stays in flight until its KV has landed, which bounds the bytes queued between runners.
   const auto landing = std::make_shared<int>(1);
   const auto landed = [&lane, landing] { lane.steps_in_flight -= --*landing == 0 ? 1 : 0; };
+  const std::string stale = failure_of(check_weights_);
+  time_step(lane, sent, result.time);
   for (std::size_t i = 0; i < sent.size(); ++i) {
     const SeqId seq = sent[i].seq;
     const auto [tokens, layers] = sent[i].piece;
@@ -167,13 +129,15 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
     }
     if (result.items[i].far) job->times.far = result.items[i].far;
 
-    if (!result.items[i].ok()) {
+    if (!stale.empty()) {
+      finish(seq, Finish::kFailed, stale);
+    } else if (!result.items[i].ok()) {
       on_fault(lane, seq, result.items[i]);
     } else if (layers.end < layers_) {
       continue;
     } else if (&lane == &decode_) {
       on_landed(lane, sent[i], result.time.end);
-      if (!result.items[i].tokens.empty()) on_token(seq, *job, result.items[i]);
+      if (!result.items[i].tokens.empty()) on_outputs(sent[i], *job, result.items[i]);
     } else {
       ++*landing;
       const auto received = [this, &lane, landed, one = sent[i],
@@ -188,11 +152,20 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
   landed();
 }
 
+void Scheduler::time_step(Lane& lane, const std::vector<Sent>& sent, Interval time) const {
+  int tokens = 0;
+  for (const Sent& one : sent) tokens += one.piece.tokens.size();
+  const int most = lane.worker->capacity().step_tokens;
+  if (tokens <= most / 2) return;
+  const double share = 1.0 * tokens / most * sent.front().piece.layers.size() / layers_;
+  lane.full_step_ms = milliseconds(time.end - time.begin) / share;
+}
+
 // The decode runner also fails when it is handed bad KV, so it gets a try without the others.
 void Scheduler::on_fault(Lane& lane, SeqId seq, const ItemResult& result) {
   const bool out_of_memory = result.status == ItemResult::Status::kOutOfMemory;
   if (&lane != &decode_) {
-    if (out_of_memory) drop_cache(lane);
+    if (out_of_memory && evict_and_retry(seq, lane)) return;
     return replan(seq, lane, result.error);
   }
   for (const Part& part : active_.at(seq).parts) {
@@ -207,36 +180,71 @@ void Scheduler::on_landed(Lane& lane, const Sent& sent, Clock::time_point prefil
   if (job.parts.empty() || job.confirmed < job.parts.front().sweep.tokens().end) return;
   job.parts.pop_front();
   if (&lane != &decode_) retire(lane, sent.seq, job, job.request.keep_kv);
-  if (job.known() == job.prompt_length()) {
+  if (!job.has_answered()) {
     job.outcome.prefill_ms = milliseconds(prefilled - job.arrived);
     job.outcome.handoff_ms = &lane == &decode_ ? 0 : milliseconds(Clock::now() - prefilled);
   }
 }
 
-void Scheduler::on_token(SeqId seq, Job& job, const ItemResult& result) {
-  const Request& request = job.request;
-  OutputToken token = {.id = result.tokens.back(), .time = Clock::now()};
-  if (request.logprobs > 0) {
-    token.top = top_logprobs(result.logits, request.logprobs);
-    const TokenLogprob best = token.top.front();
-    token.logprob = best.logprob + result.logits[token.id] - result.logits[best.id];
+void Scheduler::on_outputs(const Sent& sent, Job& job, const ItemResult& result) {
+  const int outputs = static_cast<int>(result.tokens.size());
+  const std::size_t vocab = result.logits.size() / outputs;
+  for (int output = 0; output < outputs; ++output) {
+    const int position = sent.piece.tokens.end - outputs + output;
+    const auto logits = std::span(result.logits).subspan(output * vocab, vocab);
+    if (position + 1 == job.known()) {
+      return on_token(sent.seq, job, reported(result.tokens[output], logits, job.request.logprobs));
+    }
+    if (position != job.scored) continue;
+    OutputToken token = reported(job.tokens[++job.scored], logits, job.request.logprobs);
+    token.in_prompt = true;
+    job.events->push(std::move(token));
   }
-  const bool first = job.known() == job.prompt_length();
+}
+
+void Scheduler::on_token(SeqId seq, Job& job, OutputToken token) {
+  const bool first = !job.has_answered();
   if (job.outcome.prefill_ms == 0) job.outcome.prefill_ms = milliseconds(token.time - job.arrived);
   job.tokens.push_back(token.id);
   job.events->push(std::move(token));
   if (first) learn_from(job);
-  if (std::ranges::count(request.eos, job.tokens.back()) > 0) {
+  if (std::ranges::count(job.request.eos, job.tokens.back()) > 0) {
     finish(seq, Finish::kStop);
   } else if (job.known() == job.limit) {
     finish(seq, Finish::kLength);
-  } else if (edits_follow_answer(request)) {
-    try {
-      job.edits = edits_for(request, std::span(job.tokens).subspan(request.prompt.size()));
-    } catch (const std::exception& error) {
-      on_decode_failure(seq, ItemResult::failure(error.what()));
-    }
+  } else if (job.editor->follows_answer()) {
+    ask_for_edits(seq, job);
   }
+}
+
+// A mask can take long, so another thread makes it, and only its own request waits.
+void Scheduler::ask_for_edits(SeqId seq, Job& job) {
+  const auto make = [this, events = job.events, editor = job.editor, token = job.tokens.back()] {
+    LogitEdits edits;
+    const std::string error = failure_of([&] {
+      editor->accept(token);
+      edits = editor->edits();
+    });
+    inbox_.push([this, events, error, made = std::move(edits)]() mutable {
+      if (!error.empty()) return end(events, Finish::kFailed, error);
+      if (Job* still = find(events)) {
+        still->edits = std::move(made);
+        still->awaits_edits = false;
+      }
+    });
+  };
+  job.awaits_edits = true;
+  asked_for_edits_ = Clock::now();
+  const std::string error =
+      failure_of([&] { job.request.guide ? mask_makers_.run(make) : make(); });
+  if (!error.empty()) finish(seq, Finish::kFailed, error);
+}
+
+std::chrono::microseconds Scheduler::patience_for_edits() const {
+  const auto left = std::chrono::ceil<std::chrono::microseconds>(asked_for_edits_ + kEditsPatience -
+                                                                 Clock::now());
+  const auto awaits = [](const auto& entry) { return entry.second.awaits_edits; };
+  return left > 0us && std::ranges::any_of(active_, awaits) ? left : 0us;
 }
 
 void Scheduler::learn_from(Job& job) {
@@ -246,7 +254,7 @@ void Scheduler::learn_from(Job& job) {
   if (std::ranges::all_of(job.plan.shares, measured)) {
     job.outcome.predicted_ms = job.plan.first_token_ms;
   }
-  if (!job.alone || !job.outcome.notes.empty()) return;
+  if (!job.alone || !job.outcome.notes.empty() || job.request.scores_prompt) return;
   job.times.import_ms = job.timeline->import_ms(decode_.name());
   job.times.first_token_ms = milliseconds(Clock::now() - job.planned);
   planner_.learn(job.situation, job.plan, job.times);

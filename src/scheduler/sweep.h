@@ -24,6 +24,7 @@ class Sweep {
   Range tokens() const { return tokens_; }
   int last_group() const { return whole_groups(layers_ - 1); }  // its first layer
 
+  int tokens_left() const { return tokens_.end - next_; }  // when going chunk by chunk
   // Roughly, in tokens through all layers.
   int work_left() const {
     const double layers_left = 1 - 1.0 * pass_.begin / layers_;

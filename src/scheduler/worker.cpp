@@ -54,7 +54,7 @@ void Worker::serve() {
     if (in_flight_.empty()) {
       next = queue_.pop();
     } else if (step_is_finished()) {
-      finish_step();
+      finish_step(runner_->overtaken());
     } else if (next = queue_.pop_within(nap_after(Clock::now() - last_event)); !next) {
       std::this_thread::yield();
       continue;
@@ -132,13 +132,13 @@ void Worker::sync(SeqId seq, int length, std::function<void(ItemResult)> done) {
 
 void Worker::close(SeqId seq) {
   {
-    const std::lock_guard lock(closing_mutex_);
+    const std::lock_guard lock(mutex_);
     closing_.insert(seq);
   }
   queue_.push([this, seq] {
     runner_->close(seq);
     sequences_.erase(seq);
-    const std::lock_guard lock(closing_mutex_);
+    const std::lock_guard lock(mutex_);
     closing_.erase(seq);
   });
 }
@@ -152,7 +152,7 @@ void Worker::submit(Step step, StepDone done) {
 void Worker::begin_step(Step step, StepDone done) {
   std::vector<ItemResult> results;
   {
-    const std::lock_guard lock(closing_mutex_);
+    const std::lock_guard lock(mutex_);
     for (const Item& item : step.items) {
       results.push_back(closing_.contains(item.seq) ? ItemResult::failure("the sequence is closed")
                                                     : state_of(item.seq));
@@ -165,6 +165,7 @@ void Worker::begin_step(Step step, StepDone done) {
     in_flight_.push_back({std::move(results), std::move(done), began});
   } catch (const std::exception& error) {
     while (!in_flight_.empty()) finish_step();  // so that steps are reported in order
+    set_fault(error.what());
     done({std::vector(results.size(), ItemResult::failure(error.what())), {began, began}});
   }
 }
@@ -177,15 +178,29 @@ bool Worker::step_is_finished() {
   }
 }
 
-void Worker::finish_step() {
-  InFlight step = std::move(in_flight_.front());
-  in_flight_.pop_front();
+std::string Worker::fault() const {
+  const std::lock_guard lock(mutex_);
+  return fault_;
+}
+
+void Worker::set_fault(std::string fault) {
+  const std::lock_guard lock(mutex_);
+  fault_ = std::move(fault);
+}
+
+void Worker::finish_step(int overtaken) {
+  InFlight step = std::move(in_flight_[overtaken]);
+  in_flight_.erase(in_flight_.begin() + overtaken);
   try {
     merge_results(step.results, runner_->collect());
+    if (std::ranges::any_of(step.results, &ItemResult::ok)) set_fault("");
   } catch (const std::exception& error) {
+    set_fault(error.what());
     std::ranges::fill(step.results, ItemResult::failure(error.what()));
   }
-  const Interval time = {std::max(step.began, last_finished_), Clock::now()};
+  // Another machine works on its steps side by side.
+  const Interval time = {capacity_.holds_kv ? std::max(step.began, last_finished_) : step.began,
+                         Clock::now()};
   last_finished_ = time.end;
   step.done({std::move(step.results), time});
 }

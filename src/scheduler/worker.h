@@ -40,6 +40,9 @@ class Worker {
   std::size_t kv_bytes() const { return kv_bytes_; }
   std::size_t free_kv_bytes() const { return free_kv_bytes_; }
 
+  // Why the whole device failed, or "" if it has not, or has run a step since.
+  std::string fault() const;
+
   // Unlike the rest, this waits, and throws what `use` throws. The runner must be idle.
   void borrow(const std::function<void(Runner&)>& use);
 
@@ -69,8 +72,9 @@ class Worker {
   void call(SeqId seq, std::function<bool()> action);
   ItemResult state_of(SeqId seq);
   void begin_step(Step step, StepDone done);
-  void finish_step();
+  void finish_step(int overtaken = 0);
   bool step_is_finished();
+  void set_fault(std::string fault);
 
   std::string name_;
   Capacity capacity_;
@@ -78,8 +82,9 @@ class Worker {
   std::atomic<std::size_t> free_kv_bytes_ = 0;
   Channel<std::function<void()>> queue_;  // an empty function stops the thread
 
-  std::mutex closing_mutex_;
+  mutable std::mutex mutex_;
   std::set<SeqId> closing_;
+  std::string fault_;
 
   // Only the thread touches these.
   std::unique_ptr<Runner> runner_;

@@ -1,10 +1,9 @@
 pd_library(pd_server
-  SOURCES chat_request.cpp choice.cpp completion.cpp fields.cpp fleet.cpp guard.cpp http.cpp
-          kv_service.cpp metrics.cpp page.cpp request.cpp responses.cpp served_model.cpp server.cpp
-          tokens.cpp
-          connection.cpp listener.cpp
-  PUBLIC pd_api
-  PRIVATE pd_grammar pd_remote pd_reply)
+  SOURCES chat_request.cpp choice.cpp completion.cpp connection.cpp constraint_fields.cpp fields.cpp
+          fleet.cpp guard.cpp http.cpp kv_service.cpp listener.cpp logprobs.cpp metrics.cpp page.cpp
+          refused_fields.cpp request.cpp request_log.cpp responses.cpp server.cpp tokens.cpp
+  PUBLIC pd_conversation
+  PRIVATE pd_remote)
 target_include_directories(pd_server SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 if(PD_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # With a sanitizer on, GCC wrongly warns inside the std::regex that httplib uses.

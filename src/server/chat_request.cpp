@@ -1,17 +1,43 @@
-#include <algorithm>
-#include <nlohmann/json.hpp>
+#include <map>
 
+#include "server/constraint_fields.h"
+#include "server/refused_fields.h"
 #include "server/request.h"
 #include "server/responses.h"
 
 namespace pd::server {
 namespace {
 
+constexpr std::size_t kMaxMessages = 50'000;
+constexpr std::size_t kMaxParts = 10'000;  // of one message: its texts, or its calls
+constexpr std::size_t kMaxTools = 4096;
+constexpr std::size_t kMaxNameBytes = 1024;
+constexpr std::size_t kMaxIdBytes = 64 << 10;  // some gateways keep a signature in one
+
+// What a template is given in any shape: tools, calls' arguments and variables. Each value costs it
+// some hundred bytes.
+class ValueBudget {
+ public:
+  void spend(const OrderedJson& json, const Field& field) {
+    if (++spent_ > kMost) {
+      field.refuse(fmt::format(
+          "is too large: tools, calls and template variables may hold {} JSON values in all",
+          kMost));
+    }
+    if (!json.is_structured()) return;
+    for (const OrderedJson& element : json) spend(element, field);
+  }
+
+ private:
+  static constexpr int kMost = 250'000;
+  int spent_ = 0;
+};
+
 std::string read_content(const Field& content) {
   if (!content) return "";
   if (!content.json().is_array()) return content.text();
   std::string joined;
-  for (const Field& part : content.elements()) {
+  for (const Field& part : content.elements(kMaxParts)) {
     const std::string type = part["type"].text();
     if (type != "text" && type != "refusal")
       part["type"].refuse("must be text; this model reads no media");
@@ -20,174 +46,158 @@ std::string read_content(const Field& content) {
   return joined;
 }
 
-// Mistral's templates refuse any id but nine letters and digits.
-std::string read_call_id(const Field& field, ToolStyle style) {
-  std::string id = field.text();
-  const bool fits =
-      id.size() == 9 && std::ranges::all_of(id, [](unsigned char c) { return std::isalnum(c); });
-  if (style != ToolStyle::kMistral || fits) return id;
-  return fmt::format("{:09x}", std::hash<std::string>()(id)).substr(0, 9);
-}
-
 // Templates expect the arguments as an object, and the API carries them as text.
-OrderedJson read_call(const Field& call, ToolStyle style) {
-  OrderedJson arguments = OrderedJson::object();
-  if (const Field given = call["function"]["arguments"]; given && given.json() != OrderedJson("")) {
-    arguments = given.json();
+ToolCall read_call(const Field& field, ValueBudget& budget) {
+  ToolCall call = {.name = field["function"]["name"].text(kMaxNameBytes),
+                   .arguments = OrderedJson::object()};
+  if (field["id"]) call.id = field["id"].text(kMaxIdBytes);
+  const Field given = field["function"]["arguments"];
+  if (given && given.json() != OrderedJson("")) {
+    call.arguments = given.json();
     try {
-      if (arguments.is_string()) arguments = parse_ordered_json(given.text(), "");
+      if (given.json().is_string()) call.arguments = parse_ordered_json(given.text(), "");
     } catch (const Error&) {
-      arguments = given.text();  // a call that was cut short stays as the model wrote it
+      call.arguments = given.text();  // a call that was cut short stays as the model wrote it
     }
   }
-  OrderedJson read = {
-      {"type", "function"},
-      {"function", {{"name", call["function"]["name"].text()}, {"arguments", arguments}}}};
-  if (call["id"]) read["id"] = read_call_id(call["id"], style);
-  return read;
+  budget.spend(call.arguments, given);
+  return call;
 }
 
-OrderedJson read_message(const Field& message, ToolStyle style) {
-  std::string role = message["role"].text();
-  if (role == "developer") role = "system";
-  if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
+Turn read_turn(const Field& message, ValueBudget& budget) {
+  Turn turn = {.role = message["role"].text()};
+  if (turn.role == "developer") turn.role = "system";
+  if (turn.role != "system" && turn.role != "user" && turn.role != "assistant" &&
+      turn.role != "tool") {
     message["role"].refuse("must be system, developer, user, assistant or tool");
   }
-  refuse_unless(message["function_call"]);
-  refuse_unless(message["audio"]);
-  OrderedJson read = {{"role", role}, {"content", read_content(message["content"])}};
-  for (const char* key : {"name", "reasoning_content"}) {
-    if (message[key]) read[key] = message[key].text();
+  for (const char* name : {"audio", "function_call", "images"})
+    refuse_unless(message[name], "[[]]");
+  turn.content = read_content(message["content"] ? message["content"] : message["refusal"]);
+  if (message["name"]) turn.name = message["name"].text(kMaxNameBytes);
+  // vLLM, and its router, have the shorter name.
+  for (const char* name : {"reasoning", "reasoning_content"}) {
+    if (message[name]) turn.reasoning = message[name].text();
   }
-  if (const Field id = message["tool_call_id"]) read["tool_call_id"] = read_call_id(id, style);
-  for (const Field& call : message["tool_calls"].elements()) {
-    read["tool_calls"].push_back(read_call(call, style));
+  if (const Field id = message["tool_call_id"]) turn.call_id = id.text(kMaxIdBytes);
+  for (const Field& call : message["tool_calls"].elements(kMaxParts)) {
+    turn.calls.push_back(read_call(call, budget));
   }
-  return read;
+  // A misspelt key must not pass for an empty message. Routers drop an assistant's null content.
+  const bool may_lack_content =
+      turn.role == "assistant" &&
+      (!turn.calls.empty() || turn.reasoning || message["refusal"] || message.object().size() == 1);
+  if (!message.object().contains("content") && !may_lack_content) {
+    message["content"].refuse("is required");
+  }
+  return turn;
 }
 
-struct ToolChoice {
-  OrderedJson offered = OrderedJson::array();  // to the template
-  std::vector<Field> callable;                 // each a tool's `function`
-  bool required = false;
-  bool several = true;
-};
+// As OpenAI's strict mode wants it. Holding a call to such a schema takes no argument from it.
+bool is_closed(const OrderedJson& schema) {
+  return schema.is_object() && schema.value("additionalProperties", OrderedJson()) == false &&
+         schema.value("required", OrderedJson()).size() ==
+             schema.value("properties", OrderedJson()).size();
+}
 
-ToolChoice read_tool_choice(const Field& body, const ServedModel& model) {
-  ToolChoice choice = {.several = body["parallel_tool_calls"].flag_or(true)};
-  std::vector<Field> functions;
-  for (const Field& tool : body["tools"].elements()) {
-    if (tool["type"].text() != "function") tool["type"].refuse("must be function");
-    const Field name = tool["function"]["name"];
-    if (name.text().empty()) name.refuse("must not be empty");
-    functions.push_back(tool["function"]);
+Tool read_tool(const Field& field, bool from_router) {
+  if (field["type"].text() != "function") field["type"].refuse("must be function");
+  const Field function = field["function"];
+  Tool tool = {function["name"].text(kMaxNameBytes), field.json()};
+  if (tool.name.empty()) function["name"].refuse("must not be empty");
+  if (function["strict"].flag_or(false)) tool.strict = Tool::Strict::kYes;
+  if (from_router && !function["strict"] && function["parameters"] &&
+      is_closed(function["parameters"].json())) {
+    tool.strict = Tool::Strict::kIfPossible;
   }
-  const auto named = [&](const Field& reference) {
-    const Field name = reference["function"]["name"];
-    for (const Field& function : functions) {
-      if (function["name"].json() == name.json()) return function;
+  return tool;
+}
+
+void read_tools(const Field& body, Chat& chat, ValueBudget& budget) {
+  // vllm-router adds these two fields to every request, and takes `strict` out of its tools.
+  const bool from_router = body["separate_reasoning"] && body["stream_reasoning"];
+  std::map<std::string, std::size_t> places;
+  for (const Field& tool : body["tools"].elements(kMaxTools)) {
+    budget.spend(tool.json(), body["tools"]);
+    chat.tools.push_back(read_tool(tool, from_router));
+    places.emplace(chat.tools.back().name, chat.tools.size() - 1);
+  }
+  const auto allow_only = [&](const std::vector<Field>& references) {
+    for (Tool& tool : chat.tools) tool.callable = false;
+    for (const Field& reference : references) {
+      const Field name = reference["function"]["name"];
+      const auto found = places.find(name.text());
+      if (found == places.end()) name.refuse("is not among the tools");
+      chat.tools[found->second].callable = true;
     }
-    name.refuse("is not among the tools");
   };
 
-  const Field field = body["tool_choice"];
+  chat.several_calls = body["parallel_tool_calls"].flag_or(true);
+  const Field choice = body["tool_choice"];
   std::string mode = "auto";
-  choice.callable = functions;
-  if (field && field.json().is_string()) {
-    mode = field.text();
-  } else if (const Field allowed = field["allowed_tools"]) {
+  if (choice && choice.json().is_string()) {
+    mode = choice.text();
+  } else if (const Field allowed = choice["allowed_tools"]) {
     mode = allowed["mode"].text();
-    choice.callable.clear();
-    for (const Field& tool : allowed["tools"].elements()) choice.callable.push_back(named(tool));
-  } else if (field) {
+    allow_only(allowed["tools"].elements(kMaxTools));
+  } else if (choice) {
     mode = "required";
-    choice.callable = {named(field)};
-    choice.several = false;
+    allow_only({choice});
+    chat.several_calls = false;
   }
-  if (mode == "none") return {};
+  if (mode == "none") return chat.tools.clear();
   if (mode != "auto" && mode != "required")
-    field.refuse("must be none, auto, required or a function");
-  choice.required = mode == "required";
-  if (choice.required && choice.callable.empty())
-    field.refuse("asks for a call, but there are no tools");
-  if (functions.empty()) return choice;
-  if (model.tool_style == ToolStyle::kNone) {
-    body["tools"].refuse(
-        "cannot be used: the model's chat template has no tool calls in the Qwen, Llama 3 or "
-        "Mistral style; start the server with --chat-template");
-  }
-  choice.offered = body["tools"].json();
-  return choice;
+    choice.refuse("must be none, auto, required or a function");
+  chat.must_call = mode == "required";
+  if (chat.must_call && std::ranges::none_of(chat.tools, &Tool::callable))
+    choice.refuse("asks for a call, but there are no tools");
 }
 
-// None if the model may write what it likes. A tool's schema is enforced if the call is forced or
-// the tool is strict.
-std::optional<Grammar> tool_grammar(const ToolChoice& choice, ToolStyle style,
-                                    const std::optional<Grammar>& otherwise) {
-  if (choice.callable.empty()) return otherwise;
-  OrderedJson tools = OrderedJson::array();
-  bool any_strict = false;
-  for (const Field& field : choice.callable) {
-    OrderedJson function = field.json();
-    const bool strict = field["strict"].flag_or(false);
-    any_strict |= strict;
-    if (!strict && !choice.required) function["parameters"] = {{"type", "object"}};
-    tools.push_back({{"type", "function"}, {"function", function}});
+// chat_template_kwargs has the last word.
+OrderedJson read_variables(const Field& body, ValueBudget& budget) {
+  OrderedJson variables = OrderedJson::object();
+  if (const Field given = body["chat_template_kwargs"]) {
+    budget.spend(given.object(), given);
+    variables = given.object();
+    for (const char* name : {"messages", "tools"}) refuse_unless(given[name], "[[]]");
   }
-  if (choice.required) return Grammar::tool_calls(style, tools, choice.several);
-  if (otherwise)
-    return Grammar::either(*otherwise, Grammar::tool_calls(style, tools, choice.several));
-  if (!any_strict && choice.several && tools.size() == choice.offered.size()) return std::nullopt;
-  return Grammar::text_or_tool_calls(style, tools, choice.several);
-}
-
-std::string render(const Field& body, const ToolChoice& choice, const ServedModel& model) {
-  const Field variables = body["chat_template_kwargs"];
-  OrderedJson conversation = variables ? variables.object() : OrderedJson::object();
-  if (const Field effort = body["reasoning_effort"]) {
-    conversation.emplace("reasoning_effort", effort.text());
-    conversation.emplace("enable_thinking", effort.text() != "none" && effort.text() != "minimal");
+  for (const char* name : {"add_generation_prompt", "enable_thinking"}) {
+    if (body[name]) variables.emplace(name, body[name].flag_or(false));
   }
-  conversation.erase("tools");
-  if (!choice.offered.empty()) conversation["tools"] = choice.offered;
-  OrderedJson messages = OrderedJson::array();
-  for (const Field& message : body["messages"].elements()) {
-    messages.push_back(read_message(message, model.tool_style));
+  if (body["continue_final_message"].flag_or(false) ||
+      body["chat_template_kwargs"]["continue_final_message"].flag_or(false)) {
+    variables["continue_final_message"] = true;
   }
-  if (messages.empty()) body["messages"].refuse("must hold at least one message");
-  conversation["messages"] = std::move(messages);
-  return model.chat_template().render(conversation);
-}
-
-// As when a template turns thinking off by writing an empty thought.
-bool closes_thinking(std::string_view prompt) {
-  return prompt.substr(0, prompt.find_last_not_of(" \n") + 1).ends_with(kThinkClose);
+  if (const Field field = body["reasoning_effort"]) {
+    const std::string effort = field.text(kMaxNameBytes);
+    variables.emplace("reasoning_effort", effort);
+    variables.emplace("enable_thinking", effort != "none" && effort != "minimal");
+  }
+  return variables;
 }
 
 }  // namespace
 
-std::string render_chat(const Field& body, const ServedModel& model) {
-  return render(body, read_tool_choice(body, model), model);
+Chat read_chat(const Field& body, const ServedModel& model) {
+  if (!model.responder->prompter().has_chat_template()) {
+    throw ApiError(400,
+                   "the model has no chat template; use /v1/completions, or start the server with "
+                   "--chat-template");
+  }
+  refuse_unless(body["add_special_tokens"], "[false]");
+  ValueBudget budget;
+  Chat chat = {.variables = read_variables(body, budget)};
+  read_tools(body, chat, budget);
+  for (const Field& message : body["messages"].elements(kMaxMessages)) {
+    chat.turns.push_back(read_turn(message, budget));
+  }
+  if (chat.turns.empty()) body["messages"].refuse("must hold at least one message");
+  return chat;
 }
 
 CompletionRequest read_chat_request(const Field& body, const ServedModel& model) {
-  for (const char* name :
-       {"audio", "function_call", "functions", "prediction", "web_search_options"}) {
-    refuse_unless(body[name]);
-  }
-  refuse_unless(body["modalities"], R"(["text"])");
-  refuse_unless(body["store"], "false");
-  refuse_unless(body["verbosity"], R"("medium")");
-
-  const ToolChoice choice = read_tool_choice(body, model);
-  const std::string prompt = render(body, choice, model);
-  CompletionRequest request = {.prompts = {model.tokenizer.encode(prompt, false)}};
-  ReplyFormat& format = request.chat.emplace();
-  format.starts_thinking = opens_thinking(prompt);
-  if (!choice.callable.empty()) format.tools = model.tool_style;
-  for (const Field& function : choice.callable)
-    format.tool_names.push_back(function["name"].text());
-
+  CompletionRequest request = {.is_chat = true};
+  refuse_unless(body["echo"], "[false]");
   const int top = body["top_logprobs"].integer_or(0, 0, kMaxTopLogprobs);
   if (body["logprobs"].flag_or(false)) {
     request.top_logprobs = top;
@@ -195,15 +205,9 @@ CompletionRequest read_chat_request(const Field& body, const ServedModel& model)
     body["top_logprobs"].refuse("needs logprobs to be true");
   }
   read_shared_fields(body, model, request);
-
-  try {
-    request.grammar = tool_grammar(choice, model.tool_style, request.grammar);
-  } catch (const UsageError& error) {
-    body["tools"].refuse(fmt::format("cannot be enforced: {}", error.what()));
-  }
-  if (request.grammar && (format.starts_thinking || (model.thinks && !closes_thinking(prompt)))) {
-    request.grammar = request.grammar->after_thinking(format.starts_thinking);
-  }
+  Chat chat = read_chat(body, model);
+  chat.constraint = read_constraint(body);
+  request.prompts.push_back(blaming("messages", [&] { return model.responder->prompt(chat); }));
   return request;
 }
 

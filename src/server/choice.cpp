@@ -1,81 +1,39 @@
 #include "server/choice.h"
 
-#include <algorithm>
-
-#include "base/utf8.h"
 #include "server/responses.h"
 
 namespace pd::server {
-namespace {
 
-OrderedJson chat_logprob(const Tokenizer& tokenizer, Token id, float logprob) {
-  const std::string bytes = tokenizer.token_bytes(id);
-  return {{"token", bytes},
-          {"logprob", logprob},
-          {"bytes", std::vector<unsigned char>(bytes.begin(), bytes.end())}};
-}
-
-// A plain completion's tokens are keys, so parts of characters must stay apart from one another.
-std::string token_key(const Tokenizer& tokenizer, Token id) {
-  std::string bytes = tokenizer.token_bytes(id);
-  if (valid_utf8_prefix(bytes) == bytes.size()) return bytes;
-  std::string escaped = "bytes:";
-  for (const unsigned char byte : bytes) escaped += fmt::format("\\x{:02x}", byte);
-  return escaped;
-}
-
-std::size_t count_characters(std::string_view bytes) {
-  return std::ranges::count_if(bytes, [](unsigned char byte) { return (byte & 0xC0) != 0x80; });
-}
-
-}  // namespace
-
-Choice::Choice(const CompletionRequest& request, int index, const ServedModel& model)
-    : request_(request),
-      model_(model),
-      index_(index),
-      text_options_{.tokenizer = &model.tokenizer,
-                    .continues_text = !request.chat,
-                    .stops = request.stops,
-                    .on_text = [this](std::string_view piece) { on_text(piece); }} {
-  const int prompt = index / request.choices_each;
-  Request run = request.settings;
-  run.prompt = request.prompts[prompt];
-  run.sampling.seed += index % request.choices_each;
-  if (request.grammar) {
-    run.guide = model.guide(*request.grammar);
-    run.eos = model.eos;  // nothing may follow a complete text
-  }
-  generation_ = model.engine.start(std::move(run));
-
+Choice::Choice(const CompletionRequest& request, int index, const ServedModel& model,
+               std::unique_ptr<ReplyStream> stream)
+    : request_(request), index_(index), stream_(std::move(stream)) {
   if (request.top_logprobs) {
-    text_options_.on_token = [this](const OutputToken& token) { unreported_.push_back(token); };
+    logprobs_.emplace(model.tokenizer(), request.is_chat, *request.top_logprobs);
   }
-  if (request.chat) {
-    text_options_.shown = model.markers;
-    parser_.emplace(*request.chat);
+  if (request.settings.scores_prompt) logprobs_->add({.id = prompt().ids.front()});
+  if (request.is_chat) {
     emit({{"role", "assistant"}, {"content", ""}});
   } else if (!request.echoes.empty()) {
-    on_text(request.echoes[prompt]);
+    add({ReplyDelta::Kind::kContent, request.echoes[index / request.settings.choices]});
   }
 }
 
-void Choice::poll(std::chrono::microseconds patience) {
-  if (answer_) return;
-  answer_ = generation_->poll(text_options_, patience);
-  if (!answer_) return;
-  if (!parser_) return emit("", true);
-  for (const ReplyDelta& delta : parser_->finish()) add(delta);
-  emit(OrderedJson::object(), true);
-}
-
-void Choice::on_text(std::string_view piece) {
-  if (parser_) {
-    for (const ReplyDelta& delta : parser_->push(piece)) add(delta);
-  } else {
-    content_ += piece;
-    emit(piece);
+bool Choice::poll(std::chrono::microseconds patience) {
+  if (end_) return false;
+  std::vector<ReplyEvent> events = stream_->poll(patience);
+  for (ReplyEvent& event : events) {
+    if (auto* token = std::get_if<OutputToken>(&event)) {
+      if (logprobs_) logprobs_->add(std::move(*token));
+    } else if (const auto* delta = std::get_if<ReplyDelta>(&event)) {
+      add(*delta);
+    } else {
+      end_ = std::get<ReplyEnd>(std::move(event));
+      emit(request_.is_chat ? OrderedJson::object() : OrderedJson(""), true);
+    }
   }
+  // A prompt's scores have no text to go with.
+  if (request_.settings.scores_prompt && !logprobs_->empty() && !end_) emit("");
+  return !events.empty();
 }
 
 void Choice::add(const ReplyDelta& delta) {
@@ -86,7 +44,8 @@ void Choice::add(const ReplyDelta& delta) {
   switch (delta.kind) {
     case ReplyDelta::Kind::kContent:
       content_ += delta.text;
-      return emit({{"content", delta.text}});
+      return emit(request_.is_chat ? OrderedJson{{"content", delta.text}}
+                                   : OrderedJson(delta.text));
     case ReplyDelta::Kind::kReasoning:
       reasoning_ += delta.text;
       return emit({{"reasoning_content", delta.text}});
@@ -99,65 +58,41 @@ void Choice::add(const ReplyDelta& delta) {
     case ReplyDelta::Kind::kCallArguments:
       calls_.back()["function"]["arguments"].get_ref<std::string&>() += delta.text;
       return emit_call({{"function", {{"arguments", delta.text}}}});
+    case ReplyDelta::Kind::kMarkup:
+      return;
   }
 }
 
 void Choice::emit(OrderedJson content, bool last) {
   if (!request_.stream) return;
-  deltas_.push_back(element(parser_ ? "delta" : "text", std::move(content), last));
+  deltas_.push_back(
+      {{"index", index_},
+       {request_.is_chat ? "delta" : "text", std::move(content)},
+       {"logprobs", logprobs_ && !logprobs_->empty() ? logprobs_->take() : OrderedJson()},
+       {"finish_reason", last ? OrderedJson(finish_reason()) : OrderedJson()}});
 }
 
-OrderedJson Choice::whole() {
-  if (!parser_) return element("text", content_, true);
+OrderedJson Choice::message() const {
   OrderedJson message = {{"role", "assistant"}, {"content", content_}, {"refusal", nullptr}};
   if (!reasoning_.empty()) message["reasoning_content"] = reasoning_;
   if (!calls_.empty()) {
     message["tool_calls"] = calls_;
     if (content_.empty()) message["content"] = nullptr;
   }
-  return element("message", std::move(message), true);
+  return message;
 }
 
-OrderedJson Choice::element(const char* key, OrderedJson content, bool last) {
-  const bool has_logprobs = request_.top_logprobs && (!request_.stream || !unreported_.empty());
-  return {{"index", index_},
-          {key, std::move(content)},
-          {"logprobs", has_logprobs ? take_logprobs() : OrderedJson()},
-          {"finish_reason", last ? OrderedJson(finish_reason()) : OrderedJson()}};
-}
-
-OrderedJson Choice::take_logprobs() {
-  const Tokenizer& tokenizer = model_.tokenizer;
-  const OrderedJson none = OrderedJson::array();
-  OrderedJson all = parser_ ? OrderedJson{{"content", none}, {"refusal", nullptr}}
-                            : OrderedJson{{"tokens", none},
-                                          {"token_logprobs", none},
-                                          {"top_logprobs", none},
-                                          {"text_offset", none}};
-  for (OutputToken& token : std::exchange(unreported_, {})) {
-    token.top.resize(std::min<std::size_t>(token.top.size(), *request_.top_logprobs));
-    if (parser_) {
-      OrderedJson& entry =
-          all["content"].emplace_back(chat_logprob(tokenizer, token.id, token.logprob));
-      OrderedJson& top = entry["top_logprobs"] = none;
-      for (const auto [id, logprob] : token.top)
-        top.push_back(chat_logprob(tokenizer, id, logprob));
-      continue;
-    }
-    all["tokens"].push_back(token_key(tokenizer, token.id));
-    all["token_logprobs"].push_back(token.logprob);
-    OrderedJson& top = all["top_logprobs"].emplace_back(OrderedJson::object());
-    token.top.push_back({token.id, token.logprob});
-    for (const auto [id, logprob] : token.top) top.emplace(token_key(tokenizer, id), logprob);
-    all["text_offset"].push_back(reported_characters_);
-    reported_characters_ += count_characters(tokenizer.token_bytes(token.id));
-  }
-  return all;
+void Choice::write_whole(const Sink& sink) const {
+  sink(fmt::format(R"({{"index":{},"{}":{},"logprobs":)", index_,
+                   request_.is_chat ? "message" : "text",
+                   json_text(request_.is_chat ? message() : OrderedJson(content_))));
+  logprobs_ ? logprobs_->write(sink) : sink("null");
+  sink(fmt::format(R"(,"finish_reason":"{}"}})", finish_reason()));
 }
 
 const char* Choice::finish_reason() const {
-  if (answer_->outcome.finish != Finish::kStop) return "length";
-  return parser_ && parser_->calls_complete() ? "tool_calls" : "stop";
+  if (end_->answer.outcome.finish != Finish::kStop) return "length";
+  return end_->calls_tools ? "tool_calls" : "stop";
 }
 
 }  // namespace pd::server

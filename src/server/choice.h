@@ -1,54 +1,49 @@
 #pragma once
 
 #include <memory>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "server/logprobs.h"
 #include "server/request.h"
 
 namespace pd::server {
 
-// One of a request's answers, from the engine's tokens to an element of OpenAI's `choices`.
+// One of a request's answers, from a reply's events to an element of OpenAI's `choices`.
 class Choice {
  public:
-  // Starts the answer. Throws as Engine::start does. Both arguments must outlive this.
-  Choice(const CompletionRequest& request, int index, const ServedModel& model);
-  Choice(const Choice&) = delete;
-  Choice& operator=(const Choice&) = delete;
+  // `request` and `model` must outlive this.
+  Choice(const CompletionRequest& request, int index, const ServedModel& model,
+         std::unique_ptr<ReplyStream> stream);
 
-  // Takes in what has arrived, waiting up to `patience` for it. Throws Error if the answer failed.
-  void poll(std::chrono::microseconds patience);
+  // Takes in some of what has arrived, waiting up to `patience` for it, and returns whether
+  // anything had. Throws Error if the answer failed.
+  bool poll(std::chrono::microseconds patience);
   // Once it has ended.
-  const std::optional<Answer>& answer() const { return answer_; }
+  const std::optional<ReplyEnd>& end() const { return end_; }
+  const Prompt& prompt() const { return request_.prompts[index_ / request_.settings.choices]; }
+  const char* finish_reason() const;
 
   // For a stream: what is new since the last call. The last of them all has the finish reason.
   std::vector<OrderedJson> take_deltas() { return std::exchange(deltas_, {}); }
   // For a reply that is not streamed, once the answer has ended.
-  OrderedJson whole();
+  void write_whole(const Sink& sink) const;
 
  private:
-  void on_text(std::string_view piece);
   void add(const ReplyDelta& delta);
   void emit(OrderedJson content, bool last = false);
-  OrderedJson element(const char* key, OrderedJson content, bool last);
-  OrderedJson take_logprobs();
-  const char* finish_reason() const;
+  OrderedJson message() const;
 
   const CompletionRequest& request_;
-  const ServedModel& model_;
   int index_;
-  TextOptions text_options_;
-  std::unique_ptr<Generation> generation_;
-  std::optional<Answer> answer_;
+  std::unique_ptr<ReplyStream> stream_;
+  std::optional<ReplyEnd> end_;
 
-  std::optional<ReplyParser> parser_;  // for a chat
   std::string content_;
   std::string reasoning_;
   OrderedJson calls_ = OrderedJson::array();
-  std::vector<OutputToken> unreported_;  // whose log-probabilities are still to be sent
-  std::size_t reported_characters_ = 0;
+  std::optional<Logprobs> logprobs_;
   std::vector<OrderedJson> deltas_;
 };
 

@@ -27,10 +27,11 @@ const OrderedJson& Field::object() const {
   return *value_;
 }
 
-std::vector<Field> Field::elements() const {
+std::vector<Field> Field::elements(std::size_t most) const {
   std::vector<Field> fields;
   if (!*this) return fields;
   if (!value_->is_array()) refuse("must be an array");
+  if (value_->size() > most) refuse(fmt::format("may hold {} items at most", most));
   fields.reserve(value_->size());
   for (const OrderedJson& element : *value_) {
     fields.push_back({&element, fmt::format("{}[{}]", path_, fields.size())});
@@ -38,9 +39,11 @@ std::vector<Field> Field::elements() const {
   return fields;
 }
 
-std::string Field::text() const {
+std::string Field::text(std::size_t most_bytes) const {
   if (!json().is_string()) refuse("must be a string");
-  return value_->get<std::string>();
+  const auto& text = value_->get_ref<const std::string&>();
+  if (text.size() > most_bytes) refuse(fmt::format("may be {} bytes long at most", most_bytes));
+  return text;
 }
 
 // Some languages write every number with a point.

@@ -24,8 +24,8 @@ class Field {
 
   const OrderedJson& json() const;
   const OrderedJson& object() const;
-  std::vector<Field> elements() const;  // none if absent
-  std::string text() const;
+  std::vector<Field> elements(std::size_t most) const;  // none if absent
+  std::string text(std::size_t most_bytes = SIZE_MAX) const;
   std::int64_t integer(std::int64_t low, std::int64_t high) const;
   float number(float low, float high) const;
   std::vector<Token> tokens() const;

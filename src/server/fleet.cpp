@@ -14,17 +14,18 @@ bool asks_for_prefill_only(const Field& body) {
 
 OrderedJson begin_prefill(const CompletionRequest& request, const ServedModel& model,
                           KvService& service, const std::string& authority) {
-  const std::vector<Token>& prompt = request.prompts.front();
+  const std::vector<Token>& prompt = request.prompts.front().ids;
   const remote::Address address("http://" + authority);
-  const std::string handle = service.hold({prompt.begin(), prompt.end() - 1});
+  const std::string handle =
+      service.hold({prompt.begin(), prompt.end() - 1}, request.settings.cache_salt);
   OrderedJson choice = {{"index", 0}, {"logprobs", nullptr}, {"finish_reason", "length"}};
-  if (request.chat) {
+  if (request.is_chat) {
     choice["message"] = {{"role", "assistant"}, {"content", ""}};
   } else {
     choice["text"] = "";
   }
   return {{"id", "prefill-" + random_id(24)},
-          {"object", request.chat ? "chat.completion" : "text_completion"},
+          {"object", request.is_chat ? "chat.completion" : "text_completion"},
           {"created", std::time(nullptr)},
           {"model", model.name},
           {"choices", OrderedJson::array({choice})},
@@ -60,8 +61,7 @@ std::optional<Handover> find_handover(const Field& body, const Engine& engine) {
     }
   }
   if (!chosen) return Handover{};
-  const std::string handle = params["remote_request_id"].text();
-  if (handle.size() > 200) params["remote_request_id"].refuse("is too long");
+  const std::string handle = params["remote_request_id"].text(200);
   return Handover{chosen->name, chosen->peer->ticket(handle)};
 }
 

@@ -5,6 +5,7 @@
 
 #include "backends/remote/identity.h"
 #include "backends/remote/wire.h"
+#include "server/request.h"
 #include "server/responses.h"
 
 namespace pd::server {
@@ -16,6 +17,7 @@ using remote::FrameKind;
 struct KvService::Transfer {
   std::shared_ptr<void> reservation;
   std::vector<Token> tokens;
+  std::string cache_salt;
   std::shared_ptr<Channel<KvSlab>> slabs = std::make_shared<Channel<KvSlab>>();
   std::unique_ptr<Generation> generation;  // none if no KV is wanted
 };
@@ -30,7 +32,6 @@ class Sender {
     bool q8 = false;
     std::chrono::milliseconds wait_frame_interval;
     std::function<bool()> abandoned;
-    bool report = false;
   };
 
   Sender(const Terms& terms, std::span<const Token> tokens, int layers, const HttpWrite& write)
@@ -45,10 +46,10 @@ class Sender {
     return write_(remote::text_frame(kind, text, prompt_));
   }
 
-  // Sends all KV, and the end frame once the request has ended well. Stops if the reader has left.
-  // Throws Error.
-  bool send_all(Channel<KvSlab>& slabs, Generation& generation,
-                std::atomic<std::uint64_t>& counter) {
+  // Sends all KV, and the end frame once the request has ended well. Gives nothing if the reader
+  // has left. Throws Error.
+  std::optional<Answer> send_all(Channel<KvSlab>& slabs, Generation& generation,
+                                 std::atomic<std::uint64_t>& counter) {
     const HttpWrite counted = [&](std::string_view frame) {
       counter += frame.size();
       last_frame_ = Clock::now();
@@ -56,25 +57,26 @@ class Sender {
     };
     std::optional<Answer> answer;
     while (!answer || !complete()) {
-      if (terms_.abandoned()) return false;
+      if (terms_.abandoned()) return std::nullopt;
       if (const std::optional<KvSlab> slab = slabs.pop_within(complete() ? 0ms : 5ms)) {
         // Positions come twice if the request had to be recomputed.
         const Range fresh = {sent_[slab->layer], slab->tokens.end};
         if (slab->tokens.begin > fresh.begin) fail("some KV was lost");
-        if (!remote::write_kv_frames(*slab, fresh, terms_.q8, prompt_, counted)) return false;
+        if (!remote::write_kv_frames(*slab, fresh, terms_.q8, prompt_, counted))
+          return std::nullopt;
         sent_[slab->layer] = std::max(fresh.begin, fresh.end);
         continue;
       }
       if (answer) fail("some KV was lost");
       answer = generation.poll({}, complete() ? 5ms : 0ms);
       if (Clock::now() - last_frame_ > terms_.wait_frame_interval && !send(FrameKind::kWait))
-        return false;
+        return std::nullopt;
     }
     // What a device sent before it failed cannot be trusted.
     const Outcome& outcome = answer->outcome;
     if (!outcome.notes.empty()) throw Error(outcome.notes.front());
     const Json report = {{"cached", outcome.cached_tokens()}, {"read_ms", outcome.prefill_ms}};
-    return send(FrameKind::kEnd, terms_.report ? report.dump() : "");
+    return send(FrameKind::kEnd, report.dump()) ? answer : std::nullopt;
   }
 
  private:
@@ -122,10 +124,12 @@ void KvService::expire() {
   }
 }
 
-std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens, int from,
+std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens,
+                                                      std::string cache_salt, int from,
                                                       bool by_layer) {
   auto transfer = std::make_shared<Transfer>();
   transfer->tokens = std::move(tokens);
+  transfer->cache_salt = std::move(cache_salt);
   if (from == transfer->tokens.size()) return transfer;
   check_prompt_length(transfer->tokens.size(), context_);
   const std::size_t bytes = (transfer->tokens.size() - from) * model_.spec.position_bytes();
@@ -139,14 +143,15 @@ std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens,
       start_({.prompt = transfer->tokens,
               .max_tokens = 1,
               .keep_kv = true,
+              .cache_salt = transfer->cache_salt,
               .tee = [slabs = transfer->slabs](KvSlab slab) { slabs->push(std::move(slab)); },
               .tee_from = from,
               .by_layer = by_layer});
   return transfer;
 }
 
-std::string KvService::hold(std::vector<Token> tokens) {
-  std::shared_ptr<Transfer> transfer = begin(std::move(tokens), 0, false);
+std::string KvService::hold(std::vector<Token> tokens, std::string cache_salt) {
+  std::shared_ptr<Transfer> transfer = begin(std::move(tokens), std::move(cache_salt), 0, false);
   std::string handle = random_id(24);
   const std::lock_guard lock(mutex_);
   held_[handle] = {std::move(transfer), Clock::now() + hold_time_};
@@ -173,7 +178,8 @@ std::string KvService::greeting(const std::string& known_engine_id) {
   return full_greeting_;
 }
 
-HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned) {
+HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned,
+                             std::shared_ptr<LogEntry> log) {
   if (const auto version = body["protocol"].integer(0, INT_MAX); version != remote::kProtocol) {
     throw ApiError(
         409,
@@ -185,26 +191,35 @@ HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned)
   Sender::Terms terms = {
       body["from"].integer_or(0, 0, static_cast<int>(tokens.size())), body["q8"].flag_or(false),
       std::chrono::milliseconds(body["wait_frame_ms"].integer_or(1000, 1, INT_MAX)),
-      std::move(abandoned), body["report"].flag_or(false)};
+      std::move(abandoned)};
+  std::string cache_salt = read_cache_salt(body);
+  if (log && tokens.empty()) log->set_routine();  // a greeting
   std::string start = greeting(body["known_engine_id"] ? body["known_engine_id"].text() : "");
 
   // A handle only saves time. Without a good one, the work begins now.
   std::shared_ptr<Transfer> transfer = body["handle"] ? claim(body["handle"].text()) : nullptr;
-  if (!transfer || transfer->tokens != tokens) {
+  if (!transfer || transfer->tokens != tokens || transfer->cache_salt != cache_salt) {
     transfer.reset();
-    transfer = begin(std::move(tokens), terms.from, body["by_layer"].flag_or(false));
+    transfer = begin(std::move(tokens), std::move(cache_salt), terms.from,
+                     body["by_layer"].flag_or(false));
   }
-  auto stream = [this, transfer, terms = std::move(terms),
+  auto stream = [this, transfer, log = std::move(log), terms = std::move(terms),
                  start = std::move(start)](const HttpWrite& write) {
     Sender sender(terms, transfer->tokens, model_.spec.layers, write);
     if (!sender.send(FrameKind::kStart, start)) return;
     try {
-      if (transfer->generation) {
-        sender.send_all(*transfer->slabs, *transfer->generation, sent_bytes_);
-      } else {
+      if (!transfer->generation) {
         sender.send(FrameKind::kEnd);
+        return;
       }
+      const auto answer = sender.send_all(*transfer->slabs, *transfer->generation, sent_bytes_);
+      if (!log) return;
+      if (!answer) return log->add("cancelled");
+      log->add(fmt::format("KV of {} tokens ({} cached)", transfer->tokens.size() - terms.from,
+                           answer->outcome.cached_tokens()));
+      log->add_prefill(*answer);
     } catch (const Error& error) {
+      if (log) log->add(fmt::format("failed: {}", error.what()));
       sender.send(FrameKind::kError, error.what());
     }
   };

@@ -14,6 +14,7 @@
 #include "server/fields.h"
 #include "server/http.h"
 #include "server/options.h"
+#include "server/request_log.h"
 
 namespace pd::server {
 
@@ -36,12 +37,13 @@ class KvService {
 
   // Begins on `tokens` at once, and returns a handle to pull their KV by. Throws as Engine::start
   // does, and Busy if the budget has no room.
-  std::string hold(std::vector<Token> tokens);
+  std::string hold(std::vector<Token> tokens, std::string cache_salt);
   // Does nothing if the handle has been pulled or has expired.
   void release(const std::string& handle) { claim(handle); }
 
-  // Throws as `hold` does. `abandoned` is polled, and ends the work.
-  HttpResponse pull(const Field& body, std::function<bool()> abandoned);
+  // Throws as `hold` does. `abandoned` is polled, and ends the work. `log` may be null.
+  HttpResponse pull(const Field& body, std::function<bool()> abandoned,
+                    std::shared_ptr<LogEntry> log = nullptr);
 
  private:
   struct Transfer;
@@ -50,7 +52,8 @@ class KvService {
     Clock::time_point expiry;
   };
 
-  std::shared_ptr<Transfer> begin(std::vector<Token> tokens, int from, bool by_layer);
+  std::shared_ptr<Transfer> begin(std::vector<Token> tokens, std::string cache_salt, int from,
+                                  bool by_layer);
   std::shared_ptr<Transfer> claim(const std::string& handle);
   std::string greeting(const std::string& known_engine_id);
   void expire();

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +24,8 @@ struct ServerOptions {
   bool prefills_for_others = true;
   HoldLimits hold;
   int max_connections = 1024;
+  // Gets a line for each request and each fallback, from any thread. It must not throw or wait.
+  std::function<void(const std::string& line)> log = [](const std::string&) {};
 };
 
 }  // namespace pd::server

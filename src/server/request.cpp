@@ -1,25 +1,36 @@
 #include "server/request.h"
 
 #include <charconv>
-#include <nlohmann/json.hpp>
 
+#include "server/constraint_fields.h"
+#include "server/refused_fields.h"
 #include "server/responses.h"
 #include "server/tokens.h"
-#include "text/tokenizer/stop_filter.h"
 
 namespace pd::server {
 namespace {
 
+constexpr std::size_t kMaxSaltBytes = 1024;
+constexpr std::size_t kMaxStopTokens = 256;
+
+// To llama.cpp and LM Studio, -1 is no limit. OpenAI lets a request ask for its echo alone.
+void read_length(const Field& body, CompletionRequest& request) {
+  std::optional<int>& most = request.settings.options.max_tokens;
+  if (!request.is_chat) most = 16;
+  for (const char* name : {"n_predict", "max_tokens", "max_completion_tokens"}) {
+    const Field field = body[name];
+    if (!field) continue;
+    const bool echoes = body["echo"].flag_or(false);
+    most = field.json() == -1 ? INT_MAX : field.integer(echoes ? 0 : 1, INT_MAX);
+  }
+  request.settings.ends_with_prompt = most == 0;
+}
+
 // `top_k`, `min_p` and the repeat penalty are not OpenAI's, but are what other servers call them.
-GenerateOptions read_options(const Field& body, const CompletionRequest& request) {
-  GenerateOptions options;
+void read_sampling(const Field& body, const ServedModel& model, GenerateOptions& options) {
   const auto read = [&](const char* name, std::optional<float>& option, float most) {
     if (body[name]) option = body[name].number_or(0, 0, most);
   };
-  if (!request.chat) options.max_tokens = 16;
-  for (const char* name : {"max_tokens", "max_completion_tokens"}) {
-    if (body[name]) options.max_tokens = body[name].integer(1, INT_MAX);
-  }
   read("temperature", options.temperature, 100);
   read("top_p", options.top_p, 1);
   read("min_p", options.min_p, 1);
@@ -30,10 +41,17 @@ GenerateOptions read_options(const Field& body, const CompletionRequest& request
     options.temperature = 0;
     options.top_p = 1;
   }
-  if (body["seed"]) options.seed = body["seed"].integer(INT64_MIN, INT64_MAX);
-  if (request.top_logprobs) options.logprobs = std::max(*request.top_logprobs, 1);
-  options.ignore_eos = body["ignore_eos"].flag_or(false);
-  return options;
+  // To vLLM and llama.cpp, -1 is a random seed.
+  if (const Field seed = body["seed"]; seed && seed.json() != -1) {
+    options.seed = seed.integer(INT64_MIN, INT64_MAX);
+  }
+
+  const int window = body["repeat_last_n"].integer_or(-1, -1, INT_MAX);
+  if (window == 0) options.repeat_penalty = 1;
+  if (window > 0 && window < model.engine().context() &&
+      model.responder->sampling(options).repeat_penalty != 1) {
+    body["repeat_last_n"].refuse("is not supported: the repeat penalty covers the whole context");
+  }
 }
 
 std::vector<LogitBias> read_biases(const Field& field, int vocab) {
@@ -56,84 +74,83 @@ std::vector<LogitBias> read_biases(const Field& field, int vocab) {
 std::vector<std::string> read_stops(const Field& field) {
   std::vector<std::string> stops;
   const bool single = field && field.json().is_string();
-  for (const Field& stop : single ? std::vector{field} : field.elements()) {
-    if (!stop.text().empty()) stops.push_back(stop.text());
+  for (const Field& stop : single ? std::vector{field} : field.elements(StopFilter::kMaxStops)) {
+    if (!stop.text(StopFilter::kMaxStopBytes).empty()) stops.push_back(stop.text());
   }
-  const StopFilter checked(stops);
   return stops;
 }
 
-std::optional<Grammar> read_response_format(const Field& format) {
-  const std::string type = format ? format["type"].text() : "text";
-  if (type == "text") return std::nullopt;
-  if (type == "json_object") return Grammar::json({{"type", "object"}});
-  if (type != "json_schema") format["type"].refuse("must be text, json_object or json_schema");
-  const Field schema = format["json_schema"]["schema"];
-  try {
-    return Grammar::json(schema.json());
-  } catch (const UsageError& error) {
-    schema.refuse(fmt::format("cannot be used: {}", error.what()));
-  }
-}
-
-void check_prompts(const CompletionRequest& request, const Llm& llm) {
-  if (request.prompts.size() * request.choices_each > kMaxChoices) {
-    throw ApiError(400, fmt::format("one request may ask for {} choices in all", kMaxChoices), "n");
-  }
-  for (const std::vector<Token>& prompt : request.prompts) {
-    try {
-      check_prompt_length(prompt.size(), llm.context());
-    } catch (const Error& error) {
-      throw ApiError(400, error.what(), request.chat ? "messages" : "prompt",
-                     prompt.empty() ? "" : "context_length_exceeded");
-    }
-  }
+Prompt read_prompt(const Field& prompt, bool add_special, const ServedModel& model) {
+  if (!prompt.json().is_array()) return model.responder->prompt(prompt.text(), add_special);
+  model.responder->context().check(prompt.json().size());
+  return {.ids = prompt.tokens()};
 }
 
 }  // namespace
 
-void refuse_unless(const Field& field, std::string_view harmless) {
-  if (field && field.json() != OrderedJson::parse(harmless)) {
-    field.refuse("is not supported by this server; leave it out");
+Prompt blaming(const char* field, const std::function<Prompt()>& make) {
+  try {
+    return make();
+  } catch (const Error& error) {
+    ApiError refusal = refusal_for(error);
+    if (refusal.param.empty()) refusal.param = field;
+    throw std::move(refusal);
   }
 }
 
+std::string read_cache_salt(const Field& body) {
+  return body["cache_salt"] ? body["cache_salt"].text(kMaxSaltBytes) : "";
+}
+
 void read_shared_fields(const Field& body, const ServedModel& model, CompletionRequest& request) {
-  request.choices_each = body["n"].integer_or(1, 1, kMaxChoices);
-  check_prompts(request, model.llm);
-  request.stops = read_stops(body["stop"]);
-  request.grammar = read_response_format(body["response_format"]);
+  refuse_unsupported_fields(body);
   request.stream = body["stream"].flag_or(false);
   request.stream_usage = body["stream_options"]["include_usage"].flag_or(false);
 
-  Request& settings = request.settings =
-      LlmAccess::request_for(model.llm, read_options(body, request));
+  ReplySettings& settings = request.settings;
+  settings.choices =
+      body["n"].integer_or(body["n_cmpl"].integer_or(1, 1, kMaxChoices), 1, kMaxChoices);
+  refuse_unless(body["best_of"], fmt::format("[{}]", settings.choices));
+  read_length(body, request);
+  read_sampling(body, model, settings.options);
+  if (request.top_logprobs) settings.options.logprobs = std::max(*request.top_logprobs, 1);
+  settings.options.ignore_eos = body["ignore_eos"].flag_or(false);
+  settings.options.stop = read_stops(body["stop"]);
+  const int vocab = model.engine().model().spec.vocab;
+  for (const Field& id : body["stop_token_ids"].elements(kMaxStopTokens)) {
+    settings.stop_tokens.push_back(static_cast<Token>(id.integer(0, vocab - 1)));
+  }
   settings.presence_penalty = body["presence_penalty"].number_or(0, -2, 2);
   settings.frequency_penalty = body["frequency_penalty"].number_or(0, -2, 2);
-  settings.biases = read_biases(body["logit_bias"], model.engine.model().spec.vocab);
+  settings.biases = read_biases(body["logit_bias"], vocab);
+  settings.cache_salt = read_cache_salt(body);
 }
 
 CompletionRequest read_completion_request(const Field& body, const ServedModel& model) {
   CompletionRequest request;
+  const bool echo = body["echo"].flag_or(false);
+  if (const Field count = body["logprobs"]) {
+    request.top_logprobs = count.integer(0, kMaxTopLogprobs);
+    request.settings.scores_prompt = echo;
+  }
+  read_shared_fields(body, model, request);
+  const std::optional<Grammar> constraint = read_constraint(body);
+
   const Field prompt = body["prompt"];
   const bool several =
       prompt.json().is_array() && !prompt.json().empty() && !prompt.json().front().is_number();
-  const bool echo = body["echo"].flag_or(false);
-  if (several && prompt.json().size() > kMaxChoices) {
-    prompt.refuse(fmt::format("may hold {} prompts at most", kMaxChoices));
+  const std::vector<Field> prompts = several ? prompt.elements(kMaxChoices) : std::vector{prompt};
+  if (prompts.size() * request.settings.choices > kMaxChoices) {
+    throw ApiError(400, fmt::format("one request may ask for {} choices in all", kMaxChoices), "n");
   }
-  for (const Field& one : several ? prompt.elements() : std::vector{prompt}) {
-    const bool is_text = !one.json().is_array();
-    request.prompts.push_back(is_text ? model.tokenizer.encode(one.text(), true) : one.tokens());
-    if (echo) request.echoes.push_back(is_text ? one.text() : spell(one, model));
+  for (const Field& one : prompts) {
+    Prompt& added = request.prompts.emplace_back(blaming("prompt", [&] {
+      return read_prompt(one, body["add_special_tokens"].flag_or(true), model);
+    }));
+    added.grammar = constraint;
+    added.text_is_free = !constraint;
+    if (echo) request.echoes.push_back(one.json().is_array() ? spell(one, model) : one.text());
   }
-  if (const Field count = body["logprobs"]) {
-    request.top_logprobs = count.integer(0, kMaxTopLogprobs);
-    if (echo) body["echo"].refuse("cannot be used with logprobs, which cover only the answer");
-  }
-  read_shared_fields(body, model, request);
-  refuse_unless(body["suffix"], "\"\"");
-  refuse_unless(body["best_of"], std::to_string(request.choices_each));
   return request;
 }
 

@@ -3,13 +3,19 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "scheduler/scheduler.h"
+#include "conversation/responder.h"
 
 namespace pd::server {
 
 ApiError refusal_for(const std::exception& error) {
   if (const auto* refusal = dynamic_cast<const ApiError*>(&error)) return *refusal;
   if (dynamic_cast<const Busy*>(&error)) return {429, error.what(), "", "queue_full"};
+  if (dynamic_cast<const TooManyChoices*>(&error)) return {400, error.what(), "n"};
+  if (dynamic_cast<const PromptTooLong*>(&error)) {
+    return {400, error.what(), "", "context_length_exceeded"};
+  }
+  if (const auto* part = dynamic_cast<const ChatError*>(&error))
+    return {400, error.what(), part->part};
   if (dynamic_cast<const Error*>(&error)) return {400, error.what()};
   if (dynamic_cast<const std::bad_alloc*>(&error)) return {503, "the server is out of memory"};
   return {500, "the server met an internal error"};

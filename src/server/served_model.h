@@ -1,39 +1,19 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
-#include <optional>
 #include <string>
 
-#include "api/access.h"
-#include "text/grammar/grammar.h"
+#include "conversation/responder.h"
 
 namespace pd::server {
 
-// What requests need to know of the model, worked out once. Any thread may use it.
-class ServedModel {
- public:
-  // Throws Error if the model has no tokenizer.
-  ServedModel(Llm& loaded, std::string model_name);
+// A model under the name that clients know it by. Any thread may use it.
+struct ServedModel {
+  std::string name;
+  std::unique_ptr<Responder> responder;  // of a model that has a tokenizer
 
-  // Throws ApiError if there is none.
-  const ChatTemplate& chat_template() const;
-  // Holds an answer to `grammar`.
-  std::shared_ptr<TokenGuide> guide(const Grammar& grammar) const;
-
-  Llm& llm;
-  Engine& engine;
-  const std::string name;
-  const Tokenizer tokenizer;
-  const std::vector<Token> eos;
-  const std::vector<Token> markers;  // see marker_tokens
-  const bool thinks;                 // <think> is a token of its own
-  ToolStyle tool_style = ToolStyle::kNone;
-
- private:
-  std::optional<ChatTemplate> template_;
-  mutable std::mutex index_mutex_;
-  mutable std::shared_ptr<const TokenIndex> index_;  // made when first needed
+  Engine& engine() const { return responder->engine(); }
+  const Tokenizer& tokenizer() const { return responder->prompter().tokenizer(); }
 };
 
 }  // namespace pd::server

@@ -15,7 +15,7 @@ OrderedJson model_json(const ServedModel& model) {
           {"object", "model"},
           {"created", 0},
           {"owned_by", "pd-engine"},
-          {"max_model_len", model.llm.context()}};
+          {"max_model_len", model.engine().context()}};
 }
 
 }  // namespace
@@ -32,9 +32,12 @@ std::string Server::url() const {
   return fmt::format("http://{}:{}", v6 ? "[" + options_.host + "]" : options_.host, http_.port());
 }
 
-void Server::serve(Llm llm) {
-  model_ = std::make_unique<ServedModel>(llm_.emplace(std::move(llm)), options_.model_name);
-  Engine& engine = model_->engine;
+void Server::serve(std::unique_ptr<Responder> responder) {
+  // A missing tokenizer or an unreadable template should show now.
+  responder->prompter().tokenizer();
+  responder->prompter().has_chat_template();
+  model_ = {options_.model_name, std::move(responder)};
+  Engine& engine = model_.engine();
   kv_service_ = std::make_unique<KvService>(
       engine.model(), engine.context(), engine.host_threads(),
       [&engine](Request request) { return engine.start(std::move(request)); }, options_.hold);
@@ -45,16 +48,23 @@ HttpResponse Server::respond(const HttpRequest& request) {
   // Counted before the state is read, so that a drain cannot miss it, and until its stream ends.
   ++under_way_;
   const std::shared_ptr<void> counted(nullptr, [this](void*) { --under_way_; });
+  const auto log = std::make_shared<LogEntry>(options_.log, request.method, request.path);
   std::string origin;
   HttpResponse response;
   try {
     origin = check_origin(request, options_);
-    response = request.method == "OPTIONS" ? preflight_response(request) : route(request);
+    response = request.method == "OPTIONS" ? preflight_response(request) : route(request, log);
+    log->set_status(response.status);
   } catch (const std::exception& error) {
-    response = error_response(refusal_for(error));
+    const ApiError refusal = refusal_for(error);
+    response = error_response(refusal);
+    // As in nginx's log, 499 is a client that did not wait for its answer.
+    log->set_status(refusal.status == 503 && request.client_left() ? 499 : refusal.status);
+    if (!refusal.param.empty()) log->add("refused for " + refusal.param);
+    if (!refusal.code.empty()) log->add(refusal.code);
   }
   if (response.stream) {
-    response.stream = [counted, stream = std::move(response.stream)](const HttpWrite& write) {
+    response.stream = [counted, log, stream = std::move(response.stream)](const HttpWrite& write) {
       stream(write);
     };
   }
@@ -65,12 +75,13 @@ HttpResponse Server::respond(const HttpRequest& request) {
   return response;
 }
 
-HttpResponse Server::route(const HttpRequest& request) {
+HttpResponse Server::route(const HttpRequest& request, const Log& log) {
   const std::string& path = request.path;
   if (std::optional<HttpResponse> file =
           request.method == "GET" ? page_response(path) : std::nullopt) {
     return std::move(*file);
   }
+  if (path == "/health" || path == "/metrics" || path == "/get_load") log->set_routine();
   if (path != "/health") check_key(request, options_);
   const State state = state_;
   if (state == State::kLoading) throw ApiError(503, "the model is still loading");
@@ -83,53 +94,88 @@ HttpResponse Server::route(const HttpRequest& request) {
     return path == route;
   };
   // Each use lies within one expression, which the body outlives.
-  const auto body = [&] {
-    OrderedJson parsed = parse_ordered_json(request.read_body(), "the body");
-    Field(parsed).object();
-    return parsed;
-  };
-  const ServedModel& model = *model_;
-  if (is("GET", "/health")) return json_response({{"status", "ok"}});
+  const auto body = [&] { return read_body(request); };
+  const ServedModel& model = model_;
+  if (is("GET", "/health")) return health(*log);
   if (is("GET", "/metrics")) {
     return {.content_type = "text/plain; version=0.0.4",
-            .body = metrics_.text(model_->engine, *kv_service_)};
+            .body = metrics_.text(model.engine(), *kv_service_)};
   }
   if (is("GET", "/v1/models")) {
     return json_response({{"object", "list"}, {"data", OrderedJson::array({model_json(model)})}});
   }
   if (is("GET", "/v1/models/" + model.name)) return json_response(model_json(model));
-  if (is("POST", "/tokenize")) return json_response(tokenize(Field(body()), model));
-  if (is("POST", "/detokenize")) return json_response(detokenize(Field(body()), model));
-  if (is("POST", "/v1/chat/completions")) return complete(Field(body()), true, request);
-  if (is("POST", "/v1/completions")) return complete(Field(body()), false, request);
+  if (is("POST", "/tokenize")) return json_response(tokenize(Field(body().json), model));
+  if (is("POST", "/detokenize")) return json_response(detokenize(Field(body().json), model));
+  if (is("POST", "/v1/chat/completions")) return complete(true, request, log);
+  if (is("POST", "/v1/completions")) return complete(false, request, log);
   if (is("GET", "/get_load")) {
-    const SchedulerLoad load = model.engine.load();
+    const SchedulerLoad load = model.engine().load();
     return json_response({{"load", load.running + load.waiting}});
   }
-  if (is("POST", "/kv/pull")) return kv_service().pull(Field(body()), abandoned(request));
+  if (is("POST", "/kv/pull")) return kv_service().pull(Field(body().json), abandoned(request), log);
   if (is("POST", "/kv/release")) {
-    kv_service().release(Field(body())["handle"].text());
+    kv_service().release(Field(body().json)["handle"].text());
     return json_response(OrderedJson::object());
   }
   throw ApiError(404, "there is no such route; the OpenAI API is under /v1");
 }
 
-HttpResponse Server::complete(const Field& body, bool chat, const HttpRequest& request) {
-  // First, so that a refusal lets the prefill worker's KV go.
-  std::optional<Handover> handover = find_handover(body, model_->engine);
-  CompletionRequest completion =
-      (chat ? read_chat_request : read_completion_request)(body, *model_);
-  if (asks_for_prefill_only(body)) {
-    return json_response(begin_prefill(completion, *model_, kv_service(), request.header("Host")));
+Server::Body Server::read_body(const HttpRequest& request) {
+  Body body = {received_.enter(request.body_bytes, abandoned(request))};
+  const std::string text = request.read_body();
+  body.worked_on = worked_on_.enter(text.size(), abandoned(request));
+  body.json = parse_ordered_json(text, "the body");
+  Field(body.json).object();
+  return body;
+}
+
+// It needs no key, so the cause, which may name a file, goes only to the log.
+HttpResponse Server::health(LogEntry& log) {
+  const std::string trouble = model_.responder->trouble();
+  if (trouble.empty()) return json_response({{"status", "ok"}});
+  log.add(trouble);
+  throw ApiError(503,
+                 "the model cannot answer: its device has failed, or its files have changed; the "
+                 "server's log has the cause");
+}
+
+HttpResponse Server::complete(bool chat, const HttpRequest& request, const Log& log) {
+  CompletionRequest completion;
+  {
+    const Body held = read_body(request);
+    const Field body(held.json);
+    // First, so that a refusal lets the prefill worker's KV go.
+    std::optional<Handover> handover = find_handover(body, model_.engine());
+    completion = (chat ? read_chat_request : read_completion_request)(body, model_);
+    if (asks_for_prefill_only(body)) {
+      log->add(
+          fmt::format("{} tokens in, for another machine", completion.prompts.front().ids.size()));
+      return json_response(begin_prefill(completion, model_, kv_service(), request.header("Host")));
+    }
+    completion.settings.handover = std::move(handover);
   }
-  completion.settings.handover = std::move(handover);
   const bool stream = completion.stream;
-  const auto running =
-      std::make_shared<Completion>(std::move(completion), *model_, metrics_, abandoned(request));
-  if (!stream) return json_response(running->wait());
-  return {.content_type = "text/event-stream",
-          .stream = [running](const HttpWrite& write) { running->stream(write); },
-          .headers = {{"X-Accel-Buffering", "no"}}};  // asks nginx to pass each event on
+  const bool may_be_huge = completion.top_logprobs.has_value();
+  const auto running = std::make_shared<Completion>(std::move(completion), model_, metrics_, log,
+                                                    abandoned(request));
+  if (stream) {
+    return {.content_type = "text/event-stream",
+            .stream = [running](const HttpWrite& write) { running->stream(write); },
+            .headers = {{"X-Accel-Buffering", "no"}}};  // asks nginx to pass each event on
+  }
+  running->wait();
+  HttpResponse response;
+  if (may_be_huge) {
+    response.stream = [running](const HttpWrite& write) {
+      running->write([&](std::string_view piece) {
+        if (!write(piece)) fail("the client has left");
+      });
+    };
+  } else {
+    running->write([&](std::string_view piece) { response.body += piece; });
+  }
+  return response;
 }
 
 std::function<bool()> Server::abandoned(const HttpRequest& request) const {

@@ -2,19 +2,18 @@
 
 #include <atomic>
 #include <memory>
-#include <optional>
 #include <string>
 
-#include "pd/llm.h"
+#include "server/byte_gate.h"
 #include "server/http.h"
 #include "server/metrics.h"
 #include "server/options.h"
+#include "server/request_log.h"
+#include "server/served_model.h"
 
 namespace pd::server {
 
-class Field;
 class KvService;
-class ServedModel;
 
 // The OpenAI API over one model; see docs/server.md. One thread calls it, and it answers on
 // threads of its own.
@@ -28,7 +27,7 @@ class Server {
   std::string url() const;
 
   // Call it once. Throws Error if the model cannot be served.
-  void serve(Llm llm);
+  void serve(std::unique_ptr<Responder> responder);
 
   // From now on new requests get 503, while those under way go on.
   void drain() { state_ = State::kDraining; }
@@ -37,9 +36,19 @@ class Server {
  private:
   enum class State { kLoading, kServing, kDraining, kStopping };
 
+  // A request's JSON, and its share of what may be worked on at once.
+  struct Body {
+    std::shared_ptr<void> received;
+    std::shared_ptr<void> worked_on;
+    OrderedJson json;
+  };
+  using Log = std::shared_ptr<LogEntry>;
+
   HttpResponse respond(const HttpRequest& request);
-  HttpResponse route(const HttpRequest& request);
-  HttpResponse complete(const Field& body, bool chat, const HttpRequest& request);
+  HttpResponse route(const HttpRequest& request, const Log& log);
+  Body read_body(const HttpRequest& request);
+  HttpResponse health(LogEntry& log);
+  HttpResponse complete(bool chat, const HttpRequest& request, const Log& log);
   std::function<bool()> abandoned(const HttpRequest& request) const;
   KvService& kv_service() const;
 
@@ -47,8 +56,10 @@ class Server {
   std::atomic<State> state_ = State::kLoading;
   std::atomic<int> under_way_ = 0;
   Metrics metrics_;
-  std::optional<Llm> llm_;
-  std::unique_ptr<const ServedModel> model_;
+  // Parsing and tokenizing take many times a body's size.
+  ByteGate received_{16 * kMaxBodyBytes};
+  ByteGate worked_on_{kMaxBodyBytes + kMaxBodyBytes / 2};
+  ServedModel model_;
   std::unique_ptr<KvService> kv_service_;
   HttpServer http_;  // last, so that its threads end before the rest goes
 };

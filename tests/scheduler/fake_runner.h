@@ -27,6 +27,8 @@ struct FakeDevice {
   std::function<bool()> loses_slab = [] { return false; };
   std::function<bool()> import_fails = [] { return false; };
 
+  std::function<void(const Step&)> on_step = [](const Step&) {};
+
   std::atomic<int> tokens_run = 0;
   std::atomic<int> widest_batch = 0;
   std::atomic<int> positions_left_held = 0;  // once the runner is gone; an empty sequence counts 1
@@ -76,6 +78,7 @@ class FakeRunner : public Runner {
 
   void submit(Step step) override {
     if (done_.size() >= capacity().steps) fail("too many steps in flight");
+    device_.on_step(step);
     if (device_.step_fails()) fail("the device caught fire");
     std::vector<ItemResult> results = progress_.check(step);
     device_.widest_batch = std::max<int>(device_.widest_batch, std::ssize(results));

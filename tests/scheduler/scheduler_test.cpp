@@ -187,6 +187,156 @@ TEST(Scheduler, RequestsThatArriveTogetherReadTheirSharedPromptOnce) {
   EXPECT_LT(device.tokens_run, 150 + 3 * kPageTokens);
 }
 
+// Holds a device's first step back until it is opened.
+class Gate {
+ public:
+  std::function<bool()> hook() {
+    return [this] {
+      if (!std::exchange(was_entered_, true)) entered_.set_value();
+      is_open_.wait();
+      return false;
+    };
+  }
+  void await_entry() { entered_.get_future().wait(); }
+  void open() { opened_.set_value(); }
+
+ private:
+  bool was_entered_ = false;
+  std::promise<void> entered_, opened_;
+  std::shared_future<void> is_open_ = opened_.get_future();
+};
+
+TEST(Scheduler, AShortPromptWaitsForLessThanOneStepOfALongOne) {
+  Gate gate;
+  int work_before = 0;  // in tokens times layers
+  bool short_came = false;
+  FakeDevice device = {.step_fails = gate.hook(), .on_step = [&](const Step& step) {
+                         for (const Item& item : step.items) {
+                           short_came |= item.outputs > 0;
+                           if (!short_came) work_before += item.size() * step.layers.size();
+                         }
+                       }};
+  {
+    Scheduler scheduler = scheduler_on(device);
+    const Scheduler::Events long_one = scheduler.submit(request_of(190, 1));
+    gate.await_entry();
+    const Scheduler::Events short_one = scheduler.submit(request_of(12, 1, 1));
+    gate.open();
+    EXPECT_EQ(collect(short_one).ids(), alone(request_of(12, 1, 1)));
+    EXPECT_EQ(collect(long_one).ids(), alone(request_of(190, 1)));
+  }
+  EXPECT_LT(work_before, device.step_tokens * kFakeLayers);
+}
+
+TEST(Scheduler, ShorterPromptsDoNotStarveTheOldest) {
+  Gate gate;
+  int run_before = 0;
+  FakeDevice device = {.step_fails = gate.hook()};
+  device.on_step = [&](const Step& step) {
+    for (const Item& item : step.items) {
+      if (item.end() == 30) run_before = device.tokens_run;
+    }
+  };
+  {
+    Scheduler scheduler = scheduler_on(device);
+    std::vector<Scheduler::Events> running = {scheduler.submit(request_of(2, 1))};
+    gate.await_entry();
+    running.push_back(scheduler.submit(request_of(2, 1)));
+    running.push_back(scheduler.submit(request_of(30, 1)));
+    for (int i = 0; i < 13; ++i) running.push_back(scheduler.submit(request_of(20, 1)));
+    gate.open();
+    for (const Scheduler::Events& events : running) collect(events);
+  }
+  EXPECT_LT(run_before, 5 * 30);
+}
+
+TEST(Scheduler, AGroupGivesAPlaceUpAndLosesNothing) {
+  Gate gate;
+  FakeDevice device = {.step_fails = gate.hook()};
+  Scheduler scheduler = scheduler_on(device, nullptr, {.parallel = 3});
+  Request choice = request_of(5, 150);
+  choice.group = 1;
+  choice.keep_kv = true;
+  std::vector<Scheduler::Events> choices(6);
+  for (Scheduler::Events& events : choices) events = scheduler.submit(choice);
+  while (scheduler.load().running < 3) std::this_thread::yield();
+  const Scheduler::Events other = scheduler.submit(request_of(5, 1));
+  gate.open();
+  const Clock::time_point answered = collect(other).tokens.at(0).time;
+  for (const Scheduler::Events& events : choices) {
+    const Collected answer = collect(events);
+    EXPECT_EQ(answer.ids(), alone(choice));
+    EXPECT_LT(answered, answer.tokens.back().time);
+    EXPECT_EQ(answer.outcome.plan.back().tokens.end, 5);
+  }
+}
+
+TEST(Scheduler, ASlowMaskHoldsUpOnlyItsOwnRequest) {
+  struct StuckGuide : CountingGuide {
+    void accept(Token token) override {
+      hook();
+      CountingGuide::accept(token);
+    }
+    std::function<bool()> hook;
+  };
+  Gate gate;
+  FakeDevice device;
+  Scheduler scheduler = scheduler_on(device);
+  const auto stuck = std::make_shared<StuckGuide>();
+  stuck->hook = gate.hook();
+  Request request = request_of(5, 9);
+  request.guide = stuck;
+  const Scheduler::Events slow = scheduler.submit(request);
+  gate.await_entry();
+  request.guide = std::make_shared<CountingGuide>();
+  EXPECT_EQ(collect(scheduler.submit(request)).ids(), alone(request));
+  gate.open();
+  EXPECT_EQ(collect(slow).ids(), alone(request));
+}
+
+TEST(Scheduler, RunningOutOfMemoryEvictsOnlyWhatIsNeeded) {
+  FakeDevice device = {.positions = 200};
+  Scheduler scheduler = scheduler_on(device, nullptr, {.cache_bytes = 1000});
+  const auto cached = [&](int length, int variant) {
+    Request request = request_of(length, 1, variant);
+    request.keep_kv = true;
+    return collect(scheduler.submit(request)).outcome.cached_tokens();
+  };
+  for (const int variant : {0, 1, 2, 3}) cached(60, variant);
+  EXPECT_EQ(cached(60, 2), 59);
+  EXPECT_EQ(cached(60, 0), 10);
+}
+
+TEST(Scheduler, RequestsShareKvOnlyWithinASalt) {
+  Gate gate;
+  FakeDevice device = {.step_fails = gate.hook()};
+  Scheduler scheduler = scheduler_on(device);
+  const auto submit = [&](const char* salt) {
+    Request request = request_of(150, 20);
+    request.keep_kv = true;
+    request.cache_salt = salt;
+    return scheduler.submit(request);
+  };
+  const std::array together = {submit("a"), submit("b")};
+  gate.open();
+  for (const Scheduler::Events& events : together)
+    EXPECT_EQ(collect(events).outcome.cached_tokens(), 0);
+  for (const char* salt : {"a", "b"}) EXPECT_EQ(collect(submit(salt)).outcome.cached_tokens(), 149);
+  EXPECT_EQ(collect(submit("")).outcome.cached_tokens(), 0);
+}
+
+TEST(Scheduler, ADevicesFaultIsKnownUntilItRunsAStep) {
+  std::atomic<bool> broken = true;
+  FakeDevice device = {.step_fails = [&] { return broken.load(); }};
+  Scheduler scheduler = scheduler_on(device);
+  EXPECT_EQ(scheduler.decoder_fault(), "");
+  collect(scheduler.submit(request_of(5, 1)));
+  EXPECT_THAT(scheduler.decoder_fault(), HasSubstr("fire"));
+  broken = false;
+  collect(scheduler.submit(request_of(5, 1)));
+  EXPECT_EQ(scheduler.decoder_fault(), "");
+}
+
 // The first device cannot finish its last layer until the second has begun.
 TEST(Scheduler, SharedPrefillRunsBothDevicesAtOnce) {
   std::promise<void> second_began;
@@ -241,6 +391,7 @@ TEST(Scheduler, EveryRequestGetsTheTokensItWouldGetAlone) {
         Request request = request_of(1 + below(60), 1 + below(40), below(3));
         request.sampling.seed = i;
         request.keep_kv = keep;
+        request.group = below(3);
         if (below(4) == 0) request.guide = std::make_shared<CountingGuide>();
         if (below(4) == 0) request.frequency_penalty = 1;
         running.emplace_back(request, scheduler.submit(request));

@@ -28,14 +28,6 @@ Json with_tool(const Json& more) {
   return body;
 }
 
-std::string joined(const std::vector<Json>& events, const char* pointer) {
-  std::string text;
-  for (const Json& event : events) {
-    if (event.is_object()) text += event.value(Json::json_pointer(pointer), "");
-  }
-  return text;
-}
-
 class Api : public testing::Test {
  protected:
   Json choice(const Reply& reply) const {
@@ -92,15 +84,6 @@ TEST_F(Api, AStreamNeverSplitsACharacter) {
     const Reply stream = served.chat(saying("🦉 鬱", {{"max_tokens", limit}, {"stream", true}}));
     EXPECT_EQ(joined(stream.events(), "/choices/0/delta/content"), expected);
   }
-}
-
-TEST_F(Api, AStreamNeverLeaksAStopString) {
-  const auto streamed = [&](const std::string& said) {
-    return joined(served.complete(saying(said, {{"stop", "HALT!"}, {"stream", true}})).events(),
-                  "/choices/0/text");
-  };
-  EXPECT_EQ(streamed("go HALT! on"), "\"go ");
-  EXPECT_EQ(streamed("go HAT"), "\"go HAT\"");
 }
 
 TEST_F(Api, EveryEosEndsTheAnswerUnprinted) {
@@ -167,10 +150,55 @@ TEST_F(Api, SeedsRepeatAndChoicesDiffer) {
   EXPECT_EQ(three["usage"]["prompt_tokens"], 5);
   EXPECT_EQ(three["usage"]["completion_tokens"], 24);
   EXPECT_NE(three["choices"][0]["text"], three["choices"][1]["text"]);
-  for (int i = 0; i < 3; ++i) {
+  EXPECT_EQ(three["choices"],
+            served.complete({{"temperature", 1}, {"seed", 7}, {"n", 3}}).json()["choices"]);
+  EXPECT_EQ(three["choices"][0]["text"], text({{"temperature", 1}, {"seed", 7}}));
+  for (int i = 1; i < 3; ++i) {
     EXPECT_EQ(three["choices"][i]["index"], i);
-    EXPECT_EQ(three["choices"][i]["text"], text({{"temperature", 1}, {"seed", 7 + i}}));
+    EXPECT_NE(three["choices"][i]["text"], text({{"temperature", 1}, {"seed", 7 + i}}));
   }
+  const Json random = {{"temperature", 1}, {"seed", -1}, {"max_tokens", 30}};
+  EXPECT_NE(text(random), text(random));
+}
+
+TEST_F(Api, SaltsKeepCachesApart) {
+  const auto cached = [&](const Json& salt) {
+    return served.chat({{"cache_salt", salt}})
+        .json()["usage"]["prompt_tokens_details"]["cached_tokens"];
+  };
+  EXPECT_THAT((std::array{cached("a"), cached("b"), cached(nullptr), cached("a"), cached("b")}),
+              testing::ElementsAre(0, 0, 0, 21, 21));
+}
+
+// Longer than one step's scores, and than one batch of their JSON.
+TEST_F(Api, AnEchoedPromptScoresAsItDidWhenItWasWritten) {
+  const Json written = choice(served.complete({{"prompt", "a"},
+                                               {"max_tokens", 100},
+                                               {"logprobs", 1},
+                                               {"logit_bias", {{"98", 100}, {"99", 100}}},
+                                               {"temperature", 1},
+                                               {"seed", 1}}));
+  Json body = {{"prompt", "a" + written["text"].get<std::string>()},
+               {"echo", true},
+               {"logprobs", 1},
+               {"max_tokens", 0}};
+  const Json read = choice(served.complete(body));
+  EXPECT_EQ(read["text"], body["prompt"]);
+  const Json scores = read["logprobs"]["token_logprobs"];
+  ASSERT_EQ(scores.size(), 101);
+  EXPECT_EQ(scores[0], nullptr);
+  EXPECT_EQ(read["logprobs"]["top_logprobs"][0], nullptr);
+  EXPECT_EQ(read["logprobs"]["text_offset"][100], 100);
+  for (int i = 0; i < 100; ++i) {
+    EXPECT_NEAR(scores[i + 1], written["logprobs"]["token_logprobs"][i], 1e-3);
+  }
+  body.update({{"stream", true}, {"max_tokens", 2}});
+  std::size_t streamed = 0;
+  for (const Json& event : served.complete(body).events()) {
+    const Json::json_pointer tokens("/choices/0/logprobs/tokens");
+    if (event.contains(tokens)) streamed += event[tokens].size();
+  }
+  EXPECT_EQ(streamed, 103);
 }
 
 TEST_F(Api, PromptsMayBeTextsOrIdsAndEchoed) {
@@ -225,7 +253,17 @@ TEST_F(Api, WhatCannotBeHonouredIsRefusedByName) {
       ["stop[0]", {"stop": [1]}], ["stream", {"stream": 1}], ["seed", {"seed": 1e30}],
       ["logit_bias", {"logit_bias": {"256": 1}}], ["logit_bias", {"logit_bias": {"1": 101}}],
       ["top_logprobs", {"top_logprobs": 2}], ["functions", {"functions": [{}]}],
-      ["modalities", {"modalities": ["audio"]}], ["store", {"store": true}],
+      ["modalities", {"modalities": ["audio"]}], ["echo", {"echo": true}],
+      ["messages[0].content", {"messages": [{"role": "user", "contents": "hello"}]}],
+      ["messages[0].content", {"messages": [{"role": "assistant", "text": "hello"}]}],
+      ["messages[0].images", {"messages": [{"role": "user", "content": "", "images": ["a"]}]}],
+      ["grammar", {"grammar": "root ::= \"a\""}], ["guided_regex", {"guided_regex": "a"}],
+      ["structured_outputs.regex", {"structured_outputs": {"regex": "a"}}],
+      ["guided_json", {"guided_json": {}, "json_schema": {}}], ["guided_choice", {"guided_choice": []}],
+      ["min_tokens", {"min_tokens": 5}], ["typical_p", {"typical_p": 0.5}], ["mirostat", {"mirostat": 2}],
+      ["repeat_last_n", {"repeat_last_n": 64, "repeat_penalty": 1.1}],
+      ["truncate_prompt_tokens", {"truncate_prompt_tokens": 5}],
+      ["stop_token_ids[0]", {"stop_token_ids": [256]}],
       ["tool_choice", {"tool_choice": "required"}],
       ["tool_choice.function.name", {"tool_choice": {"function": {"name": "f"}}}],
       ["response_format.type", {"response_format": {"type": "xml"}}],
@@ -236,10 +274,44 @@ TEST_F(Api, WhatCannotBeHonouredIsRefusedByName) {
     ASSERT_EQ(reply.status, 400) << one;
     EXPECT_EQ(reply.json()["error"]["param"], one[0]);
   }
-  for (const Json& body : R"([{"suffix": "x"}, {"best_of": 2}, {"echo": true, "logprobs": 1},
+  for (const Json& body : R"([{"suffix": "x"}, {"best_of": 2}, {"max_tokens": 0},
                               {"prompt": ""}, {"prompt": [256]}, {"prompt": null}])"_json) {
     EXPECT_EQ(served.complete(body).status, 400) << body;
   }
+}
+
+TEST_F(Api, AFieldThatAsksForNothingIsAccepted) {
+  EXPECT_EQ(served
+                .chat(R"({"min_tokens": 0, "typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5,
+      "repeat_last_n": 64, "grammar": "", "bad_words": [], "skip_special_tokens": true,
+      "continue_final_message": false, "guided_json": null, "cache_prompt": true})"_json)
+                .status,
+            200);
+}
+
+TEST_F(Api, EveryListAndStringHasALimit) {
+  const Json tool = {{"type", "function"}, {"function", {{"name", "f"}}}};
+  const Json message = {{"role", "user"}, {"content", ""}};
+  const std::pair<const char*, Json> cases[] = {
+      {"stop", {{"stop", Json(257, "a")}}},
+      {"stop", {{"stop", std::string(4097, 'a')}}},
+      {"stop_token_ids", {{"stop_token_ids", Json(257, 1)}}},
+      {"cache_salt", {{"cache_salt", std::string(1025, 'a')}}},
+      {"tools", {{"tools", Json(4097, tool)}}},
+      {"tool_choice.allowed_tools.tools",
+       {{"tools", Json(1, tool)},
+        {"tool_choice", {{"allowed_tools", {{"mode", "auto"}, {"tools", Json(4097, tool)}}}}}}},
+      {"guided_choice", {{"guided_choice", Json(10'001, "a")}}},
+      {"messages", {{"messages", Json(50'001, message)}}},
+      {"chat_template_kwargs", {{"chat_template_kwargs", {{"a", Json(250'001, 0)}}}}}};
+  for (const auto& [name, body] : cases) {
+    const Reply reply = served.chat(body);
+    ASSERT_EQ(reply.status, 400) << name;
+    EXPECT_EQ(reply.json()["error"]["param"], name);
+  }
+  const std::string commas = "[" + std::string(2'500'000, ',');
+  EXPECT_THAT(exchange(served.port(), http_request("POST", "/v1/completions", commas)).error(),
+              HasSubstr("too many values"));
 }
 
 // Each value of a full request in turn, replaced by one of every type.

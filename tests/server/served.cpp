@@ -2,8 +2,6 @@
 
 #include <thread>
 
-#include "api/access.h"
-
 namespace pd::test {
 
 ByteModel::ByteModel(const Json& changes) {
@@ -36,7 +34,7 @@ Served::Served(const Change& change, const Json& config) : model_(config) {
   change(engine, options);
   authorization_ = fmt::format("Authorization: Bearer {}\r\n", options.api_key);
   server_ = std::make_unique<server::Server>(options);
-  server_->serve(LlmAccess::load(engine));
+  server_->serve(std::make_unique<Responder>(engine));
 }
 
 Reply Served::get(std::string_view path, std::string_view headers) const {
@@ -67,6 +65,14 @@ void Served::await_metric(const std::string& name, double value) const {
     ASSERT_LT(Clock::now(), deadline) << name << " stays at " << metric(name);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
+}
+
+std::string joined(const std::vector<Json>& events, const char* pointer) {
+  std::string text;
+  for (const Json& event : events) {
+    if (event.is_object()) text += event.value(Json::json_pointer(pointer), "");
+  }
+  return text;
 }
 
 }  // namespace pd::test

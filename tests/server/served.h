@@ -47,4 +47,7 @@ class Served {
   std::string authorization_;
 };
 
+// The strings at `pointer` in a stream's events, one after another.
+std::string joined(const std::vector<Json>& events, const char* pointer);
+
 }  // namespace pd::test

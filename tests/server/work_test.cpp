@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "base/channel.h"
 #include "server/served.h"
 
 namespace pd::test {
@@ -58,6 +59,48 @@ TEST(Work, AFullQueueIsA429) {
   EXPECT_THAT(refused.head, HasSubstr("Retry-After"));
   running.reset();
   EXPECT_EQ(Reply(queued->receive()).status, 200);
+}
+
+TEST(Work, ChoicesThatCanNeverFitAreA400) {
+  const Reply refused = Served(one_at_a_time).complete({{"n", 3}});
+  EXPECT_EQ(refused.status, 400);
+  EXPECT_EQ(refused.json()["error"]["param"], "n");
+}
+
+TEST(Work, AShortRequestPassesALongPromptAndManyChoices) {
+  Json choices = endless_answer(false);
+  choices["n"] = 64;
+  for (const char* prefill : {"cpu:0", "cpu:1", "cpu:0+cpu:1"}) {
+    const Served served([&](EngineOptions& engine, auto&) {
+      engine.prefill = prefill;
+      engine.limits.parallel = 4;
+    });
+    const auto long_prompt = begin(served, endless_prompt(false));
+    served.await_metric("vllm:num_requests_running", 1);
+    EXPECT_EQ(served.complete(Json::object()).status, 200);
+    const auto many = begin(served, choices);
+    served.await_metric("vllm:num_requests_running", 4);
+    EXPECT_EQ(served.complete(Json::object()).status, 200);
+  }
+}
+
+TEST(Work, EachRequestIsLoggedWithoutItsText) {
+  Channel<std::string> lines;
+  const Served served([&](auto&, server::ServerOptions& options) {
+    options.log = [&](const std::string& line) { lines.push(line); };
+  });
+  served.get("/health");
+  served.complete({{"prompt", "secret"}, {"stream", true}});
+  EXPECT_THAT(lines.pop(),
+              testing::MatchesRegex("POST /v1/completions 200 in [0-9]+ ms: 6 tokens in .0 "
+                                    "cached., 8 out, prefill 6 on cpu in [0-9]+ ms, length"));
+  served.chat({{"response_format", {{"type", "json_schema"}, {"schema", {{"secret", 1}}}}}});
+  EXPECT_THAT(
+      lines.pop(),
+      testing::MatchesRegex(
+          "POST /v1/chat/completions 400 in [0-9]+ ms: refused for response_format.schema"));
+  served.get("/a%0Ab");
+  EXPECT_THAT(lines.pop(), testing::StartsWith(R"(GET "/a\nb" 404)"));
 }
 
 TEST(Work, ASilentPrefillSendsKeepAlives) {

@@ -14,6 +14,7 @@ inline void PrintTo(const PlanPart& part, std::ostream* out) {
 namespace test {
 
 // The first worker decodes. `readers` are as --prefill would name them, and count as equally fast.
+// All count as CPUs, whose long steps are sliced.
 template <class... Workers>
 Scheduler scheduler_of(const ModelSpec& spec, std::vector<int> readers,
                        const SchedulerLimits& limits, Workers... given) {
@@ -22,7 +23,7 @@ Scheduler scheduler_of(const ModelSpec& spec, std::vector<int> readers,
   std::erase(workers, nullptr);
   std::vector<planner::Planner::Member> members;
   members.reserve(workers.size());
-  for (const auto& worker : workers) members.push_back({worker->name(), worker->capacity()});
+  for (const auto& worker : workers) members.push_back({worker->name(), worker->capacity(), 1});
   return {std::move(workers), {spec, std::move(members), std::move(readers)}, limits};
 }
 

@@ -1,11 +1,13 @@
 #include "text/chat/chat_template.h"
 
+#include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "base/utf8.h"
+#include "text/chat/conversation_values.h"
 #include "text/chat/jinja/globals.h"
 #include "text/chat/jinja/interpreter.h"
 #include "text/chat/jinja/parser.h"
@@ -29,11 +31,12 @@ std::string one_line(std::string_view message) {
 }
 
 struct Template {
-  std::string origin;  // the file
+  std::string file;
+  std::string source;
   jinja::Node root;
   std::string fault;  // why it did not parse, or empty
 
-  Template(std::string_view source, const fs::path& file) : origin(file.string()) {
+  Template(std::string_view text, const fs::path& path) : file(path.string()), source(text) {
     try {
       if (valid_utf8_prefix(source) < source.size()) fail("it is not valid UTF-8");
       root = jinja::parse(source);
@@ -43,7 +46,7 @@ struct Template {
   }
 
   [[noreturn]] void refuse(std::string_view cause) const {
-    fail("the chat template in {} fails: {}; {}", origin, one_line(cause), kRemedy);
+    fail("the chat template in {} fails: {}; {}", file, one_line(cause), kRemedy);
   }
 };
 
@@ -116,7 +119,7 @@ jinja::NamedValues special_tokens(Json config, const fs::path& folder) {
   jinja::NamedValues tokens;
   const auto add = [&](const std::string& name, const Json& token) {
     const Json text = token.is_object() ? token.value("content", Json()) : token;
-    if (text.is_string()) tokens.emplace_back(name, Value::string(text.get<std::string>()));
+    if (text.is_string()) tokens.emplace_back(name, Value::literal(text.get<std::string>()));
   };
   for (const auto& item : config.items()) {
     if (item.key().ends_with("_token")) add(item.key(), item.value());
@@ -125,79 +128,6 @@ jinja::NamedValues special_tokens(Json config, const fs::path& folder) {
     for (const auto& item : extra.items()) add(item.key(), item.value());
   }
   return tokens;
-}
-
-Value text_value(const std::string& text) {
-  if (valid_utf8_prefix(text) < text.size()) fail("it is not valid UTF-8");
-  return Value::string(text);
-}
-
-Value to_value(const OrderedJson& json, int depth = 0) {
-  const jinja::DepthGuard guard(depth, kMaxJsonDepth + 1, "its nesting");
-  if (json.is_string()) return text_value(json.get_ref<const std::string&>());
-  if (json.is_boolean()) return Value::boolean(json.get<bool>());
-  if (json.is_number_float()) return Value::real(json.get<double>());
-  if (json.is_number_unsigned() && json.get<std::uint64_t>() > INT64_MAX) {
-    return Value::string(std::to_string(json.get<std::uint64_t>()), jinja::Kind::kBigInteger);
-  }
-  if (json.is_number()) return Value::integer(json.get<std::int64_t>());
-  if (!json.is_structured()) return Value::none();
-  jinja::Values keys;
-  jinja::Values values;
-  for (const auto& item : json.items()) {
-    if (json.is_object()) keys.push_back(text_value(item.key()));
-    values.push_back(to_value(item.value(), depth));
-  }
-  return json.is_array() ? Value::sequence(std::move(values))
-                         : Value::dict(std::move(keys), std::move(values));
-}
-
-bool has(const OrderedJson& object, const char* key) {
-  return object.contains(key) && !object[key].is_null();
-}
-
-void check_objects(const OrderedJson& list, std::string_view name) {
-  if (!list.is_array()) fail("'{}' must be an array", name);
-  for (std::size_t at = 0; at < list.size(); ++at) {
-    if (!list[at].is_object()) fail("{}[{}] must be an object", name, at);
-  }
-}
-
-void check_conversation(const OrderedJson& conversation) {
-  if (!conversation.is_array() && !conversation.contains("messages")) {
-    fail("it must be an array of messages, or an object with 'messages'");
-  }
-  const OrderedJson& messages = conversation.is_array() ? conversation : conversation["messages"];
-  check_objects(messages, "messages");
-  if (messages.empty()) fail("it must have at least one message");
-  for (std::size_t at = 0; at < messages.size(); ++at) {
-    if (!has(messages[at], "role") || !messages[at]["role"].is_string()) {
-      fail("messages[{}] must have a 'role' that is a string", at);
-    }
-  }
-  for (const char* key : {"tools", "documents"}) {
-    if (has(conversation, key)) check_objects(conversation[key], key);
-  }
-  // In transformers this is an option, not a variable; ignoring it would give another prompt.
-  if (has(conversation, "continue_final_message") &&
-      to_value(conversation["continue_final_message"]).is_true()) {
-    fail("'continue_final_message' is not supported");
-  }
-}
-
-void add_conversation(jinja::NamedValues& variables, const OrderedJson& conversation) {
-  try {
-    check_conversation(conversation);
-    if (conversation.is_array()) {
-      variables.emplace_back("messages", to_value(conversation));
-      return;
-    }
-    for (const auto& item : conversation.items()) {
-      variables.emplace_back(item.key(), to_value(item.value()));
-    }
-  } catch (const Error& error) {
-    fail("cannot use the conversation: {}", error.what());
-  }
 }
 
 }  // namespace
@@ -235,33 +165,42 @@ std::optional<ChatTemplate> ChatTemplate::from_sources(const Sources& sources,
     if (valid_utf8_prefix(token) < token.size()) {
       fail("{}: {} is not valid UTF-8; get a fresh copy", sources.file.string(), name);
     }
-    state.special_tokens.emplace_back(name, Value::string(token));
+    state.special_tokens.emplace_back(name, Value::literal(token));
   }
   return ChatTemplate(std::make_shared<const State>(std::move(state)));
 }
 
-std::string ChatTemplate::render(const OrderedJson& conversation,
-                                 bool add_generation_prompt) const {
+bool ChatTemplate::mentions(std::string_view text) const {
+  return std::ranges::any_of(state_->templates, [&](const auto& named) {
+    return named.second.source.find(text) != std::string::npos;
+  });
+}
+
+MarkedText ChatTemplate::render(const OrderedJson& conversation, bool add_generation_prompt) const {
   jinja::NamedValues variables = state_->special_tokens;
   variables.emplace_back("tools", Value::none());
   variables.emplace_back("documents", Value::none());
-  variables.emplace_back("add_generation_prompt", Value::boolean(add_generation_prompt));
-  add_conversation(variables, conversation);
+  const ConversationValues values(conversation);
+  variables.emplace_back("add_generation_prompt",
+                         Value::boolean(add_generation_prompt && !values.continues));
+  variables.insert(variables.end(), values.variables.begin(), values.variables.end());
 
   const Templates& templates = state_->templates;
-  const bool for_tools = has(conversation, "tools") && templates.contains("tool_use");
+  const bool for_tools = values.has_tools && templates.contains("tool_use");
   const auto found = templates.find(for_tools ? "tool_use" : "default");
   if (found == templates.end()) fail("the model has no chat template named 'default'; {}", kRemedy);
   const Template& chosen = found->second;
   if (!chosen.fault.empty()) chosen.refuse(chosen.fault);
+  MarkedText prompt;
   try {
-    return jinja::render(chosen.root, variables);
+    prompt = jinja::render(chosen.root, variables);
   } catch (const jinja::Raised& raised) {
     fail("the chat template refuses this conversation: {}", one_line(raised.what()));
   } catch (const Error& error) {
-    fail("the chat template in {} fails: {}; check the conversation, or {}", chosen.origin,
+    fail("the chat template in {} fails: {}; check the conversation, or {}", chosen.file,
          one_line(error.what()), kRemedy);
   }
+  return values.continues ? up_to_continuation(prompt) : prompt;
 }
 
 }  // namespace pd

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/json.h"
+#include "text/marked_text.h"
 
 namespace pd {
 
@@ -32,9 +33,13 @@ class ChatTemplate {
 
   // `conversation` is an array of messages, or an object with `messages`, optional `tools`, and
   // further keys that become template variables. The result holds any BOS that the model wants:
-  // tokenize it without adding one. Throws Error if the conversation is malformed, or if the
-  // template refuses it, fails or passes a limit.
-  std::string render(const OrderedJson& conversation, bool add_generation_prompt = true) const;
+  // tokenize it without adding one. With the key `continue_final_message`, it ends where the last
+  // message's text does. Throws Error if the conversation is malformed, or if the template refuses
+  // it, fails or passes a limit.
+  MarkedText render(const OrderedJson& conversation, bool add_generation_prompt = true) const;
+
+  // Whether the template's source has this text.
+  bool mentions(std::string_view text) const;
 
  private:
   struct State;

@@ -300,6 +300,18 @@ Grammar Grammar::json(const OrderedJson& schema) {
   return Grammar(grammar::shared(grammar::Compiler().json(schema)));
 }
 
+Grammar Grammar::one_of(std::span<const std::string> texts) {
+  if (texts.empty()) fail<UsageError>("there is nothing to choose from");
+  grammar::Builder build;
+  const int start = build.add();
+  for (const std::string& text : texts) {
+    int node = start;
+    for (const char byte : text) node = build.extend(node, byte);
+    build.link(node, grammar::Rules::kEnd);
+  }
+  return Grammar(grammar::shared(std::move(build).finish(start)));
+}
+
 Grammar Grammar::tool_calls(ToolStyle style, const OrderedJson& tools, bool several) {
   return Grammar(grammar::shared(grammar::Compiler().calls(style, tools, several, false)));
 }

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -38,6 +40,9 @@ class Grammar {
   // enforced or allows nothing.
   static Grammar json(const OrderedJson& schema);
 
+  // Exactly one of `texts`. Throws UsageError if there is none, or for a limit.
+  static Grammar one_of(std::span<const std::string> texts);
+
   // A call to any of `tools`, which is OpenAI's array, or with `several` one or more calls (but
   // always one for Llama 3, whose templates take no more). Throws as json() does, and for kNone.
   static Grammar tool_calls(ToolStyle style, const OrderedJson& tools, bool several);
@@ -59,13 +64,11 @@ class Grammar {
   std::shared_ptr<const grammar::Rules> rules_;
 };
 
-// One reply's way through a grammar. For one thread at a time.
+// One reply's way through a grammar. For one thread at a time. A copy goes its own way, on any
+// thread, and the two share the masks that either has made.
 class Matcher {
  public:
   Matcher(Grammar grammar, std::shared_ptr<const TokenIndex> index);
-  Matcher(Matcher&&) noexcept;
-  Matcher& operator=(Matcher&&) noexcept;
-  ~Matcher();
 
   // The tokens that may come next: token t is bit t % 32 of word t / 32, in ceil(vocab / 32) words.
   // EOS is there only when the text is complete, and alone when nothing can follow. Never empty:
@@ -76,8 +79,10 @@ class Matcher {
   void accept(Token token);
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  class Shared;
+  struct Place;
+  std::shared_ptr<Shared> shared_;
+  std::shared_ptr<const Place> place_;
 };
 
 }  // namespace pd

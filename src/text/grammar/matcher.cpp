@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <compare>
 #include <map>
+#include <mutex>
 #include <set>
 #include <span>
 
@@ -157,12 +158,10 @@ class Automaton {
 
   bool is_full() const { return states_.size() > 2048 || states_.held() > 1'000'000; }
 
-  // Forgets the other states, and gives this one's new number.
-  int keep_only(int state) {
-    Threads kept = states_[state];
+  // The threads of a forgotten state stay valid.
+  void forget_states() {
     states_ = {};
     next_.clear();
-    return state_of(std::move(kept));
   }
 
  private:
@@ -234,34 +233,48 @@ TokenIndex::TokenIndex(const Tokenizer& tokenizer, int vocab, std::vector<Token>
   tables_ = std::make_shared<const TokenTables>(std::move(tables));
 }
 
-class Matcher::State {
+// Threads and not a state's number, since another copy may make the automaton forget its states.
+struct Matcher::Place {
+  grammar::Threads threads;
+};
+
+class Matcher::Shared {
  public:
-  State(std::shared_ptr<const grammar::Rules> rules, std::shared_ptr<const TokenIndex> index)
+  Shared(std::shared_ptr<const grammar::Rules> rules, std::shared_ptr<const TokenIndex> index)
       : rules_(std::move(rules)),
         index_(std::move(index)),
         tables_(index_->tables_.get()),
-        automaton_(*rules_),
-        state_(automaton_.settle({{rules_->start, 0, 0}})) {}
+        automaton_(*rules_) {}
 
-  Mask allowed() {
+  Place start() { return {automaton_.threads(automaton_.settle({{rules_->start, 0, 0}}))}; }
+
+  Mask allowed(const Place& place) {
+    const std::lock_guard lock(mutex_);
+    go_to(place);
     if (masks_.size() >= kMaxMasks) masks_.clear();
     auto found = masks_.find(state_);
     if (found == masks_.end()) found = masks_.emplace(state_, make_mask()).first;
     return found->second;
   }
 
-  void accept(Token token) {
+  Place accept(const Place& place, Token token) {
+    const std::lock_guard lock(mutex_);
+    go_to(place);
     const int next = after(token);
     if (next == Automaton::kDead) fail("the reply's grammar does not allow token {} here", token);
-    state_ = next;
-    if (automaton_.is_full()) {
-      state_ = automaton_.keep_only(state_);
-      masks_.clear();
-    }
+    return {automaton_.threads(next)};
   }
 
  private:
-  static constexpr std::size_t kMaxMasks = 64;
+  static constexpr std::size_t kMaxMasks = 256;
+
+  void go_to(const Place& place) {
+    if (automaton_.is_full()) {
+      automaton_.forget_states();
+      masks_.clear();
+    }
+    state_ = automaton_.state_of(place.threads);
+  }
 
   bool any_node(bool grammar::Node::* flag) const {
     return std::ranges::any_of(automaton_.threads(state_),
@@ -327,18 +340,20 @@ class Matcher::State {
   std::shared_ptr<const grammar::Rules> rules_;
   std::shared_ptr<const TokenIndex> index_;
   const TokenTables* tables_;
+  std::mutex mutex_;
   Automaton automaton_;
-  int state_;
-  std::map<int, Mask> masks_;  // by state
+  int state_ = Automaton::kDead;  // of the matcher that is being served
+  std::map<int, Mask> masks_;     // by state
 };
 
 Matcher::Matcher(Grammar grammar, std::shared_ptr<const TokenIndex> index)
-    : state_(std::make_unique<State>(std::move(grammar.rules_), std::move(index))) {}
-Matcher::Matcher(Matcher&&) noexcept = default;
-Matcher& Matcher::operator=(Matcher&&) noexcept = default;
-Matcher::~Matcher() = default;
+    : shared_(std::make_shared<Shared>(std::move(grammar.rules_), std::move(index))),
+      place_(std::make_shared<const Place>(shared_->start())) {}
 
-std::vector<std::uint32_t> Matcher::allowed() { return state_->allowed(); }
-void Matcher::accept(Token token) { state_->accept(token); }
+std::vector<std::uint32_t> Matcher::allowed() { return shared_->allowed(*place_); }
+
+void Matcher::accept(Token token) {
+  place_ = std::make_shared<const Place>(shared_->accept(*place_, token));
+}
 
 }  // namespace pd

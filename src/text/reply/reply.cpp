@@ -152,6 +152,10 @@ class ReplyParser::State {
 
   bool calls_complete() const { return calls_ > 0 && phase_ != Phase::kCall; }
 
+  bool thinking() const {
+    return phase_ == Phase::kThinking || (phase_ == Phase::kOpening && format_.starts_thinking);
+  }
+
  private:
   enum class Phase {
     kOpening,    // nothing but whitespace yet
@@ -165,7 +169,10 @@ class ReplyParser::State {
   void take(char byte) {
     if (phase_ == Phase::kCall) return take_in_call(byte);
     if (partial_.empty() && is_space(byte)) {
-      if (!after_marker_) spaces_ += byte;
+      if (after_marker_) return drop(std::string(1, byte));
+      spaces_ += byte;
+      if (markers().front().empty() || (phase_ == Phase::kContent && format_.eager_spaces))
+        release();
       return;
     }
     partial_ += byte;
@@ -182,7 +189,7 @@ class ReplyParser::State {
   // What may come next and is not text; the rest are empty.
   std::array<std::string_view, 3> markers() const {
     if (thinking()) return {kThinkClose, phase_ == Phase::kOpening ? kThinkOpen : ""};
-    const std::string_view think = phase_ == Phase::kOpening ? kThinkOpen : "";
+    const std::string_view think = phase_ == Phase::kOpening && format_.may_think ? kThinkOpen : "";
     const bool after_call = phase_ == Phase::kAfterCall;
     switch (format_.tools) {
       case ToolStyle::kQwen:
@@ -199,8 +206,10 @@ class ReplyParser::State {
   }
 
   void take_marker(std::string_view marker) {
-    if (marker == kThinkOpen) return enter(Phase::kThinking);
-    if (marker == kThinkClose) return enter(Phase::kAnswer);
+    if (marker == kThinkOpen || marker == kThinkClose) {
+      drop(spaces_ + partial_);
+      return enter(marker == kThinkOpen ? Phase::kThinking : Phase::kAnswer);
+    }
     if (marker == kQwenCallClose || marker == "]") return enter(Phase::kContent);
     held_ = spaces_ + partial_;
     enter(Phase::kCall);
@@ -234,10 +243,6 @@ class ReplyParser::State {
     if (status == Status::kLeftOpen) take(byte);
   }
 
-  bool thinking() const {
-    return phase_ == Phase::kThinking || (phase_ == Phase::kOpening && format_.starts_thinking);
-  }
-
   // Passes a marker.
   void enter(Phase phase) {
     phase_ = phase;
@@ -253,6 +258,10 @@ class ReplyParser::State {
     after_marker_ = false;
     spaces_.clear();
     partial_.clear();
+  }
+
+  void drop(const std::string& markup) {
+    if (format_.gives_markup) emit(Kind::kMarkup, markup);
   }
 
   void emit(Kind kind, const std::string& text) {
@@ -280,15 +289,16 @@ ReplyParser::~ReplyParser() = default;
 
 std::vector<ReplyDelta> ReplyParser::push(std::string_view piece) { return state_->push(piece); }
 std::vector<ReplyDelta> ReplyParser::finish() { return state_->finish(); }
+bool ReplyParser::thinking() const { return state_->thinking(); }
 bool ReplyParser::calls_complete() const { return state_->calls_complete(); }
 
 ToolStyle find_tool_style(const ChatTemplate& chat_template) {
   OrderedJson conversation = parse_ordered_json(kProbe, "the probe");
   std::string prompt, whole;
   try {
-    whole = chat_template.render(conversation, false);
+    whole = chat_template.render(conversation, false).text();
     conversation["messages"].erase(1);
-    prompt = chat_template.render(conversation, true);
+    prompt = chat_template.render(conversation, true).text();
   } catch (const Error&) {
     return ToolStyle::kNone;
   }
@@ -307,9 +317,13 @@ bool opens_thinking(std::string_view prompt) {
   return prompt.substr(0, prompt.find_last_not_of(kSpaces) + 1).ends_with(kThinkOpen);
 }
 
+bool closes_thinking(std::string_view prompt) {
+  return prompt.substr(0, prompt.find_last_not_of(kSpaces) + 1).ends_with(kThinkClose);
+}
+
 std::vector<Token> marker_tokens(const Tokenizer& tokenizer) {
   std::vector<Token> tokens;
-  for (Token token = 0; token < tokenizer.size(); ++token) {
+  for (const Token token : tokenizer.added_tokens()) {
     if (tokenizer.is_special(token) && std::ranges::count(kMarkers, tokenizer.token_bytes(token))) {
       tokens.push_back(token);
     }

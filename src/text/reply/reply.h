@@ -20,6 +20,8 @@ ToolStyle find_tool_style(const ChatTemplate& chat_template);
 
 // Whether a rendered prompt ends inside <think>.
 bool opens_thinking(std::string_view prompt);
+// Whether it ends with </think>, as when a template turns thinking off with an empty thought.
+bool closes_thinking(std::string_view prompt);
 
 // The special tokens that ReplyParser must see, such as [TOOL_CALLS]: give them to Detokenizer.
 std::vector<Token> marker_tokens(const Tokenizer& tokenizer);
@@ -28,10 +30,14 @@ struct ReplyFormat {
   ToolStyle tools = ToolStyle::kNone;   // kNone: look for no calls
   std::vector<std::string> tool_names;  // a call to anything else is content
   bool starts_thinking = false;
+  bool may_think = true;  // if it does not start so; otherwise <think> is text like any other
+  // White space in the content is given at once, even if a call should follow.
+  bool eager_spaces = false;
+  bool gives_markup = false;  // what surrounds the reasoning comes as kMarkup, and is not dropped
 };
 
 struct ReplyDelta {
-  enum class Kind { kContent, kReasoning, kCallName, kCallArguments };
+  enum class Kind { kContent, kReasoning, kCallName, kCallArguments, kMarkup };
   Kind kind;         // kCallName opens the next call, and holds its whole name
   std::string text;  // never empty
 };
@@ -51,6 +57,9 @@ class ReplyParser {
 
   // What was held back. Call it once, after the last piece.
   std::vector<ReplyDelta> finish();
+
+  // Whether the text so far ends inside a thought.
+  bool thinking() const;
 
   // Whether there is at least one call, and none was cut short.
   bool calls_complete() const;

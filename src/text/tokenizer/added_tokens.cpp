@@ -43,12 +43,14 @@ AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens)
   }
 }
 
-void AddedTokenFinder::split(std::string_view text, std::vector<Token>& ids,
+void AddedTokenFinder::split(const MarkedText& marked, std::span<const Origin> spellers,
+                             std::vector<Token>& ids,
                              const std::function<void(std::string_view, bool)>& visit) const {
+  const std::string_view text = marked.text();
   std::size_t done = 0;
   for (std::size_t at = 0; at < text.size();) {
     const bool may_start = first_bytes_[static_cast<unsigned char>(text[at])];
-    const AddedToken* token = may_start ? longest_prefix_of(text.substr(at)) : nullptr;
+    const AddedToken* token = may_start ? longest_at(marked, at, spellers) : nullptr;
     if (!token) {
       ++at;
       continue;
@@ -76,8 +78,9 @@ bool AddedTokenFinder::touches_word(std::string_view text, std::size_t begin,
   return found;
 }
 
-const AddedTokenFinder::AddedToken* AddedTokenFinder::longest_prefix_of(
-    std::string_view text) const {
+const AddedTokenFinder::AddedToken* AddedTokenFinder::longest_at(
+    const MarkedText& marked, std::size_t start, std::span<const Origin> spellers) const {
+  const std::string_view text = std::string_view(marked.text()).substr(start);
   const AddedToken* longest = nullptr;
   std::span<const AddedToken> candidates = tokens_;  // They start with the text's first `at` bytes.
   for (std::size_t at = 0; at < text.size() && !candidates.empty(); ++at) {
@@ -87,7 +90,10 @@ const AddedTokenFinder::AddedToken* AddedTokenFinder::longest_prefix_of(
     const int byte = static_cast<unsigned char>(text[at]);
     const auto same = std::ranges::equal_range(candidates, byte, {}, byte_of);
     candidates = {same.begin(), same.end()};
-    if (!candidates.empty() && candidates[0].content.size() == at + 1) longest = candidates.data();
+    if (candidates.empty() || candidates[0].content.size() != at + 1) continue;
+    if (may_spell(spellers, marked.origin_of(text.substr(0, at + 1)), candidates[0].id)) {
+      longest = candidates.data();
+    }
   }
   return longest;
 }

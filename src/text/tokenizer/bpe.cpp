@@ -52,14 +52,22 @@ Merger::Merger(Vocabulary vocabulary, const TokenizerDescription& description)
   }
 }
 
-void Merger::encode(std::string_view word, std::vector<Token>& tokens) const {
-  if (const auto whole = ignore_merges_ ? vocabulary_.find(word) : std::nullopt) {
+std::size_t Merger::encode(std::string_view word, std::span<const Origin> spellers,
+                           std::vector<Token>& tokens) const {
+  if (const auto whole = ignore_merges_ ? find(word, spellers) : std::nullopt) {
     tokens.push_back(*whole);
-    return;
+    return 0;
   }
   const std::size_t begin = tokens.size();
-  append_characters(word, tokens);
-  if (tokens.size() > begin + 1) merge(tokens, begin);
+  const std::size_t dropped = append_characters(word, spellers, tokens);
+  if (tokens.size() > begin + 1) merge(tokens, begin, spellers);
+  return dropped;
+}
+
+std::optional<Token> Merger::find(std::string_view spelling,
+                                  std::span<const Origin> spellers) const {
+  const std::optional<Token> token = vocabulary_.find(spelling);
+  return token && may_spell(spellers, Origin::kInput, *token) ? token : std::nullopt;
 }
 
 std::size_t Merger::slot_of(Token left, Token right) const {
@@ -86,14 +94,16 @@ Token Merger::require(std::string_view spelling, std::string_view user) const {
   return *token;
 }
 
-void Merger::append_characters(std::string_view word, std::vector<Token>& tokens) const {
+std::size_t Merger::append_characters(std::string_view word, std::span<const Origin> spellers,
+                                      std::vector<Token>& tokens) const {
+  std::size_t dropped = 0;
   const auto has_token = [&](unsigned char byte) { return byte_tokens_[byte].has_value(); };
   // As in `tokenizers`, the unknown token is written late, even after byte tokens that follow it.
   bool owes_unknown = false;
   for (std::size_t at = 0; at < word.size();) {
     const std::string_view character = word.substr(at, character_at(word, at).length);
     at += character.size();
-    if (const auto token = vocabulary_.find(character)) {
+    if (const auto token = find(character, spellers)) {
       if (std::exchange(owes_unknown, false)) tokens.push_back(*unknown_);
       tokens.push_back(*token);
     } else if (std::ranges::all_of(character, has_token)) {
@@ -101,12 +111,16 @@ void Merger::append_characters(std::string_view word, std::vector<Token>& tokens
     } else if (unknown_) {
       if (owes_unknown && !fuse_unknown_) tokens.push_back(*unknown_);
       owes_unknown = true;
+    } else {
+      ++dropped;
     }
   }
   if (owes_unknown) tokens.push_back(*unknown_);
+  return dropped;
 }
 
-void Merger::merge(std::vector<Token>& tokens, std::size_t begin) const {
+void Merger::merge(std::vector<Token>& tokens, std::size_t begin,
+                   std::span<const Origin> spellers) const {
   // A linked list. `rank` and `result` tell of merging a symbol with the next.
   struct Symbol {
     Token token;
@@ -131,9 +145,10 @@ void Merger::merge(std::vector<Token>& tokens, std::size_t begin) const {
     symbol.rank = kNone;
     if (symbol.next == kNone) return;
     const Merge found = merge_of(symbol.token, symbols[symbol.next].token);
+    if (found.rank == kNone || !may_spell(spellers, Origin::kInput, found.result)) return;
     symbol.rank = found.rank;
     symbol.result = found.result;
-    if (found.rank != kNone) queue.push(static_cast<std::uint64_t>(found.rank) << 32 | at);
+    queue.push(static_cast<std::uint64_t>(found.rank) << 32 | at);
   };
   for (int at = 0; at < count; ++at) offer(at);
 

@@ -3,9 +3,11 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
+#include "text/marked_text.h"
 #include "text/tokenizer/description.h"
 #include "text/tokenizer/vocabulary.h"
 
@@ -19,8 +21,11 @@ class Merger {
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
 
-  // Appends the tokens of `word`, which is valid UTF-8 and shorter than 2 GiB.
-  void encode(std::string_view word, std::vector<Token>& tokens) const;
+  // Appends the tokens of `word`, which is valid UTF-8 and shorter than 2 GiB, and returns how
+  // many of its characters were dropped. A vocabulary may hold control tokens too, so it uses only
+  // the tokens that `spellers` lets anyone spell.
+  std::size_t encode(std::string_view word, std::span<const Origin> spellers,
+                     std::vector<Token>& tokens) const;
 
  private:
   static constexpr int kNone = -1;
@@ -36,9 +41,11 @@ class Merger {
   std::size_t slot_of(Token left, Token right) const;
   Merge merge_of(Token left, Token right) const;  // Its rank is kNone if there is none.
   Token require(std::string_view spelling, std::string_view user) const;
-  void append_characters(std::string_view word, std::vector<Token>& tokens) const;
+  std::optional<Token> find(std::string_view spelling, std::span<const Origin> spellers) const;
+  std::size_t append_characters(std::string_view word, std::span<const Origin> spellers,
+                                std::vector<Token>& tokens) const;
   // Merges the tokens from `begin` on, in place.
-  void merge(std::vector<Token>& tokens, std::size_t begin) const;
+  void merge(std::vector<Token>& tokens, std::size_t begin, std::span<const Origin> spellers) const;
 
   Vocabulary vocabulary_;
   std::vector<Merge> merges_;  // a flat hash table

@@ -33,8 +33,12 @@ std::size_t partial_length(std::string_view bytes) {
 Detokenizer::Detokenizer(Tokenizer tokenizer, bool continues_text, std::vector<Token> shown)
     : tokenizer_(std::move(tokenizer)), shown_(std::move(shown)), started_(continues_text) {}
 
+bool Detokenizer::hides(Token token) const {
+  return tokenizer_.is_special(token) && std::ranges::count(shown_, token) == 0;
+}
+
 std::string Detokenizer::push(Token token) {
-  if (tokenizer_.is_special(token) && std::ranges::find(shown_, token) == shown_.end()) return {};
+  if (hides(token)) return {};
   const std::string bytes = tokenizer_.token_bytes(token);
   if (bytes.empty()) return {};
   pending_ += std::exchange(started_, true) ? bytes : tokenizer_.token_bytes(token, true);

@@ -18,6 +18,8 @@ class Detokenizer {
   // The text that `token` completes. Other special tokens and unused ids add none.
   std::string push(Token token);
 
+  bool hides(Token token) const;  // whether it is special and not shown
+
   // U+FFFD for a character that was cut short, else "".
   std::string finish();
 

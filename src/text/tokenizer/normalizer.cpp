@@ -12,6 +12,38 @@ using Description = TokenizerDescription;
 
 constexpr std::size_t kMaxGrowth = 16;
 
+MarkedText replaced(const MarkedText& marked, const Description::Replace& step) {
+  MarkedText result;
+  std::string_view rest = marked.text();
+  for (std::size_t at = rest.find(step.from); at != rest.npos; at = rest.find(step.from)) {
+    result.append(marked, rest.substr(0, at));
+    // A message may end with the space that opens the template's "▁</s>".
+    const std::string_view old = rest.substr(at, step.from.size());
+    result.append({step.to, old == " " ? Origin::kTemplate : marked.origin_of(old)});
+    rest.remove_prefix(at + old.size());
+  }
+  result.append(marked, rest);
+  return result;
+}
+
+// Nothing combines with an ASCII character that follows it, so the text goes a run at a time: some
+// ASCII, then the rest. Up to its first change, a run keeps its origins.
+MarkedText composed(const MarkedText& marked) {
+  if (marked.origin() == Origin::kTemplate) return {to_nfc(marked.text()), Origin::kTemplate};
+  const auto is_ascii = [](char byte) { return (byte & 0x80) == 0; };
+  MarkedText result;
+  for (std::string_view rest = marked.text(); !rest.empty();) {
+    const auto end = std::find_if(std::ranges::find_if_not(rest, is_ascii), rest.end(), is_ascii);
+    std::string_view run = rest.substr(0, end - rest.begin());
+    rest.remove_prefix(run.size());
+    const std::string fresh = to_nfc(run);
+    const std::size_t kept = std::ranges::mismatch(run, fresh).in1 - run.begin();
+    result.append(marked, run.substr(0, kept));
+    result.append({fresh.substr(kept), marked.origin_of(run.substr(kept))});
+  }
+  return result;
+}
+
 }  // namespace
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
@@ -38,18 +70,20 @@ Normalizer::Normalizer(std::vector<Description::NormalizerStep> steps) : steps_(
   }
 }
 
-std::string Normalizer::apply(std::string_view text) const {
-  std::string result(text);
+MarkedText Normalizer::apply(MarkedText text) const {
   for (const auto& step : steps_) {
     if (const auto* prepend = std::get_if<Description::Prepend>(&step)) {
-      if (!result.empty()) result.insert(0, prepend->prefix);
+      if (text.size() == 0) continue;
+      MarkedText prefixed(prepend->prefix, Origin::kTemplate);
+      prefixed.append(text);
+      text = std::move(prefixed);
     } else if (const auto* replace = std::get_if<Description::Replace>(&step)) {
-      result = replace_all(result, replace->from, replace->to);
+      text = replaced(text, *replace);
     } else {
-      result = to_nfc(result);
+      text = composed(text);
     }
   }
-  return result;
+  return text;
 }
 
 }  // namespace pd::bpe

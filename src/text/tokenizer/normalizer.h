@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "text/marked_text.h"
 #include "text/tokenizer/description.h"
 
 namespace pd::bpe {
@@ -17,7 +18,11 @@ class Normalizer {
   // Throws Error for steps that could lengthen a text without bound.
   explicit Normalizer(std::vector<TokenizerDescription::NormalizerStep> steps);
 
-  std::string apply(std::string_view text) const;
+  // What a step writes has the origin of what it replaces.
+  MarkedText apply(MarkedText text) const;
+  std::string apply(std::string text) const {
+    return apply({std::move(text), Origin::kTemplate}).text();
+  }
 
  private:
   std::vector<TokenizerDescription::NormalizerStep> steps_;

@@ -14,8 +14,13 @@ std::size_t StopFilter::Search::next(std::size_t length, char byte) const {
   return stop[length] == byte ? length + 1 : 0;
 }
 
-StopFilter::StopFilter(std::vector<std::string> stops) {
+StopFilter::StopFilter(std::vector<std::string> stops) : matched_(stops.size()) {
+  if (stops.size() > kMaxStops) fail<UsageError>("give {} stop strings at most", kMaxStops);
+  std::vector<Search> searches;
   for (std::string& stop : stops) {
+    if (stop.size() > kMaxStopBytes) {
+      fail<UsageError>("a stop string is over the limit of {} bytes; shorten it", kMaxStopBytes);
+    }
     if (stop.empty()) fail<UsageError>("a stop string is empty; give it some text or leave it out");
     if (valid_utf8_prefix(stop) < stop.size()) {
       fail<UsageError>("a stop string is not valid UTF-8; convert it to UTF-8");
@@ -25,21 +30,24 @@ StopFilter::StopFilter(std::vector<std::string> stops) {
     for (std::size_t n = 2; n < search.stop.size(); ++n) {
       search.border[n] = search.next(search.border[n - 1], search.stop[n - 1]);
     }
-    searches_.push_back(std::move(search));
+    searches.push_back(std::move(search));
   }
+  searches_ = std::make_shared<const std::vector<Search>>(std::move(searches));
 }
 
-std::string StopFilter::push(std::string_view piece) {
+std::string StopFilter::push(std::string_view piece, bool hidden) {
   if (stopped_) return {};
   std::size_t partial = held_.size();
   for (const char byte : piece) {
     held_ += byte;
+    hidden_.push_back(hidden);
     std::size_t complete = 0;
     partial = 0;
-    for (Search& search : searches_) {
-      search.matched = search.next(search.matched, byte);
-      partial = std::max(partial, search.matched);
-      if (search.matched == search.stop.size()) complete = std::max(complete, search.matched);
+    for (std::size_t i = 0; i < matched_.size(); ++i) {
+      const Search& search = (*searches_)[i];
+      matched_[i] = search.next(matched_[i], byte);
+      partial = std::max(partial, matched_[i]);
+      if (matched_[i] == search.stop.size()) complete = std::max(complete, matched_[i]);
     }
     if (complete > 0) {
       stopped_ = true;
@@ -47,14 +55,22 @@ std::string StopFilter::push(std::string_view piece) {
       return finish();
     }
   }
-  std::string safe = held_.substr(0, held_.size() - partial);
-  held_.erase(0, safe.size());
-  return safe;
+  return release(held_.size() - partial);
 }
 
 std::string StopFilter::finish() {
-  for (Search& search : searches_) search.matched = 0;
-  return std::exchange(held_, {});
+  std::ranges::fill(matched_, 0);
+  return release(held_.size());
+}
+
+std::string StopFilter::release(std::size_t count) {
+  std::string shown;
+  for (std::size_t at = 0; at < count; ++at) {
+    if (!hidden_[at]) shown += held_[at];
+  }
+  held_.erase(0, count);
+  hidden_.erase(hidden_.begin(), hidden_.begin() + static_cast<std::ptrdiff_t>(count));
+  return shown;
 }
 
 }  // namespace pd

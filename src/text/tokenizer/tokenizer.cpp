@@ -23,8 +23,8 @@ using Opening = TokenizerDescription::Decoding::Opening;
 constexpr std::size_t kMaxTextBytes = std::size_t{32} << 20;
 
 // The added tokens that are looked for before, or after, normalizing.
-std::vector<AddedToken> added_tokens(const TokenizerDescription& description, bool normalized,
-                                     const bpe::Normalizer& normalizer) {
+std::vector<AddedToken> tokens_to_find(const TokenizerDescription& description, bool normalized,
+                                       const bpe::Normalizer& normalizer) {
   std::vector<AddedToken> tokens;
   for (AddedToken token : description.added_tokens) {
     if (token.normalized != normalized) continue;
@@ -34,13 +34,30 @@ std::vector<AddedToken> added_tokens(const TokenizerDescription& description, bo
   return tokens;
 }
 
+struct OverLimit {};
+
+// Merging takes 40 bytes of memory for each of a word's, so a huge word is counted in slices first.
+// A cut changes the count by a token or so, and each slice is forgiven far more than that.
+bool exceeds(const bpe::Merger& merger, std::string_view word, std::size_t room) {
+  constexpr std::size_t kSliceBytes = 1 << 16;
+  constexpr std::size_t kForgiven = 16;
+  if (word.size() <= std::max(room, kSliceBytes)) return false;
+  std::vector<Token> tokens;
+  for (; !word.empty() && tokens.size() <= room; room += kForgiven) {
+    const std::size_t size = valid_utf8_prefix(word.substr(0, kSliceBytes));
+    merger.encode(word.substr(0, size), {}, tokens);
+    word.remove_prefix(size);
+  }
+  return tokens.size() > room;
+}
+
 }  // namespace
 
 struct Tokenizer::Parts {
   explicit Parts(TokenizerDescription description)
       : normalizer(description.normalizers),
-        raw_finder(added_tokens(description, false, normalizer)),
-        normalized_finder(added_tokens(description, true, normalizer)),
+        raw_finder(tokens_to_find(description, false, normalizer)),
+        normalized_finder(tokens_to_find(description, true, normalizer)),
         pre_tokenizer(description.pre_tokenizers),
         merger(bpe::Vocabulary(std::move(description.vocabulary)), description),
         prefix(std::move(description.prefix)),
@@ -109,27 +126,42 @@ Tokenizer Tokenizer::bytes() {
 }
 
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special) const {
+  return encode({std::string(text), Origin::kTemplate}, {.add_special = add_special}).ids;
+}
+
+Encoded Tokenizer::encode(const MarkedText& text, const EncodeRules& rules) const {
   if (text.size() > kMaxTextBytes) {
     fail("the text is over the tokenizer's limit of {} MiB; shorten it", kMaxTextBytes >> 20);
   }
-  if (const std::size_t valid = valid_utf8_prefix(text); valid < text.size()) {
+  if (const std::size_t valid = valid_utf8_prefix(text.text()); valid < text.size()) {
     fail("the text is not valid UTF-8 at byte {}; convert it to UTF-8", valid);
   }
   const Parts& parts = *parts_;
-  std::vector<Token> tokens;
+  Encoded encoded;
+  std::vector<Token>& ids = encoded.ids;
   const bpe::PreTokenizer::Visit merge = [&](std::string_view word) {
-    parts.merger.encode(word, tokens);
+    if (ids.size() > rules.limit || exceeds(parts.merger, word, rules.limit - ids.size())) {
+      throw OverLimit();
+    }
+    encoded.dropped += parts.merger.encode(word, rules.spellers, ids);
+  };
+  const auto between_raw_tokens = [&](std::string_view raw, bool raw_is_first) {
+    const MarkedText normalized = parts.normalizer.apply(text.part(raw));
+    parts.normalized_finder.split(
+        normalized, rules.spellers, ids, [&](std::string_view plain, bool is_first) {
+          parts.pre_tokenizer.split(plain, raw_is_first && is_first, merge);
+        });
   };
 
-  if (add_special) tokens = parts.prefix;
-  parts.raw_finder.split(text, tokens, [&](std::string_view raw, bool raw_is_first) {
-    const std::string normalized = parts.normalizer.apply(raw);
-    parts.normalized_finder.split(normalized, tokens, [&](std::string_view plain, bool is_first) {
-      parts.pre_tokenizer.split(plain, raw_is_first && is_first, merge);
-    });
-  });
-  if (add_special) tokens.insert(tokens.end(), parts.suffix.begin(), parts.suffix.end());
-  return tokens;
+  if (rules.add_special) ids = parts.prefix;
+  try {
+    parts.raw_finder.split(text, rules.spellers, ids, between_raw_tokens);
+  } catch (const OverLimit&) {
+    return {.over_limit = true};
+  }
+  if (rules.add_special) ids.insert(ids.end(), parts.suffix.begin(), parts.suffix.end());
+  if (ids.size() > rules.limit) return {.over_limit = true};
+  return encoded;
 }
 
 int Tokenizer::size() const { return parts_->size; }
@@ -139,6 +171,14 @@ std::optional<Token> Tokenizer::eos() const { return parts_->eos; }
 bool Tokenizer::is_special(Token token) const {
   const auto found = parts_->added.find(token);
   return found != parts_->added.end() && found->second.special;
+}
+
+std::vector<Token> Tokenizer::added_tokens() const {
+  std::vector<Token> ids;
+  ids.reserve(parts_->added.size());
+  for (const auto& [id, token] : parts_->added) ids.push_back(id);
+  std::ranges::sort(ids);
+  return ids;
 }
 
 std::string Tokenizer::token_bytes(Token token, bool opens_text) const {

@@ -27,7 +27,7 @@ class GgufText : public testing::Test {
   }
   std::string render(const EngineOptions& options = {}) const {
     constexpr std::string_view kChat = R"([{"role": "user", "content": "ab"}])";
-    return open(options).render(parse_ordered_json(kChat, "the test"));
+    return open(options).chat_template().render(parse_ordered_json(kChat, "the test")).text();
   }
 
   void use_bytes(const std::string& pre) {
@@ -122,7 +122,8 @@ TEST_F(GgufText, TemplateSeesTheSpecialTokens) {
   EXPECT_EQ(render({.chat_template = dir.write("t.jinja", "{{ bos_token }}!")}), "<s>!");
   file.keys["tokenizer.chat_template.tool_use"] = text("tools");
   constexpr std::string_view kChat = R"({"messages": [{"role": "user"}], "tools": [{}]})";
-  EXPECT_EQ(open().render(parse_ordered_json(kChat, "the test")), "<s>tools");
+  EXPECT_EQ(open().chat_template().render(parse_ordered_json(kChat, "the test")).text(),
+            "<s>tools");
   file.keys["tokenizer.chat_template"] = text("{% if %}");
   EXPECT_THAT(error_of([&] { render(); }), HasSubstr("a.gguf fails"));
 }

@@ -19,7 +19,7 @@ class ChatTemplateTest : public testing::Test {
  protected:
   std::string render(std::string_view conversation = kHello, bool prompt = true) const {
     const OrderedJson parsed = parse_ordered_json(conversation, "the conversation");
-    return ChatTemplate::load(folder.path()).value().render(parsed, prompt);
+    return ChatTemplate::load(folder.path()).value().render(parsed, prompt).text();
   }
 
   test::TempDir folder;
@@ -46,7 +46,7 @@ TEST_F(ChatTemplateTest, PrefersSourcesInOrder) {
   EXPECT_EQ(render(), "file");
   EXPECT_EQ(render(kWithTools), "tools");
   const auto replaced = ChatTemplate::load(folder.path(), folder.write("mine.txt", "mine"));
-  EXPECT_EQ(replaced->render(parse_ordered_json(kWithTools, "")), "mine");
+  EXPECT_EQ(replaced->render(parse_ordered_json(kWithTools, "")).text(), "mine");
 }
 
 TEST_F(ChatTemplateTest, ChoosesAmongNamedTemplates) {
@@ -87,7 +87,8 @@ TEST_F(ChatTemplateTest, RefusesMalformedConversations) {
       {R"([{"role": "user"}, "Hi"])", "messages[1] must be an object"},
       {R"([{"content": "Hi"}])", "'role'"},
       {R"({"messages": [{"role": "user"}], "tools": [1]})", "tools[0]"},
-      {R"({"messages": [{"role": "user"}], "continue_final_message": true})", "not supported"}};
+      {R"({"messages": [{"role": "user"}], "continue_final_message": true})",
+       "no text to continue"}};
   for (const auto& bad : cases) {
     EXPECT_THAT(error_of([&] { render(bad.first); }), HasSubstr(bad.second));
   }
@@ -131,7 +132,7 @@ TEST_F(ChatTemplateTest, RendersOnManyThreadsAtOnce) {
   std::vector<std::thread> threads;
   threads.reserve(results.size());
   for (std::string& result : results) {
-    threads.emplace_back([&] { result = shared.render(conversation); });
+    threads.emplace_back([&] { result = shared.render(conversation).text(); });
   }
   for (std::thread& thread : threads) thread.join();
   EXPECT_THAT(results, testing::Each("1000000"));

@@ -25,7 +25,9 @@ std::string render_file(const std::string& source, const OrderedJson& conversati
       ->render(conversation);
 }
 
-std::string render(const std::string& source) { return jinja::render(jinja::parse(source), {}); }
+std::string render(const std::string& source) {
+  return jinja::render(jinja::parse(source), {}).text();
+}
 
 void expect_error(const std::string& source, const std::string& part) {
   SCOPED_TRACE(source.substr(0, 200));

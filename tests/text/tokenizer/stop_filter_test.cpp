@@ -38,6 +38,17 @@ TEST(StopFilter, CharactersThatShareBytesStayWhole) {
   EXPECT_EQ(filter.push("🦉"), "🦉");
 }
 
+TEST(StopFilter, AHiddenPieceMatchesButIsNeverShown) {
+  StopFilter filter({"a<s>b"});
+  StopFilter copy = filter;
+  EXPECT_EQ(filter.push("a"), "");
+  EXPECT_EQ(filter.push("<s>", true), "");
+  EXPECT_EQ(filter.push("c"), "ac");
+  for (const char* piece : {"a", "<s>", "b"}) EXPECT_EQ(copy.push(piece, piece[0] == '<'), "");
+  EXPECT_TRUE(copy.stopped());
+  EXPECT_FALSE(filter.stopped());
+}
+
 TEST(StopFilter, RefusesEmptyOrBrokenStopStrings) {
   EXPECT_THROW(StopFilter({"a", ""}), UsageError);
   EXPECT_THROW(StopFilter({"\x89"}), UsageError);

@@ -22,6 +22,9 @@ class Package {
   // The numbers of one of the program's f16 or int8 constants, aligned for their type.
   std::span<const std::byte> data(const Value& value) const;
 
+  // What was computed from data() holds only once this has passed; see MappedFile::check.
+  void check_files() const { weights_->check(); }
+
  private:
   Program program_;
   std::unique_ptr<MappedFile> weights_;

@@ -86,6 +86,7 @@ class SimulatedPackage : public LoadedPackage {
               values.size());
     }
     for (const Instruction& instruction : instructions_) execute(instruction);
+    package_.check_files();
     for (const auto& [name, values] : outputs) {
       convert(readable(name), DType::kF32, values.data(), DType::kF16, values.size());
     }

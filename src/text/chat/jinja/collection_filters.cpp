@@ -17,8 +17,9 @@ Value generator(Values items) { return Value::sequence(std::move(items), Kind::k
 // What `path`, such as "function.name" or 0, leads to from each item. No path leads to the item.
 Values follow(Values items, const Slot& path, Budget& budget, const Slot& fallback = {}) {
   if (!given(path)) return items;
-  const Value keys = path->is_string() ? call_method(*path, "split", {{Value::string(".")}}, budget)
-                                       : Value::sequence({*path});
+  const Value keys = path->is_string()
+                         ? call_method(*path, "split", {{Value::literal(".")}}, budget)
+                         : Value::sequence({*path});
   for (Value key : keys.items()) {
     if (key.is_string() && call_method(key, "isdigit", {}, budget).is_true()) {
       key = apply_filter("int", key, {}, budget);
@@ -98,13 +99,13 @@ Value pairs(const FilterCall& call) {
 
 Value join(const FilterCall& call) {
   const auto slots = call.bind({"d", "attribute"});
-  const std::string separator = slots[0] ? to_text(*slots[0]) : "";
+  const MarkedText separator = slots[0] ? to_marked(*slots[0]) : MarkedText();
   call.budget.spend_bytes(separator.size());
-  std::string text;
-  std::string_view before;
+  MarkedText text;
+  bool first = true;
   for (const Value& item : follow(call.value.iterate(call.budget), slots[1], call.budget)) {
-    append(text, std::exchange(before, separator));
-    append(text, to_text(item));
+    if (!std::exchange(first, false)) append(text, separator);
+    append(text, to_marked(item));
   }
   return Value::string(std::move(text));
 }
@@ -154,7 +155,7 @@ Value sort(const FilterCall& call) {
   // Each key is a list, with one entry for each of the comma-separated attributes.
   Values paths{slots[2].value_or(Value::none())};
   if (paths[0].is_string()) {
-    paths = call_method(*slots[2], "split", {{Value::string(",")}}, call.budget).items();
+    paths = call_method(*slots[2], "split", {{Value::literal(",")}}, call.budget).items();
   }
   Values keys(items.size(), Value::sequence({}));
   for (const Value& path : paths) {

@@ -125,7 +125,7 @@ Node ExpressionParser::primary() {
   if (cursor_.peek().type == Lexeme::kString) {
     std::string text;
     while (cursor_.peek().type == Lexeme::kString) text += cursor_.next().text;
-    return literal(Value::string(std::move(text)), line);
+    return literal(Value::literal(std::move(text)), line);
   }
   if (cursor_.skip("[")) return collection(Op::kList, "]");
   if (cursor_.skip("{")) return collection(Op::kDict, "}");
@@ -156,7 +156,7 @@ void ExpressionParser::postfixes(Node& node) {
       const bool index = cursor_.peek().type == Lexeme::kNumber;
       const std::string& key = cursor_.expect(index ? Lexeme::kNumber : Lexeme::kName, "a name");
       node.wrap(index ? Op::kItem : Op::kAttribute, line);
-      node.add(literal(index ? number_from(key) : Value::string(key), line));
+      node.add(literal(index ? number_from(key) : Value::literal(key), line));
     } else if (cursor_.skip("[")) {
       subscript(node);
     } else if (cursor_.skip("(")) {

@@ -11,14 +11,14 @@ namespace pd::jinja {
 namespace {
 
 Value as_text(const Value& value) {
-  return value.is_string() ? value : Value::string(to_text(value));
+  return value.is_string() ? value : Value::string(to_marked(value));
 }
 
 // An indent is given as its text, or as a number of spaces.
-std::string indent_text(const Value& indent, Budget& budget) {
+MarkedText indent_text(const Value& indent, Budget& budget) {
   budget.spend_bytes(indent.text_size());
-  if (indent.is_string()) return indent.as_string();
-  return calculate("*", Value::string(" "), indent, budget).as_string();
+  if (indent.is_string()) return indent.as_marked();
+  return calculate("*", Value::literal(" "), indent, budget).as_marked();
 }
 
 Value text_method(const FilterCall& call) {
@@ -33,7 +33,7 @@ Value string(const FilterCall& call) {
 
 Value mark_safe(const FilterCall& call) {
   call.bind({});
-  const std::string text = to_text(call.value);
+  const MarkedText text = to_marked(call.value);
   const bool as_it_is = call.name == "safe" || call.value.is(Kind::kMarkup);
   return Value::string(as_it_is ? text : escape_html(text), Kind::kMarkup);
 }
@@ -50,14 +50,14 @@ Value title(const FilterCall& call) {
     result += change_case(encode(character), starts_word ? Case::kUpper : Case::kLower);
     starts_word = is_space(character) || std::u32string_view(U"-({[<").find(character) != kNotFound;
   }
-  return Value::string(std::move(result));
+  return Value::string({std::move(result), call.value.origin()});
 }
 
 Value replace(const FilterCall& call) {
   const auto slots = call.bind({"old", "new", "count"}, 2);
-  const std::string text = to_text(call.value);
+  const MarkedText text = to_marked(call.value);
   const std::string from = to_text(*slots[0]);
-  const std::string to = to_text(*slots[1]);
+  const MarkedText to = to_marked(*slots[1]);
   call.budget.spend_bytes(text.size() + from.size() + to.size());
   const std::int64_t count = given(slots[2]) ? slots[2]->as_integer() : -1;
   return Value::string(replace_text(text, from, to, count, call.budget));
@@ -65,15 +65,17 @@ Value replace(const FilterCall& call) {
 
 Value indent(const FilterCall& call) {
   const auto slots = call.bind({"width", "first", "blank"});
-  const std::string margin = indent_text(slots[0].value_or(Value::integer(4)), call.budget);
-  const Value text = Value::string(call.value.as_string() + "\n");
-  const Value lines = call_method(text, "splitlines", {}, call.budget);
-  std::string result;
+  const MarkedText margin = indent_text(slots[0].value_or(Value::integer(4)), call.budget);
+  const MarkedText line_end("\n", Origin::kTemplate);
+  MarkedText text = call.value.as_marked();
+  append(text, line_end);
+  const Value lines = call_method(Value::string(std::move(text)), "splitlines", {}, call.budget);
+  MarkedText result;
   bool first = true;
   for (const Value& line : lines.items()) {
-    if (!first) result += '\n';
+    if (!first) append(result, line_end);
     if (first ? enabled(slots[1]) : line.is_true() || enabled(slots[2])) append(result, margin);
-    append(result, line.as_string());
+    append(result, line.as_marked());
     first = false;
   }
   return Value::string(std::move(result), call.value.kind());
@@ -85,7 +87,7 @@ Value format(const FilterCall& call) {
   Values keys;
   Values values;
   for (const auto& [name, value] : named) {
-    keys.push_back(Value::string(name));
+    keys.push_back(Value::literal(name));
     values.push_back(value);
   }
   const Value filling = named.empty() ? Value::sequence(positional, Kind::kTuple)
@@ -98,7 +100,7 @@ Value tojson(const FilterCall& call) {
   const auto slots = call.bind({"ensure_ascii", "indent", "separators", "sort_keys"});
   JsonStyle style{.ascii_only = enabled(slots[0]), .sort_keys = enabled(slots[3])};
   if (given(slots[1])) {
-    style.indent = indent_text(*slots[1], call.budget);
+    style.indent = indent_text(*slots[1], call.budget).text();
     style.item_separator = ",";
   }
   if (given(slots[2])) {
@@ -108,13 +110,15 @@ Value tojson(const FilterCall& call) {
     style.item_separator = separators[0].as_string();
     style.key_separator = separators[1].as_string();
   }
-  return Value::string(to_json(call.value, style, call.budget));
+  std::string text = to_json(call.value, style, call.budget);
+  // Whoever wrote the value, JSON is data.
+  return Value::string({std::move(text), Origin::kInput});
 }
 
 Value or_default(const FilterCall& call) {
   const auto slots = call.bind({"default_value", "boolean"});
   const bool missing = enabled(slots[1]) ? !call.value.is_true() : call.value.is(Kind::kUndefined);
-  return missing ? slots[0].value_or(Value::string("")) : call.value;
+  return missing ? slots[0].value_or(Value::literal("")) : call.value;
 }
 
 std::optional<double> real_of(const FilterCall& call) {

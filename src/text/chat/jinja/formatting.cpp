@@ -67,24 +67,29 @@ std::string convert(std::string_view& format, const Value& value, Budget& budget
 
 }  // namespace
 
-std::string format_percent(std::string_view format, const Value& values, Budget& budget) {
+MarkedText format_percent(const MarkedText& whole, const Value& values, Budget& budget) {
+  std::string_view format = whole.text();
   const Values items = values.is(Kind::kTuple) ? values.iterate(budget) : Values{values};
   std::size_t used = 0;
-  std::string out;
+  MarkedText out;
+  const auto fill = [&](const Value& value) {
+    std::string text = convert(format, value, budget);
+    append(out, {std::move(text), value.origin()});
+  };
   while (true) {
     budget.spend_steps(1);
-    append(out, take(format, format.find('%')));
+    append(out, whole.part(take(format, format.find('%'))));
     if (!take_if(format, '%')) break;
-    if (take_if(format, '%')) {
-      out += '%';
+    if (format.starts_with('%')) {
+      append(out, whole.part(take(format, 1)));
     } else if (take_if(format, '(')) {
-      const Value key = Value::string(std::string(take(format, format.find(')'))));
+      const Value key = Value::literal(std::string(take(format, format.find(')'))));
       const Value* value = find_entry(values, key, budget);
       if (!value || !take_if(format, ')')) fail("no value for '%({})'", key.as_string());
-      append(out, convert(format, *value, budget));
+      fill(*value);
     } else {
       if (used == items.size()) fail("not enough values for the format string");
-      append(out, convert(format, items[used++], budget));
+      fill(items[used++]);
     }
   }
   // Python does not count the uses of anything that it could index.
@@ -93,16 +98,17 @@ std::string format_percent(std::string_view format, const Value& values, Budget&
   return out;
 }
 
-std::string format_braces(std::string_view format, const Arguments& arguments, Budget& budget) {
+MarkedText format_braces(const MarkedText& whole, const Arguments& arguments, Budget& budget) {
+  std::string_view format = whole.text();
   std::size_t next = 0;
-  std::string out;
+  MarkedText out;
   while (true) {
     budget.spend_steps(1 + arguments.named.size());
-    append(out, take(format, format.find_first_of("{}")));
+    append(out, whole.part(take(format, format.find_first_of("{}"))));
     if (format.empty()) return out;
     const char brace = take(format, 1)[0];
-    if (take_if(format, brace)) {
-      out += brace;
+    if (format.starts_with(brace)) {
+      append(out, whole.part(take(format, 1)));
       continue;
     }
     const std::string_view field = take(format, format.find('}'));
@@ -117,7 +123,7 @@ std::string format_braces(std::string_view format, const Arguments& arguments, B
       if (name == field) value = &named;
     }
     if (!value) fail("no value for the format field '{{{}}}'", field);
-    append(out, to_text(*value));
+    append(out, to_marked(*value));
   }
 }
 

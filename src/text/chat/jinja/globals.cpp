@@ -67,7 +67,7 @@ Value dict(const Arguments& arguments, Budget& budget) {
     }
   }
   for (const auto& [name, value] : arguments.named) {
-    keys.push_back(Value::string(name));
+    keys.push_back(Value::literal(name));
     values.push_back(value);
   }
   return make_dict(keys, values, budget);
@@ -100,7 +100,7 @@ Globals::Globals(Budget& budget) {
   define("strftime_now", [&budget](const Arguments& arguments) {
     const Value format = *arguments.bind("strftime_now", {"format"}, 1)[0];
     budget.spend_bytes(format.text_size());
-    return Value::string(format_now(format.as_string(), budget));
+    return Value::string({format_now(format.as_string(), budget), format.origin()});
   });
 }
 

@@ -35,12 +35,12 @@ class Interpreter {
  public:
   int line() const { return line_; }
 
-  std::string run(const Node& root, const NamedValues& variables) {
+  MarkedText run(const Node& root, const NamedValues& variables) {
     const Globals globals(budget_);
     Scope scope;
     for (const auto& [name, value] : globals.functions()) scope.variables[name] = value;
     for (const auto& [name, value] : variables) scope.variables[name] = value;
-    std::string out;
+    MarkedText out;
     execute(root, scope, out);
     return out;
   }
@@ -67,7 +67,7 @@ class Interpreter {
     return {depth_, kMaxCallDepth, "recursion"};
   }
 
-  Flow execute(const Node& node, Scope& scope, std::string& out) {
+  Flow execute(const Node& node, Scope& scope, MarkedText& out) {
     const DepthGuard guard = enter(node);
     switch (node.op) {
       case Op::kBlock:
@@ -100,8 +100,8 @@ class Interpreter {
     return Flow::kNext;
   }
 
-  void write(const Value& value, std::string& out) {
-    const std::string text = to_text(value);
+  void write(const Value& value, MarkedText& out) {
+    const MarkedText text = to_marked(value);
     budget_.spend_bytes(value.is_string() ? text.size() : 8 * text.size());
     append(out, text);
   }
@@ -121,7 +121,7 @@ class Interpreter {
     }
   }
 
-  Flow run_loop(const Node& node, const Scope& scope, std::string& out) {
+  Flow run_loop(const Node& node, const Scope& scope, MarkedText& out) {
     const auto condition = [&](const Value& item) {
       if (node[2].op == Op::kLiteral) return node[2].value.is_true();
       Scope trial{&scope};
@@ -145,7 +145,7 @@ class Interpreter {
     return finished_a_round ? Flow::kNext : execute(node[4], otherwise, out);
   }
 
-  Flow run_with(const Node& node, const Scope& scope, std::string& out) {
+  Flow run_with(const Node& node, const Scope& scope, MarkedText& out) {
     Scope inner{&scope};
     for (const Node& child : node.children) {
       if (child.op == Op::kSet) assign(child[0], evaluate(child[1], scope), inner);
@@ -155,7 +155,7 @@ class Interpreter {
 
   Value capture(const Node& block, const Scope& scope) {
     Scope inner{&scope};
-    std::string text;
+    MarkedText text;
     execute(block, inner, text);
     return Value::string(std::move(text));
   }
@@ -281,7 +281,7 @@ class Interpreter {
       case Op::kArithmetic:
         return calculate(node.name, values[0], values[1], budget_);
       case Op::kConcat: {
-        std::string text;
+        MarkedText text;
         for (const Value& value : values) write(value, text);
         return Value::string(std::move(text));
       }
@@ -301,7 +301,7 @@ class Interpreter {
 
 }  // namespace
 
-std::string render(const Node& root, const NamedValues& variables) {
+MarkedText render(const Node& root, const NamedValues& variables) {
   Interpreter interpreter;
   try {
     return interpreter.run(root, variables);

@@ -16,9 +16,9 @@ struct Call {
   Budget& budget;
 
   std::string_view text() const { return self.as_string(); }
-  Value like_self(std::string_view text) const {
-    return Value::string(std::string(text), self.kind());
-  }
+  Value like_self(MarkedText text) const { return Value::string(std::move(text), self.kind()); }
+  // `piece` is a view into text().
+  Value like_self(std::string_view piece) const { return like_self(self.as_marked().part(piece)); }
   auto bind(std::initializer_list<std::string_view> names, std::size_t required = 0) const {
     return arguments.bind(name, names, required);
   }
@@ -159,35 +159,36 @@ Value count_text(const Call& call) {
   const Value text = window(call, slots[1], slots[2]);
   const std::string& part = slots[0]->as_string();
   if (part.empty()) return Value::integer(text.length() + 1);
-  const std::size_t left = replace_text(text.as_string(), part, "", -1, call.budget).size();
+  const std::size_t left = replace_text(text.as_marked(), part, {}, -1, call.budget).size();
   return Value::integer((text.text_size() - left) / part.size());
 }
 
 Value replace_method(const Call& call) {
   const auto slots = call.bind({"old", "new", "count"}, 2);
-  return call.like_self(replace_text(call.text(), slots[0]->as_string(), slots[1]->as_string(),
-                                     slots[2] ? slots[2]->as_integer() : -1, call.budget));
+  return call.like_self(replace_text(call.self.as_marked(), slots[0]->as_string(),
+                                     slots[1]->as_marked(), slots[2] ? slots[2]->as_integer() : -1,
+                                     call.budget));
 }
 
 Value join_method(const Call& call) {
-  std::string text;
-  std::string_view separator;
+  MarkedText text;
+  bool first = true;
   for (const Value& part : call.bind({"iterable"}, 1)[0]->iterate(call.budget)) {
-    append(text, std::exchange(separator, call.text()));
-    append(text, part.as_string());
+    if (!std::exchange(first, false)) append(text, call.self.as_marked());
+    append(text, part.as_marked());
   }
-  return call.like_self(text);
+  return call.like_self(std::move(text));
 }
 
 Value format_method(const Call& call) {
-  return call.like_self(format_braces(call.text(), call.arguments, call.budget));
+  return call.like_self(format_braces(call.self.as_marked(), call.arguments, call.budget));
 }
 
 template <Case wanted>
 Value recase(const Call& call) {
   call.bind({});
   call.budget.spend_bytes(8 * call.text().size());  // Each character is looked up in tables.
-  return call.like_self(change_case(call.text(), wanted));
+  return call.like_self(MarkedText(change_case(call.text(), wanted), call.self.origin()));
 }
 
 template <Case wanted, Case other>

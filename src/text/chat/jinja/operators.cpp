@@ -98,12 +98,12 @@ double calculate_real(std::string_view op, double left, double right) {
 }
 
 Value join_strings(const Value& left, const Value& right) {
-  if (left.is(right.kind()))
-    return Value::string(left.as_string() + right.as_string(), left.kind());
-  const auto escaped = [](const Value& side) {
-    return side.is(Kind::kMarkup) ? side.as_string() : escape_html(side.as_string());
-  };
-  return Value::string(escaped(left) + escaped(right), Kind::kMarkup);
+  const Kind kind = left.is(right.kind()) ? left.kind() : Kind::kMarkup;
+  MarkedText text;
+  for (const Value* side : {&left, &right}) {
+    side->is(kind) ? append(text, side->as_marked()) : append(text, escape_html(side->as_marked()));
+  }
+  return Value::string(std::move(text), kind);
 }
 
 Value repeat(const Value& value, std::int64_t times, Budget& budget) {
@@ -111,8 +111,8 @@ Value repeat(const Value& value, std::int64_t times, Budget& budget) {
   if (size == 0 || times < 0) times = 0;
   check_size(times, value.is_string() ? size : size * kItemBytes);
   if (value.is_string()) {
-    std::string text;
-    while (times-- > 0) text += value.as_string();
+    MarkedText text;
+    while (times-- > 0) text.append(value.as_marked());
     return Value::string(std::move(text), value.kind());
   }
   budget.spend_steps(times * size);
@@ -138,7 +138,7 @@ Value calculate_unpaid(std::string_view op, const Value& left, const Value& righ
   }
   if (op == "%" && left.is_string()) {
     budget.spend_bytes(left.text_size());
-    return Value::string(format_percent(left.as_string(), right, budget));
+    return Value::string(format_percent(left.as_marked(), right, budget));
   }
   if (op == "*" && (left.is_integer() || right.is_integer())) {
     const Value& repeated = left.is_integer() ? right : left;
@@ -260,7 +260,7 @@ Value get_item(const Value& value, const Value& key, Budget& budget) {
       if (value.is_sequence()) return value.items()[at];
       std::string_view rest = value.as_string();
       rest.remove_prefix(byte_offset(rest, at));
-      return Value::string(encode(pop_front(rest)), value.kind());
+      return Value::string(value.as_marked().part(take_front(rest)), value.kind());
     }
   }
   return Value::undefined(fmt::format("item {}", key.as_integer()));
@@ -294,10 +294,10 @@ Value get_slice(const Value& value, const Value& start, const Value& stop, const
   std::string_view rest = value.as_string();
   const std::size_t split = byte_offset(rest, first - lowest);
   rest = stride < 0 ? rest.substr(0, split) : rest.substr(split);
-  std::string text;
+  MarkedText text;
   for (std::int64_t at = 0; at < (stride < 0 ? first - last : last - first); ++at) {
-    const char32_t character = stride < 0 ? pop_back(rest) : pop_front(rest);
-    if (at % stride == 0) text += encode(character);
+    const std::string_view character = stride < 0 ? take_back(rest) : take_front(rest);
+    if (at % stride == 0) text.append(value.as_marked(), character);
   }
   return Value::string(std::move(text), value.kind());
 }

@@ -18,7 +18,7 @@ class Parser {
     while (cursor_.peek().type != Lexeme::kEnd) {
       const Lexeme& first = cursor_.next();
       if (first.type == Lexeme::kText) {
-        node.add(printed(literal(Value::string(first.text), first.line)));
+        node.add(printed(literal(Value::literal(first.text), first.line)));
         continue;
       }
       const bool prints = first.type == Lexeme::kPrintOpen;

@@ -43,7 +43,7 @@ bool is_callable(const Value& value, Budget& /*budget*/) {
 
 template <bool upper>
 bool has_case(const Value& value, Budget& budget) {
-  const Value text = Value::string(to_text(value));
+  const Value text = Value::string(to_marked(value));
   return call_method(text, upper ? "isupper" : "islower", {}, budget).is_true();
 }
 

@@ -159,6 +159,12 @@ std::string to_text(const Value& value) {
   }
 }
 
+MarkedText to_marked(const Value& value) {
+  if (value.is_string()) return value.as_marked();
+  std::string text = to_text(value);  // first, since it bounds the work of origin()
+  return {std::move(text), value.origin()};
+}
+
 std::string to_repr(const Value& value) {
   std::string out;
   write_repr(out, value);

@@ -8,8 +8,9 @@
 // Values as Python prints them. What Python would print with a memory address throws Error.
 namespace pd::jinja {
 
-std::string to_text(const Value& value);  // str
-std::string to_repr(const Value& value);  // repr
+std::string to_text(const Value& value);   // str
+std::string to_repr(const Value& value);   // repr
+MarkedText to_marked(const Value& value);  // str, with its origins
 
 struct JsonStyle {
   bool ascii_only = false;

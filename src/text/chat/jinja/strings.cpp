@@ -55,6 +55,18 @@ char32_t pop_back(std::string_view& text) {
   return pop_front(last);
 }
 
+std::string_view take_front(std::string_view& text) {
+  const std::string_view whole = text;
+  pop_front(text);
+  return whole.substr(0, whole.size() - text.size());
+}
+
+std::string_view take_back(std::string_view& text) {
+  const std::string_view whole = text;
+  pop_back(text);
+  return whole.substr(text.size());
+}
+
 std::string encode(char32_t character) {
   std::string text;
   append_utf8(text, character);
@@ -143,32 +155,33 @@ std::size_t find_last_text(std::string_view text, std::string_view part, Budget&
   return kNotFound;
 }
 
-std::string replace_text(std::string_view text, std::string_view from, std::string_view to,
-                         std::int64_t count, Budget& budget) {
-  std::string result;
+MarkedText replace_text(const MarkedText& whole, std::string_view from, const MarkedText& to,
+                        std::int64_t count, Budget& budget) {
+  std::string_view text = whole.text();
+  MarkedText result;
   for (std::int64_t done = 0; done != count; ++done) {
     std::size_t at = find_text(text, from, budget);
     // The empty string occurs once between any two characters.
     if (from.empty() && done > 0) at = text.empty() ? kNotFound : byte_offset(text, 1);
     if (at == kNotFound) break;
     budget.spend_steps(1);
-    append(result, text.substr(0, at));
+    append(result, whole.part(text.substr(0, at)));
     append(result, to);
     text.remove_prefix(at + from.size());
   }
-  append(result, text);
+  append(result, whole.part(text));
   return result;
 }
 
-std::string escape_html(std::string_view text) {
+MarkedText escape_html(const MarkedText& marked) {
   constexpr std::string_view kSpecial = "&<>'\"";
   constexpr const char* kEntities[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
   std::string result;
-  for (const char& byte : text) {
+  for (const char& byte : marked.text()) {
     const std::size_t at = kSpecial.find(byte);
     append(result, at == kNotFound ? std::string_view(&byte, 1) : kEntities[at]);
   }
-  return result;
+  return {std::move(result), marked.origin()};
 }
 
 std::optional<std::int64_t> parse_integer(std::string_view text, int base) {
@@ -193,6 +206,11 @@ std::optional<double> parse_real(std::string_view text) {
 void append(std::string& text, std::string_view more) {
   check_size(text.size() + more.size());
   text += more;
+}
+
+void append(MarkedText& text, const MarkedText& more) {
+  check_size(text.size() + more.size());
+  text.append(more);
 }
 
 }  // namespace pd::jinja

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "text/chat/jinja/limits.h"
+#include "text/marked_text.h"
 
 // Python's string operations, on valid UTF-8. A character is a code point.
 namespace pd::jinja {
@@ -15,6 +16,9 @@ inline constexpr std::size_t kNotFound = std::string_view::npos;
 // Remove one character from text that is not empty, and return it.
 char32_t pop_front(std::string_view& text);
 char32_t pop_back(std::string_view& text);
+// The same, but they return its bytes.
+std::string_view take_front(std::string_view& text);
+std::string_view take_back(std::string_view& text);
 
 std::string encode(char32_t character);
 std::size_t count_characters(std::string_view text);
@@ -38,16 +42,17 @@ std::size_t find_text(std::string_view text, std::string_view part, Budget& budg
 std::size_t find_last_text(std::string_view text, std::string_view part, Budget& budget);
 
 // Replaces the first `count` occurrences, or all of them if it is negative.
-std::string replace_text(std::string_view text, std::string_view from, std::string_view to,
-                         std::int64_t count, Budget& budget);
+MarkedText replace_text(const MarkedText& whole, std::string_view from, const MarkedText& to,
+                        std::int64_t count, Budget& budget);
 
-std::string escape_html(std::string_view text);
+MarkedText escape_html(const MarkedText& marked);
 
 // The number that all of `text` spells, if any. Throws Error for an integer beyond 64 bits.
 std::optional<std::int64_t> parse_integer(std::string_view text, int base);
 std::optional<double> parse_real(std::string_view text);
 
-// Appends, but throws Error rather than pass the limit on a value's size.
+// They append, but throw Error rather than pass the limit on a value's size.
 void append(std::string& text, std::string_view more);
+void append(MarkedText& text, const MarkedText& more);
 
 }  // namespace pd::jinja

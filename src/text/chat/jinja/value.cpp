@@ -25,7 +25,7 @@ Value& Value::operator=(Value&& other) noexcept = default;
 Value::~Value() = default;
 
 Value Value::undefined(std::string_view name) {
-  return string(std::string(name), Kind::kUndefined);
+  return literal(std::string(name), Kind::kUndefined);
 }
 
 Value Value::none() {
@@ -53,11 +53,15 @@ Value Value::real(double value) {
   return result;
 }
 
-Value Value::string(std::string text, Kind kind) {
+Value Value::literal(std::string text, Kind kind) {
+  return string({std::move(text), Origin::kTemplate}, kind);
+}
+
+Value Value::string(MarkedText text, Kind kind) {
   check_size(text.size());
   Value result;
   result.kind_ = kind;
-  result.data_ = std::make_shared<std::string>(std::move(text));
+  result.data_ = std::make_shared<MarkedText>(std::move(text));
   return result;
 }
 
@@ -119,9 +123,11 @@ double Value::as_real() const {
   return is_integer() ? static_cast<double>(bits_) : std::bit_cast<double>(bits_);
 }
 
-const std::string& Value::as_string() const {
+const std::string& Value::as_string() const { return as_marked().text(); }
+
+const MarkedText& Value::as_marked() const {
   if (!is_string() && !is(Kind::kBigInteger)) refuse("a string");
-  return *static_cast<const std::string*>(data_.get());
+  return *static_cast<const MarkedText*>(data_.get());
 }
 
 std::shared_ptr<Object> Value::as_object() const {
@@ -150,6 +156,16 @@ std::size_t Value::length() const {
   return items().size();
 }
 
+Origin Value::origin() const {
+  if (is_string()) return as_marked().origin();
+  Origin least_trusted = Origin::kTemplate;
+  if (!is_collection()) return least_trusted;
+  for (const Values* part : {&contents().items, &contents().values}) {
+    for (const Value& item : *part) least_trusted = std::max(least_trusted, item.origin());
+  }
+  return least_trusted;
+}
+
 Values Value::iterate(Budget& budget, std::size_t most) const {
   Values result;
   if (is(Kind::kUndefined)) return result;
@@ -157,7 +173,7 @@ Values Value::iterate(Budget& budget, std::size_t most) const {
     for (std::string_view rest = as_string(); !rest.empty() && result.size() < most;) {
       check_size(result.size(), kItemBytes);
       budget.spend_steps(2);
-      result.push_back(string(encode(pop_front(rest))));
+      result.push_back(string(as_marked().part(take_front(rest))));
     }
     return result;
   }
@@ -172,7 +188,7 @@ Values Value::iterate(Budget& budget, std::size_t most) const {
 
 void Value::refuse(std::string_view wanted) const {
   if (is(Kind::kUndefined) && data_) {
-    fail("'{}' is undefined", *static_cast<const std::string*>(data_.get()));
+    fail("'{}' is undefined", static_cast<const MarkedText*>(data_.get())->text());
   }
   fail("expected {}, but got {}", wanted, type_name());
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "text/chat/jinja/limits.h"
+#include "text/marked_text.h"
 
 namespace pd::jinja {
 
@@ -54,7 +55,9 @@ class Value {
   static Value boolean(bool value);
   static Value integer(std::int64_t value);
   static Value real(double value);
-  static Value string(std::string text, Kind kind = Kind::kString);  // valid UTF-8
+  // Both take valid UTF-8. Only what owes nothing to another value is a literal.
+  static Value string(MarkedText text, Kind kind = Kind::kString);
+  static Value literal(std::string text, Kind kind = Kind::kString);
   static Value sequence(Values items, Kind kind = Kind::kList);
   static Value dict(Values keys, Values values);  // The keys are distinct.
   // Does not keep `object` alive, so no cycle of owners can form.
@@ -73,6 +76,7 @@ class Value {
   std::int64_t as_integer() const;
   double as_real() const;
   const std::string& as_string() const;  // or a big integer's digits
+  const MarkedText& as_marked() const;   // the same
   std::shared_ptr<Object> as_object() const;
   const Values& items() const;   // or a dict's keys
   const Values& values() const;  // of a dict
@@ -80,6 +84,7 @@ class Value {
   // The bytes of a string, and 0 for anything else.
   std::size_t text_size() const { return is_string() ? as_string().size() : 0; }
   std::size_t length() const;  // Python's len
+  Origin origin() const;       // of the least trusted text anywhere in it
   // What a loop over this value sees. It uses up the first `most` items of a generator.
   Values iterate(Budget& budget, std::size_t most = SIZE_MAX) const;
 
@@ -93,7 +98,7 @@ class Value {
 
   Kind kind_ = Kind::kUndefined;
   std::int64_t bits_ = 0;       // of a number
-  std::shared_ptr<void> data_;  // a string, a Container or a weak pointer to an Object
+  std::shared_ptr<void> data_;  // a MarkedText, a Container or a weak pointer to an Object
 };
 
 struct Arguments {

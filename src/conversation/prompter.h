@@ -1,0 +1,63 @@
+#pragma once
+
+#include <exception>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "conversation/chat.h"
+#include "conversation/context_limit.h"
+#include "engine/model_text.h"
+#include "text/reply/reply.h"
+
+namespace pd {
+
+// Tokens to go on from, and how to read what comes after them.
+struct Prompt {
+  std::vector<Token> ids;
+  std::optional<ReplyFormat> format;  // none if the answer is plain text
+  bool continues_text = true;         // so the answer keeps a leading space
+  std::optional<Grammar> grammar;
+  bool text_is_free = true;        // the grammar, if any, holds only calls
+  std::vector<std::string> notes;  // a line for each thing that the model will not see
+};
+
+// Makes a model's prompts. It reads the tokenizer and the chat template at once, so what happens to
+// their files later does not matter. Any thread may use it, and its functions throw Error.
+class Prompter {
+ public:
+  explicit Prompter(ModelText& model);
+
+  bool has_tokenizer() const { return tokenizer_.has_value(); }
+  const Tokenizer& tokenizer() const;
+  bool has_chat_template() const;
+  bool is_control(Token token) const { return !may_spell(spellers_, Origin::kInput, token); }
+
+  // For the assistant's next turn. Only the template's own text gives control tokens, and nothing
+  // is left out: see check_omissions.
+  Prompt prompt(const Chat& chat, const ContextLimit& context) const;
+  // For going on with a text, in which control tokens may be spelled out.
+  Prompt prompt(std::string text, bool add_special, const ContextLimit& context) const;
+
+  // For looking at a prompt: whatever the template makes of the conversation, and its tokens.
+  MarkedText render(const OrderedJson& conversation) const;
+  MarkedText render(const Chat& chat) const { return render(conversation_of(chat)); }
+  Encoded encode_chat(const MarkedText& text, std::size_t limit = SIZE_MAX) const;
+
+ private:
+  OrderedJson conversation_of(const Chat& chat) const;
+  ReplyFormat format_after(const MarkedText& text, const Chat& chat) const;
+
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<ChatTemplate> template_;
+  // Why each is missing. A prompt of ids needs neither, and a raw prompt no template.
+  std::exception_ptr no_tokenizer_;
+  std::exception_ptr no_template_;
+  bool template_is_broken_ = false;
+
+  std::vector<Origin> spellers_;
+  ToolStyle tool_style_ = ToolStyle::kNone;
+  bool has_think_token_ = false;
+};
+
+}  // namespace pd

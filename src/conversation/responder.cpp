@@ -1,0 +1,184 @@
+#include "conversation/responder.h"
+
+#include <algorithm>
+#include <random>
+
+#include "engine/account.h"
+
+namespace pd {
+namespace {
+
+using namespace std::chrono_literals;
+
+class GrammarGuide final : public TokenGuide {
+ public:
+  explicit GrammarGuide(Matcher matcher) : matcher_(std::move(matcher)) {}
+
+  std::vector<std::uint32_t> allowed() override { return matcher_.allowed(); }
+  void accept(Token token) override { matcher_.accept(token); }
+
+ private:
+  Matcher matcher_;
+};
+
+Request request_for(const ReplySettings& settings, const Request& defaults) {
+  static std::atomic<std::uint64_t> groups = 0;
+  const GenerateOptions& options = settings.options;
+  if (options.logprobs < 0) fail<UsageError>("logprobs cannot be negative");
+  return {.max_tokens = settings.ends_with_prompt ? 1 : options.max_tokens.value_or(INT_MAX),
+          .sampling = sampling_of(options, defaults.sampling),
+          .logprobs = options.logprobs,
+          .keep_kv = true,
+          .cache_salt = settings.cache_salt,
+          .group = ++groups,
+          .scores_prompt = settings.scores_prompt,
+          .biases = settings.biases,
+          .presence_penalty = settings.presence_penalty,
+          .frequency_penalty = settings.frequency_penalty,
+          .handover = settings.handover};
+}
+
+}  // namespace
+
+Sampling sampling_of(const GenerateOptions& options, const Sampling& defaults) {
+  return {.repeat_penalty = options.repeat_penalty.value_or(defaults.repeat_penalty),
+          .temperature = options.temperature.value_or(defaults.temperature),
+          .top_k = options.top_k.value_or(defaults.top_k),
+          .top_p = options.top_p.value_or(defaults.top_p),
+          .min_p = options.min_p.value_or(defaults.min_p),
+          .seed = options.seed ? *options.seed : std::random_device()()};
+}
+
+Responder::Responder(const EngineOptions& options)
+    : Responder(std::make_shared<OpenModel>(options), options) {}
+
+Responder::Responder(const std::shared_ptr<OpenModel>& open, const EngineOptions& options)
+    : Responder(open, Prompter(open->text), options) {}
+
+Responder::Responder(std::shared_ptr<OpenModel> open, Prompter prompter,
+                     const EngineOptions& options)
+    : prompter_(std::move(prompter)),
+      engine_(std::move(open), options),
+      context_(engine_.model().spec, options, engine_.context()),
+      defaults_(engine_.default_request()) {}
+
+std::shared_ptr<const TokenIndex> Responder::token_index() {
+  const std::lock_guard lock(index_mutex_);
+  if (!index_) {
+    index_ = std::make_shared<TokenIndex>(prompter_.tokenizer(), engine_.model().spec.vocab,
+                                          defaults_.eos);
+  }
+  return index_;
+}
+
+ReplyRules Responder::rules_for(const Prompt& prompt, const ReplySettings& settings) const {
+  const std::vector<std::string>& stops = settings.options.stop;
+  ReplyRules rules = {.format = prompt.format,
+                      .stops = StopFilter(stops),
+                      .ends_with_prompt = settings.ends_with_prompt};
+  // Nothing may follow a complete text.
+  if (!settings.options.ignore_eos || prompt.grammar) rules.end_tokens = defaults_.eos;
+  if (prompter_.has_tokenizer()) {
+    const Tokenizer& tokenizer = prompter_.tokenizer();
+    rules.detokenizer.emplace(tokenizer, prompt.continues_text,
+                              prompt.format ? marker_tokens(tokenizer) : std::vector<Token>());
+  }
+  // What a stop cut out of a constrained answer would look complete.
+  if (!prompt.text_is_free) {
+    rules.stops = StopFilter({});
+    return rules;
+  }
+  std::ranges::copy(settings.stop_tokens, std::back_inserter(rules.end_tokens));
+  if (rules.format) rules.format->eager_spaces = !stops.empty();
+  for (const std::string& stop : stops) {
+    const Tokenizer& tokenizer = prompter_.tokenizer();
+    for (const Token token : tokenizer.encode(stop, false)) {
+      if (!prompter_.is_control(token)) continue;
+      std::string text = tokenizer.token_bytes(token, true);
+      if (text == stop) {
+        rules.end_tokens.push_back(token);
+      } else if (rules.detokenizer->hides(token)) {
+        rules.hidden.emplace(token, std::move(text));
+      }
+    }
+  }
+  return rules;
+}
+
+std::vector<std::unique_ptr<ReplyStream>> Responder::start(std::span<const Prompt> prompts,
+                                                           const ReplySettings& settings) {
+  if (const auto most = engine_.scheduler().max_requests();
+      std::ssize(prompts) * settings.choices > most) {
+    fail<TooManyChoices>("--parallel and --queue leave room for {} choices in all; ask for fewer",
+                         most);
+  }
+  for (const Prompt& prompt : prompts) context_.check(prompt.ids.size());
+  Request request = request_for(settings, defaults_);
+  const std::uint64_t seed = request.sampling.seed;
+  std::vector<std::unique_ptr<ReplyStream>> streams;
+  for (const Prompt& prompt : prompts) {
+    const ReplyRules rules = rules_for(prompt, settings);
+    request.prompt = prompt.ids;
+    request.eos = rules.end_tokens;
+    std::optional<Matcher> matcher;
+    if (prompt.grammar) matcher.emplace(*prompt.grammar, token_index());
+    for (int choice = 0; choice < settings.choices; ++choice) {
+      request.sampling.seed = choice == 0 ? seed : random_bits(seed, choice);
+      request.guide = matcher ? std::make_shared<GrammarGuide>(*matcher) : nullptr;
+      streams.push_back(std::make_unique<ReplyStream>(engine_.start(request), rules));
+    }
+  }
+  return streams;
+}
+
+Reply Responder::reply(Prompt prompt, const GenerateOptions& options) {
+  if (prompt.format) prompt.format->gives_markup = true;
+  ReplySettings settings = {.options = options};
+  settings.options.seed = sampling_of(options, {}).seed;
+  const std::unique_ptr<ReplyStream> stream = std::move(start({&prompt, 1}, settings).front());
+
+  std::string text, reasoning, content;
+  while (true) {
+    if (options.cancelled && options.cancelled()) stream->cancel();
+    for (const ReplyEvent& event : stream->poll(50ms)) {
+      if (const auto* delta = std::get_if<ReplyDelta>(&event)) {
+        text += delta->text;
+        if (delta->kind == ReplyDelta::Kind::kReasoning) reasoning += delta->text;
+        if (delta->kind == ReplyDelta::Kind::kContent) content += delta->text;
+        if (options.on_text) options.on_text(delta->text);
+      } else if (const auto* end = std::get_if<ReplyEnd>(&event)) {
+        Reply reply = report(prompt, end->answer);
+        reply.text = std::move(text);
+        reply.reasoning = std::move(reasoning);
+        reply.content = std::move(content);
+        reply.prompt_ids = std::move(prompt.ids);
+        reply.seed = *settings.options.seed;
+        return reply;
+      } else if (options.cancelled && options.cancelled()) {
+        stream->cancel();
+      }
+    }
+  }
+}
+
+Reply Responder::report(const Prompt& prompt, const Answer& answer) const {
+  Reply reply = make_reply(answer, engine_);
+  reply.notes.insert(reply.notes.begin(), prompt.notes.begin(), prompt.notes.end());
+  return reply;
+}
+
+std::string Responder::trouble() {
+  constexpr auto kTrialTime = 1s;
+  try {
+    engine_.model().check_files();
+    if (engine_.scheduler().decoder_fault().empty()) return "";
+    const std::unique_ptr<Generation> trial = engine_.start({.prompt = {0}, .max_tokens = 1});
+    const auto deadline = Clock::now() + kTrialTime;
+    while (!trial->poll({}, 50ms) && Clock::now() < deadline) continue;
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return engine_.scheduler().decoder_fault();
+}
+
+}  // namespace pd
