@@ -58,7 +58,8 @@ def time_peer(args: Namespace, file: Path, case: Case, flash_attention: int) -> 
 
 def seconds_for(*command: object) -> float:
     start = time.perf_counter()
-    subprocess.run([str(word) for word in command], check=True, capture_output=True)
+    words = [str(word) for word in command]
+    subprocess.run(words, check=True, stdin=subprocess.DEVNULL, capture_output=True)
     return time.perf_counter() - start
 
 

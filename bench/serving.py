@@ -6,6 +6,7 @@ import random
 import socket
 import socketserver
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -67,10 +68,16 @@ def serving(
     engine: object, *arguments: object, env: dict[str, str] | None = None
 ) -> Iterator[Server]:
     command = [str(word) for word in (engine, "serve", *arguments, "--port", 0, "--json")]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
+    with (
+        tempfile.TemporaryFile("w+") as log,  # it has a line for each request
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=env) as process,
+    ):
         try:
             assert process.stdout
-            url = json.loads(process.stdout.readline())["url"]
+            if not (ready := process.stdout.readline()):
+                log.seek(0)
+                raise SystemExit(log.read())
+            url = json.loads(ready)["url"]
             yield Server(int(url.rpartition(":")[2]), process.pid)
         finally:
             process.kill()

@@ -25,8 +25,8 @@ bare() {
 }
 
 question="What is the capital of France?"
-"$home/bin/pd-engine" run "$model" "$question" -n 1 >/dev/null # downloads, through any proxy
-expect Paris bare "$home/bin/pd-engine" run "$model" "$question" --temperature 0 --prefill cpu:0 --decode cpu:1
+"$home/bin/pd-engine" run "$model" "$question" -n 1 </dev/null >/dev/null # downloads, through any proxy
+expect Paris bare "$home/bin/pd-engine" run "$model" "$question" --temperature 0 --prefill cpu:0 --decode cpu:1 </dev/null
 [ "$(bare "$home/bin/pd-engine" devices | awk '{ print $1, $2 }')" = \
   "$(build/bin/pd-engine devices | awk '{ print $1, $2 }')" ] || die "the archive lacks a device"
 

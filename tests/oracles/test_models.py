@@ -86,7 +86,8 @@ def test_published_model_after_a_long_prompt(pd, name):
 
 
 def test_greedy_answer_with_a_repeat_penalty(pd):
-    result = pd("run", SMOLLM2, "One, two, one, two,", "--raw", "-n", 24, "--repeat-penalty", 1.5)
+    flags = ["--raw", "-n", 24, "--temperature", 0, "--repeat-penalty", 1.5]
+    result = pd("run", SMOLLM2, "One, two, one, two,", *flags)
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     prompt = torch.tensor([result["prompt_ids"]])
     expected = model.generate(prompt, max_new_tokens=24, repetition_penalty=1.5)[0].tolist()
