@@ -118,7 +118,15 @@ Clock::time_point Listener::deadline(const Place& place) const {
 
 // So few at a time that each has a turn to be heard before newer ones can push it out.
 void Listener::accept_some() {
-  for (int i = 0; i < kSparePlaces / 2; ++i) {
+  constexpr int kBatch = kSparePlaces / 2;
+  const auto has_no_thread = [](const Place& place) { return place.stage != Stage::kBusy; };
+  for (int i = 0; i < kBatch; ++i) {
+    // The spare places are taken by refusals, which end soon.
+    if (std::ssize(places_) >= limit_ + kSparePlaces &&
+        std::ranges::count_if(places_, has_no_thread) < kBatch) {
+      accept_from_ = Clock::now() + kRetryPause;
+      return;
+    }
     const int socket = ::accept(socket_.fd(), nullptr, nullptr);
     if (socket < 0) {
       if (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED) return;
@@ -212,6 +220,7 @@ void Listener::begin_request(Place& place) {
 void Listener::end_request(Place& place) {
   place.thread.join();
   place.served = false;
+  accept_from_ = {};
   uncount(place);
   place.enter(place.reusable ? Stage::kIdle : Stage::kClosing);
   if (place.reusable) examine(place);  // the next request may have come already
