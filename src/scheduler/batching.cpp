@@ -41,6 +41,7 @@ int slice_layers(const Lane& lane, int layers) {
 // Returns false if the lane has nothing to do. The slices of a step take turns with whole steps. So
 // do prompts that go layer by layer, whose turn is a quarter of the layers.
 bool Scheduler::send_step(Lane& lane) {
+  std::erase_if(lane.sliced, [&](const Sent& one) { return !find(one.seq); });
   const bool layers_first = 4 * lane.layers_in_a_row < layers_;
   return (lane.slice_is_due && send_slice(lane)) || (layers_first && send_layer_step(lane)) ||
          send_whole_step(lane) || send_slice(lane) || send_layer_step(lane);
@@ -113,7 +114,6 @@ bool Scheduler::send_whole_step(Lane& lane) {
 }
 
 bool Scheduler::send_slice(Lane& lane) {
-  std::erase_if(lane.sliced, [&](const Sent& one) { return !find(one.seq); });
   if (lane.sliced.empty()) return false;
   const int first = lane.sliced.front().piece.layers.end;
   const Range layers = {first, std::min(first + slice_layers(lane, layers_), layers_)};

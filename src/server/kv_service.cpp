@@ -46,6 +46,14 @@ class Sender {
     return write_(remote::text_frame(kind, text, prompt_));
   }
 
+  bool send_start(const std::shared_future<std::string>& greeting) {
+    const auto interval = std::min<std::chrono::milliseconds>(terms_.wait_frame_interval, 250ms);
+    while (greeting.wait_for(interval) == std::future_status::timeout) {
+      if (terms_.abandoned() || !send(FrameKind::kWait)) return false;
+    }
+    return send(FrameKind::kStart, greeting.get());
+  }
+
   // Sends all KV, and the end frame once the request has ended well. Gives nothing if the reader
   // has left. Throws Error.
   std::optional<Answer> send_all(Channel<KvSlab>& slabs, Generation& generation,
@@ -164,17 +172,19 @@ std::shared_ptr<KvService::Transfer> KvService::claim(const std::string& handle)
   return found ? std::move(found.mapped().transfer) : nullptr;
 }
 
-std::string KvService::greeting(const std::string& known_engine_id) {
-  Json greeting = {{"engine_id", engine_id_},
-                   {"context", context_},
-                   {"machine", remote::machine_id()},
-                   {"host_threads", host_threads_}};
-  if (known_engine_id == engine_id_) return greeting.dump();
+// Describing the model reads all its weights, so it is done once, and only if a stranger asks.
+std::shared_future<std::string> KvService::greeting(const std::string& known_engine_id) {
+  const auto make = [this](bool with_model) {
+    Json greeting = {{"engine_id", engine_id_},
+                     {"context", context_},
+                     {"machine", remote::machine_id()},
+                     {"host_threads", host_threads_}};
+    if (with_model) greeting["model"] = remote::describe_model(model_);
+    return greeting.dump();
+  };
+  if (known_engine_id == engine_id_) return std::async(std::launch::deferred, make, false);
   const std::lock_guard lock(mutex_);
-  if (full_greeting_.empty()) {
-    greeting["model"] = remote::describe_model(model_);
-    full_greeting_ = greeting.dump();
-  }
+  if (!full_greeting_.valid()) full_greeting_ = std::async(std::launch::async, make, true);
   return full_greeting_;
 }
 
@@ -194,7 +204,7 @@ HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned,
       std::move(abandoned)};
   std::string cache_salt = read_cache_salt(body);
   if (log && tokens.empty()) log->set_routine();  // a greeting
-  std::string start = greeting(body["known_engine_id"] ? body["known_engine_id"].text() : "");
+  auto start = greeting(body["known_engine_id"] ? body["known_engine_id"].text() : "");
 
   // A handle only saves time. Without a good one, the work begins now.
   std::shared_ptr<Transfer> transfer = body["handle"] ? claim(body["handle"].text()) : nullptr;
@@ -206,7 +216,7 @@ HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned,
   auto stream = [this, transfer, log = std::move(log), terms = std::move(terms),
                  start = std::move(start)](const HttpWrite& write) {
     Sender sender(terms, transfer->tokens, model_.spec.layers, write);
-    if (!sender.send(FrameKind::kStart, start)) return;
+    if (!sender.send_start(start)) return;
     try {
       if (!transfer->generation) {
         sender.send(FrameKind::kEnd);

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -55,7 +56,7 @@ class KvService {
   std::shared_ptr<Transfer> begin(std::vector<Token> tokens, std::string cache_salt, int from,
                                   bool by_layer);
   std::shared_ptr<Transfer> claim(const std::string& handle);
-  std::string greeting(const std::string& known_engine_id);
+  std::shared_future<std::string> greeting(const std::string& known_engine_id);
   void expire();
 
   const Model& model_;
@@ -70,7 +71,7 @@ class KvService {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::string full_greeting_;  // made when first needed
+  std::shared_future<std::string> full_greeting_;
   std::map<std::string, Held> held_;
   bool stopping_ = false;
   std::thread sweeper_;

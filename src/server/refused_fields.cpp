@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "server/fleet.h"
+
 namespace pd::server {
 namespace {
 
@@ -37,7 +39,6 @@ constexpr Unsupported kUnsupported[] = {
     {"logits_processors", "[[]]"},
     {"logprob_token_ids"},
     {"lora_path"},
-    {"min_tokens", "[0]"},
     {"no_stop_trim", "[false]"},
     {"prompt_embeds"},
     {"prompt_logprobs"},
@@ -99,6 +100,8 @@ void refuse_unless(const Field& field, std::string_view harmless) {
 
 void refuse_unsupported_fields(const Field& body) {
   for (const auto& [name, harmless] : kUnsupported) refuse_unless(body[name], harmless);
+  // The router sets it for the prefill worker, which writes no answer.
+  if (!asks_for_prefill_only(body)) refuse_unless(body["min_tokens"], "[0]");
 }
 
 }  // namespace pd::server

@@ -38,6 +38,7 @@ class FaultyRunner : public Runner {
   void truncate(SeqId seq, int length) override { real_->truncate(seq, length); }
   void close(SeqId seq) override { real_->close(seq); }
   bool finished() override { return real_->finished(); }
+  int overtaken() const override { return real_->overtaken(); }
   void export_kv(SeqId seq, Range tokens, const KvSink& sink) override {
     real_->export_kv(seq, tokens, sink);
   }

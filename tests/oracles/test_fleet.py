@@ -83,8 +83,9 @@ def test_run_with_a_worker_at_other_weights_and_after_it_has_gone(pd):
         remote = ["--prefill", worker.url, "--decode", "cpu"]
         ask = ["run", SMOLLM2, QUESTIONS[0], "--temperature", 0, *remote]
         assert "--peer-key" in pd.error(*ask)
+        assert "--allow-coarser-peer" in pd.error(*ask, "--peer-key", KEY)
         for wire in ("auto", "q8"):
-            result = pd(*ask, "--peer-key", KEY, "--kv-wire", wire)
+            result = pd(*ask, "--allow-coarser-peer", "--peer-key", KEY, "--kv-wire", wire)
             assert "Paris" in result["text"]
             assert (result["plan"][0]["device"], result["notes"]) == (worker.url, [])
     assert "cannot be reached" in pd.error(*ask, "--peer-key", KEY)

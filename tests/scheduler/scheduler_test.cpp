@@ -228,6 +228,19 @@ TEST(Scheduler, AShortPromptWaitsForLessThanOneStepOfALongOne) {
   EXPECT_LT(work_before, device.step_tokens * kFakeLayers);
 }
 
+TEST(Scheduler, APromptThatIsCancelledBetweenSlicesLetsTheNextOneIn) {
+  Gate gate;
+  FakeDevice device = {.step_fails = gate.hook()};
+  Scheduler scheduler = scheduler_on(device);
+  const Scheduler::Events first = scheduler.submit(request_of(190, 1));
+  gate.await_entry();
+  const Scheduler::Events second = scheduler.submit(request_of(190, 1));
+  scheduler.cancel(first);
+  collect(first);
+  gate.open();
+  EXPECT_EQ(collect(second).ids(), alone(request_of(190, 1)));
+}
+
 TEST(Scheduler, ShorterPromptsDoNotStarveTheOldest) {
   Gate gate;
   int run_before = 0;

@@ -176,6 +176,37 @@ TEST(Remote, ACancelReachesBothMachines) {
   expect_nothing_held(decoder);
 }
 
+// They share a page of tokens, which is not worth waiting for.
+TEST(Remote, AShortPromptPassesALongOneOnItsWayToAWorker) {
+  const Served worker;
+  const Served decoder([&](EngineOptions& engine, Options& options) {
+    prefilling_on(worker.port())(engine, options);
+    engine.limits.cache_bytes.reset();
+  });
+  const Connection client(decoder.port());
+  client.send(
+      http_request("POST", "/v1/completions", Json{{"prompt", std::string(500'000, 'q')}}.dump()));
+  worker.await_metric("vllm:num_requests_running", 1);
+  EXPECT_EQ(decoder.complete(question()).json()["plan"][0]["device"], url_of(worker.port()));
+}
+
+TEST(Remote, SaltsKeepAWorkersCacheApartToo) {
+  const Served worker;
+  const Served decoder(prefilling_on(worker.port()));
+  const auto computed = [&](const char* salt, bool through_router) {
+    Json body = question();
+    body["cache_salt"] = salt;
+    const double before = worker.metric("pd_computed_tokens_total");
+    EXPECT_EQ(
+        decoder.complete(through_router ? with(body, handle_from(worker, body)) : body).status,
+        200);
+    return worker.metric("pd_computed_tokens_total") - before;
+  };
+  EXPECT_THAT((std::array{computed("a", false), computed("b", false), computed("a", false),
+                          computed("c", true), computed("b", true), computed("", true)}),
+              testing::ElementsAre(99, 99, 1, 99, 1, 99));
+}
+
 TEST(Remote, TwoHundredFaultsCostOnlyTime) {
   const Served worker(exact);
   Relay relay(worker.port());

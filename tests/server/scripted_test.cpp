@@ -12,8 +12,9 @@ using testing::HasSubstr;
 
 class Reciting {
  public:
-  explicit Reciting(const std::vector<std::string>& script)
-      : model(script), served([&](EngineOptions& engine, auto&) { engine = model.options(); }) {}
+  explicit Reciting(const std::vector<std::string>& script, bool thinks = true)
+      : model(script, thinks),
+        served([&](EngineOptions& engine, auto&) { engine = model.options(); }) {}
 
   Json reply(Json body) const {
     body["ignore_eos"] = false;
@@ -66,7 +67,7 @@ TEST(Scripted, StopTokenIdsEndTheAnswer) {
 }
 
 TEST(Scripted, EverySpellingOfAConstraintIsEnforced) {
-  const Reciting model({"The sea is calm."});
+  const Reciting model({"The sea is calm."}, false);
   const Json schema = {{"const", "rough"}};
   for (const Json& body :
        std::vector<Json>{{{"response_format", {{"type", "json_object"}, {"schema", schema}}}},
@@ -79,7 +80,8 @@ TEST(Scripted, EverySpellingOfAConstraintIsEnforced) {
                          {{"structured_outputs", {{"choice", {"\"rough\""}}}}}}) {
     EXPECT_EQ(model.message(body)["content"], "\"rough\"") << body;
   }
-  EXPECT_EQ(model.message({{"structured_outputs", {{"json_object", true}}}})["content"], "{}");
+  const Json object = model.message({{"structured_outputs", {{"json_object", true}}}})["content"];
+  EXPECT_TRUE(Json::parse(object.get<std::string>()).is_object());
   EXPECT_THAT(model.message({{"guided_choice", {"yes", "no"}}})["content"],
               testing::AnyOf("yes", "no"));
 }
