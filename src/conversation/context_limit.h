@@ -14,10 +14,13 @@ class ContextLimit {
   ContextLimit(const ModelSpec& spec, const EngineOptions& options, std::optional<int> held = {});
 
   int tokens() const { return tokens_; }
-  // A prompt's tokens are counted up to here, so that a refusal can give their number.
-  std::size_t worth_counting() const { return static_cast<std::size_t>(tokens_) + (1 << 17); }
+  // How far to count the tokens of a text of this size. All of a modest one's are counted, so that
+  // a refusal can give their number.
+  std::size_t worth_counting(std::size_t bytes) const {
+    return bytes <= 1 << 20 ? SIZE_MAX : tokens_;
+  }
 
-  // Throws as check_prompt_length does. No length means more than worth_counting().
+  // Throws as check_prompt_length does. No length means more than tokens().
   void check(std::optional<std::size_t> length) const;
 
  private:

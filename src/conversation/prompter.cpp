@@ -136,7 +136,7 @@ Prompt Prompter::prompt(const Chat& chat, const ContextLimit& context) const {
   tokenizer();  // a model with no text at all is told of this first
   OrderedJson conversation = conversation_of(chat);
   const MarkedText text = render(conversation);
-  Prompt prompt = prompt_of(encode_chat(text, context.worth_counting()), context);
+  Prompt prompt = prompt_of(encode_chat(text, context.worth_counting(text.size())), context);
   for (std::string& note : check_omissions(*template_, std::move(conversation))) {
     prompt.notes.push_back(std::move(note));
   }
@@ -151,7 +151,8 @@ Prompt Prompter::prompt(const Chat& chat, const ContextLimit& context) const {
 }
 
 Prompt Prompter::prompt(std::string text, bool add_special, const ContextLimit& context) const {
-  const EncodeRules rules = {.add_special = add_special, .limit = context.worth_counting()};
+  const EncodeRules rules = {.add_special = add_special,
+                             .limit = context.worth_counting(text.size())};
   return prompt_of(tokenizer().encode({std::move(text), Origin::kTemplate}, rules), context);
 }
 

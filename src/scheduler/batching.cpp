@@ -47,7 +47,7 @@ bool Scheduler::send_step(Lane& lane) {
          send_whole_step(lane) || send_slice(lane) || send_layer_step(lane);
 }
 
-// Answers come first, and then prompts from the shortest on.
+// Answers come first, and then prompts, from the group that has the least to read on.
 std::vector<Scheduler::Candidate> Scheduler::candidates(const Lane& lane) {
   const int step_tokens = lane.worker->capacity().step_tokens;
   std::vector<Candidate> all;
@@ -62,7 +62,13 @@ std::vector<Scheduler::Candidate> Scheduler::candidates(const Lane& lane) {
       all.push_back({seq, &job, job.is_answering() ? 0 : left});
     }
   }
-  std::ranges::stable_sort(all, {}, &Candidate::prompt_left);
+  std::map<Job::Group, std::int64_t> left_in_group;
+  for (const Candidate& one : all) {
+    if (one.prompt_left > 0) left_in_group[one.job->group()] += one.prompt_left;
+  }
+  std::ranges::stable_sort(all, {}, [&](const Candidate& one) {
+    return one.prompt_left == 0 ? 0 : left_in_group[one.job->group()];
+  });
   return all;
 }
 

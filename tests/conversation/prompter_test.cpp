@@ -203,7 +203,7 @@ TEST(Prompter, AnOverlongPromptGetsAdviceThatCanWork) {
   for (const int context : {0, 100}) {
     EXPECT_THAT(refusal(context, 3000), testing::EndsWith("as the model was made for 2048"));
   }
-  EXPECT_THAT(refusal(0, 4 << 20), HasSubstr("more than 133120 tokens and the context holds 2048"));
+  EXPECT_THAT(refusal(0, 4 << 20), HasSubstr("more than 2048 tokens and the context holds 2048"));
 }
 
 TEST(ControlTokens, EncodingCountsWhatItDropsAndKeepsToItsLimit) {
