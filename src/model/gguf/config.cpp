@@ -4,6 +4,7 @@
 #include <set>
 
 #include "model/config_rules.h"
+#include "model/gguf/end_tokens.h"
 #include "model/gguf/file.h"
 #include "model/gguf/gguf.h"
 
@@ -16,11 +17,6 @@ constexpr std::string_view kRemedy = "use another model";
 constexpr std::array kIdleKeys = {"attention.layer_norm_epsilon", "rope.scaling.finetuned",
                                   "rope.scaling.original_context_length", "tensor_data_layout",
                                   "vocab_size"};
-
-// Control tokens that end an answer. A file has room for one EOS, and seldom names the others.
-constexpr auto kEndings =
-    std::to_array<std::string_view>({"</s>", "<|end|>", "<|end_of_text|>", "<|endoftext|>",
-                                     "<|eom_id|>", "<|eot_id|>", "<|im_end|>"});
 
 // Reads the keys under an architecture's name, and notes which, so that none goes unheeded.
 class SpecReader {
@@ -174,22 +170,6 @@ class SpecReader {
   std::set<std::string, std::less<>> heeded_;
   ModelSpec spec_;
 };
-
-std::vector<Token> read_eos(const Metadata& metadata) {
-  constexpr float kControl = 3;
-  std::set<Token> eos;
-  for (const char* role : {"eos", "eot", "eom"}) {
-    if (const std::optional<Token> token = metadata.token(role)) eos.insert(*token);
-  }
-  const std::vector<std::string_view> tokens = metadata.texts("tokenizer.ggml.tokens");
-  const std::vector<float> types = metadata.numbers("tokenizer.ggml.token_type");
-  for (Token token = 0; token < std::min(tokens.size(), types.size()); ++token) {
-    if (types[token] == kControl && std::ranges::count(kEndings, tokens[token]) > 0) {
-      eos.insert(token);
-    }
-  }
-  return {eos.begin(), eos.end()};
-}
 
 GenerationDefaults read_generation(const Metadata& metadata) {
   const auto number = [&](std::string_view name, double low, double high, double fallback) {
