@@ -42,6 +42,11 @@ TokenList read_token_list(const Metadata& metadata) {
     if (metadata.flag(key) == true) metadata.refuse(key, "use another model");
   }
   TokenList list = read_settings(metadata);
+  // For SentencePiece, add_space_prefix decides.
+  constexpr std::string_view kScheme = "tokenizer.ggml.metaspace.prepend_scheme";
+  if (list.model != "llama" && metadata.text(kScheme).value_or("never") != "never") {
+    metadata.refuse(kScheme, "use the model's safetensors release");
+  }
   list.tokens = metadata.texts(kTokens);
   list.scores = metadata.numbers("tokenizer.ggml.scores");
   list.merges = metadata.texts("tokenizer.ggml.merges");

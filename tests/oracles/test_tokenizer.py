@@ -5,10 +5,12 @@ import functools
 import json
 import random
 import unicodedata
+from itertools import product
 from pathlib import Path
 
 import pytest
 import tokenizer_styles as styles
+from huggingface_hub import hf_hub_download
 from smollm2 import snapshot
 from tokenizers import Tokenizer
 
@@ -103,6 +105,34 @@ def test_trained_stand_in(check, megabyte, tmp_path, name):
     check(folder, " " + megabyte[:2000], special=False)
 
 
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize(
+    "behavior", ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
+)
+def test_split_behavior(check, tmp_path, behavior, invert):
+    """Every string of up to four of these characters is a token, so each cut shows."""
+    letters = "ab.["
+    words = ["".join(word) for size in range(1, 5) for word in product(letters, repeat=size)]
+    vocab = {word: i for i, word in enumerate(words)}
+    model = {"type": "BPE", "vocab": vocab, "merges": [], "ignore_merges": True}
+    text = "".join(random.Random(1).choices(letters, k=3000))
+    for kind, pattern in [("String", "."), ("String", "[a"), ("Regex", "[ab]"), ("Regex", "a*")]:
+        step = styles.split_step(pattern, behavior, invert, kind)
+        check(save({"model": model, "pre_tokenizer": step}, tmp_path), text)
+
+
+def test_possessive_pattern(check, megabyte, tmp_path):
+    changes = styles.bytes_style(styles.split_bytes(styles.POSSESSIVE_PATTERN))[1]
+    check(save(styles.restyle(trained("byte_level"), changes), tmp_path), megabyte[:100_000])
+
+
+@pytest.mark.parametrize(
+    "model", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+)
+def test_published_tokenizer(check, megabyte, model):
+    check(Path(hf_hub_download(model, "tokenizer.json")).parent, megabyte)
+
+
 def test_smollm2(check, megabyte):
     files = ["tokenizer*.json", "special_tokens_map.json"]
     check(snapshot(files), megabyte)
@@ -131,7 +161,7 @@ def test_long_runs(check, tmp_path, name):
     check(stand_in(name, tmp_path), ".".join(run * 50_000 for run in runs))
 
 
-@pytest.mark.parametrize("name", ["smollm2", "qwen", "nemo"])
+@pytest.mark.parametrize("name", ["smollm2", "qwen", "nemo", "qwen35"])
 def test_every_character_has_the_same_class(check, tmp_path, name):
     """Merges of "a" or "." with any byte show where the text was cut."""
     alphabet = sorted(token for token in trained("byte_level")["model"]["vocab"] if len(token) == 1)

@@ -16,6 +16,16 @@ NEMO_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+GPT4O_PATTERN = NEMO_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+for ending in [f"{LOWER}+", f"{LOWER}*"]:
+    GPT4O_PATTERN = GPT4O_PATTERN.replace(ending, ending + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?")
+QWEN35_PATTERN = QWEN_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"\s\p{L}", r"\s\p{L}\p{M}"
+)
+POSSESSIVE_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
 
 PROSE = (
     "the The of and to in is that it was for on with as north south yes maybe Add Morning Paris "
@@ -121,9 +131,12 @@ def byte_level(regex=True, prefix=False):
     }
 
 
+def split_step(pattern, behavior, invert=False, kind="Regex"):
+    return {"type": "Split", "pattern": {kind: pattern}, "behavior": behavior, "invert": invert}
+
+
 def split_bytes(pattern, behavior="Isolated", invert=False):
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
-    return sequence("pretokenizers", split, byte_level(regex=False))
+    return sequence("pretokenizers", split_step(pattern, behavior, invert), byte_level(regex=False))
 
 
 def digit_bytes(individual, prefix=False):
@@ -192,6 +205,12 @@ def pieces_style(**rest):
     }
 
 
+GEMMA = {
+    "normalizer": replace(" ", "▁"),
+    "pre_tokenizer": split_step(" ", "MergedWithPrevious", kind="String"),
+    "decoder": sequence("decoders", replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}),
+}
+
 # For each style: its base, and what it changes in tokenizer.json.
 STYLES = {
     "gpt2": bytes_style(byte_level(), post_processor=byte_level()),
@@ -205,6 +224,9 @@ STYLES = {
     "nemo": bytes_style(
         split_bytes(NEMO_PATTERN), model={"ignore_merges": True}, post_processor=template()
     ),
+    "gpt4o": bytes_style(split_bytes(GPT4O_PATTERN), model={"ignore_merges": True}),
+    "qwen35": bytes_style(split_bytes(QWEN35_PATTERN), normalizer={"type": "NFC"}),
+    "gemma": pieces_style(**GEMMA),
     "prefix_space": bytes_style(digit_bytes(False, prefix=True), post_processor=template(eos=True)),
     "matches_only": bytes_style(split_bytes(r"\p{L}+|\s", "Removed", invert=True)),
     "empty_matches": bytes_style(split_bytes(r"\p{L}*")),

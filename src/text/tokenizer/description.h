@@ -39,9 +39,12 @@ struct TokenizerDescription {
 
   // Cuts before and after each match of a pattern in Oniguruma's syntax.
   struct Split {
+    // The neighbours that stay together all the same. A gap is the text between two matches.
+    enum class Join { kNone, kGapAndMatch, kMatchAndGap, kMatches };
     std::string pattern;
     bool keep_matches = true;
     bool keep_gaps = true;
+    Join join = Join::kNone;
   };
   // Sets apart each digit, or each run of digits.
   struct Digits {

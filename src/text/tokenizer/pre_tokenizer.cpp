@@ -19,8 +19,24 @@ using Visit = PreTokenizer::Visit;
 
 constexpr std::size_t kMaxSteps = 32;  // Each is a level of recursion.
 
-constexpr std::string_view kGpt2Pattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+bool joins(Split::Join join, bool after_match, bool is_match) {
+  if (after_match) return join == (is_match ? Split::Join::kMatches : Split::Join::kMatchAndGap);
+  return is_match && join == Split::Join::kGapAndMatch;
+}
+
+void cut_and_join(Split::Join join, const Regex& regex, std::string_view text, const Visit& visit) {
+  std::size_t begin = 0;
+  bool after_match = false;
+  regex.split(text, [&](std::string_view part, bool is_match) {
+    const std::size_t at = part.data() - text.data();
+    if (at > 0 && !joins(join, after_match, is_match)) {
+      visit(text.substr(begin, at - begin));
+      begin = at;
+    }
+    after_match = is_match;
+  });
+  visit(text.substr(begin));
+}
 
 void cut_digits(const Digits& step, std::string_view text, const Visit& visit) {
   std::size_t begin = 0;
@@ -98,6 +114,9 @@ void PreTokenizer::run(std::size_t index, std::string_view text, bool opens_text
     run(index + 1, part, std::exchange(opens_text, false), visit);
   };
   if (const auto* pattern = std::get_if<Split>(&stage.step)) {
+    if (pattern->join != Split::Join::kNone) {
+      return cut_and_join(pattern->join, *stage.regex, text, next);
+    }
     stage.regex->split(text, [&](std::string_view part, bool is_match) {
       if (is_match ? pattern->keep_matches : pattern->keep_gaps) next(part);
       opens_text = false;

@@ -10,6 +10,9 @@
 
 namespace pd::bpe {
 
+inline constexpr std::string_view kGpt2Pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 // Cuts text into words, spelled as the vocabulary spells them. No merge crosses a cut.
 class PreTokenizer {
  public:

@@ -76,6 +76,16 @@ std::string translate(std::string_view rest) {
 
 }  // namespace
 
+std::string literal_pattern(std::string_view text) {
+  constexpr std::string_view kSyntax = R"($()*+.?[\]^{|})";
+  std::string pattern;
+  for (const char byte : text) {
+    if (kSyntax.find(byte) != kSyntax.npos) pattern += '\\';
+    pattern += byte;
+  }
+  return pattern;
+}
+
 Regex::Regex(std::string_view pattern) {
   const std::string translated = translate(pattern);
   int error = 0;

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 
 struct pcre2_real_code_8;
@@ -21,5 +22,8 @@ class Regex {
  private:
   std::shared_ptr<const pcre2_real_code_8> code_;
 };
+
+// The pattern that matches just this text.
+std::string literal_pattern(std::string_view text);
 
 }  // namespace pd::bpe

@@ -12,13 +12,14 @@ namespace pd {
 struct TokenList {
   enum class Kind { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
 
-  std::string_view name;   // of the language model
-  std::string_view model;  // "llama" for SentencePiece, "gpt2" for byte-level BPE
-  std::string_view pre;    // how "gpt2" splits a text into words
+  std::string_view name;  // of the language model
+  // "llama" for SentencePiece, "gemma4" for its pieces with merges, "gpt2" for byte-level BPE
+  std::string_view model;
+  std::string_view pre;  // how "gpt2" splits a text into words
   std::vector<std::string_view> tokens;
   std::vector<Kind> kinds;               // of each token; empty if all are normal
   std::vector<float> scores;             // of each token, for "llama"; empty if all are equal
-  std::vector<std::string_view> merges;  // "left right", best first, for "gpt2"
+  std::vector<std::string_view> merges;  // "left right", best first, for the others
   std::optional<Token> bos, eos, unknown;
   // Where these are absent, `model` and `pre` decide.
   std::optional<bool> add_bos, add_eos, add_space_prefix, nfc;

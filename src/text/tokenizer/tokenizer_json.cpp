@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "text/tokenizer/refusals.h"
+#include "text/tokenizer/regex.h"
 #include "text/tokenizer/tokenizer_document.h"
 
 namespace pd {
@@ -131,11 +132,21 @@ Description::Metaspace read_metaspace(const Json& step) {
 }
 
 Description::Split read_split(const Json& step) {
-  Description::Split split{.pattern = pattern_of(step, "Regex")};
+  using Join = Description::Split::Join;
+  const bool is_literal = find(object_at(step, "pattern"), "String") != nullptr;
+  Description::Split split{.pattern = is_literal ? bpe::literal_pattern(pattern_of(step, "String"))
+                                                 : pattern_of(step, "Regex")};
+  const bool invert = flag_at(step, "invert");  // The gaps count as the matches.
   const std::string behavior = string_at(step, "behavior");
   if (behavior == "Removed") {
-    split.keep_matches = flag_at(step, "invert");
-    split.keep_gaps = !split.keep_matches;
+    split.keep_matches = invert;
+    split.keep_gaps = !invert;
+  } else if (behavior == "MergedWithPrevious") {
+    split.join = invert ? Join::kMatchAndGap : Join::kGapAndMatch;
+  } else if (behavior == "MergedWithNext") {
+    split.join = invert ? Join::kGapAndMatch : Join::kMatchAndGap;
+  } else if (behavior == "Contiguous") {
+    split.join = Join::kMatches;
   } else if (behavior != "Isolated") {
     unsupported("the Split behavior " + excerpt(behavior));
   }

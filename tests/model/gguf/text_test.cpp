@@ -69,6 +69,45 @@ TEST_F(GgufText, PreDecidesBosAndWholeWordLookUp) {
   EXPECT_THAT(encode("ba"), ElementsAre(4));
   use_bytes("qwen2");
   EXPECT_THAT(encode("ba"), ElementsAre(2, 1));
+  const std::vector<std::pair<std::string, std::vector<Token>>> others = {
+      {"lfm2", {0, 4}}, {"pixtral", {0, 4}}, {"glm4", {4}}, {"gpt-4o", {2, 1}}, {"qwen35", {2, 1}}};
+  for (const auto& [pre, ids] : others) {
+    use_bytes(pre);
+    EXPECT_EQ(encode("ba"), ids) << pre;
+  }
+}
+
+TEST_F(GgufText, Gemma4MergesPiecesByRankAndAlwaysHasBos) {
+  // By score, "▁a" would come first.
+  file.add_pieces({{"▁", 0},
+                   {"a", 0},
+                   {"b", 0},
+                   {"ab", -9},
+                   {"▁a", -1},
+                   {"\n", 0},
+                   {"\n\n", 0},
+                   {"<0x3F>", 0}});
+  file.keys["tokenizer.ggml.model"] = text("gemma4");
+  file.keys["tokenizer.ggml.merges"] = texts({"\n \n", "a b", "▁ a"});
+  file.keys["tokenizer.ggml.bos_token_id"] = u32(1);
+  file.keys["tokenizer.ggml.add_bos_token"] = flag(false);
+  EXPECT_THAT(encode("a ab a\n\n\n?"), ElementsAre(1, 4, 3, 6, 7, 9, 8, 10));
+  const Tokenizer tokenizer = open().tokenizer();
+  EXPECT_EQ(tokenizer.token_bytes(7, true) + tokenizer.token_bytes(10), " a?");
+}
+
+TEST_F(GgufText, GemmasTurnMarkersAreControlTokensThoughLeftNormal) {
+  file.add_pieces({{"<start_of_turn>", 0}, {"<end_of_turn>", 0}, {"<b>", 0}});
+  EXPECT_THAT(encode("<start_of_turn><end_of_turn>"), ElementsAre(1, 3, 4));
+  EXPECT_THAT(open().tokenizer().added_tokens(), ElementsAre(0, 1, 2, 3, 4));
+}
+
+// In quadratic time, this would not end.
+TEST_F(GgufText, AMegabyteOfSpacesIsSplitAtOnce) {
+  for (const char* pre : {"deepseek-llm", "falcon", "gpt-4o", "qwen35"}) {
+    use_bytes(pre);
+    EXPECT_THAT(encode(std::string(1 << 20, ' ') + "1ab"), ElementsAre(3)) << pre;
+  }
 }
 
 TEST_F(GgufText, TypesDecideWhatIsFoundAndPrinted) {
@@ -87,7 +126,7 @@ TEST_F(GgufText, RefusesByName) {
   const std::vector<std::array<std::string, 3>> cases = {
       {"model", text("none"), "has no tokenizer; give the prompt as token ids"},
       {"model", text("bert"), "a.gguf: the tokenizer model \"bert\" is not supported"},
-      {"pre", text("gpt-4o"), "the pre-tokenizer \"gpt-4o\" is not supported"},
+      {"pre", text("kimi-k2"), "the pre-tokenizer \"kimi-k2\" is not supported"},
       {"pre", text("default"), "names no pre-tokenizer"},
       {"merges", texts({"ab"}), "\"ab\" is not a pair"},
       {"merges", texts({"a a"}), "a merge needs \"aa\""},
@@ -95,6 +134,7 @@ TEST_F(GgufText, RefusesByName) {
       {"token_type", floats({7}), "from 0 to 6"},
       {"tokens", texts({"\xFF", "a", "b", "ab", "", "", ""}), "token 0 is not valid UTF-8"},
       {"eos_token_id", u32(7), "token id 7 is outside"},
+      {"metaspace.prepend_scheme", text("first"), "prepend_scheme is not supported"},
       {"normalizer.lowercase", flag(true), "lowercase is not supported"}};
   for (const auto& [key, value, message] : cases) {
     use_bytes("gpt-2");
@@ -108,7 +148,7 @@ TEST_F(GgufText, ADownloadIsRefusedOnlyForATokenizerThatWeCannotRead) {
   EXPECT_NO_THROW(check());
   use_bytes("qwen2");
   EXPECT_NO_THROW(check());
-  use_bytes("gpt-4o");
+  use_bytes("kimi-k2");
   EXPECT_THAT(error_of(check), HasSubstr("is not supported"));
   dir.write("tokenizer.json", R"({"model": {"type": "Unigram"}})");
   EXPECT_THAT(error_of([&] { tokenizer_check().folder(dir.path()); }), HasSubstr("Unigram"));
@@ -171,7 +211,7 @@ TEST_F(GgufText, RefusesAFileThatChangedAfterItWasOpened) {
   for (const int size : {0, 100, 5000}) {
     ModelText opened = open();
     std::filesystem::resize_file(dir.path() / "a.gguf", size);
-    EXPECT_THAT(error_of([&] { opened.has_tokenizer(); }), HasSubstr("a.gguf was changed"));
+    EXPECT_TRUE(opened.has_tokenizer());  // It was read on opening.
     EXPECT_THAT(error_of([&] { opened.tokenizer(); }), HasSubstr("a.gguf was changed"));
     EXPECT_THAT(error_of([&] { opened.chat_template(); }), HasSubstr("a.gguf was changed"));
   }

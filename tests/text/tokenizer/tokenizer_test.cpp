@@ -1,5 +1,7 @@
 #include "text/tokenizer/tokenizer.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <future>
 
@@ -52,6 +54,23 @@ TEST(Tokenizer, EachFileSplitsDigitsByItsOwnRule) {
 
 TEST(Tokenizer, NewlineRunsStayTogether) {
   EXPECT_THAT(pieces(load_style("llama3"), "north\n\nsouth"), testing::Contains("\n\n"));
+}
+
+TEST(Tokenizer, ASplitJoinsWhatItsBehaviorSays) {
+  const auto words = [](const char* behavior, bool invert) {
+    constexpr std::string_view kModel = R"({"merges": [], "ignore_merges": true,
+        "vocab": {"a": 0, ".": 1, "a.": 2, ".a": 3, "..": 4}})";
+    return load_document(fmt::format(R"({{"model": {}, "pre_tokenizer": {{"type": "Split",
+        "pattern": {{"String": "."}}, "behavior": "{}", "invert": {}}}}})",
+                                     kModel, behavior, invert))
+        .encode("a..a", false);
+  };
+  EXPECT_THAT(words("Isolated", false), ElementsAre(0, 1, 1, 0));
+  EXPECT_THAT(words("MergedWithPrevious", false), ElementsAre(2, 1, 0));
+  EXPECT_THAT(words("MergedWithPrevious", true), ElementsAre(0, 1, 3));
+  EXPECT_THAT(words("MergedWithNext", false), ElementsAre(0, 1, 3));
+  EXPECT_THAT(words("MergedWithNext", true), ElementsAre(2, 1, 0));
+  EXPECT_THAT(words("Contiguous", false), ElementsAre(0, 4, 0));
 }
 
 TEST(Tokenizer, IgnoreMergesLooksUpWholeWords) {
