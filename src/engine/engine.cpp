@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include "base/error.h"
+#include "engine/end_tokens.h"
 #include "engine/team.h"
 #include "engine/tokenizer_check.h"
 #include "engine/trace_file.h"
@@ -79,9 +80,7 @@ Request Engine::default_request() {
                                   .top_p = defaults.top_p,
                                   .min_p = defaults.min_p},
                      .eos = defaults.eos};
-  if (text().has_tokenizer()) {
-    if (const std::optional<Token> eos = text().tokenizer().eos()) request.eos.push_back(*eos);
-  }
+  if (text().has_tokenizer()) request.eos = end_tokens(defaults.eos, text().tokenizer());
   return request;
 }
 

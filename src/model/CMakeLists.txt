@@ -4,6 +4,6 @@ pd_library(pd_model
   SOURCES bit_stream.cpp config.cpp config_rules.cpp matrix.cpp mlx_quantised.cpp model.cpp
           quantised.cpp quantiser.cpp random_weights.cpp rope.cpp safetensors.cpp spec.cpp
           gguf/config.cpp gguf/file.cpp gguf/metadata.cpp gguf/tensors.cpp gguf/types.cpp
-          gguf/end_tokens.cpp
+          gguf/end_tokens.cpp turn_ends.cpp
   PUBLIC pd_base
   PRIVATE PkgConfig::xxhash)
