@@ -9,22 +9,30 @@ namespace pd {
 namespace {
 
 // Beside kMarkers, what models write inside their own turn. None of these opens or ends a turn.
-constexpr std::array<std::string_view, 9> kOtherReplyMarkers = {"[THINK]",
-                                                                "[/THINK]",
-                                                                "[ARGS]",
-                                                                "[CALL_ID]",
-                                                                "<｜tool▁calls▁begin｜>",
-                                                                "<｜tool▁calls▁end｜>",
-                                                                "<｜tool▁call▁begin｜>",
-                                                                "<｜tool▁call▁end｜>",
-                                                                "<｜tool▁sep｜>"};
+constexpr auto kOtherReplyMarkers = std::to_array<std::string_view>(
+    {// Mistral
+     "[THINK]", "[/THINK]", "[ARGS]", "[CALL_ID]",
+     // DeepSeek
+     "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>",
+     "<｜tool▁call▁end｜>", "<｜tool▁sep｜>",
+     // Gemma 4
+     "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>",
+     // GLM
+     "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"});
+
+// These look like plain text, and a template that builds them from pieces does not mention them.
+constexpr auto kTurnMarkers =
+    std::to_array<std::string_view>({"<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]",
+                                     "<tool_response>", "</tool_response>"});
 
 bool is_structure(std::string_view text, const ChatTemplate* chat_template) {
   const auto within = [&](std::string_view open, std::string_view close) {
     return text.size() > open.size() + close.size() && text.starts_with(open) &&
            text.ends_with(close);
   };
-  if (within("<|", "|>") || within("<｜", "｜>")) return true;
+  // Gemma 4 opens with <|turn> and closes with <turn|>.
+  if (within("<|", ">") || within("<", "|>") || within("<｜", "｜>")) return true;
+  if (std::ranges::count(kTurnMarkers, text) > 0) return true;
   return (within("<", ">") || within("[", "]")) && chat_template && chat_template->mentions(text);
 }
 
@@ -36,7 +44,8 @@ std::vector<Origin> find_spellers(const Tokenizer& tokenizer, const ChatTemplate
     const std::string text = tokenizer.token_bytes(token, true);
     if (std::ranges::count(kMarkers, text) + std::ranges::count(kOtherReplyMarkers, text) > 0) {
       spellers[token] = Origin::kAssistant;
-    } else if (tokenizer.is_special(token) || is_structure(text, chat_template)) {
+    } else if (tokenizer.is_special(token) || token == tokenizer.eos() ||
+               is_structure(text, chat_template)) {
       spellers[token] = Origin::kTemplate;
     }
   }
