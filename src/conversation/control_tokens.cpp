@@ -18,12 +18,27 @@ constexpr auto kOtherReplyMarkers = std::to_array<std::string_view>(
      // Gemma 4
      "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>",
      // GLM
-     "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"});
+     "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>",
+     // Granite and LFM
+     "<|tool_call|>", "<|tool_call_start|>", "<|tool_call_end|>",
+     // Kimi
+     "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_begin|>",
+     "<|tool_call_argument_begin|>",
+     // Seed and MiniMax
+     "<seed:think>", "</seed:think>", "<seed:tool_call>", "</seed:tool_call>",
+     "<minimax:tool_call>", "</minimax:tool_call>",
+     // Command R
+     "<|START_THINKING|>", "<|END_THINKING|>", "<|START_ACTION|>", "<|END_ACTION|>"});
 
 // These look like plain text, and a template that builds them from pieces does not mention them.
 constexpr auto kTurnMarkers =
     std::to_array<std::string_view>({"<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]",
                                      "<tool_response>", "</tool_response>"});
+
+// SentencePiece's BOS and EOS, which Phi-3 does not flag. Gemma has the same texts as HTML tags.
+bool is_sentence_mark(Token token, std::string_view text) {
+  return (token == 1 && text == "<s>") || (token == 2 && text == "</s>");
+}
 
 bool is_structure(std::string_view text, const ChatTemplate* chat_template) {
   const auto within = [&](std::string_view open, std::string_view close) {
@@ -45,7 +60,7 @@ std::vector<Origin> find_spellers(const Tokenizer& tokenizer, const ChatTemplate
     if (std::ranges::count(kMarkers, text) + std::ranges::count(kOtherReplyMarkers, text) > 0) {
       spellers[token] = Origin::kAssistant;
     } else if (tokenizer.is_special(token) || token == tokenizer.eos() ||
-               is_structure(text, chat_template)) {
+               is_sentence_mark(token, text) || is_structure(text, chat_template)) {
       spellers[token] = Origin::kTemplate;
     }
   }

@@ -1,8 +1,9 @@
 #include "conversation/omissions.h"
 
 #include <charconv>
+#include <nlohmann/json.hpp>
 
-#include "conversation/chat.h"
+#include "base/error.h"
 
 namespace pd {
 namespace {
@@ -11,16 +12,9 @@ namespace {
 constexpr std::string_view kTagStart = "74310586209";
 constexpr int kTagDigits = 7;
 
-struct Tagged {
-  std::size_t message = 0;
-  const char* key = "";
-  bool beside_calls = false;
-  bool seen = false;
-};
-
-std::vector<Tagged> put_tags(OrderedJson& messages) {
-  std::vector<Tagged> parts;
-  const auto tag = [&](OrderedJson& text, const Tagged& part) {
+std::vector<Omission> put_tags(OrderedJson& messages) {
+  std::vector<Omission> parts;
+  const auto tag = [&](OrderedJson& text, const Omission& part) {
     text = fmt::format("{}{:0{}}", kTagStart, parts.size(), kTagDigits);
     parts.push_back(part);
   };
@@ -38,41 +32,33 @@ std::vector<Tagged> put_tags(OrderedJson& messages) {
   return parts;
 }
 
-void find_tags(std::string_view prompt, std::vector<Tagged>& parts) {
+std::vector<bool> find_tags(std::string_view prompt, std::size_t count) {
+  std::vector<bool> seen(count);
   for (std::size_t at = prompt.find(kTagStart); at != prompt.npos; at = prompt.find(kTagStart)) {
     prompt.remove_prefix(at + kTagStart.size());
     const std::string_view digits = prompt.substr(0, kTagDigits);
     std::size_t index = SIZE_MAX;
     std::from_chars(digits.data(), digits.data() + digits.size(), index);
-    if (index < parts.size()) parts[index].seen = true;
+    if (index < count) seen[index] = true;
   }
+  return seen;
 }
 
 }  // namespace
 
-std::vector<std::string> check_omissions(const ChatTemplate& chat_template,
-                                         OrderedJson conversation) {
-  std::vector<Tagged> parts = put_tags(conversation["messages"]);
+std::vector<Omission> find_omissions(const ChatTemplate& chat_template, OrderedJson conversation) {
+  const std::vector<Omission> parts = put_tags(conversation["messages"]);
+  std::vector<bool> seen;
   try {
-    find_tags(chat_template.render(conversation).text(), parts);
+    seen = find_tags(chat_template.render(conversation).text(), parts.size());
   } catch (const Error&) {
-    return {};  // it reads the texts, and so it can hardly be leaving them out
+    return {};  // either the real texts fail too, or the template reads them
   }
-  std::vector<std::string> notes;
-  for (const Tagged& part : parts) {
-    if (part.seen) continue;
-    const std::string name = fmt::format("messages[{}].{}", part.message, part.key);
-    if (!part.beside_calls) {
-      throw ChatError(name,
-                      "would be lost, as the model's chat template has no place for it there; "
-                      "move it into a user message, or pass another template with --chat-template");
-    }
-    if (notes.empty()) {
-      notes.push_back(fmt::format(
-          "the model's chat template leaves out text beside a tool call, as in {}", name));
-    }
+  std::vector<Omission> omitted;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (!seen[i]) omitted.push_back(parts[i]);
   }
-  return notes;
+  return omitted;
 }
 
 }  // namespace pd

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include <string>
 #include <vector>
 
@@ -8,10 +10,16 @@
 
 namespace pd {
 
-// Finds the parts of a conversation that the template has no place for, by rendering it again with
-// a numbered tag for each text and each call. Throws ChatError for the first. Several templates
-// leave out what the assistant said beside a call, and for that it only returns a note.
-std::vector<std::string> check_omissions(const ChatTemplate& chat_template,
-                                         OrderedJson conversation);
+// A part of a conversation that the template has no place for.
+struct Omission {
+  std::size_t message = 0;
+  const char* key = "";       // "content" or "tool_calls"
+  bool beside_calls = false;  // it is the text of a message that has calls
+
+  std::string name() const { return fmt::format("messages[{}].{}", message, key); }
+};
+
+// Renders the conversation with a numbered tag for each text and each call, and looks for the tags.
+std::vector<Omission> find_omissions(const ChatTemplate& chat_template, OrderedJson conversation);
 
 }  // namespace pd

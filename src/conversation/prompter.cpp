@@ -39,6 +39,18 @@ OrderedJson message_of(const Turn& turn, ToolStyle style) {
   return message;
 }
 
+// As Mistral's own library does. Returns false, and changes nothing, if the messages do not open
+// with a system message or have no user's.
+bool move_system_into_last_question(OrderedJson& messages) {
+  const auto is_user = [](const OrderedJson& message) { return message["role"] == "user"; };
+  const auto question = std::find_if(messages.rbegin(), messages.rend(), is_user);
+  if (messages.front()["role"] != "system" || question == messages.rend()) return false;
+  OrderedJson& text = (*question)["content"];
+  text = messages.front()["content"].get<std::string>() + "\n\n" + text.get<std::string>();
+  messages.erase(0);
+  return true;
+}
+
 bool continues_last_turn(const Chat& chat) {
   return chat.variables.value("continue_final_message", OrderedJson()) == true;
 }
@@ -110,6 +122,29 @@ OrderedJson Prompter::conversation_of(const Chat& chat) const {
   return conversation;
 }
 
+MarkedText Prompter::render(const Chat& chat, std::vector<std::string>* notes) const {
+  OrderedJson conversation = conversation_of(chat);
+  if (no_template_) std::rethrow_exception(no_template_);
+  std::vector<Omission> omitted = find_omissions(*template_, conversation);
+  // Mistral's templates show the system message only while the user has the last word.
+  if (!omitted.empty() && omitted.front().message == 0 &&
+      move_system_into_last_question(conversation["messages"])) {
+    omitted = find_omissions(*template_, conversation);
+    for (Omission& part : omitted) ++part.message;
+  }
+  for (const Omission& part : omitted) {
+    if (part.beside_calls) continue;
+    throw ChatError(part.name(),
+                    "would be lost, as the model's chat template has no place for it there; "
+                    "move it into a user message, or pass another template with --chat-template");
+  }
+  if (notes && !omitted.empty()) {
+    notes->push_back("the model's chat template leaves out text beside a tool call, as in " +
+                     omitted.front().name());
+  }
+  return render(conversation);
+}
+
 // A model may think if it has a token for that, or if its template has just told it to.
 ReplyFormat Prompter::format_after(const MarkedText& text, const Chat& chat) const {
   ReplyFormat format;
@@ -134,12 +169,10 @@ ReplyFormat Prompter::format_after(const MarkedText& text, const Chat& chat) con
 
 Prompt Prompter::prompt(const Chat& chat, const ContextLimit& context) const {
   tokenizer();  // a model with no text at all is told of this first
-  OrderedJson conversation = conversation_of(chat);
-  const MarkedText text = render(conversation);
+  std::vector<std::string> notes;
+  const MarkedText text = render(chat, &notes);
   Prompt prompt = prompt_of(encode_chat(text, context.worth_counting(text.size())), context);
-  for (std::string& note : check_omissions(*template_, std::move(conversation))) {
-    prompt.notes.push_back(std::move(note));
-  }
+  prompt.notes.insert(prompt.notes.end(), notes.begin(), notes.end());
   const ReplyFormat& format = prompt.format.emplace(format_after(text, chat));
   prompt.continues_text = continues_last_turn(chat);
   prompt.grammar = answer_grammar(chat, tool_style_);

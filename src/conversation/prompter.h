@@ -33,15 +33,15 @@ class Prompter {
   bool has_chat_template() const;
   bool is_control(Token token) const { return !may_spell(spellers_, Origin::kInput, token); }
 
-  // For the assistant's next turn. Only the template's own text gives control tokens, and nothing
-  // is left out: see check_omissions.
+  // For the assistant's next turn. Only the template's own text gives control tokens, and a chat
+  // that the template would cut is refused.
   Prompt prompt(const Chat& chat, const ContextLimit& context) const;
   // For going on with a text, in which control tokens may be spelled out.
   Prompt prompt(std::string text, bool add_special, const ContextLimit& context) const;
 
   // For looking at a prompt: whatever the template makes of the conversation, and its tokens.
   MarkedText render(const OrderedJson& conversation) const;
-  MarkedText render(const Chat& chat) const { return render(conversation_of(chat)); }
+  MarkedText render(const Chat& chat, std::vector<std::string>* notes = nullptr) const;
   Encoded encode_chat(const MarkedText& text, std::size_t limit = SIZE_MAX) const;
 
  private:

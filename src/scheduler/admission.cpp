@@ -7,7 +7,7 @@
 
 namespace pd {
 
-// A place goes to the group that has the fewest, and among those to the request that came first.
+// A place goes to the group that has the fewest, and groups that tie take turns.
 // When none is free, the group with the most gives one up, if that leaves the two no further apart.
 void Scheduler::admit() {
   const std::size_t most = std::min<std::size_t>(max_active_, limits_.parallel);
@@ -32,6 +32,10 @@ void Scheduler::admit() {
 
     Job admitted = std::move(*next);
     waiting_.erase(next);
+    if (admitted.request.group != 0) {
+      std::ranges::stable_partition(
+          waiting_, [&](const Job& job) { return job.group() != admitted.group(); });
+    }
     if (full) {
       const bool keep_kv = active_.at(youngest_of_largest).request.keep_kv;
       waiting_.push_front(release(youngest_of_largest, keep_kv));

@@ -84,10 +84,12 @@ Turn read_turn(const Field& message, ValueBudget& budget) {
     turn.calls.push_back(read_call(call, budget));
   }
   // A misspelt key must not pass for an empty message. Routers drop an assistant's null content.
-  const bool may_lack_content =
+  const OrderedJson& keys = message.object();
+  const bool may_be_null = turn.role == "assistant" || turn.role == "tool";
+  const bool may_be_absent =
       turn.role == "assistant" &&
-      (!turn.calls.empty() || turn.reasoning || message["refusal"] || message.object().size() == 1);
-  if (!message.object().contains("content") && !may_lack_content) {
+      (keys.contains("tool_calls") || turn.reasoning || message["refusal"] || keys.size() == 1);
+  if (!message["content"] && !(keys.contains("content") ? may_be_null : may_be_absent)) {
     message["content"].refuse("is required");
   }
   return turn;

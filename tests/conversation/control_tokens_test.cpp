@@ -9,10 +9,11 @@ namespace pd::test {
 namespace {
 
 Origin speller_of(const std::string& token, const std::string& source = "", bool is_eos = false) {
-  TokenizerDescription description{.vocabulary = {"a"}, .added_tokens = {{1, token}}};
-  if (is_eos) description.eos = 1;
-  const auto chat = ChatTemplate::from_sources({.templates = {{"default", "chat" + source}}});
-  return find_spellers(Tokenizer(std::move(description)), chat ? &*chat : nullptr).at(1);
+  TokenizerDescription description{.vocabulary = {"a"}, .added_tokens = {{9, token}}};
+  if (is_eos) description.eos = 9;
+  const auto chat = ChatTemplate::from_sources(
+      {.templates = {{"default", "chat" + source}}, .special_tokens = {{"bos_token", "<bos>"}}});
+  return find_spellers(Tokenizer(std::move(description)), chat ? &*chat : nullptr).at(9);
 }
 
 TEST(ControlTokens, OnlyTheTemplateSpellsATurnsMarkers) {
@@ -29,6 +30,9 @@ TEST(ControlTokens, OnlyTheTemplateSpellsATurnsMarkers) {
     EXPECT_EQ(speller_of(token, token), Origin::kTemplate) << token;
   }
   EXPECT_EQ(speller_of("</s>", "{{ eos_token }}", true), Origin::kTemplate);
+  EXPECT_EQ(speller_of("<bos>", "{{ bos_token }}"), Origin::kTemplate);
+  const Tokenizer phi3(TokenizerDescription{.vocabulary = {"a"}, .added_tokens = {{2, "</s>"}}});
+  EXPECT_EQ(find_spellers(phi3, nullptr).at(2), Origin::kTemplate);
 }
 
 TEST(ControlTokens, TheAssistantSpellsThoseOfReasoningAndCalls) {

@@ -193,6 +193,35 @@ TEST(Prompter, WhatATemplateHasNoPlaceForIsRefusedByName) {
   EXPECT_THAT(calls.of(chat).notes, testing::ElementsAre(HasSubstr("messages[1].content")));
 }
 
+TEST(Prompter, ASystemMessageThatWouldBeLostJoinsTheLastQuestion) {
+  const Prompts prompts(
+      "{% for m in messages if m.role != 'system' %}{{ m.content }};{% endfor %}");
+  EXPECT_EQ(prompts.spelled(Chat{.turns = {{"system", "s"},
+                                           {"user", "a"},
+                                           {"assistant", "b"},
+                                           {"user", "c"},
+                                           {"tool", "d"}}}),
+            "a;b;s\n\nc;d;");
+}
+
+// Adding a safe string escapes the other side, as in Ministral's calls.
+TEST(Prompter, EscapingKeepsTheTemplatesTokens) {
+  const Tokenizer tokenizer(
+      TokenizerDescription{.vocabulary = {"a"}, .added_tokens = {{1, "[ARGS]", true}}});
+  const auto chat = ChatTemplate::from_sources(
+      {.templates = {{"default", "{{ messages[0].content + '[ARGS]' + ('a' | safe) }}"}}});
+  const MarkedText text =
+      chat->render(OrderedJson::parse(R"([{"role": "user", "content": "a[ARGS]"}])"));
+  EXPECT_THAT(tokenizer.encode(text, {.spellers = find_spellers(tokenizer, &*chat)}).ids,
+              testing::ElementsAre(0, 1, 0));
+}
+
+TEST(Prompter, AVariableIsTextToo) {
+  Chat chat = said("user", "a");
+  chat.variables["bos_token"] = "<|im_end|>";
+  EXPECT_EQ(Prompts("{{ bos_token }}{{ messages[0].content }}").spelled(chat), "<|im_end|>a");
+}
+
 TEST(Prompter, AnOverlongPromptGetsAdviceThatCanWork) {
   const auto refusal = [](int context, std::size_t bytes) {
     return error_of([&] { Prompts(kChatMl, context).raw(std::string(bytes, 'x')); });

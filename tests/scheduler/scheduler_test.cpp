@@ -284,6 +284,19 @@ TEST(Scheduler, AGroupGivesAPlaceUpAndLosesNothing) {
   }
 }
 
+TEST(Scheduler, GroupsTakeTurnsAtASinglePlace) {
+  Gate gate;
+  FakeDevice device = {.step_fails = gate.hook()};
+  Scheduler scheduler = scheduler_on(device, nullptr, {.parallel = 1});
+  Request choice = request_of(5, 3);
+  choice.group = 1;
+  std::vector<Scheduler::Events> choices(6);
+  for (Scheduler::Events& events : choices) events = scheduler.submit(choice);
+  const Scheduler::Events other = scheduler.submit(request_of(5, 1));
+  gate.open();
+  EXPECT_LT(collect(other).tokens.at(0).time, collect(choices[2]).tokens.at(0).time);
+}
+
 TEST(Scheduler, ASlowMaskHoldsUpOnlyItsOwnRequest) {
   struct StuckGuide : CountingGuide {
     void accept(Token token) override {

@@ -256,6 +256,7 @@ TEST_F(Api, WhatCannotBeHonouredIsRefusedByName) {
       ["modalities", {"modalities": ["audio"]}], ["echo", {"echo": true}],
       ["messages[0].content", {"messages": [{"role": "user", "contents": "hello"}]}],
       ["messages[0].content", {"messages": [{"role": "assistant", "text": "hello"}]}],
+      ["messages[0].content", {"messages": [{"role": "user", "content": null}]}],
       ["messages[0].images", {"messages": [{"role": "user", "content": "", "images": ["a"]}]}],
       ["grammar", {"grammar": "root ::= \"a\""}], ["guided_regex", {"guided_regex": "a"}],
       ["structured_outputs.regex", {"structured_outputs": {"regex": "a"}}],

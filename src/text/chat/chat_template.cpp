@@ -171,9 +171,12 @@ std::optional<ChatTemplate> ChatTemplate::from_sources(const Sources& sources,
 }
 
 bool ChatTemplate::mentions(std::string_view text) const {
-  return std::ranges::any_of(state_->templates, [&](const auto& named) {
+  const auto in_source = [&](const auto& named) {
     return named.second.source.find(text) != std::string::npos;
-  });
+  };
+  const auto is_token = [&](const auto& named) { return named.second.as_string() == text; };
+  return std::ranges::any_of(state_->templates, in_source) ||
+         std::ranges::any_of(state_->special_tokens, is_token);
 }
 
 MarkedText ChatTemplate::render(const OrderedJson& conversation, bool add_generation_prompt) const {

@@ -38,7 +38,7 @@ class ChatTemplate {
   // it, fails or passes a limit.
   MarkedText render(const OrderedJson& conversation, bool add_generation_prompt = true) const;
 
-  // Whether the template's source has this text.
+  // Whether the template's source has this text, or a variable such as bos_token is it.
   bool mentions(std::string_view text) const;
 
  private:

@@ -125,10 +125,8 @@ ConversationValues::ConversationValues(const OrderedJson& conversation) {
     has_tools = has(conversation, "tools");
     continues = is_set(conversation, "continue_final_message");
     for (const auto& [key, value] : conversation.items()) {
-      // A key such as bos_token stands in for the model's own.
-      const Origin origin = key.ends_with("_token") ? Origin::kTemplate : Origin::kInput;
-      variables.emplace_back(
-          key, key == "messages" ? messages_value(value, continues) : to_value(value, origin));
+      variables.emplace_back(key, key == "messages" ? messages_value(value, continues)
+                                                    : to_value(value, Origin::kInput));
     }
   } catch (const Error& error) {
     fail("cannot use the conversation: {}", error.what());

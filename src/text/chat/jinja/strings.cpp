@@ -176,12 +176,16 @@ MarkedText replace_text(const MarkedText& whole, std::string_view from, const Ma
 MarkedText escape_html(const MarkedText& marked) {
   constexpr std::string_view kSpecial = "&<>'\"";
   constexpr const char* kEntities[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
-  std::string result;
-  for (const char& byte : marked.text()) {
-    const std::size_t at = kSpecial.find(byte);
-    append(result, at == kNotFound ? std::string_view(&byte, 1) : kEntities[at]);
+  MarkedText result;
+  std::string_view rest = marked.text();
+  for (std::size_t at = rest.find_first_of(kSpecial); at != kNotFound;
+       at = rest.find_first_of(kSpecial)) {
+    result.append(marked, rest.substr(0, at));
+    append(result, {kEntities[kSpecial.find(rest[at])], marked.origin_of(rest.substr(at, 1))});
+    rest.remove_prefix(at + 1);
   }
-  return {std::move(result), marked.origin()};
+  result.append(marked, rest);
+  return result;
 }
 
 std::optional<std::int64_t> parse_integer(std::string_view text, int base) {
