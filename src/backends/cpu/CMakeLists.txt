@@ -8,4 +8,6 @@ set(options -O2)
 if(PD_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   list(APPEND options -fno-sanitize=undefined -fno-sanitize-address-use-after-scope --param=asan-stack=0)
 endif()
+# Kernels that must agree in every bit cannot leave it to the compiler which operations to fuse.
+list(APPEND options -ffp-contract=off)
 set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS "${options}")

@@ -1,4 +1,7 @@
 // Attention, a page at a time with a running softmax. Included once for each instruction set.
+//
+// Pages start at fixed positions, and keys that a row may not see add exactly zero. So a row's
+// result is the same in every bit whichever rows go with it.
 
 #if defined(PD_CPU_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef PD_CPU_ATTENTION_INL_H
@@ -17,20 +20,40 @@
 HWY_BEFORE_NAMESPACE();
 namespace pd::cpu::HWY_NAMESPACE {
 
-// A tile product with f16 keys or values, for any number of rows.
-HWY_NOINLINE inline void multiply_rows(Tile tile, int rows) {
+// c[rows][kTileWidth] = (or +=) a[rows][depth] * b[depth][kTileWidth]. Strides count numbers.
+struct Tile {
+  const float* a;
+  std::size_t a_stride;
+  const std::uint16_t* b;  // f16 keys or values
+  std::size_t b_stride;
+  float* c;
+  std::size_t c_stride;
+  int depth;
+  bool accumulate;
+};
+
+template <int kRows>
+HWY_INLINE void multiply_tile(const Tile& tile) {
+  TileSums<kRows> sums;
+  tile.accumulate ? sums.read(tile.c, tile.c_stride) : sums.clear();
+  sums.template add_products<DType::kF16>(tile.a, tile.a_stride, tile.b, tile.b_stride, tile.depth);
+  sums.write(tile.c, tile.c_stride);
+}
+
+// The same for any number of rows.
+HWY_NOINLINE HWY_FLATTEN inline void multiply_rows(Tile tile, int rows) {
   while (rows > 0) {
     // An even cut keeps more sums going than a full tile and a scrap.
     constexpr int kMiddle = kTileRows > 8 ? 8 : 4;
     const int take = rows >= kTileRows && rows != 2 * kMiddle ? kTileRows
                      : rows >= kMiddle                        ? kMiddle
                                                               : std::min(rows, 4);
-    if (take == kTileRows) multiply_tile<kTileRows, DType::kF16>(tile);
-    if (kMiddle > 4 && take == kMiddle) multiply_tile<kMiddle, DType::kF16>(tile);
-    if (take == 4) multiply_tile<4, DType::kF16>(tile);
-    if (take == 3) multiply_tile<3, DType::kF16>(tile);
-    if (take == 2) multiply_tile<2, DType::kF16>(tile);
-    if (take == 1) multiply_tile<1, DType::kF16>(tile);
+    if (take == kTileRows) multiply_tile<kTileRows>(tile);
+    if (kMiddle > 4 && take == kMiddle) multiply_tile<kMiddle>(tile);
+    if (take == 4) multiply_tile<4>(tile);
+    if (take == 3) multiply_tile<3>(tile);
+    if (take == 2) multiply_tile<2>(tile);
+    if (take == 1) multiply_tile<1>(tile);
     tile.a += take * tile.a_stride;
     tile.c += take * tile.c_stride;
     rows -= take;

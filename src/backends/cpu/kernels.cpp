@@ -28,6 +28,7 @@
 #include "backends/cpu/int8-inl.h"
 #include "backends/cpu/product-inl.h"
 #include "backends/cpu/rounding-inl.h"
+#include "backends/cpu/stream-inl.h"
 #include "backends/cpu/vector-inl.h"
 
 #undef PD_CPU_AMX
@@ -35,6 +36,7 @@
 #define PD_CPU_AMX
 #include "backends/cpu/amx/int8-inl.h"
 #include "backends/cpu/amx/product-inl.h"
+#include "backends/cpu/amx/stream-inl.h"
 #endif
 
 HWY_BEFORE_NAMESPACE();
@@ -69,7 +71,7 @@ void add_kernels(std::vector<Kernels>& out) {
 #ifdef PD_CPU_AMX
     if (enable_amx()) {
       out.push_back(kernels_with<QuadSums>("amx"));
-      out.back().matrix = {amx::pack, amx::multiply, amx::multiply_int8};
+      out.back().matrix = {amx::pack, amx::multiply, amx::stream, amx::multiply_int8};
     }
 #endif
     out.push_back(kernels_with<QuadSums>(kWide ? "avx512_vnni" : "avx2_vnni"));

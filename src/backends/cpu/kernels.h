@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <optional>
 #include <string_view>
@@ -52,24 +53,34 @@ struct Attention {
   int value_stride = 0;
 };
 
-inline constexpr int kProductRows = 96;    // the most that multiply takes at once
-inline constexpr int kProductDepth = 256;  // columns that it widens at a time
+inline constexpr int kProductRows = 96;     // the most that multiply takes at once
+inline constexpr int kPanelRows = 24;       // that it widens at a time
+inline constexpr int kProductDepth = 2048;  // the most columns in a block; see stream-inl.h
+inline constexpr int kProductStep = 64;     // blocks, and tiles of inputs, are multiples of this
+inline constexpr int kPanelFloats = kPanelRows * kProductDepth + 256;  // a spare line for each lane
 inline constexpr int kStreams = 4;  // rows or panels that are read at once for one token, at least
 inline constexpr int kAttentionRows = 48;
 
-inline constexpr int kMatrixTokens = 17;  // the fewest that a matrix unit takes
+inline constexpr int kMatrixTokens = 17;  // the fewest for which a matrix unit's multiply pays
+inline constexpr int kMatrixDepth = 256;  // columns that it splits at a time
 inline constexpr int kMatrixRows = 384;   // the most that gain from sharing a call
 inline constexpr int kMatrixStep = 32;    // the rows, columns and tokens that it works on at once
 
 // Products on a matrix unit, which otherwise do as their namesakes in Kernels.
 struct MatrixKernels {
-  // A tile takes round_up(cols, kMatrixStep) * kMatrixStep floats.
-  void (*pack)(const float* input, int tokens, int cols, float* tile) = nullptr;
+  // A tile takes round_up(cols, kMatrixStep) * width floats.
+  void (*pack)(const float* input, int tokens, int cols, int width, float* tile) = nullptr;
   void (*multiply)(const Product&, float* scratch) = nullptr;  // for f16 and bf16
+  // The same for fewer than kMatrixTokens, and equal to it in every bit.
+  void (*stream)(const Product&, float* scratch) = nullptr;
   void (*multiply_int8)(const Int8Product&) = nullptr;
 
+  // The width of the tiles for a product of so many tokens.
+  static int tile_width(int tokens) {
+    return tokens < kMatrixTokens ? static_cast<int>(std::bit_ceil<unsigned>(tokens)) : kMatrixStep;
+  }
   static std::size_t scratch_floats(int tokens) {
-    return kMatrixStep * kProductDepth + round_up<std::size_t>(tokens, kMatrixStep) * kMatrixRows;
+    return kMatrixStep * kMatrixDepth + round_up<std::size_t>(tokens, kMatrixStep) * kMatrixRows;
   }
 };
 
@@ -83,10 +94,11 @@ struct Kernels {
   // For a few tokens: bound by reading the weights.
   void (*stream)(const Product&) = nullptr;
 
-  // Turns up to tile_tokens inputs, [tokens][cols], into one tile, [cols][tile_tokens].
+  // Turns up to tile_tokens inputs, [tokens][cols], into one tile, which takes
+  // round_up(cols, kProductStep) * tile_tokens floats.
   void (*pack)(const float* input, int tokens, int cols, float* tile) = nullptr;
-  // For many tokens: bound by arithmetic.
-  // Scratch: kProductRows * (kProductDepth + round_up(tokens, tile_tokens)) floats.
+  // For many tokens: bound by arithmetic. Equal to stream in every bit.
+  // Scratch: kPanelFloats + kProductRows * round_up(tokens, tile_tokens) floats.
   void (*multiply)(const Product&, float* scratch) = nullptr;
 
   // Rounds one token's inputs.

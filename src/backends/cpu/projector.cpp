@@ -38,8 +38,8 @@ void Projector::prepare(const Input& input, std::initializer_list<const Weight*>
     for (Buffer& scratch : scratch_) scratch.fit<float>(MatrixKernels::scratch_floats(tokens_));
   }
   if (any_tiles_) {
-    tiles_.fit<float>(padded * cols_);
-    for (Buffer& scratch : scratch_) scratch.fit<float>(kProductRows * (kProductDepth + padded));
+    tiles_.fit<float>(padded * round_up(cols_, kProductStep));
+    for (Buffer& scratch : scratch_) scratch.fit<float>(kPanelFloats + kProductRows * padded);
   }
   const int each = any_tiles_ || any_matrix_tiles_ ? step : 4;  // rounding needs no whole tiles
   pool_.run(ceil_div(tokens_, each), [&](int task, int /*thread*/) {
@@ -47,8 +47,10 @@ void Projector::prepare(const Input& input, std::initializer_list<const Weight*>
   });
 }
 
+// A matrix unit rounds in its own way, so it must take a weight for any number of tokens or for
+// none.
 Projector::Layout Projector::layout_for(DType type) const {
-  if (on_matrix_unit() && type != DType::kF32) return Layout::kMatrixTiles;
+  if (kernels_.matrix && type != DType::kF32) return Layout::kMatrixTiles;
   return tokens_ > kernels_.stream_tokens ? Layout::kTiles : Layout::kRows;
 }
 
@@ -66,12 +68,12 @@ void Projector::prepare_tokens(const Input& input, Range tokens) {
   }
   if (any_matrix_tiles_) {
     kernels_.matrix->pack(
-        values_ + tokens.begin * width, tokens.size(), cols_,
+        values_ + tokens.begin * width, tokens.size(), cols_, MatrixKernels::tile_width(tokens_),
         matrix_tiles_.as<float>() + tokens.begin * round_up<std::size_t>(width, kMatrixStep));
   }
   if (any_tiles_) {
     kernels_.pack(values_ + tokens.begin * width, tokens.size(), cols_,
-                  tiles_.as<float>() + tokens.begin * width);
+                  tiles_.as<float>() + tokens.begin * round_up<std::size_t>(width, kProductStep));
   }
 }
 
@@ -94,7 +96,7 @@ std::span<const Projector::Task> Projector::cut(std::initializer_list<int> heigh
 // another thread shares its core. Its plain weights need many rows to pay for reading the input.
 int Projector::task_rows(int total, int left) const {
   const int threads = pool_.size();
-  if (on_matrix_unit() && !any_tiles_) {
+  if (fills_matrix_unit() && !any_tiles_) {
     const int least = any_matrix_tiles_ ? std::min(4 * kMatrixStep, ceil_div(total, threads)) : 1;
     return round_up(std::clamp(left / (2 * threads), least, kMatrixRows), kMatrixStep);
   }
@@ -102,7 +104,7 @@ int Projector::task_rows(int total, int left) const {
   const bool few = centres_.empty() ? !any_tiles_ : 4 * tokens_ <= kernels_.tile_tokens;
   const int rows = few ? std::max(ceil_div(2 * left, 3 * threads), total / (32 * threads))
                        : ceil_div(total, round_up(ceil_div(total, kProductRows), threads));
-  if (centres_.empty()) return round_up(rows, 12);  // whole register tiles
+  if (centres_.empty()) return round_up(rows, any_matrix_tiles_ ? 16 : 12);  // whole tiles
   const bool streams = tokens_ == 1 && total >= threads * kStreams * kernels_.lanes;
   const bool pairs = rows > kernels_.lanes;  // of panels, which share their inputs
   return round_up(rows, kernels_.lanes * (streams ? kStreams : pairs ? 2 : 1));
@@ -124,7 +126,7 @@ void Projector::multiply(const Weight& weight, Range rows, float* out, bool accu
                                  out,
                                  stride,
                                  accumulate};
-    if (on_matrix_unit()) return kernels_.matrix->multiply_int8(product);
+    if (fills_matrix_unit()) return kernels_.matrix->multiply_int8(product);
     return kernels_.multiply_int8(product);
   }
   const auto product_of = [&](const float* input) {
@@ -136,7 +138,8 @@ void Projector::multiply(const Weight& weight, Range rows, float* out, bool accu
     case Layout::kTiles:
       return kernels_.multiply(product_of(tiles_.as<float>()), scratch);
     case Layout::kMatrixTiles:
-      return kernels_.matrix->multiply(product_of(matrix_tiles_.as<float>()), scratch);
+      return (fills_matrix_unit() ? kernels_.matrix->multiply : kernels_.matrix->stream)(
+          product_of(matrix_tiles_.as<float>()), scratch);
   }
 }
 

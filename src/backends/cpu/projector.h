@@ -42,7 +42,7 @@ class Projector {
   // How a weight of plain numbers wants its input.
   enum class Layout { kRows, kTiles, kMatrixTiles };
 
-  bool on_matrix_unit() const { return kernels_.matrix && tokens_ >= kMatrixTokens; }
+  bool fills_matrix_unit() const { return kernels_.matrix && tokens_ >= kMatrixTokens; }
   Layout layout_for(DType type) const;
   int task_rows(int total, int left) const;
   void prepare_tokens(const Input& input, Range tokens);

@@ -107,49 +107,58 @@ HWY_INLINE Vec exp(Vec x) {
   return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, hn::BitCast(kFloats, scale)));
 }
 
-// c[rows][kTileWidth] = (or +=) a[rows][depth] * b[depth][kTileWidth]. Strides count numbers.
-struct Tile {
-  const float* a;
-  std::size_t a_stride;
-  const void* b;
-  std::size_t b_stride;
-  float* c;
-  std::size_t c_stride;
-  int depth;
-  bool accumulate;
-};
+// A register tile's sums. Each adds its products one by one, so the tile's shape changes no bit of
+// them. Strides count numbers.
+template <int kRows, int kVectors = kTileVectors>
+class TileSums {
+ public:
+  HWY_INLINE void clear() {
+    for_each(0, [](Vec& sum, std::size_t /*at*/) HWY_ATTR { sum = splat(0); });
+  }
+  HWY_INLINE void read(const float* from, std::size_t stride) {
+    for_each(stride, [&](Vec& sum, std::size_t at) HWY_ATTR { sum = load(from + at); });
+  }
+  HWY_INLINE void add(const float* from, std::size_t stride) {
+    for_each(stride,
+             [&](Vec& sum, std::size_t at) HWY_ATTR { sum = hn::Add(sum, load(from + at)); });
+  }
+  HWY_INLINE void write(float* to, std::size_t stride) {
+    for_each(stride, [&](Vec& sum, std::size_t at) HWY_ATTR { store(sum, to + at); });
+  }
 
-template <int kRows, DType kTypeOfB, int kVectors = kTileVectors>
-HWY_INLINE void multiply_tile(const Tile& tile) {
-  Vec sums[kRows][kVectors];
-  HWY_UNROLL(12)
-  for (int r = 0; r < kRows; ++r) {
+  // Adds a[kRows][depth] * b[depth][kVectors * kLanes].
+  template <DType kTypeOfB>
+  HWY_INLINE void add_products(const float* a, std::size_t a_stride, const void* b,
+                               std::size_t b_stride, int depth) {
+    const auto* from = static_cast<const std::byte*>(b);
     HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = tile.accumulate ? load(tile.c + r * tile.c_stride + v * kLanes) : splat(0);
+    for (int k = 0; k < depth; ++k, from += b_stride * size_of(kTypeOfB)) {
+      Vec columns[kVectors];
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        columns[v] = widen<kTypeOfB>(from + v * kLanes * size_of(kTypeOfB));
+      }
+      HWY_UNROLL(12)
+      for (int r = 0; r < kRows; ++r) {
+        const Vec factor = splat(a[r * a_stride + k]);
+        HWY_UNROLL(4)
+        for (int v = 0; v < kVectors; ++v)
+          sums_[r][v] = hn::MulAdd(factor, columns[v], sums_[r][v]);
+      }
     }
   }
-  const auto* b = static_cast<const std::byte*>(tile.b);
-  HWY_UNROLL(4)
-  for (int k = 0; k < tile.depth; ++k, b += tile.b_stride * size_of(kTypeOfB)) {
-    Vec columns[kVectors];
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) {
-      columns[v] = widen<kTypeOfB>(b + v * kLanes * size_of(kTypeOfB));
-    }
+
+ private:
+  HWY_INLINE void for_each(std::size_t stride, const auto& use) {
     HWY_UNROLL(12)
     for (int r = 0; r < kRows; ++r) {
-      const Vec factor = splat(tile.a[r * tile.a_stride + k]);
       HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) use(sums_[r][v], r * stride + v * kLanes);
     }
   }
-  HWY_UNROLL(12)
-  for (int r = 0; r < kRows; ++r) {
-    HWY_UNROLL(4)
-    for (int v = 0; v < kVectors; ++v) store(sums[r][v], tile.c + r * tile.c_stride + v * kLanes);
-  }
-}
+
+  Vec sums_[kRows][kVectors];
+};
 
 inline void rms_norm(const float* x, const float* weight, int size, float eps, float* out) {
   Vec squares = splat(0);

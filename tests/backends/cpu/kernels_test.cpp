@@ -1,5 +1,5 @@
 // Each kernel of each instruction set against a plain loop in double precision, at sizes on either
-// side of every vector, tile and page.
+// side of every vector, tile and page. A token must also get the same bits alone as among others.
 
 #include "backends/cpu/kernels.h"
 
@@ -53,30 +53,47 @@ enum class Way { kStream, kTiles, kMatrixUnit };
 
 class CpuKernels : public testing::TestWithParam<Kernels> {
  protected:
-  // The weights start at an odd address, and the rows on either side must stay as they were.
-  static void check_product(Way way, DType type, int rows, int cols, int tokens) {
+  // Takes `product` with its inputs as [tokens][cols].
+  static void run_product(Way way, Product product) {
     const Kernels& kernels = GetParam();
+    if (way == Way::kStream) return kernels.stream(product);
+    const int tokens = product.tokens;
+    const int cols = product.weight.cols;
+    const int padded = round_up(tokens, kernels.tile_tokens);
+    const bool unit = way == Way::kMatrixUnit;
+    const int depth = round_up(cols, unit ? kMatrixStep : kProductStep);
+    const Buffer packed(sizeof(float) * padded * depth);
+    for (int first = 0; first < tokens; first += kernels.tile_tokens) {
+      const float* input = product.input + first * cols;
+      const int count = std::min(kernels.tile_tokens, tokens - first);
+      float* tile = packed.as<float>() + first * depth;
+      unit ? kernels.matrix->pack(input, count, cols, MatrixKernels::tile_width(tokens), tile)
+           : kernels.pack(input, count, cols, tile);
+    }
+    product.input = packed.as<float>();
+    const Buffer scratch(sizeof(float) * (unit ? MatrixKernels::scratch_floats(tokens)
+                                               : kPanelFloats + kProductRows * padded));
+    std::fill_n(scratch.data(), scratch.size(), std::byte{0xFF});  // NaNs
+    const auto run = !unit                    ? kernels.multiply
+                     : tokens < kMatrixTokens ? kernels.matrix->stream
+                                              : kernels.matrix->multiply;
+    run(product, scratch.as<float>());
+  }
+
+  // The weights start at an odd address, and the rows on either side must stay as they were. Each
+  // token must also get, in every bit, what it gets when it is streamed alone.
+  static void check_product(Way way, DType type, int rows, int cols, int tokens) {
     const int stride = rows + 3;
     const std::vector<float> weights = random_numbers(1, stride * cols, type);
     std::vector<std::byte> stored(1 + weights.size() * size_of(type));
     convert(weights.data(), DType::kF32, &stored[1], type, weights.size());
     const std::vector<float> input = random_numbers(2, tokens * cols);
 
-    const int padded = round_up(tokens, kernels.tile_tokens);
-    const bool unit = way == Way::kMatrixUnit;
-    const int width = unit ? round_up(cols, kMatrixStep) : cols;
-    const auto pack = unit ? kernels.matrix->pack : kernels.pack;
-    const auto multiply = unit ? kernels.matrix->multiply : kernels.multiply;
-    Buffer packed(sizeof(float) * padded * width);
-    for (int first = 0; first < tokens; first += kernels.tile_tokens) {
-      pack(&input[first * cols], std::min(kernels.tile_tokens, tokens - first), cols,
-           packed.as<float>() + first * width);
-    }
-    const Buffer scratch(sizeof(float) * (unit ? MatrixKernels::scratch_floats(tokens)
-                                               : kProductRows * (kProductDepth + padded)));
-
     for (const bool accumulate : {false, true}) {
+      SCOPED_TRACE(testing::Message() << name_of(type) << ", " << rows << " by " << cols << ", "
+                                      << tokens << " tokens, accumulate " << accumulate);
       std::vector<float> out = random_numbers(3, tokens * stride);
+      std::vector<float> alone = out;
       std::vector<double> expected(out.begin(), out.end());
       for (int token = 0; token < tokens; ++token) {
         for (int row = 1; row <= rows; ++row) {
@@ -85,16 +102,23 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
           for (int i = 0; i < cols; ++i) sum += weights[row * cols + i] * input[token * cols + i];
         }
       }
-      const Product product = {.weight = {type, stride, cols, &stored[1]},
-                               .rows = {1, rows + 1},
-                               .input = way == Way::kStream ? input.data() : packed.as<float>(),
-                               .tokens = tokens,
-                               .out = out.data(),
-                               .out_stride = static_cast<std::size_t>(stride),
-                               .accumulate = accumulate};
-      way == Way::kStream ? kernels.stream(product) : multiply(product, scratch.as<float>());
-      EXPECT_TRUE(close(out, expected)) << name_of(type) << ", " << rows << " by " << cols << ", "
-                                        << tokens << " tokens, accumulate " << accumulate;
+      Product product = {.weight = {type, stride, cols, &stored[1]},
+                         .rows = {1, rows + 1},
+                         .input = input.data(),
+                         .tokens = tokens,
+                         .out = out.data(),
+                         .out_stride = static_cast<std::size_t>(stride),
+                         .accumulate = accumulate};
+      run_product(way, product);
+      EXPECT_TRUE(close(out, expected));
+
+      product.tokens = 1;
+      for (int token = 0; token < tokens; ++token) {
+        product.input = &input[token * cols];
+        product.out = &alone[token * stride];
+        run_product(way == Way::kMatrixUnit ? way : Way::kStream, product);
+      }
+      EXPECT_EQ(out, alone);
     }
   }
 
@@ -139,6 +163,7 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
       }
     }
     std::vector<float> unit_out = out;
+    std::vector<float> alone = out;
     Int8Product product = {
         scheme,        cols,   panels.data(), panel_bytes(matrix, kernels.lanes), {0, rows},
         chunks.data(), tokens, out.data(),    static_cast<std::size_t>(stride),   accumulate};
@@ -151,6 +176,15 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
       kernels.matrix->multiply_int8(product);
       EXPECT_EQ(unit_out, out);
     }
+
+    product.tokens = 1;
+    for (int token = 0; token < tokens; ++token) {
+      kernels.round_inputs(&input[token * cols], cols, centre_of(scheme.bits, scheme.affine),
+                           Int8Slots(chunks.data(), 1, cols, 0));
+      product.out = &alone[token * stride];
+      kernels.multiply_int8(product);
+    }
+    EXPECT_EQ(out, alone);
   }
 
   static void check_attention(int head_dim, int heads, Range positions, int window) {
@@ -194,20 +228,33 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
     std::vector<float> out(queries.size());
     const Buffer scratch(sizeof(float) * kAttentionRows *
                          (2 * layout.value_stride() + kPageTokens));
-    GetParam().attend({.queries = queries.data(),
-                       .out = out.data(),
-                       .stride = stride,
-                       .positions = positions,
-                       .heads = heads,
-                       .head_dim = head_dim,
-                       .window = window,
-                       .pages = &pages,
-                       .keys_offset = layout.keys_offset(0, 0),
-                       .values_offset = layout.values_offset(0, 0),
-                       .value_stride = layout.value_stride()},
-                      scratch.as<float>());
-    EXPECT_TRUE(close(out, expected)) << heads << " heads of " << head_dim << " from position "
-                                      << positions.begin << ", window " << window;
+    const Attention all = {.queries = queries.data(),
+                           .out = out.data(),
+                           .stride = stride,
+                           .positions = positions,
+                           .heads = heads,
+                           .head_dim = head_dim,
+                           .window = window,
+                           .pages = &pages,
+                           .keys_offset = layout.keys_offset(0, 0),
+                           .values_offset = layout.values_offset(0, 0),
+                           .value_stride = layout.value_stride()};
+    SCOPED_TRACE(testing::Message() << heads << " heads of " << head_dim << " from position "
+                                    << positions.begin << ", window " << window);
+    GetParam().attend(all, scratch.as<float>());
+    EXPECT_TRUE(close(out, expected));
+
+    std::vector<float> alone(queries.size());
+    for (int row = 0; row < positions.size() * heads; ++row) {
+      const std::size_t at = row / heads * stride + row % heads * head_dim;
+      Attention one = all;
+      one.queries = &queries[at];
+      one.out = &alone[at];
+      one.positions = {positions.begin + row / heads, positions.begin + row / heads + 1};
+      one.heads = 1;
+      GetParam().attend(one, scratch.as<float>());
+    }
+    EXPECT_EQ(out, alone);
   }
 };
 
@@ -220,6 +267,7 @@ TEST_P(CpuKernels, StreamTakesAnySize) {
         }
       }
     }
+    check_product(Way::kStream, type, 5, kProductDepth + 5, 7);
   }
 }
 
@@ -227,21 +275,23 @@ TEST_P(CpuKernels, MultiplyTakesAnySize) {
   const int tile = GetParam().tile_tokens;
   for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
     for (const int rows : {1, 7, 25, kProductRows}) {
-      for (const int cols : {1, 19, kProductDepth + 5}) {
+      for (const int cols : {1, 19, 2 * kProductStep + 5}) {
         for (const int tokens : {1, tile, tile + 3})
           check_product(Way::kTiles, type, rows, cols, tokens);
       }
     }
+    for (const int cols : {kProductDepth, 2 * kProductDepth + 5})
+      check_product(Way::kTiles, type, kPanelRows + 1, cols, tile + 1);
   }
 }
 
 TEST_P(CpuKernels, TheMatrixUnitTakesAnySize) {
   if (!GetParam().matrix) GTEST_SKIP() << "these kernels use no matrix unit";
   for (const DType type : {DType::kF16, DType::kBF16}) {
-    for (const int tokens : {kMatrixTokens, kMatrixStep, 2 * kMatrixStep + 3}) {
+    for (const int tokens : {2, 3, 7, 16, kMatrixTokens, kMatrixStep, 2 * kMatrixStep + 3}) {
       check_product(Way::kMatrixUnit, type, kMatrixRows + 1, 40, tokens);
       for (const int rows : {1, 17, 2 * kMatrixStep + 5}) {
-        for (const int cols : {1, 19, kMatrixStep, kProductDepth + 5})
+        for (const int cols : {1, 19, kMatrixStep, kMatrixDepth + 5})
           check_product(Way::kMatrixUnit, type, rows, cols, tokens);
       }
     }
@@ -250,26 +300,19 @@ TEST_P(CpuKernels, TheMatrixUnitTakesAnySize) {
 
 TEST_P(CpuKernels, TheMatrixUnitKeepsANaN) {
   if (!GetParam().matrix) GTEST_SKIP() << "these kernels use no matrix unit";
-  const MatrixKernels& unit = *GetParam().matrix;
-  const Buffer packed(sizeof(float) * kMatrixStep * kMatrixStep);
-  const Buffer scratch(sizeof(float) * MatrixKernels::scratch_floats(kMatrixTokens));
   const std::array<std::uint16_t, 2> weights = {0x3C00, 0x7C01};  // 1 and a NaN, in f16
   // Rounding the last would carry into its sign.
   for (const float bad : {NAN, INFINITY, std::bit_cast<float>(0x7FFFFFFF)}) {
-    std::vector<float> input(kMatrixTokens, 0.5F);
-    input[3] = bad;
-    unit.pack(input.data(), kMatrixTokens, 1, packed.as<float>());
-    std::vector<float> out(2 * kMatrixTokens);
-    unit.multiply({{DType::kF16, 2, 1, reinterpret_cast<const std::byte*>(weights.data())},
-                   {0, 2},
-                   packed.as<float>(),
-                   kMatrixTokens,
-                   out.data(),
-                   2},
-                  scratch.as<float>());
-    for (int token = 0; token < kMatrixTokens; ++token) {
-      EXPECT_TRUE(token == 3 ? !std::isfinite(out[2 * token]) : out[2 * token] == 0.5F) << token;
-      EXPECT_TRUE(std::isnan(out[2 * token + 1])) << token;
+    for (const int tokens : {4, kMatrixTokens}) {
+      std::vector<float> input(tokens, 0.5F);
+      input[3] = bad;
+      std::vector<float> out(2 * tokens);
+      const Matrix weight = {DType::kF16, 2, 1, reinterpret_cast<const std::byte*>(weights.data())};
+      run_product(Way::kMatrixUnit, {weight, {0, 2}, input.data(), tokens, out.data(), 2});
+      for (int token = 0; token < tokens; ++token) {
+        EXPECT_TRUE(token == 3 ? !std::isfinite(out[2 * token]) : out[2 * token] == 0.5F) << token;
+        EXPECT_TRUE(std::isnan(out[2 * token + 1])) << token;
+      }
     }
   }
 }

@@ -9,23 +9,25 @@
 #include <cstdint>
 
 #include "backends/cpu/amx/tiles.h"
-#include "backends/cpu/product-inl.h"
+#include "backends/cpu/stream-inl.h"
+#include "backends/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pd::cpu::HWY_NAMESPACE::amx {
 
-// A step is 32 columns of 32 rows or tokens, as four tiles. Each float here is a pair of bf16.
+// A step is 32 columns of 32 rows or tokens, as four tiles. Each float here is a pair of bf16,
+// from columns i and i + 16, since those are the cheapest to bring together.
 //   weights: [high, low][rows][16 pairs]     inputs: [low, high][16 pairs][tokens]
 constexpr int kStep = 32;
 constexpr int kStepFloats = kStep * kStep;
 constexpr int kHalfStep = kStepFloats / 2;
 static_assert(kStep == kTileWidth && kStep == kMatrixStep);
 
-// The upper 16 bits of each number of `first`, then of `second`.
+// In each lane, the upper 16 bits of `first` and then of `second`.
 HWY_INLINE Vec upper_halves(Vec first, Vec second) {
-  const hn::ScalableTag<std::uint16_t> halves;
-  return hn::BitCast(
-      kFloats, hn::ConcatOdd(halves, hn::BitCast(halves, second), hn::BitCast(halves, first)));
+  const __m512i upper = _mm512_set4_epi32(0x0F0E, 0x0B0A, 0x0706, 0x0302);
+  return Vec{_mm512_castsi512_ps(_mm512_mask_shuffle_epi8(
+      _mm512_castps_si512(second.raw), 0x3333333333333333, _mm512_castps_si512(first.raw), upper))};
 }
 
 // Adds `nudge` to the bits, and clears the lower 16.
@@ -40,9 +42,9 @@ HWY_INLINE Vec round_to_bf16(Vec x) {
   return hn::IfThenElse(hn::IsNaN(x), x, cut_to_bf16(x, 0x8000));
 }
 
-inline void pack(const float* input, int tokens, int cols, float* tile) {
+inline void pack(const float* input, int tokens, int cols, int width, float* tile) {
   float parts[kStep][kStep] = {};  // [tokens][low, high][16 pairs]
-  for (int col = 0; col < cols; col += kStep, tile += kStepFloats) {
+  for (int col = 0; col < cols; col += kStep, tile += kStep * width) {
     for (int t = 0; t < tokens; ++t) {
       Vec high[2];
       Vec low[2];
@@ -57,31 +59,46 @@ inline void pack(const float* input, int tokens, int cols, float* tile) {
       store(upper_halves(high[0], high[1]), parts[t] + kLanes);
       store(upper_halves(low[0], low[1]), parts[t]);
     }
-    transpose(parts[0], kStep, kStep, kStep, tile, kStep, false);
+    if (width == 1) {
+      std::copy_n(parts[0], kStep, tile);
+    } else {
+      transpose(parts[0], kStep, width, kStep, tile, width, false);
+    }
   }
 }
 
-// Writes the steps of the first 32 of `rows`. Missing columns are zero, and missing rows repeat.
+constexpr std::uint16_t kPairs[kStep] = {0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
+                                         21, 6,  22, 7,  23, 8,  24, 9,  25, 10, 26,
+                                         11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+
+// Writes one row of a step from `count` weights. Missing columns are zero.
+template <DType kType>
+HWY_INLINE void split_row(const std::byte* from, int count, float* to) {
+  if constexpr (kType == DType::kBF16) {
+    const hn::ScalableTag<std::uint8_t> bytes;
+    const auto* source = reinterpret_cast<const std::uint8_t*>(from);
+    const hn::ScalableTag<std::uint16_t> halves;
+    const auto row = hn::BitCast(halves, hn::LoadN(bytes, source, 2 * count));
+    store(hn::BitCast(kFloats, hn::TableLookupLanes(row, hn::SetTableIndices(halves, kPairs))), to);
+  } else {
+    const int first_count = std::min(count, kLanes);
+    const Vec first = widen<kType>(from, first_count);
+    const Vec second = widen<kType>(from + 2 * first_count, count - first_count);
+    store(upper_halves(first, second), to);
+    store(upper_halves(hn::Sub(first, cut_to_bf16(first, 0)),
+                       hn::Sub(second, cut_to_bf16(second, 0))),
+          to + kHalfStep);
+  }
+}
+
+// Writes the steps of the first 32 of `rows`. Missing rows repeat.
 template <DType kType>
 HWY_INLINE void split_weights(const Matrix& weight, Range rows, Range columns, float* strip) {
   for (int r = 0; r < kStep; ++r) {
     const std::byte* row = weight.row(std::min(rows.begin + r, rows.end - 1));
     float* to = strip + r * kLanes;
     for (int col = columns.begin; col < columns.end; col += kStep, to += kStepFloats) {
-      const int count = std::min(kStep, columns.end - col);
-      if constexpr (kType == DType::kBF16) {
-        const hn::ScalableTag<std::uint8_t> bytes;
-        const auto* from = reinterpret_cast<const std::uint8_t*>(row + 2 * col);
-        store(hn::BitCast(kFloats, hn::LoadN(bytes, from, 2 * count)), to);
-      } else {
-        const int first_count = std::min(count, kLanes);
-        const Vec first = widen<kType>(row + 2 * col, first_count);
-        const Vec second = widen<kType>(row + 2 * (col + first_count), count - first_count);
-        store(upper_halves(first, second), to);
-        store(upper_halves(hn::Sub(first, cut_to_bf16(first, 0)),
-                           hn::Sub(second, cut_to_bf16(second, 0))),
-              to + kHalfStep);
-      }
+      split_row<kType>(row + 2 * col, std::min(kStep, columns.end - col), to);
     }
   }
 }
@@ -183,9 +200,9 @@ HWY_NOINLINE HWY_FLATTEN void multiply_rows(const AmxTiles& tiles, const Product
   const int token_tiles = ceil_div(p.tokens, kStep);
   const int strips = ceil_div(rows.size(), kStep);
   const std::size_t tile_floats = static_cast<std::size_t>(round_up(cols, kStep)) * kStep;
-  const int depth = round_up(ceil_div(cols, ceil_div(cols, kProductDepth)), kStep);
+  const int depth = round_up(ceil_div(cols, ceil_div(cols, kMatrixDepth)), kStep);
   float* strip = scratch;
-  float* all_sums = scratch + kStep * kProductDepth;  // [token tiles][rows][kStep]
+  float* all_sums = scratch + kStep * kMatrixDepth;  // [token tiles][rows][kStep]
 
   for (int col = 0; col < cols; col += depth) {
     const Range columns = {col, std::min(col + depth, cols)};

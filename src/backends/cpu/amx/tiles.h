@@ -26,19 +26,19 @@ inline bool enable_amx() {
          ::syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-// Holds the calling thread's tiles, for products c[16][16] += a[16][depth] * b[depth][16].
-// Tiles 0 to 3 are for c, 4 and 5 for a, and 6 and 7 for b. A row of b has, for each
-// of the 16 columns, the four bytes that meet four consecutive ones of a.
+// Holds the calling thread's tiles, for products c[16][columns] += a[16][depth] *
+// b[depth][columns]. Tiles 0 to 3 are for c, 4 and 5 for a, and 6 and 7 for b. A row of b has, for
+// each of up to 16 columns, the four bytes that meet four consecutive ones of a.
 class AmxTiles {
  public:
-  explicit AmxTiles(int depth_bytes) {
+  explicit AmxTiles(int depth_bytes, int columns = 16) {
     struct alignas(64) {
       std::array<std::uint8_t, 16> palette = {1};
       std::array<std::uint16_t, 16> row_bytes = {};
       std::array<std::uint8_t, 16> rows = {};
     } shapes;
     for (int tile = 0; tile < 8; ++tile) {
-      shapes.row_bytes[tile] = tile == 4 || tile == 5 ? depth_bytes : 64;
+      shapes.row_bytes[tile] = tile == 4 || tile == 5 ? depth_bytes : 4 * columns;
       shapes.rows[tile] = tile < 6 ? kAmxRows : depth_bytes / 4;
     }
     asm volatile("ldtilecfg %0" : : "m"(shapes));
