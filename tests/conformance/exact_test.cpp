@@ -1,6 +1,7 @@
 // On `cpu`, a token's logits are the same in every bit however it came to be computed: alone, in a
 // batch, in chunks, after a cached prefix, a layer at a time, or after another runner's KV, and on
-// any number of threads. --gtest_random_seed=N tries other steps.
+// any number of threads. The exception is f16 and bf16 weights on AMX.
+// --gtest_random_seed=N tries other steps.
 
 #include <gtest/gtest.h>
 
@@ -9,6 +10,7 @@
 #include <cstring>
 
 #include "backends/cpu/cpu.h"
+#include "backends/reference/reference.h"
 #include "base/random.h"
 #include "conformance/devices.h"
 #include "device/compare.h"
@@ -36,7 +38,7 @@ class Rereader {
       const ItemResult result = run_alone(*runner_, layers(), item(0, {at, at + 1}, 1));
       expected_.insert(expected_.end(), result.logits.begin(), result.logits.end());
     }
-    runner_->close(0);
+    runner_->truncate(0, 0);
   }
 
   // Moves to a new runner, with the KV of the longest sequence so far.
@@ -136,10 +138,22 @@ class Exact : public testing::TestWithParam<std::string> {
     ++models_;
   }
 
-  static std::shared_ptr<const Model> load(const Config& config, WeightOptions options) {
-    options.random = true;
-    return load_model({}, config, options);
+  // Several blocks of columns and of rows, more tokens than any tile or group takes, several pages,
+  // and a window that leaves whole pages behind.
+  void check_wide_and_long(DType type, int bits = 0) {
+    Config config = read_config(fixture("families/mistral"));
+    config.spec.vocab = 421;
+    config.spec.hidden = 2112;
+    config.spec.intermediate = 64;
+    config.spec.layers = 2;
+    config.spec.windows = {130, 0};
+    std::vector<int> sizes = {255};
+    sizes.insert(sizes.end(), kStepSizes.begin(), kStepSizes.end());
+    SCOPED_TRACE(testing::Message() << name_of(type) << ", " << bits << " bits");
+    check(load_model({}, config, {type, bits, true}), 330, sizes);
   }
+
+  const bool amx = GetParam() == "amx";
 
  private:
   std::unique_ptr<Backend> backend_ = make_cpu_backend(GetParam());
@@ -149,27 +163,19 @@ class Exact : public testing::TestWithParam<std::string> {
 TEST_P(Exact, EachFamily) {
   for (const char* family : kFamilies) {
     SCOPED_TRACE(family);
-    check(family_model(family), 140, kStepSizes);
+    const Config config = read_config(fixture(std::string("families/") + family));
+    const DType type = amx ? DType::kF32 : config.dtype;
+    check(load_model({}, config, {.type = type, .random = true}), 140, kStepSizes);
   }
 }
 
-// Several blocks of columns and of rows, more tokens than any tile or group takes, several pages,
-// and a window that leaves whole pages behind.
-TEST_P(Exact, EachTypeOfAWideModelWithALongContext) {
-  Config config = read_config(fixture("families/mistral"));
-  config.spec.vocab = 421;
-  config.spec.hidden = 2112;
-  config.spec.intermediate = 64;
-  config.spec.layers = 2;
-  config.spec.windows = {130, 0};
-  std::vector<int> sizes = {255};
-  sizes.insert(sizes.end(), kStepSizes.begin(), kStepSizes.end());
-  for (const WeightOptions& options :
-       {WeightOptions{DType::kF32}, {DType::kF16}, {DType::kBF16}, {.bits = 4}}) {
-    const auto model = load(config, options);
-    SCOPED_TRACE(model->type_name());
-    check(model, 330, sizes);
-  }
+TEST_P(Exact, AWideModelInF32AndQuantised) {
+  for (const int bits : {0, 4}) check_wide_and_long(DType::kF32, bits);
+}
+
+TEST_P(Exact, AWideModelIn16Bits) {
+  if (amx) GTEST_SKIP() << "the matrix unit rounds these weights in its own way";
+  for (const DType type : {DType::kF16, DType::kBF16}) check_wide_and_long(type);
 }
 
 TEST_P(Exact, EachScheme) {
@@ -179,19 +185,29 @@ TEST_P(Exact, EachScheme) {
   }
 }
 
-// Neighbours differ in scheme, and in the second model some are not quantised at all.
 TEST_P(Exact, SchemesMixedInOneModel) {
-  for (const char* name : {"whole_blocks", "odd_blocks"}) {
-    SCOPED_TRACE(name);
-    check(quantised_model(name, sample_schemes()), 70, kStepSizes);
-  }
+  check(quantised_model("whole_blocks", sample_schemes()), 70, kStepSizes);
+}
+
+TEST_P(Exact, SchemesMixedWith16Bits) {
+  if (amx) GTEST_SKIP() << "the matrix unit rounds these weights in its own way";
+  check(quantised_model("odd_blocks", sample_schemes()), 70, kStepSizes);
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Exact, testing::ValuesIn(cpu_instruction_sets()),
                          [](const auto& test) { return test.param; });
 
+TEST(ExactReference, NoStepChangesABit) {
+  const auto backend = make_reference_backend();
+  Rereader reader(*backend, family_model("mistral"), 70);
+  for (const int size : {33, 17, 5}) {
+    for (const int most : {size, 1}) EXPECT_TRUE(reader.step(size, most));
+    reader.hand_over();
+  }
+}
+
 TEST(ExactWorker, WithTheSameKernelsItChangesNoBit) {
-  const auto model = family_model("llama3");
+  const auto model = family_model("llama1");
   const std::vector<Token> prompt = random_tokens(1, 100, model->spec.vocab);
   const std::vector<Device> devices = all_devices();
   const auto worker = std::ranges::find(devices, "remote", &Device::name)->load(model);

@@ -97,14 +97,6 @@ class PairSums {
   }
 
  private:
-  // Makes the compiler have `vector` in a register here.
-  template <class Vector>
-  static HWY_INLINE void hold([[maybe_unused]] Vector& vector) {
-#if HWY_ARCH_X86_64
-    asm("" : "+v"(vector.raw));
-#endif
-  }
-
   Shorts sums_, low_sums_;
 };
 

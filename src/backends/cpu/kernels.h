@@ -61,12 +61,14 @@ inline constexpr int kPanelFloats = kPanelRows * kProductDepth + 256;  // a spar
 inline constexpr int kStreams = 4;  // rows or panels that are read at once for one token, at least
 inline constexpr int kAttentionRows = 48;
 
-inline constexpr int kMatrixTokens = 17;  // the fewest for which a matrix unit's multiply pays
-inline constexpr int kMatrixDepth = 256;  // columns that it splits at a time
-inline constexpr int kMatrixRows = 384;   // the most that gain from sharing a call
-inline constexpr int kMatrixStep = 32;    // the rows, columns and tokens that it works on at once
+inline constexpr int kMatrixStreamTokens = 7;  // the fewest for a matrix unit's stream
+inline constexpr int kMatrixTokens = 17;       // and for its other products
+inline constexpr int kMatrixDepth = 256;       // columns that it splits at a time
+inline constexpr int kMatrixRows = 384;        // the most that gain from sharing a call
+inline constexpr int kMatrixStep = 32;  // the rows, columns and tokens that it works on at once
 
-// Products on a matrix unit, which otherwise do as their namesakes in Kernels.
+// Products on a matrix unit, which otherwise do as their namesakes in Kernels. Those of plain
+// weights round differently from them.
 struct MatrixKernels {
   // A tile takes round_up(cols, kMatrixStep) * width floats.
   void (*pack)(const float* input, int tokens, int cols, int width, float* tile) = nullptr;

@@ -13,6 +13,7 @@
 #endif
 
 #include <algorithm>
+#include <cstdint>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/stream-inl.h"
@@ -44,6 +45,51 @@ HWY_FLATTEN inline void pack(const float* input, int tokens, int cols, float* ti
   }
 }
 
+// A quad's worth of bytes from each of some rows.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_quads(Tag tag, const std::byte* const* rows, std::size_t offset) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    const auto* from = reinterpret_cast<const std::uint8_t*>(*rows + offset);
+    return hn::BitCast(tag, hn::LoadU(hn::FixedTag<std::uint8_t, 16>(), from));
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, load_quads(half, rows + hn::MaxLanes(half) / 4, offset),
+                       load_quads(half, rows, offset));
+  }
+}
+
+// square[lane] = [row][step], from `count` columns of kQuads rows.
+template <DType kType>
+HWY_INLINE void widen_square(const std::byte* const* rows, std::size_t col, int count,
+                             Vec* square) {
+  if (kType == DType::kBF16 && kLanes >= 8 && count == kSquareColumns) {
+    // Two lanes move as one number, and are parted last, which halves the shuffles.
+    const hn::RebindToUnsigned<Floats> bits;
+    HWY_UNROLL(2)
+    for (int lane = 0; lane + 8 <= kLanes; lane += 8) {
+      Vec pairs[4];
+      HWY_UNROLL(4)
+      for (int step = 0; step < 4; ++step)
+        pairs[step] = load_quads(kFloats, rows, 2 * (col + step * kLanes + lane));
+      transpose_in_quads(pairs);
+      HWY_UNROLL(4)
+      for (int i = 0; i < 4; ++i) {
+        const auto pair = hn::BitCast(bits, pairs[i]);
+        square[lane + 2 * i] = hn::BitCast(kFloats, hn::ShiftLeft<16>(pair));
+        square[lane + 2 * i + 1] = hn::BitCast(kFloats, hn::And(pair, hn::Set(bits, 0xFFFF0000)));
+      }
+    }
+    return;
+  }
+  HWY_UNROLL(16)
+  for (int i = 0; i < kLanes; ++i) {
+    const int skip = std::min(i % 4 * kLanes, count);
+    square[i] =
+        widen<kType>(rows[i / 4] + (col + skip) * size_of(kType), std::min(kLanes, count - skip));
+  }
+  transpose_square(square);
+}
+
 // panel[lane][row tile][step / 4][kTileRows][4] = weight[rows][columns]. Missing rows repeat.
 template <DType kType>
 HWY_NOINLINE HWY_FLATTEN void widen_panel(const Matrix& weight, Range rows, Range columns,
@@ -55,13 +101,7 @@ HWY_NOINLINE HWY_FLATTEN void widen_panel(const Matrix& weight, Range rows, Rang
       HWY_UNROLL(1)
       for (int row = 0; row < kTileRows; row += kQuads, panel += kLanes) {
         Vec square[kLanes];
-        HWY_UNROLL(16)
-        for (int i = 0; i < kLanes; ++i) {
-          const int skip = std::min(i % 4 * kLanes, count);
-          square[i] = widen<kType>(from[row + i / 4] + (col + skip) * size_of(kType),
-                                   std::min(kLanes, count - skip));
-        }
-        transpose_square(square);
+        widen_square<kType>(from + row, col, count, square);
         HWY_UNROLL(16)
         for (int lane = 0; lane < kLanes; ++lane) store(square[lane], panel + lane * lane_stride);
       }
@@ -80,10 +120,11 @@ struct Ahead {
   std::size_t pace;  // bytes of those rows
 };
 
-// totals[kTileRows][kTileWidth] += the sums of one lane of a block.
+// Adds the sums of one lane of a block to those of its `quad`, and a whole quad to `totals`. Both
+// are [kTileRows][kTileWidth].
 template <int kVectors>
 HWY_NOINLINE HWY_FLATTEN void add_lane(const float* weights, const float* inputs, int steps,
-                                       float* totals, const Ahead& ahead) {
+                                       int lane, float* quad, float* totals, const Ahead& ahead) {
   constexpr int kShare = 4 * kTileWidth * kTileRows / kPanelRows;
   auto [next_inputs, next_weights, row_bytes, pace] = ahead;
   TileSums<kTileRows, kVectors> sums;
@@ -99,8 +140,9 @@ HWY_NOINLINE HWY_FLATTEN void add_lane(const float* weights, const float* inputs
     next_inputs += kShare;
     next_weights += pace;
   }
-  sums.add(totals, kTileWidth);
-  sums.write(totals, kTileWidth);
+  if (lane % 4 > 0) sums.add(quad, kTileWidth);
+  if (lane % 4 == 3) sums.add(totals, kTileWidth);
+  sums.write(lane % 4 == 3 ? totals : quad, kTileWidth);
 }
 
 // Adds up to kPanelRows rows to their totals, [tiles][kProductRows][kTileWidth]. One lane of a
@@ -117,6 +159,7 @@ inline void multiply_rows(const Product& p, Range rows, float* panel, float* tot
   const std::size_t row_bytes = p.weight.row_bytes();
   const int pieces = 2 * tiles * kLanes / kTileRows;  // so that a panel's calls fetch all the next
   const std::size_t pace = ceil_div(kSquareColumns * size, pieces);
+  alignas(Vec) float quad[kPanelRows][kTileWidth];
 
   for (int col = 0; col < cols; col += block) {
     const Range columns = {col, std::min(col + block, cols)};
@@ -130,17 +173,17 @@ inline void multiply_rows(const Product& p, Range rows, float* panel, float* tot
     const std::byte* next = p.weight.row(next_col > 0 ? rows.begin : rows.end) + next_col * size;
     for (int tile = 0, piece = 0; tile < tiles; ++tile) {
       const bool half = 2 * (p.tokens - tile * kTileWidth) <= kTileWidth;
+      const auto add = half ? add_lane<kTileVectors / 2> : add_lane<kTileVectors>;
       const float* inputs = p.input + tile * tile_floats + col * kTileWidth;
       const float* next_tile =
           tile + 1 < tiles ? inputs + tile_floats : p.input + next_col * kTileWidth;
       for (int lane = 0; lane < kLanes; ++lane, inputs += lane_floats) {
         const float* next_lane = lane + 1 < kLanes ? inputs + lane_floats : next_tile;
         for (int row = 0; row < rows.size(); row += kTileRows) {
-          (half ? add_lane<kTileVectors / 2>
-                : add_lane<kTileVectors>)(panel + lane * lane_stride + row * steps, inputs, steps,
-                                          totals + (tile * kProductRows + row) * kTileWidth,
-                                          {next_lane + row * lane_floats / kPanelRows,
-                                           next + piece * pace * steps / 4, row_bytes, pace});
+          const Ahead ahead = {next_lane + row * lane_floats / kPanelRows,
+                               next + piece * pace * steps / 4, row_bytes, pace};
+          add(panel + lane * lane_stride + row * steps, inputs, steps, lane, quad[row],
+              totals + (tile * kProductRows + row) * kTileWidth, ahead);
           if (++piece < pieces) continue;
           piece = 0;
           next += 2 * row_bytes;

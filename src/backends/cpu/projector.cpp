@@ -47,10 +47,12 @@ void Projector::prepare(const Input& input, std::initializer_list<const Weight*>
   });
 }
 
-// A matrix unit rounds in its own way, so it must take a weight for any number of tokens or for
-// none.
+// This is the one place where a batch can change a token's bits. The matrix unit could take every
+// count, but a lone answer would then be up to a tenth slower.
 Projector::Layout Projector::layout_for(DType type) const {
-  if (kernels_.matrix && type != DType::kF32) return Layout::kMatrixTiles;
+  if (kernels_.matrix && type != DType::kF32 && tokens_ >= kMatrixStreamTokens) {
+    return Layout::kMatrixTiles;
+  }
   return tokens_ > kernels_.stream_tokens ? Layout::kTiles : Layout::kRows;
 }
 

@@ -5,8 +5,8 @@
 //
 //   total = 0
 //   for each block of columns:
-//     for each lane:
-//       total += the sum, from 0, of the products of the block's columns lane, lane + kLanes, ...
+//     lane i = the sum, from 0, of the products of the block's columns i, i + kLanes, and so on
+//     for each quad of lanes:  total += ((lane 0 + lane 1) + lane 2) + lane 3
 
 #if defined(PD_CPU_STREAM_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef PD_CPU_STREAM_INL_H
@@ -36,17 +36,16 @@ HWY_INLINE int block_columns(int cols) {
   return round_up(ceil_div(cols, ceil_div(cols, kProductDepth)), kProductStep);
 }
 
-// Adds the lanes of four outputs' sums to their totals, one lane after the other.
+// Adds the lanes of four outputs' sums to their totals.
 HWY_INLINE void add_lanes(Vec* four, float* totals) {
   transpose_in_quads(four);
-  alignas(Vec) float lanes[4][kLanes];
-  HWY_UNROLL(4)
-  for (int i = 0; i < 4; ++i) store(four[i], lanes[i]);
-  asm("" : "+m"(lanes));  // or the compiler shuffles for each quad, where a load costs less
+  alignas(Vec) float quads[kLanes];
+  store(hn::Add(hn::Add(hn::Add(four[0], four[1]), four[2]), four[3]), quads);
+  asm("" : "+m"(quads));  // or the compiler shuffles for each quad, where a load costs less
   const hn::FixedTag<float, 4> quad;
   auto total = hn::Load(quad, totals);
-  HWY_UNROLL(16)
-  for (int i = 0; i < kLanes; ++i) total = hn::Add(total, hn::Load(quad, &lanes[i % 4][i / 4 * 4]));
+  HWY_UNROLL(4)
+  for (int i = 0; i < kLanes; i += 4) total = hn::Add(total, hn::Load(quad, quads + i));
   hn::Store(total, quad, totals);
 }
 
@@ -71,7 +70,7 @@ HWY_INLINE void stream_rows(const Product& p, const std::array<int, kCount>& row
         const Vec w = widen<kType>(weights[s] + first * size_of(kType), count);
         HWY_UNROLL(6)
         for (int t = 0; t < kTokens; ++t) {
-          sums[t][s] = hn::MulAdd(w, load(input + t * cols + first, count), sums[t][s]);
+          add_product(w, load(input + t * cols + first, count), sums[t][s]);
         }
       }
     };
@@ -84,7 +83,7 @@ HWY_INLINE void stream_rows(const Product& p, const std::array<int, kCount>& row
       HWY_UNROLL(4)
       for (int i = 0; i < kLine; i += kLanes) add(col + i, kLanes);
     }
-    for (; col < end; col += kLanes) add(col, std::min(kLanes, end - col));
+    for (; HWY_UNLIKELY(col < end); col += kLanes) add(col, std::min(kLanes, end - col));
 
     HWY_UNROLL(6)
     for (int i = 0; i < kTokens * kCount; i += 4)

@@ -90,6 +90,24 @@ HWY_INLINE void store(Vec value, float* to, int count = kLanes) {
 
 HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
 
+// Makes the compiler have `vector` in a register here.
+template <class Vector>
+HWY_INLINE void hold([[maybe_unused]] Vector& vector) {
+#if HWY_ARCH_X86_64
+  asm("" : "+v"(vector.raw));
+#endif
+}
+
+// sum += a * b, here and in place. Else GCC reorders an unrolled loop, and runs out of registers.
+HWY_INLINE void add_product(Vec a, Vec b, Vec& sum) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+#else
+  sum = hn::MulAdd(a, b, sum);
+  hold(sum);
+#endif
+}
+
 // e^x to 2e-7 for x <= 88; 0 below -87. Unlike Highway's Exp it keeps a NaN, which must surface.
 HWY_INLINE Vec exp(Vec x) {
   const Vec round = splat(0x1.8p23F);  // adding it leaves a whole number in the low bits
@@ -142,8 +160,7 @@ class TileSums {
       for (int r = 0; r < kRows; ++r) {
         const Vec factor = splat(a[r * a_stride + k]);
         HWY_UNROLL(4)
-        for (int v = 0; v < kVectors; ++v)
-          sums_[r][v] = hn::MulAdd(factor, columns[v], sums_[r][v]);
+        for (int v = 0; v < kVectors; ++v) add_product(factor, columns[v], sums_[r][v]);
       }
     }
   }

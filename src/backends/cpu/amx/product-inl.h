@@ -59,11 +59,7 @@ inline void pack(const float* input, int tokens, int cols, int width, float* til
       store(upper_halves(high[0], high[1]), parts[t] + kLanes);
       store(upper_halves(low[0], low[1]), parts[t]);
     }
-    if (width == 1) {
-      std::copy_n(parts[0], kStep, tile);
-    } else {
-      transpose(parts[0], kStep, width, kStep, tile, width, false);
-    }
+    transpose(parts[0], kStep, width, kStep, tile, width, false);
   }
 }
 
