@@ -9,7 +9,8 @@ pd_library(pd_test_support SOURCES support/mutator.cpp support/support.cpp
   PUBLIC pd_base GTest::gtest GTest::gmock)
 target_include_directories(pd_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(pd_test_support PRIVATE PD_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
-pd_library(pd_test_models SOURCES support/models.cpp support/quantised_models.cpp
+pd_library(pd_test_models
+  SOURCES support/models.cpp support/quantised_models.cpp support/steady_experts.cpp
   PUBLIC pd_reference pd_test_support)
 
 # pd_test(NAME SOURCES ... LIBRARIES ...)

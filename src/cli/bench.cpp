@@ -10,14 +10,17 @@
 namespace pd::cli {
 namespace {
 
-// How many keys the tokens at `positions` look at, summed over the layers.
-double keys_seen(const ModelSpec& spec, Range positions) {
-  double keys = 0;
-  for (int layer = 0; layer < spec.layers; ++layer) {
+// How many keys the tokens at `positions` look at, times a width, summed over the layers.
+double keys_seen(const ModelSpec& spec, Range positions, int (AttentionSpec::*width)() const) {
+  double total = 0;
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    const AttentionSpec& attention = spec.attention(layer);
+    double keys = 0;
     for (int at = positions.begin; at < positions.end; ++at)
-      keys += at + 1 - spec.first_visible(layer, at);
+      keys += at + 1 - attention.first_visible(at);
+    total += keys * (attention.*width)();
   }
-  return keys;
+  return total;
 }
 
 OrderedJson measure_row(Engine& engine, const Arguments& arguments, int length) {
@@ -32,10 +35,10 @@ OrderedJson measure_row(Engine& engine, const Arguments& arguments, int length) 
   const int midway = length + bench.output_tokens / 2;
   const double bytes_per_token =
       static_cast<double>(model.bytes_per_token()) / bench.batch +
-      keys_seen(spec, {midway, midway + 1}) * 2 * spec.kv_dim() * size_of(DType::kF16);
+      keys_seen(spec, {midway, midway + 1}, &AttentionSpec::kv_dim) * 2 * size_of(DType::kF16);
   const double flops =
-      2.0 * static_cast<double>(spec.layer_parameters()) * (length - bench.cached) +
-      4 * keys_seen(spec, {bench.cached, length}) * spec.q_dim();
+      2.0 * static_cast<double>(spec.active_parameters()) * (length - bench.cached) +
+      4 * keys_seen(spec, {bench.cached, length}, &AttentionSpec::q_dim);
   return {{"prefill", engine.prefill_device()},
           {"decode", engine.decode_device()},
           {"weights", model.type_name()},

@@ -20,4 +20,15 @@ Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::
   return capacity;
 }
 
+void require_features(std::string_view device, const ModelSpec& spec, Features offered) {
+  if (const std::string missing = missing_features(spec, offered); !missing.empty()) {
+    fail("{} cannot run this model: {}; use --device auto", device, missing);
+  }
+}
+
+std::string Backend::obstacle(const Model& model, int index) const {
+  const std::string missing = missing_features(model.spec, features());
+  return missing.empty() ? limit(model, index) : missing;
+}
+
 }  // namespace pd

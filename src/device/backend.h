@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device/runner.h"
+#include "model/feature_set.h"
 #include "model/model.h"
 
 namespace pd {
@@ -30,6 +31,9 @@ struct RunnerOptions {
 Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::size_t positions,
                       int step_tokens);
 
+// Throws Error, naming `device` and the features, unless `offered` has all that the model needs.
+void require_features(std::string_view device, const ModelSpec& spec, Features offered);
+
 // A kind of device. Its functions may be called from any thread.
 class Backend {
  public:
@@ -43,8 +47,12 @@ class Backend {
   virtual bool decodes() const { return true; }
   // Device N at index N; never empty. A missing driver is a reason here, never an exception.
   virtual std::vector<DeviceInfo> devices() const = 0;
-  // Why an available device cannot run the model, such as a feature that it lacks, or "".
-  virtual std::string obstacle(const Model& /*model*/, int /*index*/) const { return ""; }
+  // What it runs beyond the plain transformer. A model that needs more is refused.
+  virtual Features features() const = 0;
+  // Why an available device cannot run a model whose features it has, such as its size, or "".
+  virtual std::string limit(const Model& /*model*/, int /*index*/) const { return ""; }
+  // The features that it lacks, or else its limit.
+  std::string obstacle(const Model& model, int index) const;
   // Call it on the thread that will use the runner. Throws Error.
   virtual std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
                                        const RunnerOptions& options) const = 0;

@@ -10,6 +10,7 @@ namespace {
 
 double relative_error(const std::byte* actual, DType actual_type, const std::byte* expected,
                       DType expected_type, std::size_t count) {
+  if (count == 0) return 0;
   std::vector<float> a(count);
   std::vector<float> e(count);
   convert(actual, actual_type, a.data(), DType::kF32, count);

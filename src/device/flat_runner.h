@@ -14,16 +14,19 @@ template <class Number, DType kType>
 class FlatRunner : public Runner {
  public:
   Capacity capacity() const final { return progress_.capacity(); }
-  std::size_t free_kv_bytes() const final { return free_positions_ * position_bytes(spec_); }
+  std::size_t free_kv_bytes() const final {
+    return free_positions_ * spec_.position_bytes(sizeof(Number));
+  }
 
   void open(SeqId seq, std::optional<Prefix> from) final {
     progress_.open(seq, from);
     std::vector<FlatKv<Number>>& kv = sequences_[seq].kv;
-    kv.resize(spec_.layers);
-    for (int layer = 0; from && layer < spec_.layers; ++layer) {
+    kv.resize(spec_.layer_count());
+    for (int layer = 0; from && layer < spec_.layer_count(); ++layer) {
       const FlatKv<Number>& source = kv_of(from->seq)[layer];
-      kv[layer].keys.assign(source.keys.data(), source.keys.data() + offset(from->length));
-      kv[layer].values.assign(source.values.data(), source.values.data() + offset(from->length));
+      const std::size_t count = offset(layer, from->length);
+      kv[layer].keys.assign(source.keys.data(), source.keys.data() + count);
+      kv[layer].values.assign(source.values.data(), source.values.data() + count);
     }
   }
 
@@ -43,7 +46,7 @@ class FlatRunner : public Runner {
   void truncate(SeqId seq, int length) final {
     progress_.truncate(seq, length);
     Sequence& sequence = sequences_.at(seq);
-    for (FlatKv<Number>& kv : sequence.kv) resize(kv, length);
+    for (int layer = 0; layer < spec_.layer_count(); ++layer) resize(seq, layer, length);
     free_positions_ += std::max(sequence.reserved - length, 0);
     sequence.reserved = std::min(sequence.reserved, length);
     forget(seq);
@@ -58,17 +61,21 @@ class FlatRunner : public Runner {
   void export_kv(SeqId seq, Range tokens, const KvSink& sink) override {
     progress_.check_export(seq, tokens);
     if (tokens.empty()) return;
-    for (int layer = 0; layer < spec_.layers; ++layer) sink(slab_of(seq, layer, tokens));
+    for (int layer = 0; layer < spec_.layer_count(); ++layer) sink(slab_of(seq, layer, tokens));
   }
 
   bool import_kv(SeqId seq, const KvSlab& slab) final {
     progress_.check_import(seq, slab);
     const auto [begin, end] = slab.tokens;
     if (!reserve(seq, end)) return false;
-    FlatKv<Number>& kv = kv_of(seq)[slab.layer];
-    resize(kv, end);
-    convert(slab.key(begin), slab.type, &kv.keys[offset(begin)], kType, offset(end - begin));
-    convert(slab.value(begin), slab.type, &kv.values[offset(begin)], kType, offset(end - begin));
+    resize(seq, slab.layer, end);
+    if (slab.width > 0) {
+      FlatKv<Number>& kv = kv_of(seq)[slab.layer];
+      const std::size_t first = offset(slab.layer, begin);
+      const std::size_t count = offset(slab.layer, end - begin);
+      convert(slab.key(begin), slab.type, &kv.keys[first], kType, count);
+      convert(slab.value(begin), slab.type, &kv.values[first], kType, count);
+    }
     progress_.advance(seq, slab);
     return true;
   }
@@ -78,7 +85,7 @@ class FlatRunner : public Runner {
   template <class Fit>
   FlatRunner(const ModelSpec& spec, std::size_t kv_bytes, const Fit& fit)
       : spec_(spec),
-        free_positions_(kv_bytes / position_bytes(spec)),
+        free_positions_(kv_bytes / spec.position_bytes(sizeof(Number))),
         progress_(spec_, fit(free_positions_)) {}
 
   const ModelSpec& spec() const { return spec_; }
@@ -87,10 +94,12 @@ class FlatRunner : public Runner {
 
   KvSlab slab_of(SeqId seq, int layer, Range tokens) {
     const FlatKv<Number>& kv = kv_of(seq)[layer];
-    KvSlab slab = KvSlab::allocate(layer, tokens, kType, spec_.kv_dim());
-    const auto [begin, end] = tokens;
-    convert(&kv.keys[offset(begin)], kType, slab.key(begin), kType, offset(end - begin));
-    convert(&kv.values[offset(begin)], kType, slab.value(begin), kType, offset(end - begin));
+    KvSlab slab = KvSlab::allocate(layer, tokens, kType, spec_.kv_width(layer));
+    if (slab.width == 0) return slab;
+    const std::size_t first = offset(layer, tokens.begin);
+    const std::size_t count = offset(layer, tokens.size());
+    convert(&kv.keys[first], kType, slab.key(tokens.begin), kType, count);
+    convert(&kv.values[first], kType, slab.value(tokens.begin), kType, count);
     return slab;
   }
 
@@ -103,15 +112,12 @@ class FlatRunner : public Runner {
     int reserved = 0;
   };
 
-  static std::size_t position_bytes(const ModelSpec& spec) {
-    return 2 * sizeof(Number) * spec.layers * spec.kv_dim();
+  std::size_t offset(int layer, int position) const {
+    return static_cast<std::size_t>(position) * spec_.kv_width(layer);
   }
-  std::size_t offset(int position) const {
-    return static_cast<std::size_t>(position) * spec_.kv_dim();
-  }
-  void resize(FlatKv<Number>& kv, int positions) const {
-    kv.keys.resize(offset(positions));
-    kv.values.resize(offset(positions));
+  void resize(SeqId seq, int layer, int positions) {
+    kv_of(seq)[layer].keys.resize(offset(layer, positions));
+    kv_of(seq)[layer].values.resize(offset(layer, positions));
   }
 
   ModelSpec spec_;

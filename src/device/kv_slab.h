@@ -13,11 +13,12 @@ namespace pd {
 // One layer's KV for a run of positions, in the one format that crosses between devices:
 // the keys as [token][kv_head][head_dim], then the values likewise. Keys have been through their
 // norm and RoPE, with pairs in half-split order as in Hugging Face files.
+// A layer that keeps no KV still has slabs, of no width and no data, so all layers move alike.
 struct KvSlab {
   int layer = 0;
   Range tokens;
   DType type = DType::kF16;
-  int width = 0;  // kv_heads * head_dim
+  int width = 0;  // the layer's ModelSpec::kv_width
   // Any host memory, so that a device can hand over the buffer it copied into. Copies share it.
   std::shared_ptr<std::byte> data;
 

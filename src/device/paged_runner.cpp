@@ -35,13 +35,19 @@ void PagedRunner::close(SeqId seq) {
 void PagedRunner::export_kv(SeqId seq, Range tokens, const KvSink& sink) {
   progress_.check_export(seq, tokens);
   if (tokens.empty()) return;
-  for (int layer = 0; layer < model_->spec.layers; ++layer) sink(read_kv(seq, layer, tokens));
+  for (int layer = 0; layer < model_->spec.layer_count(); ++layer) {
+    sink(slab_of(seq, layer, tokens));
+  }
+}
+
+KvSlab PagedRunner::slab_of(SeqId seq, int layer, Range tokens) {
+  return model_->spec.kv_width(layer) > 0 ? read_kv(seq, layer, tokens) : KvSlab{layer, tokens};
 }
 
 bool PagedRunner::import_kv(SeqId seq, const KvSlab& slab) {
   progress_.check_import(seq, slab);
   if (!pages_.make_writable(seq, slab.tokens)) return false;
-  write_kv(seq, slab);
+  if (slab.width > 0) write_kv(seq, slab);
   progress_.advance(seq, slab);
   return true;
 }

@@ -34,6 +34,10 @@ class PagedRunner : public Runner {
   // Checks a step. The items that come back ok have their pages, and must now be run.
   std::vector<ItemResult> admit(const Step& step);
 
+  // For a tee, of any layer.
+  KvSlab slab_of(SeqId seq, int layer, Range tokens);
+
+  // These two are called only for a layer that keeps KV.
   virtual KvSlab read_kv(SeqId seq, int layer, Range tokens) = 0;
   virtual void write_kv(SeqId seq, const KvSlab& slab) = 0;
   // Drops the sequence's last sample and its hidden states.

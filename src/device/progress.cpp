@@ -16,7 +16,7 @@ const Progress::Sequence& Progress::find(SeqId seq) const {
 void Progress::open(SeqId seq, std::optional<Prefix> from) {
   if (sequences_.contains(seq)) fail("sequence {} is already open", seq);
   if (from) check_export(from->seq, {0, from->length});
-  sequences_[seq].filled.assign(spec_.layers, from ? from->length : 0);
+  sequences_[seq].filled.assign(spec_.layer_count(), from ? from->length : 0);
 }
 
 int Progress::length(SeqId seq) const { return std::ranges::min(find(seq).filled); }
@@ -49,10 +49,11 @@ std::string Progress::fault(const Item& item, Range layers) const {
       return fmt::format("these tokens have not been through the layers below {}", layers.begin);
     }
   }
-  if (item.tokens.empty() && (sequence.sampled_at != item.start || layers.size() < spec_.layers)) {
+  if (item.tokens.empty() &&
+      (sequence.sampled_at != item.start || layers.size() < spec_.layer_count())) {
     return fmt::format("there is no sampled token to feed at position {}", item.start);
   }
-  if (item.outputs > item.size() || (item.outputs > 0 && layers.end < spec_.layers)) {
+  if (item.outputs > item.size() || (item.outputs > 0 && layers.end < spec_.layer_count())) {
     return "outputs need as many tokens, and the last layer";
   }
   if (item.outputs > 0 && item.sampling.repeat_penalty != 1 &&
@@ -72,13 +73,13 @@ std::string Progress::fault(const Item& item, Range layers) const {
 }
 
 std::vector<ItemResult> Progress::check(const Step& step) const {
-  if (step.layers.begin < 0 || step.layers.empty() || step.layers.end > spec_.layers) {
+  if (step.layers.begin < 0 || step.layers.empty() || step.layers.end > spec_.layer_count()) {
     fail("layers [{}, {}) are not among the model's {}", step.layers.begin, step.layers.end,
-         spec_.layers);
+         spec_.layer_count());
   }
   if (const int group = capacity_.layer_group;
       step.layers.begin % group != 0 ||
-      (step.layers.end % group != 0 && step.layers.end < spec_.layers)) {
+      (step.layers.end % group != 0 && step.layers.end < spec_.layer_count())) {
     fail("layers [{}, {}) are not whole groups of {}", step.layers.begin, step.layers.end, group);
   }
   std::vector<ItemResult> results;
@@ -103,7 +104,7 @@ std::vector<ItemResult> Progress::check(const Step& step) const {
 void Progress::advance(const Item& item, Range layers) {
   Sequence& sequence = sequences_.at(item.seq);
   std::fill_n(sequence.filled.begin() + layers.begin, layers.size(), item.end());
-  if (layers.end < spec_.layers) {
+  if (layers.end < spec_.layer_count()) {
     sequence.paused[item.start] = {item.end(), layers.end};
   } else {
     sequence.paused.erase(item.start);
@@ -119,7 +120,8 @@ void Progress::check_export(SeqId seq, Range tokens) const {
 }
 
 void Progress::check_import(SeqId seq, const KvSlab& slab) const {
-  if (slab.layer < 0 || slab.layer >= spec_.layers || slab.width != spec_.kv_dim() || !slab.data) {
+  if (slab.layer < 0 || slab.layer >= spec_.layer_count() ||
+      slab.width != spec_.kv_width(slab.layer) || (slab.width > 0 && !slab.data)) {
     fail("KV of width {} for layer {} does not fit this model", slab.width, slab.layer);
   }
   const int filled = find(seq).filled[slab.layer];

@@ -53,7 +53,8 @@ struct Item {
 // A ragged batch, with at most one item for each sequence.
 struct Step {
   // Usually all of them. After a range that stops short, the runner keeps each item's hidden state
-  // until the same item comes with the next range. Outputs come only with the last layer.
+  // until the same item, tokens and all, comes with the next range. Outputs come only with the last
+  // layer. An earlier layer whose KV is shared may by then hold positions beyond the item.
   Range layers;
   std::vector<Item> items;
 };

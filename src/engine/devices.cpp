@@ -24,7 +24,7 @@ constexpr bool kMlxHasGpu = false;
 
 using Backends = std::vector<std::shared_ptr<const Backend>>;
 
-// In the order that `auto` tries them. `cpu` runs everything, so it gets no further than that.
+// In the order that `auto` tries them. `reference` runs everything.
 Backends all_backends(const EngineOptions& options) {
   const std::shared_ptr<const Backend> cpu = make_cpu_backend(environment("PD_CPU_KERNELS"));
   Backends backends = {make_cuda_backend(), cpu};
@@ -115,6 +115,7 @@ Placement named(const std::string& name, bool decodes, const Backends& backends)
 
 Placement best(const Model& model, const Backends& backends, const Warn& warn) {
   for (const auto& backend : backends) {
+    if (!backend->decodes()) continue;
     const DeviceInfo device = backend->devices().front();
     const std::string obstacle = device.available ? backend->obstacle(model, 0) : device.detail;
     if (obstacle.empty()) return {backend->name(), backend};
@@ -129,6 +130,7 @@ Placement resolve(const std::string& name, bool decodes, const Model& model,
                   const Backends& backends, const Warn& warn) {
   if (name == "auto") return best(model, backends, warn);
   Placement placement = named(name, decodes, backends);
+  require_features(name, model.spec, placement.backend->features());
   const std::string obstacle = placement.backend->obstacle(model, placement.options.index);
   if (!obstacle.empty()) fail("{} cannot run this model: {}; use --device cpu", name, obstacle);
   return placement;
@@ -251,6 +253,7 @@ EngineOptions without_device_flags(EngineOptions options) {
 Placement place_unsplit(const Model& model, const std::vector<Placement>& loaded, int threads,
                         int context) {
   for (const auto& backend : all_backends({})) {
+    if (!backend->decodes()) continue;
     Placement placement = {backend->name(), backend, {.threads = threads, .context = context}};
     // A card that holds the weights already would say that it has no room for them.
     for (const Placement& other : loaded) {

@@ -25,6 +25,7 @@ OpenModel::OpenModel(const EngineOptions& options, bool needs_text)
     : path(find_files(options, needs_text)), config(read_config(path)), text(path, options) {
   // Before the weights, which can take so long that the folder is replaced meanwhile.
   if (needs_text && text.has_tokenizer()) text.tokenizer();
+  config.fit_context(options.context);
   model = load_model(path, config, options.weights, options.thread_count());
 }
 

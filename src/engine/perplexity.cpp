@@ -64,14 +64,14 @@ void check_room(const Runner& runner, const std::string& name, int positions) {
 double score(const LoadedDevices& loaded, const ModelSpec& spec, std::span<const Token> window,
              int middle) {
   Runner& decode = *loaded.owned.front();
-  open_with_prompt(loaded.readers, decode, kSeq, spec.layers, window.first(middle));
+  open_with_prompt(loaded.readers, decode, kSeq, spec.layer_count(), window.first(middle));
   const int last = static_cast<int>(window.size()) - 1;  // it is only predicted, never read
   const std::size_t vocab = spec.vocab;
   double loss = 0;
   for (int start = middle; start < last; start += decode.capacity().step_outputs) {
     const int count = std::min(last - start, decode.capacity().step_outputs);
     const auto tokens = window.subspan(start, count);
-    const ItemResult result = run_alone(decode, spec.layers,
+    const ItemResult result = run_alone(decode, spec.layer_count(),
                                         {.seq = kSeq,
                                          .start = start,
                                          .tokens = {tokens.begin(), tokens.end()},

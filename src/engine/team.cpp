@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "engine/version.h"
+#include "model/spec_identity.h"
 #include "planner/calibrate.h"
 #include "planner/profile_store.h"
 
@@ -28,11 +29,9 @@ bool is_core_ml(const Placement& placement) {
 
 // Speed follows from the model's shape and types, not from its values. Empty if there is no cache.
 std::filesystem::path profile_file(const Model& model) {
-  const ModelSpec& spec = model.spec;
   const std::string all =
-      fmt::format("{} {} {} {} {} {} {} {} {} {} {}", describe_machine(), version(), commit(),
-                  model.type_name(), model.bytes(), spec.layers, spec.hidden, spec.heads,
-                  spec.kv_heads, spec.head_dim, spec.windows.front());
+      fmt::format("{} {} {} {} {} {}", describe_machine(), version(), commit(), model.type_name(),
+                  model.bytes(), spec_identity_text(model.spec));
   try {
     return fmt::format("{}/profiles/{:016x}.json", cache_folder(),
                        XXH3_64bits(all.data(), all.size()));
@@ -60,12 +59,12 @@ planner::Profile calibrate_slice(const Placement& placement,
                                  const std::shared_ptr<const Model>& model,
                                  std::chrono::milliseconds budget) {
   const ModelSpec& spec = model->spec;
-  const int layers = std::min(kSliceLayers, spec.layers);
+  const int layers = std::min(kSliceLayers, spec.layer_count());
   const auto start = Clock::now();
   const std::unique_ptr<Runner> runner = placement.load(planner::slice_of(model, layers));
-  const double load_ms = milliseconds(Clock::now() - start) * spec.layers / layers;
-  planner::Profile profile =
-      planner::calibrate(*runner, spec, {budget, layers == spec.layers ? layers : layers - 1});
+  const double load_ms = milliseconds(Clock::now() - start) * spec.layer_count() / layers;
+  planner::Profile profile = planner::calibrate(
+      *runner, spec, {budget, layers == spec.layer_count() ? layers : layers - 1});
   profile.load_ms = load_ms;
   return profile;
 }
@@ -161,7 +160,8 @@ void Team::calibrate(Member& member, std::chrono::milliseconds budget) {
   if (member.worker) {
     planner::Profile fresh;
     member.worker->borrow([&](Runner& runner) {
-      fresh = planner::calibrate(runner, spec, {budget, spec.layers, &member == &members_.front()});
+      fresh = planner::calibrate(runner, spec,
+                                 {budget, spec.layer_count(), &member == &members_.front()});
     });
     fresh.load_ms = member.load_ms;
     if (profile.reads.empty()) {
@@ -297,7 +297,7 @@ planner::Profile Team::measure_unsplit(const Placement& placement, bool loaded) 
   if (!loaded && !on_host) fail("{} has not been measured", placement.name);
   if (loaded && on_host) {
     return planner::calibrate(*placement.load(model_), spec,
-                              {kAfterAnswerBudget, spec.layers, true});
+                              {kAfterAnswerBudget, spec.layer_count(), true});
   }
   return calibrate_slice(placement, model_, kAfterAnswerBudget);
 }

@@ -37,7 +37,7 @@ Verifier::Verifier(OpenModel& open, const EngineOptions& options,
   prompt_ = prompt ? std::move(*prompt) : stock_prompt(open, context);
   open.check_tokens(prompt_);
   check_prompt_length(prompt_.size(), context);
-  expected_ = trace_prompt(*reference, *reference, 1, model_->spec.layers, prompt_);
+  expected_ = trace_prompt(*reference, *reference, 1, model_->spec.layer_count(), prompt_);
 }
 
 Verdict Verifier::check(const EngineOptions& options) const {
@@ -54,7 +54,7 @@ Verdict Verifier::check(const EngineOptions& options) const {
           prompt_.size(), placements.reader_names(), most);
     }
   }
-  const Trace actual = trace_prompt(loaded.readers, decode, 1, model_->spec.layers, prompt_);
+  const Trace actual = trace_prompt(loaded.readers, decode, 1, model_->spec.layer_count(), prompt_);
   model_->check_files();
   return {placements.reader_names(), placements.devices.front().name,
           static_cast<int>(prompt_.size()), compare(actual, expected_)};

@@ -4,5 +4,7 @@ pd_library(pd_model
   SOURCES bit_stream.cpp config.cpp config_rules.cpp matrix.cpp mlx_quantised.cpp model.cpp
           quantised.cpp quantiser.cpp random_weights.cpp rope.cpp safetensors.cpp spec.cpp
           gguf/config.cpp gguf/file.cpp gguf/metadata.cpp gguf/tensors.cpp gguf/types.cpp
+          families.cpp family_config.cpp feature_set.cpp layer_weights.cpp loader.cpp roles.cpp
+          rope_config.cpp row_view.cpp spec_identity.cpp tensor_reader.cpp gguf/tensor_names.cpp
   PUBLIC pd_base
   PRIVATE PkgConfig::xxhash)

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <vector>
 
 #include "base/numbers.h"
 #include "base/types.h"
+#include "model/roles.h"
 #include "model/spec.h"
 
 namespace pd {
@@ -20,11 +22,27 @@ struct GenerationDefaults {
   float repeat_penalty = 1;
 };
 
+// Longrope has one RoPE for contexts up to the original one, and another for longer ones.
+struct ShortRope {
+  int context = 0;
+  int index = 0;  // of the long one, in ModelSpec::ropes
+  Rope rope;
+};
+
 struct Config {
   ModelSpec spec;
   DType dtype = DType::kBF16;  // as config.json declares it; stored tensors carry their own
   float initializer_range = 0;
   GenerationDefaults generation;
+
+  TensorTable tensors = usual_tensors();
+  float logit_scale = 1;            // goes into the final norm's weights
+  bool stored_head_unties = false;  // if the file has a head, it is used whatever the spec says
+  std::optional<ShortRope> short_rope;
+
+  // Chooses longrope's factors, once, by the context that will be served: 0 for the model's own.
+  // No result then depends on how long a sequence is, or on how it is cut into steps.
+  void fit_context(int context);
 };
 
 // Reads config.json and any generation_config.json, or the metadata if given a GGUF file instead.

@@ -10,10 +10,10 @@ double Yarn::gain(double weight) const {
   return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
 }
 
-void Yarn::apply(double theta, ModelSpec& spec) const {
+void Yarn::apply(double theta, Rope& rope, int& context) const {
   // The pair that makes `turns` full turns over the original context.
   const auto pair_turning = [&](double turns) {
-    return spec.head_dim * std::log(original_context / (turns * 2 * std::numbers::pi)) /
+    return rope.dim() * std::log(original_context / (turns * 2 * std::numbers::pi)) /
            (2 * std::log(theta));
   };
   double fast = pair_turning(beta_fast);
@@ -22,10 +22,27 @@ void Yarn::apply(double theta, ModelSpec& spec) const {
     fast = std::floor(fast);
     slow = std::ceil(slow);
   }
-  spec.rope.stretch_yarn(factor, std::max(fast, 0.0), std::min(slow, spec.head_dim - 1.0));
+  rope.stretch_yarn(factor, std::max(fast, 0.0), std::min(slow, rope.dim() - 1.0));
   // Qwen's makers have users add YaRN without raising max_position_embeddings.
-  spec.context =
-      static_cast<int>(std::clamp<double>(original_context * factor, spec.context, kMaxContext));
+  context = static_cast<int>(std::clamp<double>(original_context * factor, context, kMaxContext));
+}
+
+int add_rope(ModelSpec& spec, const Rope& rope) {
+  const auto index = std::ranges::find(spec.ropes, rope) - spec.ropes.begin();
+  if (index == std::ssize(spec.ropes)) spec.ropes.push_back(rope);
+  return static_cast<int>(index);
+}
+
+// As trained, the projection is divided by the root of the hidden size before its norm, the table
+// is multiplied by the root of the width, and their sum is divided by the root of 2.
+void add_layer_inputs(ModelSpec& spec, int width, Activation activation) {
+  spec.layer_input = {width, activation, spec.norm_eps * static_cast<float>(spec.hidden),
+                      std::sqrt(static_cast<float>(width) / 2)};
+}
+
+void fold_branch_scale(ModelSpec& spec, float factor) {
+  spec.embedding_scale /= factor;
+  spec.norm_eps /= factor * factor;
 }
 
 }  // namespace pd

@@ -7,7 +7,9 @@ namespace pd {
 
 // Far beyond any published model, and small enough that products of sizes cannot overflow.
 inline constexpr int kMaxWidth = 1 << 20;
-inline constexpr int kMaxCount = 1 << 10;  // layers or heads
+inline constexpr int kMaxCount = 1 << 10;  // layers, heads or experts
+inline constexpr int kMaxExpertWidth = 1 << 18;
+inline constexpr int kMaxLayerInput = 1 << 12;
 inline constexpr int kMaxContext = 1 << 30;
 
 // YaRN's settings, as its paper names them.
@@ -20,8 +22,19 @@ struct Yarn {
 
   // The usual Rope::scale is gain(1).
   double gain(double weight) const;
-  // Stretches spec.rope, which is plain with base `theta`, and lengthens spec.context.
-  void apply(double theta, ModelSpec& spec) const;
+  // Stretches `rope`, which is plain with base `theta`, and lengthens `context`.
+  void apply(double theta, Rope& rope, int& context) const;
 };
+
+// The index of `rope` in spec.ropes, where it is added if it is new.
+int add_rope(ModelSpec& spec, const Rope& rope);
+
+// Gives the layers inputs of their own. The spec must have its hidden size and its epsilon.
+void add_layer_inputs(ModelSpec& spec, int width, Activation activation);
+
+// For a model that multiplies each branch by `factor` before adding it. Dividing the whole residual
+// by that instead changes no norm's result, if the epsilon follows. Every norm must be of the
+// residual, and the spec must have its embedding's scale and its epsilon.
+void fold_branch_scale(ModelSpec& spec, float factor);
 
 }  // namespace pd

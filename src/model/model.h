@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -9,34 +8,26 @@
 
 #include "base/buffer.h"
 #include "model/config.h"
+#include "model/layer_weights.h"
 #include "model/matrix.h"
 #include "model/spec.h"
 #include "model/tensor_source.h"
 
 namespace pd {
 
-struct LayerWeights {
-  std::vector<float> attention_norm;          // [hidden]
-  Matrix q, k, v;                             // [q_dim or kv_dim, hidden]
-  std::vector<float> q_bias, k_bias, v_bias;  // empty without spec.qkv_bias
-  std::vector<float> q_norm, k_norm;          // [head_dim]; empty without spec.qk_norm
-  Matrix out;                                 // [hidden, q_dim]
-  std::vector<float> mlp_norm;                // [hidden]
-  Matrix gate, up;                            // [intermediate, hidden]
-  Matrix down;                                // [hidden, intermediate]
-
-  std::array<const Matrix*, 7> matrices() const { return {&q, &k, &v, &out, &gate, &up, &down}; }
-};
-
 // A model's weights in host memory. It never changes, so any number of runners may share it.
 struct Model {
   ModelSpec spec;
   Matrix embedding;  // [vocab, hidden]
+  // With spec.layer_input. The table is only looked up, so it can stay on the host.
+  Matrix input_table;             // [vocab, layers * width]
+  std::vector<float> input_norm;  // [width]
   std::vector<LayerWeights> layers;
   std::vector<float> final_norm;  // [hidden]
   Matrix head;                    // [vocab, hidden]; the embedding itself if they are tied
 
-  // The tensors that KV depends on, by name and before any conversion. A vector is one row.
+  // The tensors that KV depends on, by usual_name and before any conversion. A vector is one row.
+  // A layer's experts have an entry each, under one name.
   std::vector<std::pair<std::string, Matrix>> stored;
 
   // What the matrices point into.
@@ -46,11 +37,11 @@ struct Model {
 
   // The type of the layers' matrices, or of their scales. A file may mix types; this is the first
   // one's.
-  DType type() const { return layers.front().q.type; }
+  DType type() const { return layers.front().attention.q.type; }
   // The Matrix::type_name that most of the layers' bytes have.
   std::string type_name() const;
   std::size_t bytes() const;
-  // The weights that decoding one token reads: all but the embedding's unused rows.
+  // The weights that decoding one token reads: none of the tables', and only the chosen experts'.
   std::size_t bytes_per_token() const;
 
   // Matrices may lie in mapped files, so whatever was computed from them holds only once this has
@@ -71,6 +62,6 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
 
 // Throws what load_model would for a tensor that is missing, misshapen or of an unusable type.
 // No matrix is read, so the source's files may be stand-ins.
-void check_tensors(std::unique_ptr<TensorSource> source, const ModelSpec& spec);
+void check_tensors(std::unique_ptr<TensorSource> source, const Config& config);
 
 }  // namespace pd

@@ -14,10 +14,10 @@ float blend(double frequency, double factor, double stretched_share) {
 
 }  // namespace
 
-Rope Rope::plain(int head_dim, double theta) {
+Rope Rope::plain(int dim, double theta) {
   Rope rope;
-  for (int i = 0; i < head_dim; i += 2) {
-    rope.frequencies.push_back(static_cast<float>(std::pow(theta, -1.0 * i / head_dim)));
+  for (int i = 0; i < dim; i += 2) {
+    rope.frequencies.push_back(static_cast<float>(std::pow(theta, -1.0 * i / dim)));
   }
   return rope;
 }

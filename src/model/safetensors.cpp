@@ -79,7 +79,7 @@ class Safetensors : public TensorSource {
 
   Matrix get(const std::string& name, const std::vector<int>& shape) override {
     const Entry& entry = find(name);
-    if (shape.size() == 2 && entry.dtype == "U32") return quantised(name, shape[0], shape[1]);
+    if (shape.size() >= 2 && entry.dtype == "U32") return quantised(name, shape);
     return plain(name, shape);
   }
 
@@ -122,19 +122,26 @@ class Safetensors : public TensorSource {
 
   Matrix plain(const std::string& name, const std::vector<int>& shape) const {
     const Entry& entry = shaped(name, shape);
-    const Matrix matrix = {type_of(name, entry.dtype), shape.size() == 1 ? 1 : shape[0],
-                           shape.back(), entry.bytes.data(), entry.file};
+    const Matrix matrix = {type_of(name, entry.dtype), rows_in(shape), shape.back(),
+                           entry.bytes.data(), entry.file};
     check_size(name, matrix.bytes());
     return matrix;
   }
 
   // MLX keeps X.weight as [rows, cols * bits / 32], and X.scales and X.biases as [rows, blocks].
-  Matrix quantised(const std::string& name, int rows, int cols) {
+  Matrix quantised(const std::string& name, const std::vector<int>& whole) {
+    const int rows = rows_in(whole);
+    const int cols = whole.back();
+    const auto with_width = [&](int last) {
+      std::vector<int> shape = whole;
+      shape.back() = last;
+      return shape;
+    };
     const std::string module = name.substr(0, name.rfind('.'));
     const std::string scales = module + ".scales";
     const auto width = [&](const std::string& part) {
       const std::vector<std::uint64_t>& shape = find(part).shape;
-      return shape.size() == 2 ? static_cast<int>(std::clamp<std::uint64_t>(shape[1], 1, cols)) : 1;
+      return shape.empty() ? 1 : static_cast<int>(std::clamp<std::uint64_t>(shape.back(), 1, cols));
     };
     const int words = width(name);
     const int blocks = width(scales);
@@ -146,14 +153,14 @@ class Safetensors : public TensorSource {
           "bits in groups of 32, 64 or 128; use the matching config, or convert the model again",
           folder_.string(), name, find(name).shape, find(scales).shape, cols);
     }
-    const Entry& codes = shaped(name, {rows, words});
+    const Entry& codes = shaped(name, with_width(words));
     check_size(name, sizeof(std::uint32_t) * rows * words);
-    const Matrix biases = plain(module + ".biases", {rows, blocks});
+    const Matrix biases = plain(module + ".biases", with_width(blocks));
     if (biases.type != scheme.scale_type) {
       damaged(folder_, fmt::format("has scales and biases of two types for {}", name));
     }
     decoders_.push_back(make_mlx_quantised(scheme, codes.bytes, *codes.file,
-                                           plain(scales, {rows, blocks}), biases));
+                                           plain(scales, with_width(blocks)), biases));
     return Matrix::of(*decoders_.back(), rows, cols);
   }
 

@@ -106,15 +106,15 @@ class Calibrator {
 
   // From `depth` layers to all. A prompt skips most of the last, and an answer adds the head.
   double scale(int depth, int count) const {
-    if (depth == spec_.layers) return 1;
+    if (depth == spec_.layer_count()) return 1;
     const double head =
-        1.0 * spec_.embedding_parameters() * spec_.layers / spec_.layer_parameters();
-    return (spec_.layers + (count == 1 ? head : -0.85)) / depth;
+        1.0 * spec_.embedding_parameters() * spec_.layer_count() / spec_.active_parameters();
+    return (spec_.layer_count() + (count == 1 ? head : -0.85)) / depth;
   }
 
   // As many layers as fit in one turn.
   int depth_for(double expected_ms) const {
-    const double affordable = spec_.layers * turn_ms_ / expected_ms;
+    const double affordable = spec_.layer_count() * turn_ms_ / expected_ms;
     if (affordable >= calibration_.layers) return calibration_.layers;
     const int group = capacity_.layer_group;
     return std::min(std::max(static_cast<int>(affordable) / group, 1) * group, calibration_.layers);
@@ -128,7 +128,7 @@ class Calibrator {
 
   double run(Range tokens, int depth) {
     Item item = {.seq = kSeq, .start = tokens.begin, .tokens = fresh_tokens(tokens.size())};
-    item.outputs = calibration_.decodes && depth == spec_.layers ? 1 : 0;
+    item.outputs = calibration_.decodes && depth == spec_.layer_count() ? 1 : 0;
     if (!calibration_.decodes) item.tee = [](const KvSlab&) {};
     const auto start = Clock::now();
     runner_.submit({{0, depth}, {std::move(item)}});
@@ -163,12 +163,17 @@ class Calibrator {
     const int start = std::min(kDeep, capacity_.context - count - shortest_ - 2);
     if (start < count || 2 * shallow.ms / scale(depth, count) > left_ms()) return;
     reopen();
-    KvSlab slab = KvSlab::allocate(0, {0, start}, DType::kF16, spec_.kv_dim());
+    KvSlab slab = KvSlab::allocate(0, {0, start}, DType::kF16, std::ranges::max(spec_.kv_widths()));
     std::memset(slab.data.get(), 0, slab.bytes());
     if (!runner_.reserve(kSeq, start + shortest_ + count + 2)) return;
     const auto began = Clock::now();
-    for (; slab.layer < depth; ++slab.layer) runner_.import_kv(kSeq, slab);
-    profile_.link_bytes_a_ms = 1.0 * slab.bytes() * depth / milliseconds(Clock::now() - began);
+    std::size_t bytes = 0;
+    for (; slab.layer < depth; ++slab.layer) {
+      slab.width = spec_.kv_width(slab.layer);
+      runner_.import_kv(kSeq, slab);
+      bytes += slab.bytes();
+    }
+    profile_.link_bytes_a_ms = 1.0 * bytes / milliseconds(Clock::now() - began);
 
     // A lazy device finishes the import in its next step.
     const Range timed = {start + shortest_, start + shortest_ + count};
@@ -184,7 +189,7 @@ class Calibrator {
   std::optional<Pulled> pull(const std::vector<Token>& prompt) {
     reopen();
     const auto start = Clock::now();
-    runner_.submit({{0, spec_.layers}, {{.seq = kSeq, .tokens = prompt}}});
+    runner_.submit({{0, spec_.layer_count()}, {{.seq = kSeq, .tokens = prompt}}});
     while (!runner_.finished()) {
       if (left_ms() < 0) {
         runner_.close(kSeq);
@@ -227,12 +232,14 @@ std::shared_ptr<const Model> slice_of(const std::shared_ptr<const Model>& model,
   Model& slice = both->second;
   slice = {.spec = model->spec,
            .embedding = model->embedding,
+           .input_table = model->input_table,
+           .input_norm = model->input_norm,
            .layers = {model->layers.begin(), model->layers.begin() + layers},
            .final_norm = model->final_norm,
            .head = model->head};
-  slice.spec.layers = layers;
-  slice.spec.windows.resize(layers);
+  slice.spec.layers.resize(layers);
   slice.spec.vocab = slice.embedding.rows = slice.head.rows = std::min(slice.spec.vocab, kVocab);
+  slice.input_table.rows = std::min(slice.input_table.rows, kVocab);
   return {both, &slice};
 }
 

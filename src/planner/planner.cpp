@@ -26,7 +26,7 @@ Sample reconcile(Sample sample, std::vector<Sample>& old, const Cost& cost, cons
 Planner::Planner(ModelSpec spec, std::vector<Member> members, std::vector<int> named)
     : spec_(std::move(spec)),
       members_(std::move(members)),
-      idle_{.layers = spec_.layers,
+      idle_{.layers = spec_.layer_count(),
             .position_bytes = spec_.position_bytes(),
             .cores = usable_cores(),
             .named = std::move(named)} {

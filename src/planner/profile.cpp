@@ -95,7 +95,9 @@ Rates fit(const Profile& profile, const ModelSpec& spec) {
   Rates rates;
   if (profile.reads.empty()) return rates;
   // A pair of positions against a token, in operations, each of attention's being twice as dear.
-  const double attention_share = 4.0 * spec.q_dim() * spec.layers / spec.layer_parameters();
+  double q_dims = 0;
+  for (int layer = 0; layer < spec.layer_count(); ++layer) q_dims += spec.attention(layer).q_dim();
+  const double attention_share = 4 * q_dims / spec.active_parameters();
   rates.answer = rates.read = fit_cost(profile.reads, profile.capacity, attention_share);
   if (!profile.answers.empty()) {
     rates.answer = fit_cost(profile.answers, profile.capacity, attention_share);
@@ -111,7 +113,7 @@ void check_plausible(const Profile& profile, const ModelSpec& spec) {
   // Little work can hide behind a fixed cost, but not work that would show on any hardware.
   constexpr double kOperationsAMs = 1e12;
   const double more_ms =
-      2.0 * spec.layer_parameters() * (most.tokens.size() - least.tokens.size()) / kOperationsAMs;
+      2.0 * spec.active_parameters() * (most.tokens.size() - least.tokens.size()) / kOperationsAMs;
   if (most.ms < 1.05 * least.ms && more_ms > 0.2 * least.ms) {
     fail("{} tokens took {:.2f} ms and {} took {:.2f}, so unfinished work was timed; report this",
          least.tokens.size(), least.ms, most.tokens.size(), most.ms);

@@ -205,7 +205,7 @@ HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned,
   }
   auto stream = [this, transfer, log = std::move(log), terms = std::move(terms),
                  start = std::move(start)](const HttpWrite& write) {
-    Sender sender(terms, transfer->tokens, model_.spec.layers, write);
+    Sender sender(terms, transfer->tokens, model_.spec.layer_count(), write);
     if (!sender.send(FrameKind::kStart, start)) return;
     try {
       if (!transfer->generation) {

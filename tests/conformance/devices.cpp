@@ -69,6 +69,25 @@ std::vector<std::tuple<Device, Device>> all_pairs() {
   return pairs;
 }
 
+std::vector<std::tuple<Device, Device>> feature_pairs() {
+  std::vector<std::tuple<Device, Device>> pairs;
+  const std::vector<Device> devices = all_devices();
+  const Device& reference = devices.front();
+  for (const Device& device : devices) {
+    const bool decodes = device.backend->decodes();
+    pairs.emplace_back(device, decodes ? device : reference);
+    if (!decodes || device.variant || &device == &reference) continue;
+    pairs.emplace_back(device, reference);
+    pairs.emplace_back(reference, device);
+  }
+  return pairs;
+}
+
+std::string Device::refusal(const Model& model) const {
+  const std::string missing = missing_features(model.spec, backend->features());
+  return missing.empty() ? "" : name + ": " + missing;
+}
+
 std::string Device::unavailable() const {
   const DeviceInfo info = backend->devices().front();
   return info.available ? "" : name + ": " + info.detail;

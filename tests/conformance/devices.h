@@ -27,6 +27,7 @@ struct Device {
 
   // Why its tests are skipped, or "".
   std::string unavailable() const;
+  std::string refusal(const Model& model) const;
   // With short steps and an odd number of threads, unless the options say otherwise.
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
                                RunnerOptions options = {.threads = 3, .step_tokens = 80}) const;
@@ -37,5 +38,7 @@ inline void PrintTo(const Device& device, std::ostream* out) { *out << device.na
 std::vector<Device> all_devices();
 std::vector<Device> decode_devices();
 std::vector<std::tuple<Device, Device>> all_pairs();  // of a prefill and a decode device
+// Fewer, for the families with features: each device with itself, and with `reference` both ways.
+std::vector<std::tuple<Device, Device>> feature_pairs();
 
 }  // namespace pd::test

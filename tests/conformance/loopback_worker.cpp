@@ -45,6 +45,7 @@ class LoopbackWorker : public Backend {
 
   std::string name() const override { return "remote"; }
   bool uses_host_threads() const override { return false; }
+  Features features() const override { return device_->features(); }
   bool decodes() const override { return false; }
   std::vector<DeviceInfo> devices() const override { return device_->devices(); }
 

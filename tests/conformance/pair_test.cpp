@@ -18,19 +18,27 @@ namespace {
 
 using Fault = FaultyRunner::Fault;
 
-class Pair : public testing::TestWithParam<std::tuple<Device, Device>> {
+// Two devices, and one family or else "" for all the plain ones.
+using PairCase = std::tuple<std::tuple<Device, Device>, std::string>;
+
+class Pair : public testing::TestWithParam<PairCase> {
  protected:
   void SetUp() override {
     for (const Device& device : {prefill_device, decode_device}) {
       if (!device.unavailable().empty()) GTEST_SKIP() << device.unavailable();
     }
+    if (const std::string& one = std::get<1>(GetParam()); !one.empty()) families = {one};
+    model = steady_model(families.front());
+    for (const Device& device : {prefill_device, decode_device}) {
+      if (!device.refusal(*model).empty()) GTEST_SKIP() << device.refusal(*model);
+    }
   }
 
   void for_each_family(const std::function<void()>& check) {
-    for (const char* family : kFamilies) {
+    for (const std::string& family : families) {
       SCOPED_TRACE(family);
-      model = family_model(family);
-      layers = model->spec.layers;
+      model = steady_model(family);
+      layers = model->spec.layer_count();
       check();
     }
   }
@@ -75,8 +83,9 @@ class Pair : public testing::TestWithParam<std::tuple<Device, Device>> {
     return {{1, 0}, {0, 1}};
   }
 
-  const Device prefill_device = std::get<0>(GetParam());
-  const Device decode_device = std::get<1>(GetParam());
+  const Device prefill_device = std::get<0>(std::get<0>(GetParam()));
+  const Device decode_device = std::get<1>(std::get<0>(GetParam()));
+  std::vector<std::string> families{kFamilies.begin(), kFamilies.end()};
   Tolerance tolerance = {
       std::max(prefill_device.tolerance.kv, decode_device.tolerance.kv),
       std::max(prefill_device.tolerance.logprob, decode_device.tolerance.logprob)};
@@ -184,7 +193,6 @@ TEST_P(Pair, SharesAPromptLayerByLayer) {
 }
 
 TEST_P(Pair, RecomputesWhenADeviceFailsWhileSharing) {
-  model = family_model(kFamilies[0]);
   for (const std::vector<int>& order : sharing_orders()) {
     for (const Fault fault : {Fault::kLosesKv, Fault::kFails}) {
       const Request request = {.prompt = tokens(6, 180), .max_tokens = 3, .logprobs = 5};
@@ -198,9 +206,9 @@ TEST_P(Pair, RecomputesWhenADeviceFailsWhileSharing) {
 // Neither reader decodes: the simulator follows the prefill device, and takes over if that fails.
 TEST_P(Pair, SharesWithADeviceThatOnlyPrefills) {
   if (decode_device.name != "cpu") GTEST_SKIP() << "one decode device is enough";
-  model = family_model(kFamilies[0]);
   const std::vector<Device> devices = all_devices();
   const Device& follower = *std::ranges::find(devices, "ane_sim", &Device::name);
+  if (!follower.refusal(*model).empty()) GTEST_SKIP() << follower.refusal(*model);
   tolerance.logprob = std::max(tolerance.logprob, follower.tolerance.logprob);
   for (const Fault fault : {Fault::kNone, Fault::kFails}) {
     const auto first = [&] {
@@ -219,9 +227,19 @@ TEST_P(Pair, SharesWithADeviceThatOnlyPrefills) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(All, Pair, testing::ValuesIn(all_pairs()), [](const auto& test) {
-  return std::get<0>(test.param).name + "_to_" + std::get<1>(test.param).name;
-});
+std::string case_name(const testing::TestParamInfo<PairCase>& test) {
+  const auto& [pair, family] = test.param;
+  const auto& [prefill, decode] = pair;
+  return prefill.name + "_to_" + decode.name + (family.empty() ? "" : "_on_" + family);
+}
+
+INSTANTIATE_TEST_SUITE_P(All, Pair,
+                         testing::Combine(testing::ValuesIn(all_pairs()), testing::Values("")),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(Features, Pair,
+                         testing::Combine(testing::ValuesIn(feature_pairs()),
+                                          testing::ValuesIn(kFeatureFamilies)),
+                         case_name);
 
 }  // namespace
 }  // namespace pd::test

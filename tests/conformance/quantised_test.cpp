@@ -28,8 +28,8 @@ class QuantisedWeights : public testing::TestWithParam<Device> {
     const std::vector<Token> prompt = random_tokens(1, 100, model->spec.vocab);
     const Truth truth(model, prompt);
     for (const int length : {2, 7, 100}) {
-      const Trace trace =
-          trace_prompt(*runner, decode, 1, model->spec.layers, std::span(prompt).first(length));
+      const Trace trace = trace_prompt(*runner, decode, 1, model->spec.layer_count(),
+                                       std::span(prompt).first(length));
       decode.close(1);
       const Disagreement found =
           compare(trace, {truth.kv_before(length), truth.logits[length - 1]});
@@ -70,13 +70,28 @@ TEST_P(QuantisedWeights, QuantisedWhileLoading) {
   }
 }
 
+TEST_P(QuantisedWeights, WithEachFeature) {
+  std::string refused;
+  for (const char* family : kFeatureFamilies) {
+    SCOPED_TRACE(family);
+    const auto model = steady_model(family, 4);
+    if (device.refusal(*model).empty()) {
+      check(model);
+    } else {
+      refused += std::string(" ") + family;
+    }
+  }
+  if (!refused.empty()) GTEST_SKIP() << "it refuses" << refused;
+}
+
 // Rounding to whole numbers, of weights or of activations, can make a NaN look like any other.
 TEST_P(QuantisedWeights, NanOrInfiniteWeightIsAnErrorAndNeverAToken) {
   if (!device.backend->decodes()) GTEST_SKIP() << "it gives no tokens";
-  for (const auto place : {&LayerWeights::k, &LayerWeights::gate, &LayerWeights::down}) {
+  for (const int place : {0, 1, 2}) {
     for (const auto& [bad, bits] : {std::pair{NAN, 8}, {-INFINITY, 4}}) {
       const auto model = quantised_model("odd_blocks", {symmetric_scheme(bits)});
-      Matrix& matrix = model->layers[0].*place;
+      LayerWeights& w = model->layers[0];
+      Matrix& matrix = *std::array{&w.attention.k, &w.mlp.gate, &w.mlp.down}[place];
       std::vector<float> weights(static_cast<std::size_t>(matrix.rows) * matrix.cols, 0.01F);
       weights[matrix.cols + 37] = bad;
       const auto rounded = make_quantiser(
@@ -88,7 +103,7 @@ TEST_P(QuantisedWeights, NanOrInfiniteWeightIsAnErrorAndNeverAToken) {
         const Item item = {.seq = static_cast<SeqId>(length),
                            .tokens = random_tokens(1, length, model->spec.vocab),
                            .outputs = 1};
-        const ItemResult result = run_item(*runner, {0, model->spec.layers}, item);
+        const ItemResult result = run_item(*runner, {0, model->spec.layer_count()}, item);
         EXPECT_THAT(result.error, testing::HasSubstr("NaN")) << bad << ", " << length << " tokens";
         EXPECT_TRUE(result.tokens.empty());
       }

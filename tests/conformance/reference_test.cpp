@@ -14,6 +14,7 @@ namespace pd::test {
 namespace {
 
 class Family : public testing::TestWithParam<const char*> {};
+class PlainFamily : public Family {};
 
 TEST_P(Family, ReferenceAgreesWithTransformers) {
   const auto model = family_model(GetParam());
@@ -32,23 +33,25 @@ TEST_P(Family, ReferenceAgreesWithTransformers) {
 }
 
 // Rotating the keys after a prefill without positions repairs the first layer and no other.
-TEST_P(Family, RopeLeftOutOfPrefillIsBeyondEveryTolerance) {
+TEST_P(PlainFamily, RopeLeftOutOfPrefillIsBeyondEveryTolerance) {
   const auto model = family_model(GetParam());
   const ModelSpec& spec = model->spec;
+  const AttentionSpec& attention = spec.attention(0);
   const auto without_rope = family_model(GetParam());
-  without_rope->spec.rope = {std::vector<float>(spec.head_dim / 2)};
+  without_rope->spec.ropes = {Rope()};
   constexpr int kLength = 65;
   const std::vector<Token> tokens = random_tokens(1, kLength, spec.vocab);
 
   Truth faulty(without_rope, tokens);
-  const int half = spec.head_dim / 2;
-  std::vector<float> angles(spec.head_dim);
+  const int half = attention.head_dim / 2;
+  std::vector<float> angles(attention.head_dim);
   for (const KvSlab& slab : faulty.kv) {
     for (int position = 0; position < kLength; ++position) {
-      spec.rope.angles(position, angles);
-      for (int pair = 0; pair < spec.kv_heads * half; ++pair) {
+      spec.ropes[0].angles(position, angles);
+      for (int pair = 0; pair < attention.kv_heads * half; ++pair) {
         const int i = pair % half;
-        float* key = reinterpret_cast<float*>(slab.key(position)) + pair / half * spec.head_dim + i;
+        float* key =
+            reinterpret_cast<float*>(slab.key(position)) + pair / half * attention.head_dim + i;
         const float a = key[0];
         key[0] = a * angles[i] - key[half] * angles[half + i];
         key[half] = key[half] * angles[i] + a * angles[half + i];
@@ -63,7 +66,9 @@ TEST_P(Family, RopeLeftOutOfPrefillIsBeyondEveryTolerance) {
     EXPECT_GT(found.worst_kv(), 2 * device.tolerance.kv) << device.name;
 }
 
-INSTANTIATE_TEST_SUITE_P(All, Family, testing::ValuesIn(kFamilies),
+INSTANTIATE_TEST_SUITE_P(All, Family, testing::ValuesIn(all_families()),
+                         [](const auto& test) { return std::string(test.param); });
+INSTANTIATE_TEST_SUITE_P(All, PlainFamily, testing::ValuesIn(kFamilies),
                          [](const auto& test) { return std::string(test.param); });
 
 }  // namespace

@@ -22,8 +22,8 @@ class Alone : public testing::TestWithParam<Device> {
   }
 
   void use(const std::string& family) {
-    model = family_model(family);
-    all = {0, model->spec.layers};
+    model = steady_model(family);
+    all = {0, model->spec.layer_count()};
     sequence = random_tokens(7, 900, model->spec.vocab);
   }
 
@@ -76,9 +76,10 @@ TEST_P(Alone, LongContextInStepsOfItsOwnSize) {
 }
 
 TEST_P(Alone, MixesChunksAndSingleTokensWithSeveralOutputs) {
-  for (const char* family : kFamilies) {
+  for (const char* family : all_families()) {
     SCOPED_TRACE(family);
     use(family);
+    if (!device.refusal(*model).empty()) continue;  // its pairs report that as skipped
     const Truth truth(model, first(70));
     const auto runner = device.load(model);
     for (const SeqId seq : {1, 2, 3, 4}) runner->open(seq, std::nullopt);
@@ -194,7 +195,7 @@ TEST_P(Alone, RunningOutOfMemoryChangesNothing) {
   const std::size_t free = runner->free_kv_bytes();
   EXPECT_FALSE(runner->reserve(2, room));
   EXPECT_FALSE(
-      runner->import_kv(2, KvSlab::allocate(0, {0, room}, DType::kF16, model->spec.kv_dim())));
+      runner->import_kv(2, KvSlab::allocate(0, {0, room}, DType::kF16, model->spec.kv_width(0))));
   runner->submit({all, {item(2, {0, room}), item(1, {0, 64})}});
   const std::vector<ItemResult> results = runner->collect();
   EXPECT_EQ(results[0].status, ItemResult::Status::kOutOfMemory);
@@ -228,9 +229,10 @@ TEST_P(Alone, ABadItemFailsAlone) {
 
 TEST_P(Alone, NanIsAnErrorAndNeverAToken) {
   using Place = std::function<float&(Model&)>;
-  for (const Place& place : {Place([](Model& m) -> float& { return m.final_norm[3]; }),
-                             Place([](Model& m) -> float& { return m.layers[0].q_bias[5]; }),
-                             Place([](Model& m) -> float& { return m.layers[2].k_bias[0]; })}) {
+  for (const Place& place :
+       {Place([](Model& m) -> float& { return m.final_norm[3]; }),
+        Place([](Model& m) -> float& { return m.layers[0].attention.q_bias[5]; }),
+        Place([](Model& m) -> float& { return m.layers[2].attention.k_bias[0]; })}) {
     use("qwen2");
     place(*model) = NAN;
     const auto runner = device.load(model);
@@ -247,8 +249,8 @@ TEST_P(Alone, NanIsAnErrorAndNeverAToken) {
 TEST_P(Alone, HugeAttentionScoresStayFinite) {
   use("qwen3");
   for (LayerWeights& layer : model->layers) {
-    std::ranges::fill(layer.q_norm, 300.0F);
-    std::ranges::fill(layer.k_norm, 300.0F);
+    std::ranges::fill(layer.attention.q_norm, 300.0F);
+    std::ranges::fill(layer.attention.k_norm, 300.0F);
   }
   const auto runner = device.load(model);
   const Trace trace = trace_prompt(*runner, *runner, 1, all.end, first(100));
@@ -257,7 +259,8 @@ TEST_P(Alone, HugeAttentionScoresStayFinite) {
 
 TEST_P(Alone, ResidualBeyondF16IsRightOrRefused) {
   use("llama2");
-  for (float& gain : model->layers[1].mlp_norm) gain *= 500;  // the MLP then adds over 100,000
+  for (float& gain : model->layers[1].feed_forward_norm)
+    gain *= 500;  // the MLP then adds over 100,000
   const auto runner = device.load(model);
   runner->open(1, std::nullopt);
   const Truth truth(model, first(21));

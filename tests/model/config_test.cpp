@@ -4,6 +4,7 @@
 
 #include "base/files.h"
 #include "support/mutator.h"
+#include "support/specs.h"
 #include "support/support.h"
 
 namespace pd {
@@ -25,13 +26,15 @@ Config config_with(const std::string& keys, const std::string& generation = "") 
 }
 
 TEST(Config, HeadSizeIsExplicitOrDerived) {
-  EXPECT_EQ(config_with(R"("head_dim": 32)").spec.q_dim(), 128);
-  EXPECT_EQ(config_with(R"("head_dim": null)").spec.head_dim, 24);
-  EXPECT_EQ(config_with(R"("model_type": "qwen3")").spec.head_dim, 128);
+  EXPECT_EQ(config_with(R"("head_dim": 32)").spec.attention(0).q_dim(), 128);
+  EXPECT_EQ(config_with(R"("head_dim": null)").spec.attention(0).head_dim, 24);
+  EXPECT_EQ(config_with(R"("model_type": "qwen3")").spec.attention(0).head_dim, 128);
 }
 
 TEST(Config, OldAndNewRopeSpellingsAgree) {
-  const auto rope = [](const std::string& keys) { return config_with(keys).spec.rope.frequencies; };
+  const auto rope = [](const std::string& keys) {
+    return config_with(keys).spec.ropes[0].frequencies;
+  };
   const std::string llama3 = R"("factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
                                 "original_max_position_embeddings": 64})";
   const auto old_way =
@@ -54,7 +57,8 @@ TEST(Config, YarnLengthensTheContext) {
 TEST(Config, YarnsGainIsMultipliedOrReplaced) {
   const auto gain = [](const std::string& keys) {
     return config_with(R"("rope_scaling": {"type": "yarn", "factor": 4)" + keys + "}")
-        .spec.rope.scale;
+        .spec.ropes[0]
+        .scale;
   };
   EXPECT_FLOAT_EQ(gain(""), 1.1386294F);
   EXPECT_FLOAT_EQ(gain(R"(, "attn_factor": 0.8782488562869419)"), 1);
@@ -62,7 +66,9 @@ TEST(Config, YarnsGainIsMultipliedOrReplaced) {
 }
 
 TEST(Config, Windows) {
-  const auto windows = [](const std::string& keys) { return config_with(keys).spec.windows; };
+  const auto windows = [](const std::string& keys) {
+    return test::windows_of(config_with(keys).spec);
+  };
   const std::string qwen =
       R"("model_type": "qwen2", "sliding_window": 9, "max_window_layers": 2, )";
   EXPECT_THAT(windows(R"("sliding_window": 9)"), ElementsAre(0, 0, 0));
@@ -105,8 +111,8 @@ TEST(Config, OnlyAModelThatAsksForItIsGreedy) {
 
 TEST(Config, RefusesByName) {
   for (const auto& [keys, cause] : std::vector<std::pair<std::string, std::string>>{
-           {R"("model_type": "gemma3")",
-            R"("gemma3" is not supported; use a model of one of llama)"},
+           {R"("model_type": "qwen3_5")",
+            R"("qwen3_5" is not supported; use a model of one of llama)"},
            {R"("hidden_act": "gelu")", "gelu"},
            {R"("attention_bias": true)", "attention_bias"},
            {R"("quantization_config": {})", "quantization_config"},
@@ -146,11 +152,15 @@ TEST(Config, MutatedFilesGiveASoundSpecOrAreRefused) {
       dir.write("generation_config.json", wishes);
       mutator.attempt(config + wishes, [&] {
         const ModelSpec spec = read_config(dir.path()).spec;
-        EXPECT_TRUE(spec.context > 0 && spec.heads % spec.kv_heads == 0 &&
-                    spec.windows.size() == spec.layers && std::isfinite(spec.rope.scale) &&
-                    spec.rope.frequencies.size() * 2 == spec.head_dim)
-            << config;
-        for (const float frequency : spec.rope.frequencies) EXPECT_GT(frequency, 0) << config;
+        EXPECT_TRUE(spec.context > 0 && spec.position_bytes() > 0) << config;
+        for (int layer = 0; layer < spec.layer_count(); ++layer) {
+          const AttentionSpec& attention = spec.attention(layer);
+          const Rope& rope = spec.ropes.at(attention.rope);
+          EXPECT_TRUE(attention.heads % attention.kv_heads == 0 && std::isfinite(rope.scale) &&
+                      rope.dim() <= attention.head_dim && attention.kv_from < layer)
+              << config;
+          for (const float frequency : rope.frequencies) EXPECT_GE(frequency, 0) << config;
+        }
       });
     }
   }

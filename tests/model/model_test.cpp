@@ -6,6 +6,7 @@
 
 #include "safetensors_writer.h"
 #include "support/mutator.h"
+#include "support/specs.h"
 #include "support/support.h"
 
 namespace pd {
@@ -30,13 +31,13 @@ class ModelFiles : public testing::Test {
     }
     tensors["model.embed_tokens.weight"] = tensors["lm_head.weight"] = counting("3,2", 6);
     tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = counting("1", 1);
-    config.spec = {.vocab = 3,
-                   .hidden = 2,
-                   .intermediate = 2,
-                   .layers = 1,
-                   .heads = 1,
-                   .kv_heads = 1,
-                   .head_dim = 2};
+    config.spec = test::plain_spec({.vocab = 3,
+                                    .hidden = 2,
+                                    .intermediate = 2,
+                                    .layers = 1,
+                                    .heads = 1,
+                                    .kv_heads = 1,
+                                    .head_dim = 2});
   }
 
   std::shared_ptr<const Model> load(const std::string& bytes, const WeightOptions& options = {}) {
@@ -63,7 +64,7 @@ TEST_F(ModelFiles, ReadsInPlaceOrConverts) {
   EXPECT_EQ(mapped->type(), DType::kF16);
   EXPECT_TRUE(mapped->converted.empty());
   const auto converted = load(safetensors(tensors), {.type = DType::kBF16});
-  EXPECT_EQ(row(converted->layers[0].down, 1), (std::array{2.0F, 3.0F}));
+  EXPECT_EQ(row(converted->layers[0].mlp.down, 1), (std::array{2.0F, 3.0F}));
   EXPECT_EQ(converted->type(), DType::kBF16);
 }
 
@@ -127,8 +128,7 @@ TEST_F(ModelFiles, NamesWhatIsWrong) {
 }
 
 TEST_F(ModelFiles, TooLittleMemoryIsRefusedBeforeAnyIsTaken) {
-  config.spec.hidden = config.spec.intermediate = 1 << 20;
-  config.spec.layers = 1000;
+  config.spec = test::plain_spec({3, 1 << 20, 1 << 20, 1000, 1, 1, 2});
   EXPECT_THAT(test::error_of([&] { load_model(dir.path(), config, {.random = true}); }),
               HasSubstr("GiB of memory"));
 }

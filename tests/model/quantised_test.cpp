@@ -133,8 +133,8 @@ INSTANTIATE_TEST_SUITE_P(Bits, Quantiser, testing::Values(4, 8));
 TEST(WeightsOption, LeavesWhatIsNoWholeNumberOfBlocksWide) {
   const std::filesystem::path folder = fixture("families/llama3");  // 96 and 200 wide
   const auto model = load_model(folder, read_config(folder), {.bits = 4, .random = true});
-  EXPECT_EQ(model->layers[0].up.type_name(), "q4");
-  EXPECT_EQ(model->layers[0].down.quantised, nullptr);
+  EXPECT_EQ(model->layers[0].mlp.up.type_name(), "q4");
+  EXPECT_EQ(model->layers[0].mlp.down.quantised, nullptr);
   EXPECT_EQ(model->head.type_name(), "q8");
 }
 
@@ -171,7 +171,7 @@ TEST(WeightsOption, RoundsAStoredQuantisationOnlyToFewerBits) {
   const auto narrowed = load_stored(8, {.bits = 4});
   EXPECT_EQ(narrowed->type_name(), "q4");
   EXPECT_EQ(narrowed->head.type_name(), "mlx8");
-  EXPECT_THAT(row_of(narrowed->layers[0].down, 2), Each(testing::FloatNear(36, 0.05F)));
+  EXPECT_THAT(row_of(narrowed->layers[0].mlp.down, 2), Each(testing::FloatNear(36, 0.05F)));
 }
 
 TEST(WeightsOption, APlainTypeExpandsAQuantisedModel) {
@@ -179,7 +179,7 @@ TEST(WeightsOption, APlainTypeExpandsAQuantisedModel) {
   EXPECT_EQ(model->type_name(), "f16");
   EXPECT_EQ(model->head.quantised, nullptr);
   EXPECT_EQ(model->head.bytes(), 2 * 32 * 32);
-  EXPECT_THAT(row_of(model->layers[0].gate, 31), Each(62.0F));
+  EXPECT_THAT(row_of(model->layers[0].mlp.gate, 31), Each(62.0F));
 }
 
 }  // namespace

@@ -3,14 +3,15 @@
 A line holds a position of the seeded prompt, then five pairs of a token and its log-probability.
 """
 
-from random_models import FAMILIES, logprobs, random_model, random_tokens
+from random_models import ALL_FAMILIES, logprobs, random_model, random_tokens
 
 SEED = 1
 POSITIONS = [0, 1, 36, 37, 69, 70, 150, 299]
 
-for folder in FAMILIES:
+for folder in ALL_FAMILIES:
     model = random_model(folder)
-    rows = logprobs(model, random_tokens(SEED, POSITIONS[-1] + 1, model.config.vocab_size))
+    vocab = model.config.get_text_config().vocab_size
+    rows = logprobs(model, random_tokens(SEED, POSITIONS[-1] + 1, vocab))
     lines = []
     for position in POSITIONS:
         values, tokens = rows[position].topk(5)

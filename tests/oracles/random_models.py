@@ -7,9 +7,21 @@ import numpy as np
 import torch
 import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
-FAMILIES = sorted(p.parent for p in (Path(__file__).parents[1] / "families").glob("*/config.json"))
+CONFIGS = sorted((Path(__file__).parents[1] / "families").glob("*/config.json"))
+ALL_FAMILIES = [path.parent for path in CONFIGS]
+# The plain transformers, which every device runs and every converter here knows.
+FAMILIES = [
+    path.parent
+    for path in CONFIGS
+    if json.loads(path.read_text())["model_type"] in ("llama", "mistral", "qwen2", "qwen3")
+]
 
 
 def random_bits(key, count):
@@ -31,12 +43,18 @@ def stored_type(folder):
 def random_model(folder):
     """In fp32, with weights rounded to the type that the config declares."""
     config = AutoConfig.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    width = 2 * np.float32(3**0.5) * np.float32(config.initializer_range)
-    for name, parameter in model.named_parameters():
+    text = config.get_text_config()
+    loader = AutoModelForCausalLM if text is config else AutoModelForImageTextToText
+    model = loader.from_config(config, dtype=torch.float32, experts_implementation="eager").eval()
+    width = 2 * np.float32(3**0.5) * np.float32(text.initializer_range)
+    scalars = [named for named in model.named_buffers() if named[0].endswith("layer_scalar")]
+    for full_name, parameter in [*model.named_parameters(), *scalars]:
+        name = full_name.replace("language_model.", "")
         bits = random_bits(xxhash.xxh64_intdigest(name.encode()), parameter.numel())
         unit = ((bits >> np.uint64(41)).astype(np.float32) + 0.5) * 2.0**-23
-        values = np.float32(name.endswith("norm.weight")) + (unit - 0.5) * width
+        values = np.float32("norm" in name or "scal" in name) + (unit - 0.5) * width
+        if name.endswith("k_norm.weight") and text.model_type.startswith("gemma4"):
+            values /= 8
         parameter.data.copy_(torch.from_numpy(values).view_as(parameter).to(stored_type(folder)))
     return model
 

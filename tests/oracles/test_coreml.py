@@ -9,13 +9,14 @@ from pathlib import Path
 import coremltools as ct
 import numpy as np
 import pytest
+import random_models
 from conftest import ROOT, Program
 from coremltools.converters.mil import Builder
 from coremltools.converters.mil.backend.mil.load import MILProtoExporter
 from coremltools.converters.mil.frontend.milproto.load import load
 from coremltools.converters.mil.mil import Function
 
-FAMILIES = sorted(path.parent.name for path in (ROOT / "tests/families").glob("*/config.json"))
+FAMILIES = [folder.name for folder in random_models.FAMILIES]
 PREDICT = Path(
     os.environ.get("PD_COREML_PREDICT", Path(Program.path).parents[1] / "tests/bin/coreml_predict")
 )

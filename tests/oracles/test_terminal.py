@@ -29,7 +29,9 @@ def spawn(pd, *args):
 
 
 def test_chat_edits_remembers_and_survives_ctrl_c(pd):
-    chat = spawn(pd, "chat", SMOLLM2, "--prefill", "cpu:0", "--decode", "cpu:1", "--temperature", "0")
+    chat = spawn(
+        pd, "chat", SMOLLM2, "--prefill", "cpu:0", "--decode", "cpu:1", "--temperature", "0"
+    )
     chat.expect("> ")
     chat.send("never sent")
     chat.expect("sent")

@@ -9,6 +9,7 @@
 #include "planner/gain.h"
 #include "planner/profile_store.h"
 #include "support/models.h"
+#include "support/specs.h"
 #include "support/support.h"
 
 namespace pd::planner {
@@ -18,13 +19,13 @@ using namespace std::chrono_literals;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-const ModelSpec kTinyLlama = {.vocab = 32000,
-                              .hidden = 2048,
-                              .intermediate = 5632,
-                              .layers = 22,
-                              .heads = 32,
-                              .kv_heads = 4,
-                              .head_dim = 64};
+const ModelSpec kTinyLlama = test::plain_spec({.vocab = 32000,
+                                               .hidden = 2048,
+                                               .intermediate = 5632,
+                                               .layers = 22,
+                                               .heads = 32,
+                                               .kv_heads = 4,
+                                               .head_dim = 64});
 constexpr Capacity kPlain = {.context = 4096, .step_tokens = 4096};
 
 Device device(const std::string& name, double token_ms, double step_ms = 0, double answer_ms = 1) {
@@ -267,7 +268,7 @@ TEST(Planner, AnUnmeasuredWorkerGetsOnePromptToShowItsSpeed) {
 
 TEST(Calibrate, MeasuresAWholeModelOrASliceAndLeavesNothingBehind) {
   const std::shared_ptr<const Model> model = test::family_model(test::kFamilies[0]);
-  for (const int layers : {model->spec.layers, 1}) {
+  for (const int layers : {model->spec.layer_count(), 1}) {
     const auto loaded = layers == 1 ? slice_of(model, 2) : model;
     const auto runner = make_reference_backend()->load(loaded, {});
     const std::size_t free = runner->free_kv_bytes();

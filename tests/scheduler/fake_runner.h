@@ -8,13 +8,14 @@
 
 #include "base/error.h"
 #include "device/progress.h"
+#include "support/specs.h"
 
 namespace pd::test {
 
 inline constexpr int kFakeLayers = 5;
 inline constexpr int kFakeVocab = 1000;
-inline const ModelSpec kFakeSpec = {
-    .vocab = kFakeVocab, .layers = kFakeLayers, .kv_heads = 1, .head_dim = 2};
+inline const ModelSpec kFakeSpec =
+    test::plain_spec({.vocab = kFakeVocab, .layers = kFakeLayers, .kv_heads = 1, .head_dim = 2});
 
 // Shared with the test, which may outlive the runner.
 struct FakeDevice {

@@ -26,7 +26,7 @@ class RemoteSteps : public testing::Test {
     if (opened_.insert(seq).second) runner->open(seq, {});
     const Item item = {
         .seq = seq, .start = runner->length(seq), .tokens = {token}, .cache_salt = salt};
-    runner->submit({{0, model_->spec.layers}, {item}});
+    runner->submit({{0, model_->spec.layer_count()}, {item}});
   }
 
   void let_go(Token token) {
@@ -72,8 +72,9 @@ class RemoteSteps : public testing::Test {
         }
       }
       const Range wanted = {body.at("from"), static_cast<int>(tokens.size())};
-      for (int layer = 0; layer < model_->spec.layers && !wanted.empty(); ++layer) {
-        const KvSlab slab = KvSlab::allocate(layer, wanted, DType::kF16, model_->spec.kv_dim());
+      for (int layer = 0; layer < model_->spec.layer_count() && !wanted.empty(); ++layer) {
+        const KvSlab slab =
+            KvSlab::allocate(layer, wanted, DType::kF16, model_->spec.kv_width(layer));
         std::fill_n(slab.data.get(), 2 * wanted.size() * slab.row_bytes(), std::byte());
         remote::write_kv_frames(slab, wanted, false, prompt, write);
       }
@@ -115,7 +116,7 @@ TEST_F(RemoteSteps, SixtyFourRunAtOnceAndEndInAnyOrder) {
 TEST_F(RemoteSteps, AStepNeverOvertakesOneOfItsOwnSequence) {
   submit(1, 10);
   submit(1, 11);
-  runner->submit({{0, family_model("llama2")->spec.layers}, {{.seq = 1}}});  // fails at once
+  runner->submit({{0, family_model("llama2")->spec.layer_count()}, {{.seq = 1}}});  // fails at once
   submit(2, 20);
   let_go(11);
   let_go(20);

@@ -81,7 +81,7 @@ TEST(Remote, AWorkerReportsItsCache) {
   const auto end_frame = [&](const std::vector<Token>& tokens) {
     const Json body = {{"protocol", 2}, {"tokens", tokens}};
     remote::Frame last;
-    remote::FrameReader(16, remote::prompt_hash(tokens))
+    remote::FrameReader(std::vector(8, 16), remote::prompt_hash(tokens))
         .push(worker.post("/kv/pull", body).body,
               [&](remote::Frame frame) { last = std::move(frame); });
     EXPECT_EQ(last.kind, remote::FrameKind::kEnd);

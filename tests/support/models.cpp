@@ -8,6 +8,12 @@
 
 namespace pd::test {
 
+std::vector<const char*> all_families() {
+  std::vector<const char*> all(kFamilies.begin(), kFamilies.end());
+  all.insert(all.end(), kFeatureFamilies.begin(), kFeatureFamilies.end());
+  return all;
+}
+
 std::shared_ptr<Model> family_model(const std::string& name) {
   const std::filesystem::path folder = fixture("families/" + name);
   return std::const_pointer_cast<Model>(load_model(folder, read_config(folder), {.random = true}));
@@ -34,7 +40,7 @@ Truth::Truth(const std::shared_ptr<const Model>& model, const std::vector<Token>
   for (int start = 0; start < length; start += runner->capacity().step_outputs) {
     const int count = std::min(length - start, runner->capacity().step_outputs);
     const auto first = tokens.begin() + start;
-    const ItemResult result = run_item(*runner, {0, model->spec.layers},
+    const ItemResult result = run_item(*runner, {0, model->spec.layer_count()},
                                        {.seq = 1,
                                         .start = start,
                                         .tokens = {first, first + count},

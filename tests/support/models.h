@@ -11,13 +11,25 @@
 
 namespace pd::test {
 
-// The folders of tests/families: small models with awkward sizes that between them have every
-// feature of every family.
+// The folders of tests/families: small models with awkward sizes. These are plain transformers,
+// which every device runs,
 inline constexpr std::array kFamilies = {"llama1", "llama2", "llama3", "mistral",
                                          "qwen2",  "qwen3",  "wide"};
 
+// and these have every Feature between them.
+inline constexpr std::array kFeatureFamilies = {"gemma3",       "gemma4_edge", "gemma4_moe",
+                                                "gpt_oss",      "granitemoe",  "ministral3",
+                                                "muse_glimmer", "phi3",        "qwen3_moe"};
+
+std::vector<const char*> all_families();
+
 // With its random weights. A test may change it before giving it to a runner.
 std::shared_ptr<Model> family_model(const std::string& name);
+
+// The same, for comparing devices, and quantised to `bits` unless that is 0. Rounding would tip
+// near ties between random experts, so here each token's scores are far apart. Biased experts are
+// also pushed past their clamps.
+std::shared_ptr<Model> steady_model(const std::string& name, int bits = 0);
 
 std::vector<Token> random_tokens(std::uint64_t seed, int count, int vocab);
 

@@ -87,7 +87,9 @@ std::shared_ptr<Model> quantised_model(const std::string& name,
     matrix = Matrix::of(*model->quantisers.back(), matrix.rows, matrix.cols);
   };
   for (LayerWeights& w : model->layers) {
-    for (Matrix* matrix : {&w.q, &w.k, &w.v, &w.out, &w.gate, &w.up, &w.down}) replace(*matrix);
+    AttentionWeights& a = w.attention;
+    for (Matrix* matrix : {&a.q, &a.k, &a.v, &a.out, &w.mlp.gate, &w.mlp.up, &w.mlp.down})
+      replace(*matrix);
   }
   replace(model->embedding);
   replace(model->head);

@@ -7,6 +7,7 @@
 #include "backends/coreml/staging.h"
 #include "base/error.h"
 #include "base/system.h"
+#include "model/spec_identity.h"
 
 namespace pd::coreml {
 namespace {
@@ -30,18 +31,13 @@ std::uint64_t hash_codes(const Matrix& matrix) {
 
 namespace fs = std::filesystem;
 
-// Covers all that goes into the packages. The embedding and RoPE's frequencies stay on the host.
+// Covers all that goes into the packages. The embedding stays on the host.
 std::string cache_key(const Model& model, const std::string& settings) {
-  const ModelSpec& spec = model.spec;
-  std::string summary =
-      settings + fmt::format("{} {} {} {} {} {} {} {} {}", spec.hidden, spec.intermediate,
-                             spec.layers, spec.heads, spec.kv_heads, spec.head_dim, spec.norm_eps,
-                             spec.qkv_bias, spec.qk_norm);
+  std::string summary = settings + spec_identity_text(model.spec);
   const auto add = [&](const void* data, std::size_t bytes, DType type) {
     const XXH128_hash_t hash = XXH3_128bits(data, bytes);
     summary += fmt::format(" {}:{:x}:{:x}", name_of(type), hash.high64, hash.low64);
   };
-  for (const int window : spec.windows) summary += fmt::format(" {}", window);
   for (const LayerWeights& w : model.layers) {
     for (const Matrix* matrix : w.matrices()) {
       if (matrix->quantised) {
@@ -51,8 +47,7 @@ std::string cache_key(const Model& model, const std::string& settings) {
         add(matrix->data, matrix->bytes(), matrix->type);
       }
     }
-    for (const std::vector<float>* vector :
-         {&w.attention_norm, &w.q_bias, &w.k_bias, &w.v_bias, &w.q_norm, &w.k_norm, &w.mlp_norm}) {
+    for (const std::vector<float>* vector : w.vectors()) {
       add(vector->data(), vector->size() * sizeof(float), DType::kF32);
     }
   }

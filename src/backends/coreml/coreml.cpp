@@ -12,6 +12,7 @@ class AneSimBackend : public Backend {
 
   std::string name() const override { return "ane-sim"; }
   bool uses_host_threads() const override { return true; }
+  Features features() const override { return coreml::kFeatures; }
   bool decodes() const override { return false; }
   std::vector<DeviceInfo> devices() const override {
     return {{name(), true,

@@ -112,7 +112,7 @@ class PrefillRunner : public FlatRunner<Half, DType::kF16> {
       }
     }
     progress().advance(item, layers);
-    if (layers.end < spec().layers) {
+    if (layers.end < spec().layer_count()) {
       paused[item.start] = std::move(hidden);
     } else {
       paused.erase(item.start);

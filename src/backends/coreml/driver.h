@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "backends/coreml/executor.h"
+#include "backends/coreml/layout.h"
 #include "backends/coreml/options.h"
 #include "device/backend.h"
 

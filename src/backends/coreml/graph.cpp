@@ -68,7 +68,7 @@ struct Weight {
 class Graph {
  public:
   Graph(const Model& model, const Layout& layout)
-      : model_(model), spec_(model.spec), layout_(layout) {}
+      : model_(model), spec_(model.spec), attention_(spec_.attention(0)), layout_(layout) {}
 
   Draft draft(Range layers) {
     Variable x = ops_.input(feature::kHiddenIn, {1, spec_.hidden, 1, layout_.chunk});
@@ -81,28 +81,29 @@ class Graph {
   Variable layer(const Variable& input) {
     const LayerWeights& w = model_.layers[layer_];
     ops_.set_scope(fmt::format("layer{}", layer_));
-    Variable normed = rms_norm(input, 1, w.attention_norm, "attention norm");
+    Variable normed = rms_norm(input, 1, w.mixer_norm, "attention norm");
 
-    Variable k = split_heads(linear(normed, w.k, w.k_bias, "key projection"));
-    if (spec_.qk_norm) k = rms_norm(k, 2, w.k_norm, "key norm");
+    Variable k = split_heads(linear(normed, w.attention.k, w.attention.k_bias, "key projection"));
+    if (attention_.qk_norm) k = rms_norm(k, 2, w.attention.k_norm, "key norm");
     rotate(k);
     k = ops_.output_last(feature::new_keys(layer_));
-    split_heads(linear(normed, w.v, w.v_bias, "value projection"));
+    split_heads(linear(normed, w.attention.v, w.attention.v_bias, "value projection"));
     const Variable v = ops_.output_last(feature::new_values(layer_));
     if (!layout_.attends(layer_)) return input;
 
-    Variable q = split_heads(linear(normed, w.q, w.q_bias, "query projection"));
-    if (spec_.qk_norm) q = rms_norm(q, 2, w.q_norm, "query norm");
+    Variable q = split_heads(linear(normed, w.attention.q, w.attention.q_bias, "query projection"));
+    if (attention_.qk_norm) q = rms_norm(q, 2, w.attention.q_norm, "query norm");
     // Scaled before the product, which might otherwise overflow.
-    q = rotate(ops_.mul(q, ops_.scalar(1 / std::sqrt(static_cast<float>(spec_.head_dim)))));
-    const Variable x = ops_.add(input, linear(attend(q, k, v), w.out, {}, "output projection"));
+    q = rotate(ops_.mul(q, ops_.scalar(1 / std::sqrt(static_cast<float>(attention_.head_dim)))));
+    const Variable x =
+        ops_.add(input, linear(attend(q, k, v), w.attention.out, {}, "output projection"));
 
-    normed = rms_norm(x, 1, w.mlp_norm, "MLP norm");
-    const Variable gate = linear(normed, w.gate, {}, "gate projection");
-    const Variable up = linear(normed, w.up, {}, "up projection");
+    normed = rms_norm(x, 1, w.feed_forward_norm, "MLP norm");
+    const Variable gate = linear(normed, w.mlp.gate, {}, "gate projection");
+    const Variable up = linear(normed, w.mlp.up, {}, "up projection");
     // Not the silu op, which may be lowered through fp32 and so leave the Neural Engine.
     const Variable inner = ops_.mul(ops_.mul(gate, ops_.sigmoid(gate)), up);
-    return ops_.add(x, linear(inner, w.down, {}, "down projection"));
+    return ops_.add(x, linear(inner, w.mlp.down, {}, "down projection"));
   }
 
   Weight weight(const Matrix& matrix, const char* name) const {
@@ -142,12 +143,13 @@ class Graph {
   }
 
   Variable split_heads(const Variable& x) {
-    return ops_.reshape(x, {1, x.type.shape[1] / spec_.head_dim, spec_.head_dim, layout_.chunk});
+    return ops_.reshape(
+        x, {1, x.type.shape[1] / attention_.head_dim, attention_.head_dim, layout_.chunk});
   }
 
   // The driver negates the first half of the sines, and folds RoPE's scale into both tables.
   Variable rotate(const Variable& x) {
-    const int dim = spec_.head_dim;
+    const int dim = attention_.head_dim;
     const Shape table = {1, 1, dim, layout_.chunk};
     const Variable swapped =
         ops_.concat({ops_.slice(x, 2, {dim / 2, dim}), ops_.slice(x, 2, {0, dim / 2})}, 2);
@@ -157,22 +159,22 @@ class Graph {
   }
 
   Variable attend(const Variable& q, const Variable& k, const Variable& v) {
-    const Shape past = {1, spec_.kv_heads, spec_.head_dim, layout_.past};
+    const Shape past = {1, attention_.kv_heads, attention_.head_dim, layout_.past};
     const Variable keys = ops_.concat({ops_.input(feature::past_keys(layer_), past), k}, 3);
     const Variable values = ops_.concat({ops_.input(feature::past_values(layer_), past), v}, 3);
-    const int together = layout_.head_by_head() ? 1 : spec_.group();
+    const int together = layout_.head_by_head() ? 1 : attention_.group();
     std::vector<Variable> parts;
-    for (int kv_head = 0; kv_head < spec_.kv_heads; ++kv_head) {
+    for (int kv_head = 0; kv_head < attention_.kv_heads; ++kv_head) {
       const Variable its_keys = ops_.slice(keys, 1, {kv_head, kv_head + 1});
       const Variable its_values = ops_.slice(values, 1, {kv_head, kv_head + 1});
-      for (int i = 0; i < spec_.group(); i += together) {
-        const int head = kv_head * spec_.group() + i;
+      for (int i = 0; i < attention_.group(); i += together) {
+        const int head = kv_head * attention_.group() + i;
         const Variable queries = ops_.slice(q, 1, {head, head + together});
         parts.push_back(layout_.head_by_head() ? attend_head(queries, its_keys, its_values)
                                                : attend_group(queries, its_keys, its_values));
       }
     }
-    return ops_.reshape(ops_.concat(parts, 1), {1, spec_.q_dim(), 1, layout_.chunk});
+    return ops_.reshape(ops_.concat(parts, 1), {1, attention_.q_dim(), 1, layout_.chunk});
   }
 
   Variable mask(const Shape& shape) {
@@ -197,6 +199,7 @@ class Graph {
 
   const Model& model_;
   const ModelSpec& spec_;
+  const AttentionSpec& attention_;
   const Layout& layout_;
   Builder ops_;
   int layer_ = 0;

@@ -11,7 +11,7 @@ namespace pd::coreml {
 GroupPass::GroupPass(const ModelSpec& spec, const Layout& layout, LoadedPackage& package,
                      Range layers, std::span<LayerKv> kv, int start)
     : spec_(spec), layout_(layout), package_(package), layers_(layers) {
-  const std::size_t width = spec.kv_dim();
+  const std::size_t width = spec.kv_width(0);
   const auto add = [&](Stream stream, int layer) {
     if (!std::isfinite(largest_magnitude(std::span(*stream.stored).first(start * width)))) {
       fail("fp16 overflow in the KV that layer {} was handed; prefill on another device", layer);
@@ -29,9 +29,9 @@ GroupPass::GroupPass(const ModelSpec& spec, const Layout& layout, LoadedPackage&
 
 void GroupPass::extend_past(Stream& stream, Range positions) const {
   if (stream.past.empty()) return;
-  const std::size_t width = spec_.kv_dim();
+  const std::size_t width = spec_.kv_width(0);
   transpose(stream.stored->data() + positions.begin * width, width, positions.size(),
-            spec_.kv_dim(), stream.past.data() + positions.begin, layout_.past);
+            spec_.kv_width(0), stream.past.data() + positions.begin, layout_.past);
 }
 
 float GroupPass::check(std::span<const Half> output, Range positions) const {
@@ -51,7 +51,7 @@ float GroupPass::check(std::span<const Half> output, Range positions) const {
 
 void GroupPass::run(const Chunk& chunk, std::vector<Half>& hidden, PrefillStatistics& statistics) {
   const Range positions = chunk.positions();
-  const Chunk::Tables tables = chunk.rope_tables(spec_.rope);
+  const Chunk::Tables tables = chunk.rope_tables(spec_.ropes.front());
   Inputs inputs = {
       {feature::kHiddenIn, hidden}, {feature::kCos, tables.cos}, {feature::kSin, tables.sin}};
   Outputs outputs;
@@ -79,10 +79,10 @@ void GroupPass::run(const Chunk& chunk, std::vector<Half>& hidden, PrefillStatis
   largest = std::max(largest, package_.largest_activation());
   for (const auto& output : outputs) largest = std::max(largest, check(output.second, positions));
 
-  const std::size_t width = spec_.kv_dim();
+  const std::size_t width = spec_.kv_width(0);
   for (Stream& stream : streams_) {
     stream.stored->resize(positions.end * width);
-    transpose(stream.fresh.data(), layout_.chunk, spec_.kv_dim(), positions.size(),
+    transpose(stream.fresh.data(), layout_.chunk, spec_.kv_width(0), positions.size(),
               stream.stored->data() + positions.begin * width, width);
     extend_past(stream, positions);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "device/backend.h"
 
 namespace pd::coreml {
 namespace {
@@ -15,7 +16,7 @@ constexpr std::size_t kPackageBytes = std::size_t{400} << 20;
 constexpr std::size_t kMaxLayersByDefault = 6;
 
 int choose_layers_per_package(const ModelSpec& spec, bool int8) {
-  const std::size_t layer_bytes = spec.layer_parameters() / spec.layers * (int8 ? 1 : 2);
+  const std::size_t layer_bytes = spec.layer_parameters() / spec.layer_count() * (int8 ? 1 : 2);
   return static_cast<int>(
       std::clamp<std::size_t>(kPackageBytes / layer_bytes, 1, kMaxLayersByDefault));
 }
@@ -23,6 +24,7 @@ int choose_layers_per_package(const ModelSpec& spec, bool int8) {
 }  // namespace
 
 Layout make_layout(const ModelSpec& spec, const ExportOptions& options) {
+  require_features("Core ML", spec, kFeatures);
   if (options.chunk < 1 || options.chunk > kMaxChunk) {
     fail<UsageError>("a Core ML chunk of {} tokens is out of range; use 1 to {}", options.chunk,
                      kMaxChunk);
@@ -39,14 +41,18 @@ Layout make_layout(const ModelSpec& spec, const ExportOptions& options) {
   layout.context = options.context > 0 ? options.context : std::min(kDefaultContext, spec.context);
   layout.past = round_up(layout.context, kRowElements);
   layout.chunk = std::min(options.chunk, layout.past);
-  layout.layers_per_package = std::min(
-      spec.layers, options.layers_per_package > 0 ? options.layers_per_package
-                                                  : choose_layers_per_package(spec, options.int8));
-  for (int first = 0; first < spec.layers; first += layout.layers_per_package) {
-    layout.packages.push_back({first, std::min(first + layout.layers_per_package, spec.layers)});
+  layout.layers_per_package =
+      std::min(spec.layer_count(), options.layers_per_package > 0
+                                       ? options.layers_per_package
+                                       : choose_layers_per_package(spec, options.int8));
+  for (int first = 0; first < spec.layer_count(); first += layout.layers_per_package) {
+    layout.packages.push_back(
+        {first, std::min(first + layout.layers_per_package, spec.layer_count())});
   }
-  for (const int window : spec.windows)
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    const int window = spec.attention(layer).window;
     layout.windows.push_back(window < layout.context ? window : 0);
+  }
   return layout;
 }
 

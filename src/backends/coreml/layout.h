@@ -5,10 +5,14 @@
 
 #include "backends/coreml/options.h"
 #include "base/types.h"
+#include "model/feature_set.h"
 #include "model/spec.h"
 
 // What the exporter and the driver agree on: the packages' sizes and their features' names.
 namespace pd::coreml {
+
+// The packages are of the plain transformer, so the first layer has the shape of all.
+inline constexpr Features kFeatures = {};
 
 // The Neural Engine pads the last axis of a tensor to a multiple of this.
 inline constexpr int kRowElements = 32;

@@ -106,12 +106,12 @@ class CpuRunner : public PagedRunner {
     for (int layer = layers.begin; layer < layers.end; ++layer) {
       forward_.run_layer(layer);
       for (const Item& item : items) {
-        if (item.tee) item.tee(read_kv(item.seq, layer, {item.start, item.end()}));
+        if (item.tee) item.tee(slab_of(item.seq, layer, {item.start, item.end()}));
       }
     }
 
     std::span<const float> logits;
-    if (layers.end == spec_.layers) {
+    if (layers.end == spec_.layer_count()) {
       logits = forward_.logits();
     } else {
       pause(items, hidden);
@@ -164,6 +164,7 @@ class CpuBackend : public Backend {
 
   std::string name() const override { return "cpu"; }
   bool uses_host_threads() const override { return true; }
+  Features features() const override { return {}; }
   std::vector<DeviceInfo> devices() const override {
     return {{name(), true,
              fmt::format("{} kernels, {} cores, {} free", kernels_.name, usable_cores(),
@@ -171,6 +172,7 @@ class CpuBackend : public Backend {
   }
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
                                const RunnerOptions& options) const override {
+    require_features(name(), model->spec, features());
     return std::make_unique<CpuRunner>(model, weights_of(model, options.threads), options,
                                        kernels_);
   }

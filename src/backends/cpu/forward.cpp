@@ -22,6 +22,8 @@ Forward::Forward(std::shared_ptr<const Weights> weights, const Kernels& kernels,
     : weights_(std::move(weights)),
       model_(weights_->model()),
       spec_(model_.spec),
+      attention_(spec_.attention(0)),
+      mlp_(std::get<MlpSpec>(spec_.layers.front().feed_forward)),
       kernels_(kernels),
       layout_(spec_),
       pool_(threads),
@@ -39,17 +41,17 @@ float* Forward::begin(std::span<const Segment> segments) {
 
   const std::size_t count = rows_.size();
   hidden_.fit<float>(count * spec_.hidden);
-  for (Buffer* buffer : {&q_, &attended_}) buffer->fit<float>(count * spec_.q_dim());
-  for (Buffer* buffer : {&k_, &v_}) buffer->fit<float>(count * spec_.kv_dim());
-  for (Buffer* buffer : {&gate_, &up_}) buffer->fit<float>(count * spec_.intermediate);
+  for (Buffer* buffer : {&q_, &attended_}) buffer->fit<float>(count * attention_.q_dim());
+  for (Buffer* buffer : {&k_, &v_}) buffer->fit<float>(count * attention_.kv_dim());
+  for (Buffer* buffer : {&gate_, &up_}) buffer->fit<float>(count * mlp_.width);
   for (Buffer& scratch : scratch_) {
     scratch.fit<float>(kAttentionRows * (2 * layout_.value_stride() + kPageTokens));
   }
 
-  const std::size_t dim = spec_.head_dim;
+  const std::size_t dim = attention_.head_dim;
   angles_.fit<float>(count * dim);
   for (int row = 0; row < rows(); ++row) {
-    spec_.rope.angles(rows_[row].position, {row_of(angles_, row, dim), dim});
+    spec_.ropes.front().angles(rows_[row].position, {row_of(angles_, row, dim), dim});
   }
   return hidden_.as<float>();
 }
@@ -57,7 +59,7 @@ float* Forward::begin(std::span<const Segment> segments) {
 void Forward::run_layer(int layer) {
   project_qkv(layer);
   rotate_and_store(layer);
-  if (layer == spec_.layers - 1) keep_output_rows();
+  if (layer == spec_.layer_count() - 1) keep_output_rows();
   if (rows_.empty()) return;
   attend(layer);
   project(weights_->layer(layer).out, {attended_.as<float>(), rows()}, hidden_.as<float>(), true);
@@ -105,11 +107,11 @@ void Forward::project(const Weight& weight, const Projector::Input& input, float
 // The three products share one input and one barrier.
 void Forward::project_qkv(int layer) {
   const Weights::Layer& w = weights_->layer(layer);
-  projector_.prepare({hidden_.as<float>(), rows(), model_.layers[layer].attention_norm},
+  projector_.prepare({hidden_.as<float>(), rows(), model_.layers[layer].mixer_norm},
                      {&w.q, &w.k, &w.v});
   const std::array weights = {&w.q, &w.k, &w.v};
   const std::array outs = {q_.as<float>(), k_.as<float>(), v_.as<float>()};
-  const auto tasks = projector_.cut({spec_.q_dim(), spec_.kv_dim(), spec_.kv_dim()});
+  const auto tasks = projector_.cut({attention_.q_dim(), attention_.kv_dim(), attention_.kv_dim()});
   pool_.run(static_cast<int>(tasks.size()), [&](int task, int thread) {
     const auto [index, block] = tasks[task];
     projector_.multiply(*weights[index], block, outs[index], false, thread);
@@ -117,8 +119,8 @@ void Forward::project_qkv(int layer) {
 }
 
 void Forward::rotate_and_store(int layer) {
-  const LayerWeights& w = model_.layers[layer];
-  const int dim = spec_.head_dim;
+  const AttentionWeights& w = model_.layers[layer].attention;
+  const int dim = attention_.head_dim;
   const auto rotate = [&](float* heads, int count, const std::vector<float>& norm, int row) {
     for (float* head = heads; head < heads + count * dim; head += dim) {
       if (!norm.empty()) kernels_.rms_norm(head, norm.data(), dim, spec_.norm_eps, head);
@@ -128,14 +130,14 @@ void Forward::rotate_and_store(int layer) {
   constexpr int kStep = 32;  // positions whose keys share a cache line
   pool_.run(ceil_div(rows(), kStep), [&](int task, int /*thread*/) {
     for (int row = task * kStep; row < std::min((task + 1) * kStep, rows()); ++row) {
-      float* q = row_of(q_, row, spec_.q_dim());
-      float* k = row_of(k_, row, spec_.kv_dim());
-      float* v = row_of(v_, row, spec_.kv_dim());
+      float* q = row_of(q_, row, attention_.q_dim());
+      float* k = row_of(k_, row, attention_.kv_dim());
+      float* v = row_of(v_, row, attention_.kv_dim());
       add_bias(q, w.q_bias);
       add_bias(k, w.k_bias);
       add_bias(v, w.v_bias);
-      rotate(q, spec_.heads, w.q_norm, row);
-      rotate(k, spec_.kv_heads, w.k_norm, row);
+      rotate(q, attention_.heads, w.q_norm, row);
+      rotate(k, attention_.kv_heads, w.k_norm, row);
       const auto [segment, position] = rows_[row];
       if (!layout_.store(*segments_[segment].pages, layer, position, k, v, DType::kF32)) {
         kv_overflowed_[row] = 1;
@@ -151,7 +153,7 @@ void Forward::keep_output_rows() {
     const Segment& segment = segments_[rows_[row].segment];
     if (rows_[row].position < segment.positions.end - segment.outputs) continue;
     for (const auto& [buffer, width] :
-         {std::pair(&hidden_, spec_.hidden), std::pair(&q_, spec_.q_dim())}) {
+         {std::pair(&hidden_, spec_.hidden), std::pair(&q_, attention_.q_dim())}) {
       std::memmove(row_of(*buffer, kept, width), row_of(*buffer, row, width),
                    width * sizeof(float));
     }
@@ -162,10 +164,10 @@ void Forward::keep_output_rows() {
 
 void Forward::attend(int layer) {
   // A KV head's queries go together unless that would leave threads without work.
-  const int group = spec_.group();
-  const int cuts = std::max(pool_.size() / (rows() * spec_.kv_heads), 1);
+  const int group = attention_.group();
+  const int cuts = std::max(pool_.size() / (rows() * attention_.kv_heads), 1);
   const int heads = std::min(ceil_div(group, cuts), kAttentionRows);
-  const std::size_t stride = spec_.q_dim();
+  const std::size_t stride = attention_.q_dim();
 
   attention_tasks_.clear();
   for (int end = rows(); end > 0;) {  // from the back, so that the longest tasks come first
@@ -175,16 +177,16 @@ void Forward::attend(int layer) {
            (end - row + 1) * heads <= kAttentionRows) {
       --row;
     }
-    for (int kv_head = 0; kv_head < spec_.kv_heads; ++kv_head) {
+    for (int kv_head = 0; kv_head < attention_.kv_heads; ++kv_head) {
       for (int head = 0; head < group; head += heads) {
-        const int offset = (kv_head * group + head) * spec_.head_dim;
+        const int offset = (kv_head * group + head) * attention_.head_dim;
         attention_tasks_.push_back({.queries = row_of(q_, row, stride) + offset,
                                     .out = row_of(attended_, row, stride) + offset,
                                     .stride = stride,
                                     .positions = {rows_[row].position, rows_[end - 1].position + 1},
                                     .heads = std::min(heads, group - head),
-                                    .head_dim = spec_.head_dim,
-                                    .window = spec_.windows[layer],
+                                    .head_dim = attention_.head_dim,
+                                    .window = spec_.attention(layer).window,
                                     .pages = segments_[segment].pages,
                                     .keys_offset = layout_.keys_offset(layer, kv_head),
                                     .values_offset = layout_.values_offset(layer, kv_head),
@@ -200,9 +202,9 @@ void Forward::attend(int layer) {
 
 void Forward::run_mlp(int layer) {
   const Weights::Layer& w = weights_->layer(layer);
-  projector_.prepare({hidden_.as<float>(), rows(), model_.layers[layer].mlp_norm},
+  projector_.prepare({hidden_.as<float>(), rows(), model_.layers[layer].feed_forward_norm},
                      {&w.gate, &w.up});
-  const int width = spec_.intermediate;
+  const int width = mlp_.width;
   const auto tasks = projector_.cut({width});
   pool_.run(static_cast<int>(tasks.size()), [&](int task, int thread) {
     const Range block = tasks[task].rows;

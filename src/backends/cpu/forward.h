@@ -56,6 +56,8 @@ class Forward {
   std::shared_ptr<const Weights> weights_;
   const Model& model_;
   const ModelSpec& spec_;
+  const AttentionSpec& attention_;  // with the next, the shape of every layer
+  const MlpSpec& mlp_;
   Kernels kernels_;
   KvLayout layout_;
   ThreadPool pool_;

@@ -14,7 +14,9 @@ namespace pd::cpu {
 class KvLayout {
  public:
   explicit KvLayout(const ModelSpec& spec)
-      : layers_(spec.layers), kv_heads_(spec.kv_heads), head_dim_(spec.head_dim) {}
+      : layers_(spec.layer_count()),
+        kv_heads_(spec.attention(0).kv_heads),
+        head_dim_(spec.attention(0).head_dim) {}
 
   // Whole tiles of the widest vectors.
   int value_stride() const { return round_up(head_dim_, 32); }

@@ -24,7 +24,8 @@ struct Task {
 Weights::Weights(std::shared_ptr<const Model> model, int lanes, int threads)
     : model_(std::move(model)), head_{model_->head} {
   for (const LayerWeights& w : model_->layers) {
-    layers_.push_back({{w.q}, {w.k}, {w.v}, {w.out}, {w.gate}, {w.up}, {w.down}});
+    const AttentionWeights& a = w.attention;
+    layers_.push_back({{a.q}, {a.k}, {a.v}, {a.out}, {w.mlp.gate}, {w.mlp.up}, {w.mlp.down}});
   }
   std::vector<Weight*> packed = {&head_};
   for (Layer& w : layers_) {

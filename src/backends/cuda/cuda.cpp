@@ -47,9 +47,10 @@ DeviceInfo describe(int index) {
 
 // Roughly what a runner needs beside its weights.
 std::size_t working_bytes(const ModelSpec& spec) {
+  const int width = std::get<MlpSpec>(spec.layers.front().feed_forward).width;
   const std::size_t logits_and_first_kv = std::size_t{512} << 20;
-  const std::size_t full_step = (std::size_t{32} << 10) * (spec.hidden + spec.intermediate);
-  const std::size_t expanded_matrix = std::size_t{4} * spec.hidden * spec.intermediate;
+  const std::size_t full_step = (std::size_t{32} << 10) * (spec.hidden + width);
+  const std::size_t expanded_matrix = std::size_t{4} * spec.hidden * width;
   return logits_and_first_kv + full_step + expanded_matrix;
 }
 
@@ -59,6 +60,7 @@ class CudaBackend : public Backend {
 
   std::string name() const override { return "cuda"; }
   bool uses_host_threads() const override { return false; }
+  Features features() const override { return {}; }
 
   std::vector<DeviceInfo> devices() const override {
     int count = 0;
@@ -71,8 +73,8 @@ class CudaBackend : public Backend {
     return found;
   }
 
-  std::string obstacle(const Model& model, int index) const override {
-    const ModelSpec& spec = model.spec;
+  std::string limit(const Model& model, int index) const override {
+    const AttentionSpec& spec = model.spec.attention(0);
     if (spec.head_dim > Heads::kMaxDim) {
       return fmt::format("its head size is {}, and the kernels go up to {}", spec.head_dim,
                          Heads::kMaxDim);
@@ -88,7 +90,7 @@ class CudaBackend : public Backend {
     if (shared < tile_shared_bytes({spec.heads, spec.kv_heads, spec.head_dim})) {
       return "the GPU has too little shared memory for its head size";
     }
-    const std::size_t needed = DeviceWeights::bytes_for(model) + working_bytes(spec);
+    const std::size_t needed = DeviceWeights::bytes_for(model) + working_bytes(model.spec);
     if (needed > free) {
       return fmt::format("it needs {} of GPU memory, and {} is free", format_bytes(needed),
                          format_bytes(free));
@@ -98,7 +100,8 @@ class CudaBackend : public Backend {
 
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
                                const RunnerOptions& options) const override {
-    if (const std::string why = obstacle(*model, options.index); !why.empty()) {
+    require_features(name(), model->spec, features());
+    if (const std::string why = limit(*model, options.index); !why.empty()) {
       fail("cuda cannot run this model: {}; use --device cpu", why);
     }
     return make_runner(model, options, options_);

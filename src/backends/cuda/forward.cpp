@@ -28,7 +28,7 @@ Launch make_launch(cudaStream_t stream, const CudaOptions& options, bool overlap
 
 Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOptions& options)
     : spec_(model.spec),
-      heads_{spec_.heads, spec_.kv_heads, spec_.head_dim},
+      heads_{spec_.attention(0).heads, spec_.attention(0).kv_heads, spec_.attention(0).head_dim},
       on_capture_(options.on_capture),
       weights_(model),
       type_(weights_.type),
@@ -44,7 +44,7 @@ Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOp
   const int intermediate = weights_.layers.front().down.cols;
   hidden_ = device_zeros<float>(rows * hidden);
   output_hidden_ = device_zeros<float>(outputs * hidden);
-  angles_ = device_zeros<float>(rows * spec_.head_dim);
+  angles_ = device_zeros<float>(rows * spec_.attention(0).head_dim);
   qkv_ = device_zeros<float>(rows * heads_.qkv_width());
   partials_ = device_zeros<float>(multiprocessors * kBlockHeads * (heads_.padded_dim() + 2));
   arrivals_ = device_zeros<unsigned>(multiprocessors);
@@ -58,7 +58,8 @@ Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOp
   output_attended_ = device_zeros(outputs * size_of(type_) * heads_.q_width());
   gate_up_ = device_zeros(row_bytes * 2 * intermediate);
   activated_ = device_zeros(row_bytes * intermediate);
-  queries_ = device_zeros(rows * spec_.heads * heads_.padded_dim() * size_of(DType::kF16));
+  queries_ =
+      device_zeros(rows * spec_.attention(0).heads * heads_.padded_dim() * size_of(DType::kF16));
 
   // cuBLASLt takes a fifth of a second to wake, which belongs to loading and not to a request.
   run_batched({.rows = std::min(bucket(max_rows), 128)}, 0);
@@ -84,7 +85,7 @@ Grids Forward::grids_for(const Batch* batch, const Batch& counts, int longest) c
 void Forward::run_whole(const Grids& grids) {
   const auto enqueue = [&] {
     embed(grids);
-    for (int layer = 0; layer < spec_.layers; ++layer) run_layer(grids, layer, layer > 0);
+    for (int layer = 0; layer < spec_.layer_count(); ++layer) run_layer(grids, layer, layer > 0);
     sample(grids);
   };
   // A prompt that joins running sequences makes a step of too many possible sizes to keep a graph
@@ -99,10 +100,11 @@ void Forward::run_whole(const Grids& grids) {
 }
 
 void Forward::embed(const Grids& grids) {
-  cuda::embed(in_order_,
-              {grids.batch, weights_.embedding.parts.front(), weights_.frequencies,
-               spec_.rope.scale, spec_.head_dim, hidden_.get(), angles_.get()},
-              grids.rows);
+  cuda::embed(
+      in_order_,
+      {grids.batch, weights_.embedding.parts.front(), weights_.frequencies,
+       spec_.ropes.front().scale, spec_.attention(0).head_dim, hidden_.get(), angles_.get()},
+      grids.rows);
 }
 
 void Forward::run_layer(const Grids& grids, int layer, bool follows_layer) {
@@ -133,7 +135,7 @@ Attention Forward::attention(const Grids& grids, int layer) const {
   return {.batch = grids.batch,
           .heads = heads_,
           .layer = layer,
-          .window = spec_.windows[layer],
+          .window = spec_.attention(layer).window,
           .eps = spec_.norm_eps,
           .qkv = qkv_.get(),
           .angles = angles_.get(),
@@ -195,7 +197,7 @@ void Forward::run_batched(const Grids& grids, int layer) {
   if (grids.singles > 0)
     attend_singles(in_order_, attention(grids, layer), grids.singles, grids.splits);
   if (grids.tiles > 0) attend_tiles(in_order_, attention(grids, layer), rows, grids.tiles);
-  if (layer < spec_.layers - 1) return finish_layer(w, attended_.get(), hidden_.get(), rows);
+  if (layer < spec_.layer_count() - 1) return finish_layer(w, attended_.get(), hidden_.get(), rows);
 
   // The other rows were needed only for their KV.
   if (grids.outputs == 0) return;

@@ -11,6 +11,7 @@ class NotBuilt : public Backend {
  public:
   std::string name() const override { return "cuda"; }
   bool uses_host_threads() const override { return false; }
+  Features features() const override { return {}; }
   std::vector<DeviceInfo> devices() const override {
     return {{name(), false,
              "this build has no CUDA back end; on Linux, run `make cuda-toolkit`, then `make`",

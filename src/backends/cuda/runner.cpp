@@ -16,7 +16,8 @@ constexpr int kStepTokens = 2048;
 constexpr std::size_t kChunkBytes = std::size_t{128} << 20;
 
 std::unique_ptr<PageMemory> make_pages(const ModelSpec& spec, const Forward& forward, int device) {
-  const std::size_t bytes = forward.heads().keys_offset(spec.layers, 0) * size_of(DType::kF16);
+  const std::size_t bytes =
+      forward.heads().keys_offset(spec.layer_count(), 0) * size_of(DType::kF16);
   return std::make_unique<DevicePages>(device, forward.stream(), bytes, kChunkBytes);
 }
 
@@ -110,7 +111,7 @@ class CudaRunner : public PagedRunner {
     const Grids grids = upload_batch(flight);
     const bool tees =
         std::ranges::any_of(flight.items, [](const Item& item) { return item.tee != nullptr; });
-    if (!tees && layers.size() == spec_.layers) return forward_->run_whole(grids);
+    if (!tees && layers.size() == spec_.layer_count()) return forward_->run_whole(grids);
 
     forward_->embed(grids);
     if (layers.begin > 0) move_hidden(flight.placed, false);
@@ -118,7 +119,7 @@ class CudaRunner : public PagedRunner {
       forward_->run_layer(grids, layer, layer > layers.begin);
       if (tees) start_tees(flight, layer);
     }
-    if (layers.end < spec_.layers) move_hidden(flight.placed, true);
+    if (layers.end < spec_.layer_count()) move_hidden(flight.placed, true);
     forward_->sample(grids);
     // Later steps may reuse these pages.
     if (tees) check(cudaStreamWaitEvent(stream_, flight.copies.back().done.get()));
@@ -189,7 +190,7 @@ class CudaRunner : public PagedRunner {
 
   // With room after its data for the list of pages that the copy kernel needs.
   KvSlab pinned_slab(int layer, Range tokens) {
-    KvSlab slab = {layer, tokens, DType::kF16, spec_.kv_dim()};
+    KvSlab slab = {layer, tokens, DType::kF16, spec_.kv_width(layer)};
     slab.data =
         pinned_->take(slab.bytes() + (tokens.size() / kPageTokens + 2) * sizeof(std::byte*));
     return slab;

@@ -158,20 +158,20 @@ DeviceWeights::DeviceWeights(const Model& model)
   embedding = upload.stack({model.embedding});
   head = model.spec.tied_embeddings ? embedding : upload.stack({model.head});
   final_norm = upload.vector(model.final_norm);
-  frequencies = upload.vector(model.spec.rope.frequencies);
+  frequencies = upload.vector(model.spec.ropes.front().frequencies);
   for (const LayerWeights& w : model.layers) {
-    std::vector<float> bias = w.q_bias;
-    bias.insert(bias.end(), w.k_bias.begin(), w.k_bias.end());
-    bias.insert(bias.end(), w.v_bias.begin(), w.v_bias.end());
-    layers.push_back({.attention_norm = upload.vector(w.attention_norm),
-                      .qkv = upload.stack({w.q, w.k, w.v}),
+    std::vector<float> bias = w.attention.q_bias;
+    bias.insert(bias.end(), w.attention.k_bias.begin(), w.attention.k_bias.end());
+    bias.insert(bias.end(), w.attention.v_bias.begin(), w.attention.v_bias.end());
+    layers.push_back({.attention_norm = upload.vector(w.mixer_norm),
+                      .qkv = upload.stack({w.attention.q, w.attention.k, w.attention.v}),
                       .bias = upload.vector(bias),
-                      .q_norm = upload.vector(w.q_norm),
-                      .k_norm = upload.vector(w.k_norm),
-                      .out = upload.stack({w.out}),
-                      .mlp_norm = upload.vector(w.mlp_norm),
-                      .gate_up = upload.interleave(w.gate, w.up),
-                      .down = upload.stack({w.down})});
+                      .q_norm = upload.vector(w.attention.q_norm),
+                      .k_norm = upload.vector(w.attention.k_norm),
+                      .out = upload.stack({w.attention.out}),
+                      .mlp_norm = upload.vector(w.feed_forward_norm),
+                      .gate_up = upload.interleave(w.mlp.gate, w.mlp.up),
+                      .down = upload.stack({w.mlp.down})});
   }
 }
 

@@ -49,6 +49,7 @@ class LazyBackend : public Backend {
 
   std::string name() const override { return "mlx"; }
   bool uses_host_threads() const override { return false; }
+  Features features() const override { return opened() ? backend_->features() : Features(); }
 
   std::vector<DeviceInfo> devices() const override {
     if (opened()) return backend_->devices();
@@ -59,8 +60,8 @@ class LazyBackend : public Backend {
 #endif
   }
 
-  std::string obstacle(const Model& model, int index) const override {
-    return opened() ? backend_->obstacle(model, index) : why_not_;
+  std::string limit(const Model& model, int index) const override {
+    return opened() ? backend_->limit(model, index) : why_not_;
   }
 
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,

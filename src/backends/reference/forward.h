@@ -1,23 +1,21 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
-#include "device/flat_kv.h"
+#include "backends/reference/attention.h"
 #include "model/model.h"
 
 // The model's arithmetic, in plain fp32. It is held to transformers, and every
 // other back end is held to it.
 namespace pd::reference {
 
-// Holds one row for each token.
-using Vector = std::vector<float>;
-
-using LayerKv = FlatKv<float>;
-
 Vector embed(const Model& model, const std::vector<Token>& tokens);
 
-// Takes the hidden state `x` of the next positions through a layer, and appends their KV.
-void run_layer(const Model& model, int layer, Vector& x, LayerKv& kv);
+// Takes the hidden state `x` of `tokens`, which begin at position `start`, through a layer, and
+// appends their KV. `kv` is that of all the sequence's layers.
+void run_layer(const Model& model, int layer, const std::vector<Token>& tokens, int start,
+               Vector& x, std::span<LayerKv> kv);
 
 Vector logits(const Model& model, const Vector& x);
 

@@ -50,11 +50,11 @@ class ReferenceRunner : public FlatRunner<float, DType::kF32> {
     Vector x = layers.begin == 0 ? embed(*model_, tokens)
                                  : std::move(sequence.paused.extract(item.start).mapped());
     for (int layer = layers.begin; layer < layers.end; ++layer) {
-      run_layer(*model_, layer, x, kv_of(item.seq)[layer]);
+      run_layer(*model_, layer, tokens, item.start, x, kv_of(item.seq));
       if (item.tee) item.tee(slab_of(item.seq, layer, {item.start, item.end()}));
     }
     progress().advance(item, layers);
-    if (layers.end < spec().layers) sequence.paused[item.start] = x;
+    if (layers.end < spec().layer_count()) sequence.paused[item.start] = x;
     if (item.outputs == 0) return {};
 
     x.erase(x.begin(), x.end() - item.outputs * spec().hidden);
@@ -72,11 +72,21 @@ class ReferenceBackend : public Backend {
  public:
   std::string name() const override { return "reference"; }
   bool uses_host_threads() const override { return false; }
+  Features features() const override {
+    using enum Feature;
+    return {kMixedLayers,   kSeveralRopes,    kPartialRope, kScoreScale,
+            kQueryGrowth,   kSharedKv,        kValueNorm,   kOutputBias,
+            kSinks,         kGatedAttention,  kOutputNorms, kLayerScale,
+            kEmbeddingNorm, kEmbeddingScale,  kLayerInputs, kLogitCap,
+            kGelu,          kClampedSilu,     kExperts,     kUnnormalisedExperts,
+            kExpertBiases,  kExpertsBesideMlp};
+  }
   std::vector<DeviceInfo> devices() const override {
     return {{name(), true, "plain fp32 on one thread, for checking other devices"}};
   }
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
                                const RunnerOptions& options) const override {
+    require_features(name(), model->spec, features());
     return std::make_unique<ReferenceRunner>(model, options);
   }
 };

@@ -107,6 +107,14 @@ Fingerprint hash_quantised(const Matrix& tensor, Range rows) {
 
 }  // namespace
 
+void Fingerprint::add(const Fingerprint& part, std::size_t index) {
+  stored += random_bits(part.stored, index);
+  common += random_bits(part.common, index);
+  as_bf16 += random_bits(part.as_bf16, index);
+  as_f16 += random_bits(part.as_f16, index);
+  needs = more_digits(needs, part.needs);
+}
+
 std::vector<Fingerprint> fingerprints(std::span<const Matrix> tensors, int threads) {
   struct Task {
     std::size_t tensor;

@@ -18,6 +18,9 @@ struct Fingerprint {
   std::uint64_t as_bf16 = 0;
   std::uint64_t as_f16 = 0;
   DType needs = DType::kBF16;  // the type with the fewest digits that has enough for every value
+
+  // Takes in a later part of the same tensor, such as another expert.
+  void add(const Fingerprint& part, std::size_t index);
 };
 
 // Reads each tensor once, and gives its file's pages back as it goes.

@@ -10,54 +10,49 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/remote/weights.h"
+#include "model/spec_identity.h"
 
 namespace pd::remote {
 namespace {
 
-bool close(const Json& ours, const Json& theirs, double tolerance) {
-  return std::abs(ours.get<double>() - theirs.get<double>()) <=
-         tolerance * std::abs(ours.get<double>());
+// A file of another format may hold the same setting with other rounding.
+bool same_value(const Json& ours, const Json& theirs) {
+  if (!ours.is_number_float() || !theirs.is_number()) return ours == theirs;
+  return std::abs(ours.get<double>() - theirs.get<double>()) <= 1e-4 * std::abs(ours.get<double>());
 }
 
-bool same_rope(const Json& ours, const Json& theirs) {
-  const auto same = [](const Json& a, const Json& b) { return close(a, b, 1e-4); };
-  const Json& a = ours.at("frequencies");
-  const Json& b = theirs.at("frequencies");
-  return same(ours.at("scale"), theirs.at("scale")) &&
-         std::equal(a.begin(), a.end(), b.begin(), b.end(), same);
+// Text from the other machine stays out of our messages.
+std::string shown(const Json& value) {
+  if (value.is_number_float()) return fmt::format("{:g}", value.get<double>());
+  if (value.is_array()) return fmt::format("a list of {}", value.size());
+  return value.is_null() ? "absent" : value.is_object() || value.is_string() ? "set" : value.dump();
 }
 
-std::string find_other_settings(const Json& ours, const Json& theirs) {
-  for (const auto& [name, size] : ours.at("shape").items()) {
-    if (const int other = theirs.at("shape").at(name); other != size) {
-      return fmt::format("the model's shape differs ({} is {} there and {} here)", name, other,
-                         size.dump());
+// The first setting under `path` that differs, or "".
+std::string find_other_setting(const Json& ours, const Json& theirs, const std::string& path) {
+  const bool same_form = ours.type() == theirs.type() && ours.size() == theirs.size();
+  if (ours.is_structured() && same_form) {
+    std::size_t index = 0;
+    for (const auto& [key, value] : ours.items()) {
+      const Json& other = ours.is_array() ? theirs[index++] : theirs.at(key);
+      std::string found = find_other_setting(value, other, path.empty() ? key : path + "." + key);
+      if (!found.empty()) return found;
     }
+    return "";
   }
-  if (ours.at("windows") != theirs.at("windows")) return "the sliding windows differ";
-  if (!close(ours.at("norm_eps"), theirs.at("norm_eps"), 1e-3)) return "the norms' epsilon differs";
-  if (!same_rope(ours.at("rope"), theirs.at("rope"))) return "the RoPE settings differ";
-  return "";
+  if (same_value(ours, theirs)) return "";
+  const std::string there = shown(theirs);
+  if (there == shown(ours))
+    return fmt::format("the model differs in {}", path.empty() ? "kind" : path);
+  return fmt::format("the model differs ({} is {} there and {} here)", path, there, shown(ours));
 }
 
 }  // namespace
 
 Json describe_model(const Model& model, int threads) {
-  const ModelSpec& spec = model.spec;
-  return {{"shape",
-           {{"vocab", spec.vocab},
-            {"hidden", spec.hidden},
-            {"intermediate", spec.intermediate},
-            {"layers", spec.layers},
-            {"heads", spec.heads},
-            {"kv_heads", spec.kv_heads},
-            {"head_dim", spec.head_dim},
-            {"qkv_bias", static_cast<int>(spec.qkv_bias)},
-            {"qk_norm", static_cast<int>(spec.qk_norm)}}},
-          {"windows", spec.windows},
-          {"norm_eps", spec.norm_eps},
-          {"rope", {{"frequencies", spec.rope.frequencies}, {"scale", spec.rope.scale}}},
-          {"weights", describe_weights(model, threads)}};
+  Json spec = spec_identity(model.spec);
+  spec.erase("head");
+  return {{"spec", std::move(spec)}, {"weights", describe_weights(model, threads)}};
 }
 
 std::string machine_id() {
@@ -69,7 +64,7 @@ std::string machine_id() {
 
 std::string find_mismatch(const Json& ours, const Json& theirs, bool allow_coarser) {
   try {
-    std::string found = find_other_settings(ours, theirs);
+    std::string found = find_other_setting(ours.at("spec"), theirs.at("spec"), "");
     if (!found.empty()) return found + "; load the same model on both sides";
     found = find_other_weights(ours.at("weights"), theirs.at("weights"));
     if (!found.empty() || allow_coarser) return found;

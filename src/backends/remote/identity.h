@@ -9,7 +9,7 @@
 // Whether two machines hold the same model, so that one's KV is right for the other.
 namespace pd::remote {
 
-// The shape, the RoPE settings, and for each tensor that KV depends on, its hashes, some values and
+// The spec, and for each tensor that KV depends on, its hashes, some values and
 // the precision that it is used at. This reads all the weights, so keep the result.
 Json describe_model(const Model& model, int threads = usable_cores());
 

@@ -25,8 +25,8 @@ Pull::Pull(Network& network, Peer& peer, Wanted wanted)
     : peer_(peer),
       wanted_(std::move(wanted)),
       known_engine_(peer.status().engine_id),
-      reader_(wanted_.width, prompt_hash(wanted_.tokens)),
-      filled_(wanted_.layers, wanted_.from),
+      reader_(wanted_.widths, prompt_hash(wanted_.tokens)),
+      filled_(wanted_.widths.size(), wanted_.from),
       call_(network, peer.address().url + "/kv/pull", request_body(), peer.options(),
             [this](std::string_view bytes) {
               reader_.push(bytes, [this](Frame frame) { take(std::move(frame)); });
@@ -69,8 +69,7 @@ void Pull::take(Frame frame) {
       started_ = true;
       break;
     case FrameKind::kKv:
-      if (slab.layer < 0 || slab.layer >= wanted_.layers ||
-          slab.tokens.begin != filled_[slab.layer] || slab.tokens.end > length) {
+      if (slab.tokens.begin != filled_[slab.layer] || slab.tokens.end > length) {
         fail("it sent KV that was not asked for");
       }
       filled_[slab.layer] = slab.tokens.end;
@@ -83,7 +82,7 @@ void Pull::take(Frame frame) {
     case FrameKind::kError:
       fail("it reported {:?}", frame.text.substr(0, 300));
     case FrameKind::kEnd:
-      if (std::ranges::count(filled_, length) != wanted_.layers) fail("it left some KV out");
+      if (std::ranges::count(filled_, length) != std::ssize(filled_)) fail("it left some KV out");
       work_ = read_report(frame.text, length, latency_ms_);
       ended_ = true;
       break;

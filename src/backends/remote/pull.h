@@ -14,8 +14,7 @@ namespace pd::remote {
 struct Wanted {
   std::vector<Token> tokens;
   int from = 0;
-  int layers = 0;
-  int width = 0;
+  std::vector<int> widths;  // [layers]
   Ticket ticket;
   KvSink sink;
   bool by_layer = false;

@@ -24,7 +24,7 @@ class RemoteRunner : public Runner {
     peer_->connect(model_);
     const int context = peer_->status().context;
     capacity_ = fit_capacity(model_->spec, options, context > 0 ? context : INT_MAX, INT_MAX);
-    capacity_.layer_group = model_->spec.layers;
+    capacity_.layer_group = model_->spec.layer_count();
     capacity_.holds_kv = false;
     capacity_.steps = kSteps;
   }
@@ -52,7 +52,7 @@ class RemoteRunner : public Runner {
   }
 
   void submit(Step step) override {
-    if (step.layers != Range{0, model_->spec.layers})
+    if (step.layers != Range{0, model_->spec.layer_count()})
       fail("a remote worker runs all layers at once");
     std::vector<Fetch> fetches;
     for (Item& item : step.items) {
@@ -131,8 +131,8 @@ class RemoteRunner : public Runner {
     tokens.insert(tokens.end(), item.tokens.begin(), item.tokens.end());
     sequences_[item.seq] = tokens;
     const ModelSpec& spec = model_->spec;
-    return {std::move(tokens),      item.start,          spec.layers,   spec.kv_dim(),
-            std::move(item.ticket), std::move(item.tee), item.by_layer, std::move(item.cache_salt)};
+    return {std::move(tokens),   item.start,    spec.kv_widths(),          std::move(item.ticket),
+            std::move(item.tee), item.by_layer, std::move(item.cache_salt)};
   }
 
   static bool is_done(const std::vector<Fetch>& step) {
@@ -194,6 +194,7 @@ class RemoteBackend : public Backend {
   std::string name() const override { return "remote"; }
   bool uses_host_threads() const override { return false; }
   bool decodes() const override { return false; }
+  Features features() const override { return Features::all(); }
   std::vector<DeviceInfo> devices() const override {
     return {{peer_->address().url, true, "another pd-engine"}};
   }

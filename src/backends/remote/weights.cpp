@@ -230,17 +230,30 @@ Json describe_weights(const Model& model, int threads) {
   for (const LayerWeights& layer : model.layers) {
     for (const Matrix* matrix : layer.matrices()) matrices.push_back(matrix);
   }
+  if (model.input_table.rows > 0) matrices.insert(matrices.begin() + 1, &model.input_table);
+  const std::size_t tables = model.input_table.rows > 0 ? 2 : 1;
+  std::vector<const Matrix*> used(stored.size());            // null for a vector
+  std::map<std::string, std::vector<std::size_t>> parts_of;  // a layer's experts share a name
   auto next = matrices.begin();
+  for (std::size_t i = 0; i < stored.size(); ++i) {
+    if (next != matrices.end() && (*next)->rows == stored[i].rows &&
+        (*next)->cols == stored[i].cols)
+      used[i] = *next++;
+    parts_of[model.stored[i].first].push_back(i);
+  }
+
   Json weights = Json::object();
   std::vector<Json*> vectors;
   Precision finest = precision_of(DType::kBF16);  // of the layers' matrices, or that
-  for (std::size_t i = 0; i < stored.size(); ++i) {
-    const bool is_next = next != matrices.end() && (*next)->rows == stored[i].rows &&
-                         (*next)->cols == stored[i].cols;
-    const Matrix& used = is_next ? **next++ : stored[i];
-    Json& tensor = weights[model.stored[i].first] = describe_tensor(stored[i], used, prints[i], i);
-    if (!is_next) vectors.push_back(&tensor);
-    if (is_next && i > 0) finest = std::max(finest, tensor["precision"].get<Precision>());
+  for (const auto& [name, parts] : parts_of) {
+    Fingerprint print = prints[parts.front()];
+    for (std::size_t part = 1; part < parts.size(); ++part) print.add(prints[parts[part]], part);
+    // The hashes cover every part, and the samples come from one.
+    const std::size_t i = parts[random_bits(0, parts.front()) % parts.size()];
+    Json& tensor = weights[name] =
+        describe_tensor(stored[i], used[i] ? *used[i] : stored[i], print, i);
+    if (!used[i]) vectors.push_back(&tensor);
+    if (used[i] && i >= tables) finest = std::max(finest, tensor["precision"].get<Precision>());
   }
   // A 4-bit file keeps its norms in f32, which must not make a bf16 copy the coarser one.
   for (Json* vector : vectors) {

@@ -98,6 +98,7 @@ const char* expand_row(const char* in, std::span<float> row) {
 }
 
 char* encode_rows(const KvSlab& slab, const std::byte* rows, int count, bool q8, char* out) {
+  if (slab.width == 0) return out;
   if (!q8) {
     std::memcpy(out, rows, count * slab.row_bytes());
     return out + count * slab.row_bytes();
@@ -129,7 +130,8 @@ bool write_kv_frames(const KvSlab& slab, Range tokens, bool q8, std::uint64_t pr
                           : slab.type == DType::kBF16 ? Numbers::kBF16
                                                       : Numbers::kF32;
   const std::size_t position_bytes = 2 * row_bytes(numbers, slab.width);
-  const int most = static_cast<int>(ceil_div(kUsualPayloadBytes, position_bytes));
+  const int most = slab.width == 0 ? tokens.size()
+                                   : static_cast<int>(ceil_div(kUsualPayloadBytes, position_bytes));
   std::string frame;
   for (int first = tokens.begin; first < tokens.end; first += most) {
     const Range part = {first, std::min(first + most, tokens.end)};
@@ -167,9 +169,13 @@ std::size_t FrameReader::payload_size() const {
   bool sound = header.kind >= FrameKind::kStart && header.kind <= FrameKind::kEnd &&
                header.payload_bytes <= kMaxPayloadBytes;
   if (header.kind == FrameKind::kKv) {
+    if (header.layer < 0 || header.layer >= std::ssize(widths_)) {
+      fail("it sent KV that was not asked for");
+    }
     sound = sound && header.numbers >= Numbers::kF16 && header.numbers <= Numbers::kQ8 &&
             header.tokens.begin >= 0 && !header.tokens.empty() &&
-            header.payload_bytes == 2 * row_bytes(header.numbers, width_) * header.tokens.size();
+            header.payload_bytes ==
+                2 * row_bytes(header.numbers, widths_[header.layer]) * header.tokens.size();
   }
   if (!sound) fail("a frame's header is damaged");
   return header.payload_bytes;
@@ -181,13 +187,14 @@ Frame FrameReader::decode() const {
   const std::string_view payload = std::string_view(frame_).substr(sizeof header);
   if (header.kind != FrameKind::kKv) return {header.kind, std::string(payload), {}, frame_.size()};
 
-  const KvSlab slab =
-      KvSlab::allocate(header.layer, header.tokens, type_of(header.numbers), width_);
+  const int width = widths_[header.layer];
+  const KvSlab slab = KvSlab::allocate(header.layer, header.tokens, type_of(header.numbers), width);
+  if (width == 0) return {header.kind, "", slab, frame_.size()};
   if (header.numbers == Numbers::kQ8) {
     const char* in = payload.data();
     auto* out = reinterpret_cast<float*>(slab.data.get());
-    for (int row = 0; row < 2 * header.tokens.size(); ++row, out += width_) {
-      in = expand_row(in, {out, out + width_});
+    for (int row = 0; row < 2 * header.tokens.size(); ++row, out += width) {
+      in = expand_row(in, {out, out + width});
     }
   } else {
     std::memcpy(slab.data.get(), payload.data(), payload.size());

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "device/kv_slab.h"
 
@@ -32,7 +33,7 @@ bool write_kv_frames(const KvSlab& slab, Range tokens, bool q8, std::uint64_t pr
 struct Frame {
   FrameKind kind = FrameKind::kWait;
   std::string text;
-  KvSlab slab;  // with kKv; its layer and tokens are as claimed, for the caller to check
+  KvSlab slab;  // with kKv; its tokens are as claimed, for the caller to check
   std::size_t wire_bytes = 0;
 };
 
@@ -41,7 +42,9 @@ class FrameReader {
  public:
   using OnFrame = std::function<void(Frame)>;
 
-  FrameReader(int width, std::uint64_t prompt) : width_(width), prompt_(prompt) {}
+  // `widths` are those of each layer's KV.
+  FrameReader(std::vector<int> widths, std::uint64_t prompt)
+      : widths_(std::move(widths)), prompt_(prompt) {}
 
   // Throws Error at the first frame that is damaged or of another version, and must not be called
   // again. A frame is passed on only when it is whole and its checksum is right.
@@ -51,7 +54,7 @@ class FrameReader {
   std::size_t payload_size() const;
   Frame decode() const;
 
-  int width_;
+  std::vector<int> widths_;
   std::uint64_t prompt_;
   std::string frame_;  // so far
   std::size_t wanted_ = kFrameHeaderBytes;

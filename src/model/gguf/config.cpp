@@ -40,6 +40,11 @@ class SpecReader {
     read_windows();
     read_rope();
     refuse_other_keys();
+    spec_.ropes = {rope_};
+    for (const int window : windows_) {
+      attention_.window = window;
+      spec_.layers.push_back({attention_, mlp_});
+    }
     return spec_;
   }
 
@@ -50,23 +55,27 @@ class SpecReader {
 
   void read_sizes() {
     spec_.hidden = metadata_.integer(key("embedding_length"), 1, kMaxWidth);
-    spec_.intermediate = metadata_.integer(key("feed_forward_length"), 1, kMaxWidth);
-    spec_.layers = metadata_.integer(key("block_count"), 1, kMaxCount);
+    mlp_.width = metadata_.integer(key("feed_forward_length"), 1, kMaxWidth);
+    layers_ = metadata_.integer(key("block_count"), 1, kMaxCount);
     spec_.context = metadata_.integer(key("context_length"), 1, kMaxContext);
     spec_.norm_eps =
         static_cast<float>(metadata_.number(key("attention.layer_norm_rms_epsilon"), 0, 1));
-    spec_.heads = metadata_.integer(key("attention.head_count"), 1, kMaxCount);
+    attention_.heads = metadata_.integer(key("attention.head_count"), 1, kMaxCount);
     const std::string& kv_heads = key("attention.head_count_kv");
-    spec_.kv_heads = metadata_.integer(kv_heads, 1, kMaxCount, spec_.heads);
-    if (spec_.heads % spec_.kv_heads != 0) metadata_.reject(kv_heads, "a divisor of head_count");
+    attention_.kv_heads = metadata_.integer(kv_heads, 1, kMaxCount, attention_.heads);
+    if (attention_.heads % attention_.kv_heads != 0)
+      metadata_.reject(kv_heads, "a divisor of head_count");
 
     const std::string& head_dim = key("attention.key_length");
-    spec_.head_dim = metadata_.integer(head_dim, 0, kMaxWidth, spec_.hidden / spec_.heads);
-    if (spec_.head_dim % 2 != 0 || spec_.head_dim == 0 || spec_.head_dim > ModelSpec::kMaxHeadDim) {
+    attention_.head_dim =
+        metadata_.integer(head_dim, 0, kMaxWidth, spec_.hidden / attention_.heads);
+    if (attention_.head_dim % 2 != 0 || attention_.head_dim == 0 ||
+        attention_.head_dim > ModelSpec::kMaxHeadDim) {
       metadata_.reject(head_dim, fmt::format("an even number up to {}", ModelSpec::kMaxHeadDim));
     }
     for (const char* name : {"attention.value_length", "rope.dimension_count"}) {
-      if (metadata_.integer(key(name), 0, kMaxWidth, spec_.head_dim) == spec_.head_dim) continue;
+      if (metadata_.integer(key(name), 0, kMaxWidth, attention_.head_dim) == attention_.head_dim)
+        continue;
       metadata_.refuse(fmt::format("a {} other than the head size", key(name)), kRemedy);
     }
   }
@@ -84,23 +93,23 @@ class SpecReader {
     }
     spec_.vocab = embedding->second.shape[0];
     spec_.tied_embeddings = !tensors.contains("output.weight");
-    spec_.qkv_bias = architecture_ == "qwen2" || tensors.contains("blk.0.attn_q.bias");
-    spec_.qk_norm = architecture_ == "qwen3";
+    attention_.qkv_bias = architecture_ == "qwen2" || tensors.contains("blk.0.attn_q.bias");
+    attention_.qk_norm = architecture_ == "qwen3";
   }
 
   // The pattern is a flag for each layer, or N for one full layer after every N - 1 that slide.
   void read_windows() {
     const int window = metadata_.integer(key("attention.sliding_window"), 0, kMaxContext, 0);
-    spec_.windows.assign(spec_.layers, window);
+    windows_.assign(layers_, window);
     const std::string& pattern = key("attention.sliding_window_pattern");
     if (metadata_.is_list(pattern)) {
       const std::vector<float> slides = metadata_.numbers(pattern);
-      if (slides.size() != spec_.windows.size()) metadata_.reject(pattern, "one flag a layer");
-      for (int layer = 0; layer < spec_.layers; ++layer) {
-        if (slides[layer] == 0) spec_.windows[layer] = 0;
+      if (slides.size() != windows_.size()) metadata_.reject(pattern, "one flag a layer");
+      for (int layer = 0; layer < layers_; ++layer) {
+        if (slides[layer] == 0) windows_[layer] = 0;
       }
     } else if (const int period = metadata_.integer(pattern, 0, kMaxCount, 0); period > 0) {
-      for (int layer = period - 1; layer < spec_.layers; layer += period) spec_.windows[layer] = 0;
+      for (int layer = period - 1; layer < layers_; layer += period) windows_[layer] = 0;
     }
   }
 
@@ -111,17 +120,16 @@ class SpecReader {
     for (const char* name : {"rope.scale_linear", "rope.scaling.factor"}) {  // old, then new
       if (!metadata_.is_zero(key(name))) factor = metadata_.number(key(name), 1e-3, 1e6, factor);
     }
-    spec_.rope = Rope::plain(spec_.head_dim, theta);
+    rope_ = Rope::plain(attention_.head_dim, theta);
     if (type == "linear") {
-      spec_.rope.stretch_linearly(factor);
+      rope_.stretch_linearly(factor);
     } else if (type == "yarn") {
       read_yarn(theta, factor);
     } else if (type != "none") {
       metadata_.refuse("RoPE scaling of type " + excerpt(type),
                        "use a model with linear, yarn or none");
     }
-    spec_.rope.scale *=
-        static_cast<float>(metadata_.number(key("rope.scaling.attn_factor"), 0, 1e3, 1));
+    rope_.scale *= static_cast<float>(metadata_.number(key("rope.scaling.attn_factor"), 0, 1e3, 1));
     if (parts_.tensors().contains("rope_freqs.weight")) divide_frequencies();
   }
 
@@ -133,25 +141,25 @@ class SpecReader {
     yarn.beta_slow =
         metadata_.number(key("rope.scaling.yarn_beta_slow"), 1e-6, 1e6, yarn.beta_slow);
     yarn.truncate = metadata_.flag(key("rope.scaling.yarn_truncate")).value_or(yarn.truncate);
-    yarn.apply(theta, spec_);
+    yarn.apply(theta, rope_, spec_.context);
     // Converters put either of config.json's keys here: attn_factor, which multiplies the usual
     // gain, or attention_factor, with which configs spell that gain out.
     const double usual = yarn.gain(1);
     const double given = metadata_.number(key("rope.scaling.yarn_attn_factor"), 0, 1e3, 1);
-    spec_.rope.scale = static_cast<float>(std::abs(given - usual) < 1e-3 ? given : usual * given);
+    rope_.scale = static_cast<float>(std::abs(given - usual) < 1e-3 ? given : usual * given);
   }
 
   // Llama 3.1's scaling comes as a divisor for each pair.
   void divide_frequencies() {
-    std::vector<float> divisors(spec_.head_dim / 2);
-    const Tensor& stored = parts_.require("rope_freqs.weight", {spec_.head_dim / 2});
+    std::vector<float> divisors(attention_.head_dim / 2);
+    const Tensor& stored = parts_.require("rope_freqs.weight", {attention_.head_dim / 2});
     if (stored.file->is_stand_in()) return;
     convert(stored.bytes.data(), stored.type->scheme.scale_type, divisors.data(), DType::kF32,
             divisors.size());
     if (!std::ranges::all_of(divisors, [](float divisor) { return divisor >= 1e-3F; })) {
       damaged(parts_.first().name(), "has rope_freqs.weight values that are not positive");
     }
-    for (std::size_t i = 0; i < divisors.size(); ++i) spec_.rope.frequencies[i] /= divisors[i];
+    for (std::size_t i = 0; i < divisors.size(); ++i) rope_.frequencies[i] /= divisors[i];
   }
 
   // Converters write 0 for a feature that is off, such as expert_count.
@@ -173,6 +181,12 @@ class SpecReader {
   std::string_view architecture_;
   std::set<std::string, std::less<>> heeded_;
   ModelSpec spec_;
+  // What all layers have, and what differs.
+  AttentionSpec attention_;
+  MlpSpec mlp_;
+  Rope rope_;
+  int layers_ = 0;
+  std::vector<int> windows_;
 };
 
 std::vector<Token> read_eos(const Metadata& metadata) {
@@ -215,7 +229,8 @@ Config read_config(const std::filesystem::path& path, const MapFile& map) {
     return Config{.spec = SpecReader(parts).read(),
                   .dtype = DType::kF16,
                   .initializer_range = 0.02F,
-                  .generation = read_generation(parts.first().metadata())};
+                  .generation = read_generation(parts.first().metadata()),
+                  .tensors = tensor_names()};
   });
 }
 

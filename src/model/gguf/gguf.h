@@ -18,7 +18,10 @@ inline bool is_file(const std::filesystem::path& model) {
 // Refuses by name an architecture or a key that ModelSpec cannot express.
 Config read_config(const std::filesystem::path& path, const MapFile& map = map_file);
 
-// Maps the tensors. `spec` is the file's own. Refuses by name a tensor that it has no use for.
+// Where these files keep each role.
+const TensorTable& tensor_names();
+
+// Maps the tensors, under their own names. `spec` is the file's own.
 std::unique_ptr<TensorSource> open_tensors(const std::filesystem::path& path, const ModelSpec& spec,
                                            int threads = 1, const MapFile& map = map_file);
 

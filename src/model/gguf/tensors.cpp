@@ -54,23 +54,18 @@ class Source : public TensorSource {
  public:
   Source(const std::filesystem::path& path, const ModelSpec& spec, int threads, const MapFile& map)
       : parts_(path, map), threads_(threads) {
-    const bool interleaved = parts_.first().metadata().text("general.architecture") == "llama";
-    list_entries(spec, {interleaved ? spec.head_dim : 1});
-    refuse_other_tensors();
+    if (parts_.first().metadata().text("general.architecture") == "llama") interleave(spec);
     parts_.first().release_header();
   }
 
-  bool has(const std::string& name) const override {
-    const auto found = entries_.find(name);
-    return found != entries_.end() && parts_.tensors().contains(found->second.stored_name);
-  }
+  bool has(const std::string& name) const override { return parts_.tensors().contains(name); }
 
   Matrix get(const std::string& name, const std::vector<int>& shape) override {
-    const auto found = entries_.find(name);
-    if (found == entries_.end()) fail("a GGUF file has no {}; use another model", name);
-    const auto& [stored_name, order] = found->second;
-    const Tensor& tensor = parts_.require(stored_name, shape);
-    const int rows = shape.size() == 1 ? 1 : shape[0];
+    const auto found = orders_.find(name);
+    const RowOrder order = found == orders_.end() ? RowOrder() : found->second;
+    read_.insert(name);
+    const Tensor& tensor = parts_.require(name, shape);
+    const int rows = rows_in(shape);
     if (tensor.type->decode) {
       return Matrix::of(*blocks_.emplace_back(std::make_unique<Blocks>(tensor, order)), rows,
                         shape.back());
@@ -84,49 +79,20 @@ class Source : public TensorSource {
 
   void check_files() const override { parts_.check_files(); }
 
- private:
-  struct Entry {
-    std::string stored_name;
-    RowOrder order;
-  };
-
-  void list_entries(const ModelSpec& spec, RowOrder rotated) {
-    entries_["model.embed_tokens.weight"] = {"token_embd.weight"};
-    entries_["model.norm.weight"] = {"output_norm.weight"};
-    entries_["lm_head.weight"] = {"output.weight"};
-    for (int layer = 0; layer < spec.layers; ++layer) {
-      const auto add = [&](const char* name, const char* stored_name, RowOrder order = {}) {
-        entries_[fmt::format("model.layers.{}.{}", layer, name)] = {
-            fmt::format("blk.{}.{}", layer, stored_name), order};
-      };
-      add("input_layernorm.weight", "attn_norm.weight");
-      add("self_attn.q_proj.weight", "attn_q.weight", rotated);
-      add("self_attn.k_proj.weight", "attn_k.weight", rotated);
-      add("self_attn.v_proj.weight", "attn_v.weight");
-      add("self_attn.o_proj.weight", "attn_output.weight");
-      add("post_attention_layernorm.weight", "ffn_norm.weight");
-      add("mlp.gate_proj.weight", "ffn_gate.weight");
-      add("mlp.up_proj.weight", "ffn_up.weight");
-      add("mlp.down_proj.weight", "ffn_down.weight");
-      if (spec.qkv_bias) {
-        add("self_attn.q_proj.bias", "attn_q.bias", rotated);
-        add("self_attn.k_proj.bias", "attn_k.bias", rotated);
-        add("self_attn.v_proj.bias", "attn_v.bias");
-      }
-      if (spec.qk_norm) {
-        add("self_attn.q_norm.weight", "attn_q_norm.weight");
-        add("self_attn.k_norm.weight", "attn_k_norm.weight");
-      }
+  void refuse_unread() const override {
+    for (const auto& [name, tensor] : parts_.tensors()) {
+      if (read_.contains(name)) continue;
+      check_files();
+      parts_.first().metadata().refuse("the tensor " + excerpt(name), "use another model");
     }
   }
 
-  void refuse_other_tensors() const {
-    std::set<std::string_view> used = {"rope_freqs.weight"};
-    for (const auto& [name, entry] : entries_) used.insert(entry.stored_name);
-    for (const auto& [name, tensor] : parts_.tensors()) {
-      if (used.contains(name)) continue;
-      check_files();
-      parts_.first().metadata().refuse("the tensor " + excerpt(name), "use another model");
+ private:
+  void interleave(const ModelSpec& spec) {
+    for (int layer = 0; layer < spec.layer_count(); ++layer) {
+      for (const char* name : {"attn_q.weight", "attn_k.weight", "attn_q.bias", "attn_k.bias"}) {
+        orders_[fmt::format("blk.{}.{}", layer, name)] = {spec.attention(layer).head_dim};
+      }
     }
   }
 
@@ -150,7 +116,8 @@ class Source : public TensorSource {
 
   Parts parts_;
   int threads_;
-  std::map<std::string, Entry> entries_;  // by Hugging Face names
+  std::map<std::string, RowOrder> orders_;  // of the tensors whose rows are out of order
+  std::set<std::string, std::less<>> read_ = {"rope_freqs.weight"};  // that one with the config
   std::vector<std::unique_ptr<Blocks>> blocks_;
   std::vector<Buffer> copies_;
 };

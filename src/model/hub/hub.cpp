@@ -161,12 +161,12 @@ void download_weights(const Search& search, Repository& repository, const Revisi
   require_listed(repository.id(), weights, revision.files);
   if (!first_missing(cache, revision.commit, weights)) return;
 
-  const ModelSpec spec = read_config(snapshot).spec;
+  const Config config = read_config(snapshot);
   if (search.check_text.folder) search.check_text.folder(snapshot);
   Downloader downloader(repository, cache, search.settings, search.progress);
   const std::vector<RemoteFile> files = downloader.describe(revision.commit, weights);
   downloader.check_space(files);
-  preflight_safetensors(repository, files, spec, search.settings);
+  preflight_safetensors(repository, files, config, search.settings);
   downloader.fetch(files);
 }
 

@@ -67,11 +67,11 @@ void as_on_the_hub(const Action& action) {
 }  // namespace
 
 void preflight_safetensors(Repository& repository, const std::vector<RemoteFile>& files,
-                           const ModelSpec& spec, const HubSettings& settings) {
+                           const Config& config, const HubSettings& settings) {
   FileNames names;
   for (const RemoteFile& file : files) names.insert(file.name);
   const MapFile map = StandIns(repository, files, holds_safetensors_header, settings);
-  as_on_the_hub([&] { check_tensors(open_safetensors(repository.id(), names, map), spec); });
+  as_on_the_hub([&] { check_tensors(open_safetensors(repository.id(), names, map), config); });
 }
 
 void preflight_gguf(Repository& repository, const std::vector<RemoteFile>& parts, ModelFiles use,
@@ -81,8 +81,9 @@ void preflight_gguf(Repository& repository, const std::vector<RemoteFile>& parts
   const MapFile map = stand_ins;
   as_on_the_hub([&] {
     if (use != ModelFiles::kTokenizer) {
-      const ModelSpec spec = gguf::read_config(first, map).spec;
-      if (use == ModelFiles::kAll) check_tensors(gguf::open_tensors(first, spec, 1, map), spec);
+      const Config config = gguf::read_config(first, map);
+      if (use == ModelFiles::kAll)
+        check_tensors(gguf::open_tensors(first, config.spec, 1, map), config);
     }
     if (check_text.gguf) check_text.gguf(gguf::File(first, map));
   });

@@ -32,7 +32,7 @@ class Driver : public testing::Test {
 
   void use(const std::string& family) {
     model = test::family_model(family);
-    all = {0, model->spec.layers};
+    all = {0, model->spec.layer_count()};
     prompt = test::random_tokens(1, 101, model->spec.vocab);
   }
 
@@ -157,7 +157,7 @@ TEST_F(Driver, PausesBetweenLayerGroups) {
 }
 
 TEST_F(Driver, RefusesOutputsAndKeepsToItsMemory) {
-  const std::size_t position = 4 * model->spec.kv_dim() * model->spec.layers;
+  const std::size_t position = model->spec.position_bytes();
   const auto runner = load({.kv_bytes = 50 * position});
   Item item = part(0, 30);
   item.outputs = 1;
@@ -170,7 +170,7 @@ TEST_F(Driver, RefusesOutputsAndKeepsToItsMemory) {
 }
 
 TEST_F(Driver, NormsAResidualOfTensOfThousands) {
-  scale(model->layers[0].down, 8000);
+  scale(model->layers[0].mlp.down, 8000);
   ASSERT_EQ(run_item(*load(), all, part(0, 40)).error, "");
   EXPECT_GT(steps.back().largest_activation, 20000);
   EXPECT_LE(error(teed, truth(40)), kF16Error);
@@ -178,7 +178,7 @@ TEST_F(Driver, NormsAResidualOfTensOfThousands) {
 
 TEST_F(Driver, FailsOnOverflowAndHandsOverOnlyEarlierGroups) {
   options.shape.layers_per_package = 1;
-  scale(model->layers[1].down, 100000);
+  scale(model->layers[1].mlp.down, 100000);
   const auto runner = load();
   EXPECT_THAT(run_item(*runner, all, part(0, 40)).error,
               HasSubstr("fp16 overflow or NaN in layers 1"));
@@ -187,7 +187,7 @@ TEST_F(Driver, FailsOnOverflowAndHandsOverOnlyEarlierGroups) {
 }
 
 TEST_F(Driver, FailsOnOverflowInTheLastValues) {
-  scale(model->layers[2].v, 100000);
+  scale(model->layers[2].attention.v, 100000);
   EXPECT_THAT(run_item(*load(), all, part(0, 5)).error, HasSubstr("fp16 overflow"));
   EXPECT_EQ(teed.size(), 2);
 }

@@ -160,9 +160,9 @@ TEST_F(Exporting, RefusesByName) {
   EXPECT_THAT(refusal({.context = 1 << 30}), HasSubstr("context of"));
   EXPECT_THAT(refusal({.layers_per_package = -1}), HasSubstr("-1 layers"));
   EXPECT_THAT(refusal({.chunk = 4096, .context = 1 << 17}), HasSubstr("too large"));
-  std::vector<float> huge(model->spec.hidden * model->spec.intermediate, 1e5F);
-  model->layers[1].up.type = DType::kF32;
-  model->layers[1].up.data = reinterpret_cast<const std::byte*>(huge.data());
+  std::vector<float> huge(model->spec.hidden * model->layers[1].mlp.up.rows, 1e5F);
+  model->layers[1].mlp.up.type = DType::kF32;
+  model->layers[1].mlp.up.data = reinterpret_cast<const std::byte*>(huge.data());
   for (const bool int8 : {false, true}) {
     EXPECT_THAT(refusal({.int8 = int8}), HasSubstr("layer 1's up projection has a weight beyond"));
   }
@@ -173,10 +173,11 @@ TEST_F(Exporting, RefusesByName) {
 TEST_F(Exporting, RefusesAnExportLargerThanTheDisk) {
   ModelSpec& spec = model->spec;
   LayerWeights layer = model->layers[0];
-  spec.intermediate = layer.gate.rows = layer.up.rows = layer.down.cols = 6'000'000;
-  spec.layers = static_cast<int>(fs::space(dir.path()).available / (3 * layer.up.bytes())) + 4;
-  spec.windows.assign(spec.layers, 0);
-  model->layers.assign(spec.layers, layer);
+  constexpr int kWidth = 6'000'000;
+  layer.mlp.gate.rows = layer.mlp.up.rows = layer.mlp.down.cols = kWidth;
+  const std::size_t count = fs::space(dir.path()).available / (3 * layer.mlp.up.bytes()) + 4;
+  spec.layers = std::vector(count, LayerSpec{spec.attention(0), MlpSpec{kWidth}});
+  model->layers.assign(count, layer);
   options.shape.chunk = 1;
   EXPECT_THAT(error_of([&] { write(); }), HasSubstr("is free at"));
   EXPECT_THAT(names_in(dir.path()), IsEmpty());
@@ -196,10 +197,10 @@ TEST_F(Exporting, CachesByWeightsAndOptions) {
   EXPECT_EQ(infos.size(), 1);
 
   const std::vector<std::function<void()>> changes = {
-      [&] { std::swap(model->layers[0].gate, model->layers[0].up); },
-      [&] { model->layers[2].v_bias[3] += 1; },
+      [&] { std::swap(model->layers[0].mlp.gate, model->layers[0].mlp.up); },
+      [&] { model->layers[2].attention.v_bias[3] += 1; },
       [&] { model->spec.norm_eps *= 2; },
-      [&] { model->spec.windows[1] = 9; },
+      [&] { model->spec.attention(1).window = 9; },
       [&] { options.shape.int8 = true; },
       [&] { options.shape.chunk = 64; },
       [&] { options.shape.context = 90; },

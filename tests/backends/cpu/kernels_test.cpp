@@ -19,6 +19,7 @@
 #include "base/buffer.h"
 #include "base/random.h"
 #include "support/quantised_models.h"
+#include "support/specs.h"
 
 namespace pd::cpu {
 
@@ -154,10 +155,7 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
   }
 
   static void check_attention(int head_dim, int heads, Range positions, int window) {
-    ModelSpec spec;
-    spec.layers = spec.kv_heads = 1;
-    spec.head_dim = head_dim;
-    const KvLayout layout(spec);
+    const KvLayout layout(test::plain_spec({.layers = 1, .kv_heads = 1, .head_dim = head_dim}));
     const std::vector<float> keys = random_numbers(4, positions.end * head_dim, DType::kF16);
     const std::vector<float> values = random_numbers(5, positions.end * head_dim, DType::kF16);
     KvPages::Table pages;

@@ -18,7 +18,7 @@ using Cuda = OnGpu;
 std::vector<float> serve(Runner& runner, const ModelSpec& spec, int requests, int lifetime) {
   std::vector<float> all;
   for (int now = 0; now < requests + lifetime - 1; ++now) {
-    Step step = {{0, spec.layers}};
+    Step step = {{0, spec.layer_count()}};
     for (int seq = std::max(now - lifetime + 1, 0); seq <= std::min(now, requests - 1); ++seq) {
       Item& item = step.items.emplace_back(Item{.seq = static_cast<SeqId>(seq), .outputs = 1});
       item.sampling = {.temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .seed = item.seq};

@@ -36,7 +36,7 @@ class Mlx : public testing::Test {
 
   const std::unique_ptr<Backend> backend = make_mlx_backend();
   const std::shared_ptr<const Model> model = family_model("llama1");  // f32 on every device
-  const Range all = {0, model->spec.layers};
+  const Range all = {0, model->spec.layer_count()};
   const std::vector<Token> prompt = random_tokens(1, 300, model->spec.vocab);
 };
 
@@ -51,7 +51,7 @@ TEST_F(Mlx, CanKeepToTheWeightsOwnWidth) {
     const auto stored = family_model(family);
     const auto runner = narrow->load(stored, {});
     const Trace trace =
-        trace_prompt(*runner, *runner, 1, stored->spec.layers, std::vector<Token>{1, 2, 3});
+        trace_prompt(*runner, *runner, 1, stored->spec.layer_count(), std::vector<Token>{1, 2, 3});
     EXPECT_EQ(size_of(trace.kv.at(0).type), size_of(stored->type()));
   }
 }
@@ -99,7 +99,7 @@ TEST_F(Mlx, ARunnerMayGoWithStepsInFlight) {
 }
 
 TEST_F(Mlx, APrefixIsChargedForEvenBeyondTheBudget) {
-  const std::size_t position_bytes = 2 * sizeof(float) * model->spec.kv_dim() * all.size();
+  const std::size_t position_bytes = 2 * sizeof(float) * model->spec.kv_width(0) * all.size();
   const auto runner = backend->load(model, {.kv_bytes = 400 * position_bytes, .step_tokens = 300});
   runner->open(1, std::nullopt);
   ASSERT_TRUE(run_item(*runner, all, {.seq = 1, .tokens = prompt}).ok());

@@ -25,12 +25,29 @@ TEST(Identity, EachDifferenceIsNamed) {
   };
   EXPECT_THAT(mismatch([](Config& c) { c.initializer_range *= 1.03F; }),
               HasSubstr("weights differ, first in model."));
-  EXPECT_THAT(mismatch([](Config& c) { c.spec.rope.frequencies.back() *= 1.01F; }),
-              HasSubstr("RoPE"));
+  EXPECT_THAT(mismatch([](Config& c) { c.spec.ropes[0].frequencies.back() *= 1.01F; }),
+              HasSubstr("ropes.0.frequencies"));
   EXPECT_THAT(mismatch([](Config& c) { c.spec.vocab += 1; }), HasSubstr("vocab is"));
-  EXPECT_THAT(mismatch([](Config& c) { c.spec.windows[0] += 9; }), HasSubstr("windows"));
-  EXPECT_THAT(mismatch([](Config& c) { c.spec.norm_eps *= 10; }), HasSubstr("epsilon"));
+  EXPECT_THAT(mismatch([](Config& c) { c.spec.attention(0).window += 9; }),
+              HasSubstr("layers.0.mixer.window is 9 there and 0"));
+  EXPECT_THAT(mismatch([](Config& c) { c.spec.norm_eps *= 10; }), HasSubstr("norm_eps"));
   EXPECT_EQ(mismatch([](Config& c) { c.spec.context *= 2; }), "");
+}
+
+TEST(Identity, CoversEveryExpert) {
+  const auto model =
+      load_model({}, read_config(test::fixture("families/gpt_oss")), {.random = true});
+  const Json sound = describe_model(*model);
+  int parts = 0;
+  for (const auto& [name, stored] : model->stored) {
+    if (!name.starts_with("model.layers.1.mlp.experts.up_proj")) continue;
+    auto* byte = const_cast<std::byte*>(stored.data);
+    *byte ^= std::byte{1};
+    EXPECT_THAT(find_mismatch(sound, describe_model(*model)), HasSubstr(name));
+    *byte ^= std::byte{1};
+    ++parts;
+  }
+  EXPECT_EQ(parts, 2 * 6);
 }
 
 TEST(Identity, Fuzz) {

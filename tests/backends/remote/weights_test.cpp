@@ -205,7 +205,7 @@ TEST(Weights, AGgufFileMatchesItsFolderThoughItsRowsAreInAnotherOrder) {
       }
     }
     dir.write("model.safetensors", test::SafetensorsFile(tensors).bytes());
-    return sent(*load_model(dir.path(), config, options));
+    return sent(*load_model(dir.path(), {.spec = config.spec}, options));
   };
   expect_equals(sent(*gguf), folder(true));
   expect_equals(sent(*gguf), folder(true, {.type = kF16}));

@@ -38,7 +38,7 @@ std::string encode(const KvSlab& slab, Range tokens, bool q8) {
 
 std::vector<Frame> decode(std::string_view bytes, std::size_t piece = SIZE_MAX,
                           std::uint64_t prompt = kPrompt) {
-  FrameReader reader(kWidth, prompt);
+  FrameReader reader({0, 8, kWidth}, prompt);
   std::vector<Frame> frames;
   for (; !bytes.empty(); bytes.remove_prefix(std::min(piece, bytes.size()))) {
     reader.push(bytes.substr(0, piece), [&](Frame frame) { frames.push_back(std::move(frame)); });
@@ -100,6 +100,20 @@ TEST(Wire, AnotherPromptOrVersionIsRefused) {
               testing::HasSubstr("checksum"));
   bytes[4] = 1;
   EXPECT_THAT(test::error_of([&] { decode(bytes); }), testing::HasSubstr("version 1,"));
+}
+
+TEST(Wire, ALayerWithoutKvTakesOneEmptyFrame) {
+  for (const bool q8 : {false, true}) {
+    const std::string bytes = encode(KvSlab{0, {3, 900}}, {5, 900}, q8);
+    EXPECT_EQ(bytes.size(), kFrameHeaderBytes);
+    const KvSlab slab = decode(bytes).at(0).slab;
+    EXPECT_EQ(slab.tokens, (Range{5, 900}));
+    EXPECT_EQ(slab.width, 0);
+  }
+  EXPECT_THAT(test::error_of([] { decode(encode(KvSlab{1, {0, 1}}, {0, 1}, false)); }),
+              testing::HasSubstr("damaged"));
+  EXPECT_THAT(test::error_of([] { decode(encode(KvSlab{3, {0, 1}}, {0, 1}, false)); }),
+              testing::HasSubstr("not asked for"));
 }
 
 TEST(Wire, Fuzz) {

@@ -9,7 +9,7 @@ int main(int argc, char** argv) try {
   if (argc != 2) pd::fail("usage: gguf_expand FILE");
   const pd::ModelSpec spec = pd::gguf::read_config(argv[1]).spec;
   const auto source = pd::gguf::open_tensors(argv[1], spec);
-  const pd::Matrix matrix = source->get("model.embed_tokens.weight", {spec.vocab, spec.hidden});
+  const pd::Matrix matrix = source->get("token_embd.weight", {spec.vocab, spec.hidden});
   std::vector<float> weights(matrix.cols);
   for (int row = 0; row < matrix.rows; ++row) {
     matrix.read_row(row, weights.data());

@@ -177,7 +177,7 @@ TEST_F(GgufFile, SurvivesDamageToItsHeader) {
     mutator.attempt(damaged, [&] {
       const auto model = load_model(path, read_config(path));
       std::vector<float> row(model->spec.hidden);
-      for (const Matrix& matrix : {model->head, model->layers.back().q}) {
+      for (const Matrix& matrix : {model->head, model->layers.back().attention.q}) {
         matrix.read_row(matrix.rows - 1, row.data());
         matrix.release({1, matrix.rows});
       }

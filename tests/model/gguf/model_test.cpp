@@ -4,6 +4,7 @@
 
 #include "model/gguf/gguf.h"
 #include "model/gguf/writer.h"
+#include "support/specs.h"
 #include "support/support.h"
 
 namespace pd::test {
@@ -60,7 +61,7 @@ TEST_F(GgufModel, PutsOnlyLlamasQueriesAndKeysBackInOrder) {
       file = GgufWriter::model(architecture, type);
       add_biases();
       const auto model = load();
-      const LayerWeights& layer = model->layers[1];
+      const AttentionWeights& layer = model->layers[1].attention;
       const std::vector<float>& order = architecture == "llama" ? kHalves : kInOrder;
       EXPECT_EQ(stored_rows(layer.q), order);
       EXPECT_EQ(stored_rows(layer.k), order);
@@ -78,7 +79,7 @@ TEST_F(GgufModel, ThreadsShareALargeMatrixsReordering) {
   file.add("blk.0.attn_q.weight", {kRows, 1000});
   const ModelSpec spec = config().spec;
   const auto source = gguf::open_tensors(path(), spec, 3);
-  const Matrix q = source->get("model.layers.0.self_attn.q_proj.weight", {kRows, 1000});
+  const Matrix q = source->get("blk.0.attn_q.weight", {kRows, 1000});
   std::vector<float> weights(q.cols);
   for (int row = 0; row < kRows; ++row) {
     q.read_row(row, weights.data());
@@ -90,7 +91,7 @@ TEST_F(GgufModel, ConvertsWeightsIfAsked) {
   file = GgufWriter::model("llama", GgufWriter::kQ8);
   const auto model = load({.type = DType::kF16});
   EXPECT_EQ(model->type_name(), "f16");
-  EXPECT_EQ(stored_rows(model->layers[0].q), kHalves);
+  EXPECT_EQ(stored_rows(model->layers[0].attention.q), kHalves);
 }
 
 TEST_F(GgufModel, TiesTheHeadUnlessThereIsOne) {
@@ -100,17 +101,17 @@ TEST_F(GgufModel, TiesTheHeadUnlessThereIsOne) {
 }
 
 TEST_F(GgufModel, ReadsWindows) {
-  EXPECT_THAT(config().spec.windows, ElementsAre(0, 0));
+  EXPECT_THAT(windows_of(config().spec), ElementsAre(0, 0));
   file.keys["llama.attention.sliding_window"] = u32(7);
-  EXPECT_THAT(config().spec.windows, ElementsAre(7, 7));
+  EXPECT_THAT(windows_of(config().spec), ElementsAre(7, 7));
   file.keys["llama.attention.sliding_window_pattern"] = u32(2);
-  EXPECT_THAT(config().spec.windows, ElementsAre(7, 0));
+  EXPECT_THAT(windows_of(config().spec), ElementsAre(7, 0));
   file.keys["llama.attention.sliding_window_pattern"] = list({flag(false), flag(true)});
-  EXPECT_THAT(config().spec.windows, ElementsAre(0, 7));
+  EXPECT_THAT(windows_of(config().spec), ElementsAre(0, 7));
 }
 
 TEST_F(GgufModel, ReadsRope) {
-  const auto frequency = [&] { return config().spec.rope.frequencies[2]; };
+  const auto frequency = [&] { return config().spec.ropes[0].frequencies[2]; };
   EXPECT_FLOAT_EQ(frequency(), 0.1);
   file.keys["llama.rope.freq_base"] = f32(256);
   file.keys["llama.rope.scale_linear"] = f32(2);
@@ -121,16 +122,16 @@ TEST_F(GgufModel, ReadsRope) {
   file.add("rope_freqs.weight", {8});
   EXPECT_FLOAT_EQ(frequency(), 0.25 / 3);
   file.keys["llama.rope.scaling.type"] = text("yarn");
-  EXPECT_THAT(config().spec.rope.scale, FloatEq(1 + 0.1F * std::log(4.0F)));
+  EXPECT_THAT(config().spec.ropes[0].scale, FloatEq(1 + 0.1F * std::log(4.0F)));
   EXPECT_EQ(config().spec.context, 256);
   for (const std::string key :
        {"llama.rope.scaling.attn_factor", "llama.rope.scaling.yarn_attn_factor"}) {
     file.keys[key] = f32(0.87824886F);
-    EXPECT_THAT(config().spec.rope.scale, FloatEq(1)) << key;
+    EXPECT_THAT(config().spec.ropes[0].scale, FloatEq(1)) << key;
     file.keys.erase(key);
   }
   file.keys["llama.rope.scaling.yarn_attn_factor"] = f32(1.1386294F);  // the usual gain itself
-  EXPECT_THAT(config().spec.rope.scale, FloatEq(1.1386294F));
+  EXPECT_THAT(config().spec.ropes[0].scale, FloatEq(1.1386294F));
 }
 
 TEST_F(GgufModel, KnowsThatItsFileWasTruncated) {
@@ -138,7 +139,7 @@ TEST_F(GgufModel, KnowsThatItsFileWasTruncated) {
   const auto model = load_model(written, read_config(written));
   model->check_files();
   std::filesystem::resize_file(written, 0);
-  EXPECT_NE(stored_rows(model->layers[1].v), kInOrder);
+  EXPECT_NE(stored_rows(model->layers[1].attention.v), kInOrder);
   EXPECT_THAT(error_of([&] { model->check_files(); }), HasSubstr("no extension was changed"));
 }
 
@@ -193,6 +194,7 @@ TEST_F(GgufModel, RefusesTensorsByName) {
   EXPECT_THAT(refusal(), AllOf(HasSubstr("IQ4_XS, of blk.1.ffn_up.weight"), HasSubstr("Q6_K")));
   file.tensors["blk.1.ffn_up.weight"].type = 99;
   EXPECT_THAT(refusal(), HasSubstr("the type number 99"));
+  file = GgufWriter::model();
   file.add("blk.0.attn_output.bias", {32});
   EXPECT_THAT(refusal(), HasSubstr("\"blk.0.attn_output.bias\" is not supported"));
   file.tensors.erase("token_embd.weight");

@@ -34,9 +34,9 @@ class Preflight : public HubTest {
 
 TEST_F(Preflight, JudgesTheConfig) {
   for (const auto& [keys, cause] : std::map<std::string, std::string>{
-           {R"("model_type": "gemma3")", "model_type \"gemma3\" is not supported"},
+           {R"("model_type": "qwen3_5")", "model_type \"qwen3_5\" is not supported"},
            {R"("quantization_config": {"quant_method": "awq"})", "\"awq\" quantisation"},
-           {R"("rope_scaling": {"type": "longrope"})", "\"longrope\" is not supported"}}) {
+           {R"("rope_scaling": {"type": "dynamic"})", "\"dynamic\" is not supported"}}) {
     model.files["config.json"] = config_with(keys);
     expect_refusal(cause);
   }

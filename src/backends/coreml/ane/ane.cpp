@@ -53,6 +53,7 @@ class AneBackend : public Backend {
 
   std::string name() const override { return "ane"; }
   bool uses_host_threads() const override { return false; }
+  Features features() const override { return coreml::kFeatures; }
   bool decodes() const override { return false; }
 
   std::vector<DeviceInfo> devices() const override {

@@ -27,9 +27,10 @@ double kv_error(Runner& runner, const Backend& other, const std::shared_ptr<cons
     prompt[i] = static_cast<Token>(random_bits(0, i) % model->spec.vocab);
   }
   const auto trusted = other.load(model, {.threads = usable_cores(), .context = length});
-  const Trace actual = trace_prompt(runner, *trusted, kSplit, model->spec.layers, prompt);
+  const Trace actual = trace_prompt(runner, *trusted, kSplit, model->spec.layer_count(), prompt);
   trusted->close(kSplit);
-  return compare(actual, trace_prompt(*trusted, *trusted, kWhole, model->spec.layers, prompt))
+  return compare(actual,
+                 trace_prompt(*trusted, *trusted, kWhole, model->spec.layer_count(), prompt))
       .worst_kv();
 }
 

@@ -50,6 +50,7 @@ class MlxBackend : public Backend {
 
   std::string name() const override { return "mlx"; }
   bool uses_host_threads() const override { return false; }
+  Features features() const override { return {}; }
 
   std::vector<DeviceInfo> devices() const override {
     std::string detail = fmt::format("MLX {} on {}", mx::version(), hardware_.name);
@@ -58,7 +59,7 @@ class MlxBackend : public Backend {
     return {{name(), true, detail}};
   }
 
-  std::string obstacle(const Model& model, int /*index*/) const override {
+  std::string limit(const Model& model, int /*index*/) const override {
     const std::size_t needed = weight_bytes(model) + kWorkingBytes;
     if (const std::size_t free = free_bytes(); needed > free) {
       return fmt::format("it needs {} of memory, and {} is free", format_bytes(needed),
@@ -69,7 +70,8 @@ class MlxBackend : public Backend {
 
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
                                const RunnerOptions& options) const override {
-    if (const std::string why = obstacle(*model, options.index); !why.empty()) {
+    require_features(name(), model->spec, features());
+    if (const std::string why = limit(*model, options.index); !why.empty()) {
       fail("mlx cannot run this model: {}; use a smaller model, or --device cpu", why);
     }
     // Otherwise macOS may page the weights out between steps.

@@ -6,7 +6,7 @@
 
 namespace pd::mlx {
 
-KvCache::KvCache(const ModelSpec& spec, DType type)
+KvCache::KvCache(const AttentionSpec& spec, DType type)
     : type_(type),
       keys_(mx::zeros({1, spec.kv_heads, 0, spec.head_dim}, dtype_of(type))),
       values_(keys_) {}

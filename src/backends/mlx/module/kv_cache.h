@@ -14,7 +14,7 @@ class KvCache {
  public:
   static constexpr int kGrowth = 256;  // positions added at a time
 
-  KvCache(const ModelSpec& spec, DType type);
+  KvCache(const AttentionSpec& spec, DType type);
 
   mx::array keys(Range positions) const { return part(keys_, kPositionAxis, positions); }
   mx::array values(Range positions) const { return part(values_, kPositionAxis, positions); }

@@ -21,7 +21,7 @@ class MlxRunner : public Runner {
   MlxRunner(std::shared_ptr<const Model> model, const RunnerOptions& options, DType type,
             std::size_t spare_bytes, int step_tokens)
       : model_(std::move(model)),
-        position_bytes_(2 * size_of(type) * model_->spec.kv_dim() * model_->spec.layers),
+        position_bytes_(model_->spec.position_bytes(size_of(type))),
         free_positions_((options.kv_bytes ? options.kv_bytes : spare_bytes) / position_bytes_),
         progress_(model_->spec, fit_capacity(model_->spec, options, free_positions_, step_tokens)) {
     call([&] { session_ = std::make_unique<Session>(*model_, type, options.threads, thread_); });
@@ -115,7 +115,7 @@ class MlxRunner : public Runner {
   void export_kv(SeqId seq, Range tokens, const KvSink& sink) override {
     progress_.check_export(seq, tokens);
     if (tokens.empty()) return;
-    for (int layer = 0; layer < model_->spec.layers; ++layer) {
+    for (int layer = 0; layer < model_->spec.layer_count(); ++layer) {
       KvSlab slab;
       call([&] { slab = session_->read_kv(seq, layer, tokens); });
       sink(std::move(slab));

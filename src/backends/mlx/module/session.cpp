@@ -30,7 +30,8 @@ void Session::guard(const std::function<void()>& action) {
 
 void Session::open(SeqId seq, std::optional<Prefix> from) {
   sequences_[seq].kv =
-      from ? sequences_.at(from->seq).kv : std::vector(spec_.layers, KvCache(spec_, kv_type_));
+      from ? sequences_.at(from->seq).kv
+           : std::vector(spec_.layer_count(), KvCache(spec_.attention(0), kv_type_));
   if (from) truncate(seq, from->length);
 }
 
@@ -91,7 +92,7 @@ Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted
   for (int layer = step.layers.begin; layer < step.layers.end; ++layer) {
     x = queue_layer(step, layer, x, segments, wanted);
   }
-  if (step.layers.end == spec_.layers) return sample(step, x, segments, tokens, wanted);
+  if (step.layers.end == spec_.layer_count()) return sample(step, x, segments, tokens, wanted);
 
   for (std::size_t i = 0; i < segments.size(); ++i) {
     const Item& item = step.items[i];
@@ -115,7 +116,7 @@ mx::array Session::queue_layer(const Step& step, int layer, const mx::array& x,
 
   // Without outputs the last layer is needed only for its KV. A small array stands for that KV,
   // because holding the cache itself would make the next step copy it.
-  const bool last = layer == spec_.layers - 1;
+  const bool last = layer == spec_.layer_count() - 1;
   wanted = {last ? (*segments[0].kv)[layer].pack({0, 1}) : next};
   for (const auto* more : {&teed, &wanted})
     written.insert(written.end(), more->begin(), more->end());

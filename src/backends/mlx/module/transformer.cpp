@@ -28,7 +28,7 @@ mx::array periods_of(const Rope& rope) {
 
 // MLX's fused attention works in f32 inside. Where it has none, on the CPU and for unusual head
 // sizes, it would round the scores to 16 bits, or overflow, unless it is given f32.
-mx::Dtype attention_type(const ModelSpec& spec, DType type) {
+mx::Dtype attention_type(const AttentionSpec& spec, DType type) {
   const bool fused = mx::default_device() == mx::Device::gpu && spec.head_dim % 64 == 0;
   return fused ? dtype_of(type) : mx::float32;
 }
@@ -63,31 +63,32 @@ mx::array window_mask(Range queries, Range keys, int window) {
 
 Transformer::Transformer(const Model& model, DType type, ThreadPool&& loaders)
     : spec_(model.spec),
+      attention_(spec_.attention(0)),
       inner_(inner_type(type)),
-      attention_type_(attention_type(spec_, inner_)),
+      attention_type_(attention_type(attention_, inner_)),
       embedding_({model.embedding}, inner_, loaders),
       final_norm_(upload_vector(model.final_norm, DType::kF32)),
       head_(spec_.tied_embeddings ? embedding_ : Linear({model.head}, inner_, loaders)),
-      periods_(periods_of(spec_.rope)),
+      periods_(periods_of(spec_.ropes.front())),
       add_(fuse([](const mx::array& a, const mx::array& b) { return a + b; })) {
   std::map<mx::Dtype::Val, Elementwise> swiglus;
   for (const LayerWeights& w : model.layers) {
-    Layer layer = {.attention_norm = upload_vector(w.attention_norm, DType::kF32),
-                   .qkv = Linear({w.q, w.k, w.v}, inner_, loaders),
-                   .out = Linear({w.out}, inner_, loaders),
-                   .mlp_norm = upload_vector(w.mlp_norm, DType::kF32),
-                   .gate_up = Linear({w.gate, w.up}, inner_, loaders),
-                   .down = Linear({w.down}, down_type(w.down, type), loaders)};
+    Layer layer = {.attention_norm = upload_vector(w.mixer_norm, DType::kF32),
+                   .qkv = Linear({w.attention.q, w.attention.k, w.attention.v}, inner_, loaders),
+                   .out = Linear({w.attention.out}, inner_, loaders),
+                   .mlp_norm = upload_vector(w.feed_forward_norm, DType::kF32),
+                   .gate_up = Linear({w.mlp.gate, w.mlp.up}, inner_, loaders),
+                   .down = Linear({w.mlp.down}, down_type(w.mlp.down, type), loaders)};
     const mx::Dtype gated = layer.down.type();
     layer.swiglu = swiglus.try_emplace(gated.val(), fuse(swiglu(gated))).first->second;
-    if (spec_.qkv_bias) {
-      layer.qkv_bias =
-          mx::concatenate({upload_vector(w.q_bias, inner_), upload_vector(w.k_bias, inner_),
-                           upload_vector(w.v_bias, inner_)});
+    if (attention_.qkv_bias) {
+      layer.qkv_bias = mx::concatenate({upload_vector(w.attention.q_bias, inner_),
+                                        upload_vector(w.attention.k_bias, inner_),
+                                        upload_vector(w.attention.v_bias, inner_)});
     }
-    if (spec_.qk_norm) {
-      layer.q_norm = upload_vector(w.q_norm, inner_);
-      layer.k_norm = upload_vector(w.k_norm, inner_);
+    if (attention_.qk_norm) {
+      layer.q_norm = upload_vector(w.attention.q_norm, inner_);
+      layer.k_norm = upload_vector(w.attention.k_norm, inner_);
     }
     layers_.push_back(std::move(layer));
   }
@@ -98,7 +99,8 @@ std::size_t Transformer::most_bytes(const Model& model, DType type) {
   if (!model.spec.tied_embeddings) total += Linear::most_bytes(model.head, type);
   for (const LayerWeights& w : model.layers) {
     for (const Matrix* matrix : w.matrices()) {
-      total += Linear::most_bytes(*matrix, matrix == &w.down ? down_type(w.down, type) : type);
+      total +=
+          Linear::most_bytes(*matrix, matrix == &w.mlp.down ? down_type(w.mlp.down, type) : type);
     }
   }
   return total;
@@ -112,8 +114,9 @@ mx::array Transformer::norm(const mx::array& x, const mx::array& weight) const {
 
 mx::array Transformer::rotate(const mx::array& heads, int start) const {
   // The scale would round badly to 16 bits, so it stays an f32.
-  const mx::array scaled = spec_.rope.scale == 1 ? heads : heads * mx::array(spec_.rope.scale);
-  return mx::fast::rope(scaled, spec_.head_dim, /*traditional=*/false, /*base=*/std::nullopt,
+  const mx::array scaled =
+      spec_.ropes.front().scale == 1 ? heads : heads * mx::array(spec_.ropes.front().scale);
+  return mx::fast::rope(scaled, attention_.head_dim, /*traditional=*/false, /*base=*/std::nullopt,
                         /*scale=*/1, start, periods_);
 }
 
@@ -121,12 +124,12 @@ mx::array Transformer::attend(int layer, const mx::array& qkv, const Segment& se
   const Layer& w = layers_[layer];
   const int rows = segment.rows.size();
   // [1, heads, rows, head_dim]: the query heads, then those of the keys and of the values.
-  const mx::array heads =
-      mx::swapaxes(mx::reshape(part(qkv, 0, segment.rows), {1, rows, -1, spec_.head_dim}), 1, 2);
-  const Range key_heads = {spec_.heads, spec_.heads + spec_.kv_heads};
+  const mx::array heads = mx::swapaxes(
+      mx::reshape(part(qkv, 0, segment.rows), {1, rows, -1, attention_.head_dim}), 1, 2);
+  const Range key_heads = {attention_.heads, attention_.heads + attention_.kv_heads};
   mx::array q = mx::astype(part(heads, 1, {0, key_heads.begin}), attention_type_);
   mx::array k = mx::astype(part(heads, 1, key_heads), attention_type_);
-  if (spec_.qk_norm) {
+  if (attention_.qk_norm) {
     q = norm(q, *w.q_norm);
     k = norm(k, *w.k_norm);
   }
@@ -135,15 +138,16 @@ mx::array Transformer::attend(int layer, const mx::array& qkv, const Segment& se
            part(heads, 1, {key_heads.end, heads.shape(1)}));
 
   const Range queries = segment.positions();
-  const Range visible = {spec_.first_visible(layer, queries.begin), queries.end};
+  const Range visible = {spec_.attention(layer).first_visible(queries.begin), queries.end};
   std::optional<mx::array> mask;
-  if (spec_.first_visible(layer, queries.end - 1) > visible.begin) {
-    mask = window_mask(queries, visible, spec_.windows[layer]);
+  if (spec_.attention(layer).first_visible(queries.end - 1) > visible.begin) {
+    mask = window_mask(queries, visible, spec_.attention(layer).window);
   }
   const mx::array attended = mx::fast::scaled_dot_product_attention(
       mx::astype(rotate(q, segment.start), attention_type_), kv.keys(visible), kv.values(visible),
-      1 / std::sqrt(static_cast<float>(spec_.head_dim)), mask || rows == 1 ? "" : "causal", mask);
-  return mx::reshape(mx::swapaxes(narrow(attended), 1, 2), {rows, spec_.q_dim()});
+      1 / std::sqrt(static_cast<float>(attention_.head_dim)), mask || rows == 1 ? "" : "causal",
+      mask);
+  return mx::reshape(mx::swapaxes(narrow(attended), 1, 2), {rows, attention_.q_dim()});
 }
 
 mx::array Transformer::embed(const mx::array& tokens) const { return embedding_.rows(tokens); }

@@ -63,6 +63,7 @@ class Transformer {
   mx::array attend(int layer, const mx::array& qkv, const Segment& segment) const;
 
   const ModelSpec& spec_;
+  const AttentionSpec& attention_;  // the shape of every layer
   DType inner_;
   mx::Dtype attention_type_;
   Linear embedding_;

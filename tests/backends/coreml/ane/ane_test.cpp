@@ -96,7 +96,7 @@ TEST_F(Ane, AgreesWithReferenceOverSeveralChunksAndPackages) {
   options.shape.layers_per_package = 2;
   const auto reference = make_reference_backend()->load(model, {});
   const std::vector<Token> prompt = random_tokens(1, 77, model->spec.vocab);
-  const int layers = model->spec.layers;
+  const int layers = model->spec.layer_count();
   const Disagreement difference = compare(trace_prompt(*load(), *reference, 1, layers, prompt),
                                           trace_prompt(*reference, *reference, 2, layers, prompt));
   EXPECT_LT(difference.worst_kv(), 0.01);
@@ -127,7 +127,7 @@ TEST_F(Ane, ProbesAndChecksOnceAndRemembersThePlacement) {
   EXPECT_NEAR(kept.neural_engine + kept.gpu + kept.cpu, 1, 1e-9);
 
   runner->open(1, std::nullopt);
-  EXPECT_TRUE(run_item(*runner, {0, model->spec.layers}, {.seq = 1, .tokens = {5, 6}}).ok());
+  EXPECT_TRUE(run_item(*runner, {0, model->spec.layer_count()}, {.seq = 1, .tokens = {5, 6}}).ok());
   EXPECT_EQ(steps, 1);
 }
 
@@ -237,7 +237,7 @@ TEST_F(Ane, WarnsAndChecksLaterIfTheCheckCannotRun) {
 
 TEST_F(Ane, AFailedPredictionFailsOnlyItsItem) {
   const auto runner = load();
-  const Range layers = {0, model->spec.layers};
+  const Range layers = {0, model->spec.layer_count()};
   runner->open(1, std::nullopt);
   {
     const StandInFault injected("predict:fail");

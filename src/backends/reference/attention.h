@@ -1,0 +1,18 @@
+#pragma once
+
+#include <span>
+
+#include "backends/reference/ops.h"
+#include "device/flat_kv.h"
+#include "model/model.h"
+
+namespace pd::reference {
+
+using LayerKv = FlatKv<float>;
+
+// `input` is the normed hidden state of the positions from `start` on. Their keys and values are
+// appended to kv[layer], unless the layer reads another's.
+Vector attention(const Model& model, int layer, int start, const Vector& input,
+                 std::span<LayerKv> kv);
+
+}  // namespace pd::reference

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "model/matrix.h"
+
+namespace pd::reference {
+
+// Holds one row for each token.
+using Vector = std::vector<float>;
+
+float dot(const float* a, const float* b, int size);
+
+// weight * x + bias
+Vector linear(const Matrix& weight, const Vector& x, const Vector& bias = {});
+
+// Scales each run of `size` numbers to a root mean square of 1.
+Vector rms(Vector x, int size, float eps);
+// The same for runs of weight.size(), which are then multiplied by `weight`.
+Vector rms_norm(Vector x, const Vector& weight, float eps);
+
+void softmax(Vector& x);
+float sigmoid(float x);
+void add(Vector& x, const Vector& y);
+void scale(Vector& x, float factor);
+
+}  // namespace pd::reference

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "model/quantised.h"
+
+namespace pd {
+
+// Row i of the result is row first + i * step of `whole`, which must outlive it.
+std::unique_ptr<Quantised> make_row_view(const Quantised& whole, int first, int step);
+
+}  // namespace pd

@@ -1,0 +1,114 @@
+"""Each architecture, as transformers saves it and as mlx-lm converts it, through the program."""
+
+import pytest
+import torch
+from architectures import RECIPES, TRAINED_CONTEXT, save
+from random_models import random_tokens, save_byte_tokenizer
+from test_models import worst_difference
+
+# Flags, and how far a log-probability may be from the oracle's. A device joins with a line here.
+DEVICES = {
+    "reference": (["--device", "reference"], 1e-3),
+    "cpu": (["--device", "cpu"], 0.02),
+    "cpu_to_reference": (["--prefill", "cpu", "--decode", "reference"], 0.02),
+    "cpu_shared": (["--prefill", "cpu:0+cpu:1", "--decode", "cpu:0"], 0.02),
+    "mlx": (["--device", "mlx", "--weights", "f32"], 1e-3),
+    "cuda": (["--device", "cuda"], 0.08),
+}
+
+
+def answer(pd, folder, flags, length=90):
+    """Skips the test if the device is missing, or refuses a feature of the model."""
+    ids = ",".join(str(3 + token) for token in random_tokens(2, length, 497))
+    command = ["run", folder, "--ids", ids, "-n", 6, "--ignore-eos", "--logprobs", 5, *flags]
+    command += ["--temperature", 0]
+    try:
+        return pd(*command)
+    except AssertionError as error:
+        if "reference" not in flags[:2] and any(
+            reason in str(error) for reason in ("is not available", "this model: it lacks")
+        ):
+            pytest.skip(str(error).splitlines()[0])
+        raise
+
+
+@pytest.fixture(scope="module", params=RECIPES)
+def saved(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return folder, save(request.param, folder)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_agrees_with_transformers(pd, saved, device):
+    folder, model = saved
+    flags, tolerance = DEVICES[device]
+    assert worst_difference(model, answer(pd, folder, flags)) < tolerance
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_newer_spellings(pd, tmp_path, name):
+    model = save(name, tmp_path, published=False)
+    assert worst_difference(model, answer(pd, tmp_path, DEVICES["reference"][0])) < 1e-3
+
+
+def test_longrope_goes_by_the_context_that_is_served(pd, tmp_path):
+    """transformers goes by the length so far, which is short here."""
+    model = save("phi3", tmp_path)
+    flags = DEVICES["reference"][0]
+    short = answer(pd, tmp_path, [*flags, "--context", TRAINED_CONTEXT], length=20)
+    long = answer(pd, tmp_path, [*flags, "--context", TRAINED_CONTEXT + 1], length=20)
+    assert worst_difference(model, short) < 1e-3
+    assert worst_difference(model, long) > 0.1
+
+
+def test_auto_finds_a_device_that_runs_the_model(pd, saved):
+    folder, model = saved
+    assert (
+        worst_difference(
+            model,
+            pd(
+                "run",
+                folder,
+                "--ids",
+                "5,6,7",
+                "--logprobs",
+                5,
+                "-n",
+                1,
+                "--context",
+                TRAINED_CONTEXT,
+            ),
+        )
+        < 0.08
+    )
+
+
+# mlx-lm reads gpt-oss only in MXFP4.
+@pytest.fixture(scope="module", params=[name for name in RECIPES if name != "gpt_oss"])
+def converted(request, tmp_path_factory):
+    """A folder that mlx-lm has quantised, and its model in f32."""
+    mlx_lm = pytest.importorskip("mlx_lm")
+    mx = pytest.importorskip("mlx.core")
+    mx.disable_compile()  # On the CPU it would need a recent g++ at run time.
+    folder = tmp_path_factory.mktemp(request.param)
+    save(request.param, folder / "saved")
+    save_byte_tokenizer(folder / "saved")
+    mlx_lm.convert(str(folder / "saved"), str(folder / "mlx"), quantize=True, q_group_size=32)
+    theirs, _ = mlx_lm.utils.load_model(folder / "mlx")
+    theirs.set_dtype(mx.float32)
+
+    class Oracle:
+        device = "cpu"
+
+        def __call__(self, ids):
+            self.logits = torch.tensor(theirs(mx.array(ids.tolist())).tolist())
+            return self
+
+    return folder / "mlx", Oracle()
+
+
+@pytest.mark.parametrize("device", ["reference", "mlx"])
+def test_agrees_with_mlx_lm(pd, converted, device):
+    folder, model = converted
+    flags, tolerance = DEVICES[device]
+    assert worst_difference(model, answer(pd, folder, flags)) < tolerance
