@@ -19,7 +19,7 @@ namespace {
 using Fault = FaultyRunner::Fault;
 
 // Two devices, and one family or else "" for all the plain ones.
-using PairCase = std::tuple<std::tuple<Device, Device>, std::string>;
+using PairCase = std::tuple<std::tuple<Device, Device>, const char*>;
 
 class Pair : public testing::TestWithParam<PairCase> {
  protected:
@@ -27,7 +27,7 @@ class Pair : public testing::TestWithParam<PairCase> {
     for (const Device& device : {prefill_device, decode_device}) {
       if (!device.unavailable().empty()) GTEST_SKIP() << device.unavailable();
     }
-    if (const std::string& one = std::get<1>(GetParam()); !one.empty()) families = {one};
+    if (const std::string one = std::get<1>(GetParam()); !one.empty()) families = {one};
     model = steady_model(families.front());
     for (const Device& device : {prefill_device, decode_device}) {
       if (!device.refusal(*model).empty()) GTEST_SKIP() << device.refusal(*model);
@@ -230,7 +230,7 @@ TEST_P(Pair, SharesWithADeviceThatOnlyPrefills) {
 std::string case_name(const testing::TestParamInfo<PairCase>& test) {
   const auto& [pair, family] = test.param;
   const auto& [prefill, decode] = pair;
-  return prefill.name + "_to_" + decode.name + (family.empty() ? "" : "_on_" + family);
+  return prefill.name + "_to_" + decode.name + (*family ? std::string("_on_") + family : "");
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Pair,

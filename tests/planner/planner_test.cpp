@@ -33,7 +33,7 @@ Device device(const std::string& name, double token_ms, double step_ms = 0, doub
 }
 
 Situation situation_of(std::vector<Device> devices, int prompt_tokens) {
-  return {.layers = kTinyLlama.layers,
+  return {.layers = kTinyLlama.layer_count(),
           .position_bytes = kTinyLlama.position_bytes(),
           .cores = 8,
           .devices = std::move(devices),
