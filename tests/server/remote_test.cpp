@@ -97,7 +97,7 @@ TEST(Remote, AMismatchIsRefusedByNameAtTheStart) {
   const auto refusal = [](const Served& worker) {
     return error_of([&] { const Served decoder(prefilling_on(worker.port())); });
   };
-  EXPECT_THAT(refusal(Served(exact, {{"rope_theta", 5000}})), HasSubstr("RoPE"));
+  EXPECT_THAT(refusal(Served(exact, {{"rope_theta", 5000}})), HasSubstr("ropes.0.frequencies"));
   EXPECT_THAT(refusal(Served(exact, {{"initializer_range", 0.11}})), HasSubstr("weights"));
   EXPECT_THAT(refusal(Served(exact, {{"num_hidden_layers", 2}})),
               HasSubstr("layers is 2 there and 3 here"));

@@ -24,7 +24,7 @@ bool same_value(const Json& ours, const Json& theirs) {
 // Text from the other machine stays out of our messages.
 std::string shown(const Json& value) {
   if (value.is_number_float()) return fmt::format("{:g}", value.get<double>());
-  if (value.is_array()) return fmt::format("a list of {}", value.size());
+  if (value.is_array()) return std::to_string(value.size());
   return value.is_null() ? "absent" : value.is_object() || value.is_string() ? "set" : value.dump();
 }
 

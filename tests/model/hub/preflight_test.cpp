@@ -69,6 +69,7 @@ TEST_F(Preflight, JudgesAGgufHeader) {
   gguf.tensors["blk.1.ffn_down.weight"].type = 23;
   serve(gguf);
   expect_refusal("tiny-Q8_0.gguf: the type IQ4_XS, of blk.1.ffn_down.weight, is not supported");
+  gguf = GgufWriter::model();
   gguf.add("blk.0.ffn_gate_inp.weight", {4, 32});
   serve(gguf);
   expect_refusal("the tensor \"blk.0.ffn_gate_inp.weight\" is not supported");
