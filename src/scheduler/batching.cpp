@@ -41,12 +41,13 @@ int slice_layers(const Lane& lane, int layers) {
 // Returns false if the lane has nothing to do. The slices of a step take turns with whole steps. So
 // do prompts that go layer by layer, whose turn is a quarter of the layers.
 bool Scheduler::send_step(Lane& lane) {
+  std::erase_if(lane.sliced, [&](const Sent& one) { return !find(one.seq); });
   const bool layers_first = 4 * lane.layers_in_a_row < layers_;
   return (lane.slice_is_due && send_slice(lane)) || (layers_first && send_layer_step(lane)) ||
          send_whole_step(lane) || send_slice(lane) || send_layer_step(lane);
 }
 
-// Answers come first, and then prompts from the shortest on.
+// Answers come first, and then prompts, from the group that has the least to read on.
 std::vector<Scheduler::Candidate> Scheduler::candidates(const Lane& lane) {
   const int step_tokens = lane.worker->capacity().step_tokens;
   std::vector<Candidate> all;
@@ -61,7 +62,13 @@ std::vector<Scheduler::Candidate> Scheduler::candidates(const Lane& lane) {
       all.push_back({seq, &job, job.is_answering() ? 0 : left});
     }
   }
-  std::ranges::stable_sort(all, {}, &Candidate::prompt_left);
+  std::map<Job::Group, std::int64_t> left_in_group;
+  for (const Candidate& one : all) {
+    if (one.prompt_left > 0) left_in_group[one.job->group()] += one.prompt_left;
+  }
+  std::ranges::stable_sort(all, {}, [&](const Candidate& one) {
+    return one.prompt_left == 0 ? 0 : left_in_group[one.job->group()];
+  });
   return all;
 }
 
@@ -113,7 +120,6 @@ bool Scheduler::send_whole_step(Lane& lane) {
 }
 
 bool Scheduler::send_slice(Lane& lane) {
-  std::erase_if(lane.sliced, [&](const Sent& one) { return !find(one.seq); });
   if (lane.sliced.empty()) return false;
   const int first = lane.sliced.front().piece.layers.end;
   const Range layers = {first, std::min(first + slice_layers(lane, layers_), layers_)};
