@@ -91,7 +91,7 @@ class Rereader {
   }
 
  private:
-  int layers() const { return model_->spec.layers; }
+  int layers() const { return model_->spec.layer_count(); }
   int length() const { return static_cast<int>(text_.size()); }
   Prefix longest() const { return std::ranges::max(held_, {}, &Prefix::length); }
 
@@ -144,9 +144,9 @@ class Exact : public testing::TestWithParam<std::string> {
     Config config = read_config(fixture("families/mistral"));
     config.spec.vocab = 421;
     config.spec.hidden = 2112;
-    config.spec.intermediate = 64;
-    config.spec.layers = 2;
-    config.spec.windows = {130, 0};
+    config.spec.layers.assign(2, {config.spec.attention(0), MlpSpec{64}});
+    config.spec.attention(0).window = 130;
+    config.spec.attention(1).window = 0;
     std::vector<int> sizes = {255};
     sizes.insert(sizes.end(), kStepSizes.begin(), kStepSizes.end());
     SCOPED_TRACE(testing::Message() << name_of(type) << ", " << bits << " bits");
@@ -212,8 +212,8 @@ TEST(ExactWorker, WithTheSameKernelsItChangesNoBit) {
   const std::vector<Device> devices = all_devices();
   const auto worker = std::ranges::find(devices, "remote", &Device::name)->load(model);
   const auto local = make_cpu_backend()->load(model, {.step_tokens = 1});
-  EXPECT_EQ(trace_prompt(*worker, *local, 1, model->spec.layers, prompt).logits,
-            trace_prompt(*local, *local, 2, model->spec.layers, prompt).logits);
+  EXPECT_EQ(trace_prompt(*worker, *local, 1, model->spec.layer_count(), prompt).logits,
+            trace_prompt(*local, *local, 2, model->spec.layer_count(), prompt).logits);
 }
 
 }  // namespace

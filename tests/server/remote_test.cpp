@@ -81,7 +81,7 @@ TEST(Remote, AWorkerReportsItsCache) {
   const auto end_frame = [&](const std::vector<Token>& tokens) {
     const Json body = {{"protocol", 2}, {"tokens", tokens}};
     remote::Frame last;
-    remote::FrameReader(16, remote::prompt_hash(tokens))
+    remote::FrameReader(std::vector(8, 16), remote::prompt_hash(tokens))
         .push(worker.post("/kv/pull", body).body,
               [&](remote::Frame frame) { last = std::move(frame); });
     EXPECT_EQ(last.kind, remote::FrameKind::kEnd);
@@ -97,7 +97,7 @@ TEST(Remote, AMismatchIsRefusedByNameAtTheStart) {
   const auto refusal = [](const Served& worker) {
     return error_of([&] { const Served decoder(prefilling_on(worker.port())); });
   };
-  EXPECT_THAT(refusal(Served(exact, {{"rope_theta", 5000}})), HasSubstr("RoPE"));
+  EXPECT_THAT(refusal(Served(exact, {{"rope_theta", 5000}})), HasSubstr("ropes.0.frequencies"));
   EXPECT_THAT(refusal(Served(exact, {{"initializer_range", 0.11}})), HasSubstr("weights"));
   EXPECT_THAT(refusal(Served(exact, {{"num_hidden_layers", 2}})),
               HasSubstr("layers is 2 there and 3 here"));

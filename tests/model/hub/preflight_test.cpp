@@ -34,9 +34,9 @@ class Preflight : public HubTest {
 
 TEST_F(Preflight, JudgesTheConfig) {
   for (const auto& [keys, cause] : std::map<std::string, std::string>{
-           {R"("model_type": "gemma3")", "model_type \"gemma3\" is not supported"},
+           {R"("model_type": "qwen3_5")", "model_type \"qwen3_5\" is not supported"},
            {R"("quantization_config": {"quant_method": "awq"})", "\"awq\" quantisation"},
-           {R"("rope_scaling": {"type": "longrope"})", "\"longrope\" is not supported"}}) {
+           {R"("rope_scaling": {"type": "dynamic"})", "\"dynamic\" is not supported"}}) {
     model.files["config.json"] = config_with(keys);
     expect_refusal(cause);
   }
@@ -69,6 +69,7 @@ TEST_F(Preflight, JudgesAGgufHeader) {
   gguf.tensors["blk.1.ffn_down.weight"].type = 23;
   serve(gguf);
   expect_refusal("tiny-Q8_0.gguf: the type IQ4_XS, of blk.1.ffn_down.weight, is not supported");
+  gguf = GgufWriter::model();
   gguf.add("blk.0.ffn_gate_inp.weight", {4, 32});
   serve(gguf);
   expect_refusal("the tensor \"blk.0.ffn_gate_inp.weight\" is not supported");
