@@ -27,11 +27,15 @@ TEST(Scheme, RowsAreAsLongAsInTheFiles) {
   EXPECT_EQ(affine_scheme(5, 32, DType::kF16).row_bytes(32), 24);
   EXPECT_EQ(affine_scheme(3, 128, DType::kF32).row_bytes(128), 56);
   EXPECT_EQ(grouped_scheme(6).row_bytes(256), 210);
+  EXPECT_EQ(grouped_scheme(2).row_bytes(256), 84);
+  EXPECT_EQ(fp4_scheme(FactorType::kE8M0).row_bytes(2880), 90 * 17 + 4);
+  EXPECT_EQ(fp4_scheme(FactorType::kE4M3).row_bytes(64), 36 + 4);
 }
 
 TEST(Scheme, OthersAreNotSupported) {
   for (const Scheme& scheme :
-       {symmetric_scheme(3), grouped_scheme(3), grouped_scheme(8), Scheme{4, 64, 64},
+       {symmetric_scheme(3), grouped_scheme(1), grouped_scheme(8), fp8_scheme(16),
+        table_scheme(4, 64, {}), table_scheme(3, 256, {{64}}), Scheme{4, 64, 64},
         affine_scheme(1, 32, DType::kF16), affine_scheme(7, 32, DType::kF16),
         affine_scheme(4, 16, DType::kF16), affine_scheme(4, 256, DType::kF16)}) {
     EXPECT_FALSE(scheme.supported()) << scheme.bits << " bits in " << scheme.block;
