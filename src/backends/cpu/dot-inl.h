@@ -44,11 +44,13 @@ class PairSums {
   // AVX2's codes do not fit its registers, so tokens share their loads.
   static constexpr int kTokensTogether = HWY_TARGET == HWY_AVX2 ? 2 : 1;
 
-  // A pair of whole bytes' products would saturate, so the halves of 8-bit codes go separately.
-  static constexpr int code_vectors(int bits) { return bits == 8 ? 16 : 8; }
+  // A pair of whole bytes' products would saturate, and a sum of 7-bit codes' would wrap. So the
+  // halves of such codes go separately.
+  static constexpr int code_vectors(int bits) { return bits >= 7 ? 16 : 8; }
 
   static constexpr int start(int centre, int even, int odd) {
-    const int factor = centre == 128 ? -8 : -centre;  // an 8-bit code's centre is its high half's
+    const int factor =
+        centre >= 64 ? -centre / 16 : -centre;  // in two halves, it is the high one's
     return static_cast<int>(static_cast<std::uint16_t>(factor * even) |
                             static_cast<std::uint32_t>(factor * odd) << 16);
   }
@@ -80,8 +82,8 @@ class PairSums {
 
   template <int kBits>
   HWY_INLINE Vec total() const {
-    Ints whole = hn::WidenMulPairwiseAdd(kInts, sums_, hn::Set(kShorts, kBits == 8 ? 16 : 1));
-    if constexpr (kBits == 8) {
+    Ints whole = hn::WidenMulPairwiseAdd(kInts, sums_, hn::Set(kShorts, kBits >= 7 ? 16 : 1));
+    if constexpr (kBits >= 7) {
       whole = hn::Add(whole, hn::WidenMulPairwiseAdd(kInts, low_sums_, hn::Set(kShorts, 1)));
     }
     return hn::ConvertTo(kFloats, whole);

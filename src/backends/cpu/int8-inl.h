@@ -10,6 +10,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/codebook-inl.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panel-inl.h"
 
@@ -102,8 +103,25 @@ HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
   }
 }
 
+// For codes that are not whole numbers.
+template <class Sums>
+void multiply_coded(const Int8Product& p) {
+  const Scheme& scheme = p.scheme;
+  if (scheme.code_type == CodeType::kFp8) return multiply_as<Fp8Reader>(p);
+  switch (scheme.factor_type) {
+    case FactorType::kE8M0:
+      return multiply_as<TableReader<Sums, 4, FactorType::kE8M0>>(p);
+    case FactorType::kE4M3:
+      return multiply_as<TableReader<Sums, 4, FactorType::kE4M3>>(p);
+    case FactorType::kWhole:
+      if (scheme.bits == 3) return multiply_as<TableReader<Sums, 3, FactorType::kWhole>>(p);
+      return multiply_as<TableReader<Sums, 4, FactorType::kWhole>>(p);
+  }
+}
+
 template <class Sums>
 void multiply_int8(const Int8Product& p) {
+  if (!p.scheme.whole()) return multiply_coded<Sums>(p);
   with_reader<Sums>(p.scheme,
                     [&]<class Reader>(std::type_identity<Reader>) { multiply_as<Reader>(p); });
 }

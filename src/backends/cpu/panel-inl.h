@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <type_traits>
 #include <utility>
 
@@ -18,18 +19,23 @@ HWY_BEFORE_NAMESPACE();
 namespace pd::cpu::HWY_NAMESPACE {
 
 // 32 columns of one panel, unpacked.
-template <class Sums, int kBits, bool kAffine>
+template <class Sums, int kBits, bool kAffine, bool kTwoOffsets = false>
 struct PanelChunk {
   static constexpr int kCentre = centre_of(kBits, kAffine);
-  static constexpr int kHalves = kBits == 6 ? 2 : 1;  // which may have different steps
+  static constexpr int kHalves = kTwoOffsets || in_halves(kCentre) ? 2 : 1;  // each with a step
 
   struct Factors {
     Vec steps[kHalves];
-    Vec offset;
+    Vec offsets[kTwoOffsets ? 2 : 1];
 
     // Returns `sum` with this chunk's part of one token, given its products times the steps.
     HWY_INLINE Vec add(Vec stepped, const Int8Chunk& input, Vec sum) const {
-      if constexpr (kAffine) sum = hn::MulAdd(offset, splat(input.sum), sum);
+      if constexpr (kTwoOffsets) {
+        sum = hn::MulAdd(offsets[0], splat(std::bit_cast<float>(input.starts[0])), sum);
+        sum = hn::MulAdd(offsets[1], splat(std::bit_cast<float>(input.starts[1])), sum);
+      } else if constexpr (kAffine) {
+        sum = hn::MulAdd(offsets[0], splat(input.sum), sum);
+      }
       return hn::MulAdd(stepped, splat(input.scale), sum);
     }
   };
@@ -98,52 +104,39 @@ struct PanelChunk {
   }
 };
 
-// Walks along one panel.
-template <class Sums, int kBits, bool kAffine, bool kGrouped>
-class PanelReader {
+// Takes the parts of one panel in turn.
+class PanelCursor {
  public:
-  using Chunk = PanelChunk<Sums, kBits, kAffine>;
+  HWY_INLINE void open(const Int8Product& p, int panel) { at_ = p.panels + panel * p.panel_bytes; }
 
-  HWY_INLINE void open(const Int8Product& p, int panel) {
-    at_ = p.panels + panel * p.panel_bytes;
-    scale_ = min_ = splat(0);
-  }
-
-  // Unpacks the next chunk, whose number is `index`, and asks for the one `ahead` bytes on.
-  HWY_INLINE void next(const Scheme& scheme, int index, Chunk& chunk, int ahead) {
-    const int chunks_in_block = kGrouped ? 8 : kAffine ? scheme.block / kChunk : 1;  // a power of 2
-    if ((index & (chunks_in_block - 1)) == 0) {
-      scale_ = next_scales(scheme);
-      if constexpr (kAffine) min_ = next_scales(scheme);
-    }
+  // Asks for the chunk of kBits bits that lies `ahead` bytes on.
+  template <int kBits>
+  HWY_INLINE void look_ahead(int ahead) const {
     HWY_UNROLL(9)
     for (int line = 0; line < (kBits * 4 + 4) * kLanes; line += 64) prefetch(at_ + ahead + line);
-
-    auto& [steps, offset] = chunk.factors;
-    HWY_UNROLL(2)
-    for (Vec& step : steps) step = kGrouped ? hn::Mul(scale_, next_factors()) : scale_;
-    offset = kGrouped && kAffine ? hn::Mul(min_, next_factors()) : min_;
-    if constexpr (kAffine && Chunk::kCentre > 0)
-      offset = hn::MulAdd(steps[0], splat(Chunk::kCentre), offset);
-    unpack(chunk.codes, std::make_integer_sequence<int, 8>());
-    if constexpr (kBits == 8) Sums::prepare_bytes(chunk.codes);
-    at_ += kBits * 4 * kLanes;
   }
 
- private:
-  HWY_INLINE Vec next_scales(const Scheme& scheme) {
-    const DType type = kAffine && !kGrouped ? scheme.scale_type : DType::kF16;
+  HWY_INLINE Vec scales(DType type) {
     const std::byte* from = std::exchange(at_, at_ + kLanes * size_of(type));
     if (type == DType::kF16) return widen<DType::kF16>(from);
     return type == DType::kBF16 ? widen<DType::kBF16>(from) : widen<DType::kF32>(from);
   }
 
-  HWY_INLINE Vec next_factors() {
+  // One for each lane.
+  HWY_INLINE auto bytes() {
     const auto* from = reinterpret_cast<const std::int8_t*>(std::exchange(at_, at_ + kLanes));
-    const auto factors = hn::LoadU(hn::Rebind<std::int8_t, Floats>(), from);
-    return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, factors));
+    return hn::LoadU(hn::Rebind<std::int8_t, Floats>(), from);
   }
 
+  HWY_INLINE Vec factors() { return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, bytes())); }
+
+  template <int kBits>
+  HWY_INLINE void codes(Bytes* out) {
+    unpack<kBits>(out, std::make_integer_sequence<int, 8>());
+    at_ += kBits * 4 * kLanes;
+  }
+
+ private:
   // Code vector kJ's `kWidth` bits from bit `kTo`. The planes of lower bits come before this one.
   template <int kJ, int kWidth, int kTo>
   HWY_INLINE Bytes plane() const {
@@ -158,7 +151,7 @@ class PanelReader {
     return hn::And(hn::BitCast(kBytes, bits), hn::Set(kBytes, ((1 << kWidth) - 1) << kTo));
   }
 
-  template <int... kJ>
+  template <int kBits, int... kJ>
   HWY_INLINE void unpack(Bytes* codes, std::integer_sequence<int, kJ...> /*vectors*/) const {
     constexpr int kLow = low_plane_bits(kBits);
     if constexpr (kBits == kLow) {
@@ -169,14 +162,63 @@ class PanelReader {
   }
 
   const std::byte* at_;
+};
+
+// Walks along one panel of whole-number codes.
+template <class Sums, int kBits, bool kAffine, bool kGrouped>
+class PanelReader {
+ public:
+  static constexpr bool kSmallFactors = kGrouped && kBits == 2;
+  using Chunk = PanelChunk<Sums, kBits, kAffine, kSmallFactors>;
+
+  HWY_INLINE void open(const Int8Product& p, int panel) {
+    cursor_.open(p, panel);
+    scale_ = min_ = splat(0);
+  }
+
+  // Unpacks the next chunk, whose number is `index`, and asks for the one `ahead` bytes on.
+  HWY_INLINE void next(const Scheme& scheme, int index, Chunk& chunk, int ahead) {
+    const int chunks_in_block = kGrouped ? 8 : kAffine ? scheme.block / kChunk : 1;  // a power of 2
+    if ((index & (chunks_in_block - 1)) == 0) {
+      const DType type = kAffine && !kGrouped ? scheme.scale_type : DType::kF16;
+      scale_ = cursor_.scales(type);
+      if constexpr (kAffine) min_ = cursor_.scales(type);
+    }
+    cursor_.look_ahead<kBits>(ahead);
+
+    auto& [steps, offsets] = chunk.factors;
+    if constexpr (kSmallFactors) {
+      const Ints nibble = hn::Set(kInts, 15);
+      HWY_UNROLL(2)
+      for (int half = 0; half < 2; ++half) {
+        const Ints both = hn::PromoteTo(kInts, cursor_.bytes());
+        steps[half] = hn::Mul(scale_, hn::ConvertTo(kFloats, hn::And(both, nibble)));
+        offsets[half] =
+            hn::Mul(min_, hn::ConvertTo(kFloats, hn::And(hn::ShiftRight<4>(both), nibble)));
+      }
+    } else {
+      HWY_UNROLL(2)
+      for (Vec& step : steps) step = kGrouped ? hn::Mul(scale_, cursor_.factors()) : scale_;
+      offsets[0] = kGrouped && kAffine ? hn::Mul(min_, cursor_.factors()) : min_;
+    }
+    if constexpr (kAffine && Chunk::kCentre > 0)
+      offsets[0] = hn::MulAdd(steps[0], splat(Chunk::kCentre), offsets[0]);
+    cursor_.codes<kBits>(chunk.codes);
+    if constexpr (kBits == 8) Sums::prepare_bytes(chunk.codes);
+  }
+
+ private:
+  PanelCursor cursor_;
   Vec scale_, min_;  // the block's
 };
 
-// Calls `use` with the std::type_identity of the scheme's reader.
+// Calls `use` with the std::type_identity of the reader for a scheme of whole-number codes.
 template <class Sums, class Use>
 void with_reader(const Scheme& scheme, const Use& use) {
   const int bits = scheme.bits;
   if (scheme.grouped()) {
+    if (bits == 2) return use(std::type_identity<PanelReader<Sums, 2, true, true>>());
+    if (bits == 3) return use(std::type_identity<PanelReader<Sums, 3, false, true>>());
     if (bits == 4) return use(std::type_identity<PanelReader<Sums, 4, true, true>>());
     if (bits == 5) return use(std::type_identity<PanelReader<Sums, 5, true, true>>());
     return use(std::type_identity<PanelReader<Sums, 6, false, true>>());

@@ -68,21 +68,35 @@ template <int kBits>
          : put_numbers<2>(rows, part, block, at + 2 * lane);
     at += lanes * (wide ? 4 : 2);
   };
-  const auto put_factors = [&](auto part, int group) {
-    put_numbers<1>(rows, part, group, at + lane);
+  const auto put_bytes = [&](auto part, int index) {
+    put_numbers<1>(rows, part, index, at + lane);
+    at += lanes;
+  };
+  const auto put_small_factors = [&](int group) {
+    for (int r = 0; r < kRows; ++r) {
+      at[lane + r] =
+          static_cast<std::byte>(rows[r].group_scales[group] | rows[r].group_mins[group] << 4);
+    }
     at += lanes;
   };
 
   for (int col = columns.begin, block = col / scheme.block; col < columns.end; ++block) {
-    put_scales(&CodedRow::scales, block);
+    if (!scheme.microscaled()) put_scales(&CodedRow::scales, block);
     if (scheme.affine) put_scales(&CodedRow::mins, block);
     for (const int end = col + scheme.block; col < end; col += kChunk) {
-      if (const int chunk = col / kChunk; scheme.grouped() && scheme.affine) {
-        put_factors(&CodedRow::group_scales, chunk);
-        put_factors(&CodedRow::group_mins, chunk);
-      } else if (scheme.grouped()) {
-        put_factors(&CodedRow::group_scales, 2 * chunk);
-        put_factors(&CodedRow::group_scales, 2 * chunk + 1);
+      if (const int chunk = col / kChunk; kBits == 2 && scheme.has_small_factors()) {
+        put_small_factors(2 * chunk);
+        put_small_factors(2 * chunk + 1);
+      } else if (scheme.group < kChunk) {
+        put_bytes(&CodedRow::group_scales, 2 * chunk);
+        put_bytes(&CodedRow::group_scales, 2 * chunk + 1);
+      } else if (scheme.has_factors()) {
+        put_bytes(&CodedRow::group_scales, chunk);
+        if (scheme.affine) put_bytes(&CodedRow::group_mins, chunk);
+      }
+      if (kBits == 8 && scheme.code_type == CodeType::kFp8) {
+        for (int i = 0; i < kChunk; ++i) put_bytes(&CodedRow::codes, col + i);
+        continue;
       }
       const Words words = gather_codes(rows, col);
       put_plane<kLow, 0>(words, at + 4 * lane, 4 * lanes);
@@ -109,7 +123,7 @@ void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels)
   const auto put = scheme.bits == 8 ? put_rows<8> : kPutRows[scheme.bits - 2];
   // All lanes of a few columns at a time, so that what is being written stays in the nearest cache.
   const int step = round_up(256, scheme.block);
-  const std::size_t step_bytes = scheme.row_bytes(step);
+  const std::size_t step_bytes = step / scheme.block * scheme.block_bytes();
   std::vector<CodedRow> decoded(lanes, CodedRow(scheme, matrix.cols));
   std::vector<std::span<const std::byte>> next(lanes);
   for (int first = rows.begin; first < rows.end; first += lanes) {
@@ -123,6 +137,10 @@ void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels)
       next[lane] = matrix.quantised->stored(std::min(row + lanes, matrix.rows - 1));
     }
     std::byte* at = panels + first / lanes * panel_bytes(matrix, lanes);
+    for (int lane = 0; scheme.microscaled() && lane < lanes; ++lane, at += sizeof(float)) {
+      const float scale = decoded[lane].row_scale() * scheme.book.unit;
+      std::memcpy(at, &scale, sizeof(scale));
+    }
     for (int col = 0; col < matrix.cols; col += step, at += lanes * step_bytes) {
       for (int lane = 0; lane < lanes; lane += kRows) {
         // Decoding waits for memory and packing does not, so the next panel is fetched meanwhile.

@@ -12,12 +12,14 @@
 // A panel interleaves as many rows as a vector has 32-bit lanes, so that each lane sums one output
 // and nothing is ever added across lanes. It is one run of bytes, no larger than its rows' bits:
 //
+//   if microscaled:  f32 row_scales[lanes], times the codebook's unit
 //   for each block:  scales[lanes], mins[lanes]
 //     for each chunk of 32 columns:  group_scales[groups][lanes], group_mins[lanes], planes
 //
 // A part that the scheme lacks is left out. A chunk's codes are eight vectors, of four columns in
 // each lane. Their low bits form one plane and any others a second. A plane that is `w` bits wide
 // takes `w` vectors, and keeps vector j in its vector j % w, from bit j / w * w of each byte.
+// Small factors share a byte, with the min above. FP8 codes are not in planes but [column][lanes].
 namespace pd::cpu {
 
 inline constexpr int kChunk = 32;
@@ -40,7 +42,7 @@ struct alignas(16) Int8Chunk {
   float scale;  // negative if a second chunk holds what this one's rounding left
   float sum;    // of the rounded inputs, for the mins
   // What the sum of products starts from, so that it counts the codes from their centre; for each
-  // half of the chunk at 6 bits, else just one.
+  // half of the chunk if in_halves, else just one. With a centre of 0, each half's `sum` instead.
   std::int32_t starts[2];
 
   bool has_rest() const { return std::bit_cast<std::int32_t>(scale) < 0; }
@@ -65,5 +67,20 @@ struct Int8Slots {
 // Sums of products count codes from this number, which halves their range. Matrices that have the
 // same centre share their Int8Chunks.
 constexpr int centre_of(int bits, bool affine) { return affine && bits <= 4 ? 0 : 1 << (bits - 1); }
+
+// The width of the whole numbers that a codebook's codes are looked up as.
+constexpr int looked_up_bits(int bits, FactorType factors) {
+  return factors == FactorType::kE8M0 ? 5 : factors == FactorType::kE4M3 ? 6 : bits == 3 ? 7 : 8;
+}
+
+// FP8 needs no centre, and takes that of the 8-bit codes that it is often mixed with.
+constexpr int centre_of(const Scheme& scheme) {
+  const bool table = scheme.code_type == CodeType::kTable;
+  return centre_of(table ? looked_up_bits(scheme.bits, scheme.factor_type) : scheme.bits,
+                   scheme.affine);
+}
+
+// Whether each half of a chunk is summed by itself: at 3, 6 and 7 bits.
+constexpr bool in_halves(int centre) { return centre == 4 || centre == 32 || centre == 64; }
 
 }  // namespace pd::cpu

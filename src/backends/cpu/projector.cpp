@@ -6,10 +6,7 @@
 namespace pd::cpu {
 namespace {
 
-int centre_of(const Weight& weight) {
-  const Scheme& scheme = weight.matrix.quantised->scheme();
-  return cpu::centre_of(scheme.bits, scheme.affine);
-}
+int centre_of(const Weight& weight) { return cpu::centre_of(weight.matrix.quantised->scheme()); }
 
 }  // namespace
 

@@ -49,7 +49,12 @@ HWY_INLINE void round_chunk(const float* input, int centre, float sign, Int8Chun
   }
   out->scale = sign * peak / 127;
   out->sum = out->scale * static_cast<float>(even[0] + even[1] + odd[0] + odd[1]);
-  if (centre == centre_of(6, false)) {
+  if (centre == 0) {
+    for (const int half : {0, 1}) {
+      const float sum = out->scale * static_cast<float>(even[half] + odd[half]);
+      out->starts[half] = std::bit_cast<std::int32_t>(sum);
+    }
+  } else if (in_halves(centre)) {
     for (const int half : {0, 1}) out->starts[half] = Sums::start(centre, even[half], odd[half]);
   } else {
     out->starts[0] = Sums::start(centre, even[0] + even[1], odd[0] + odd[1]);

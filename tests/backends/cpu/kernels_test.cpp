@@ -112,8 +112,7 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
     std::vector<double> rounded(input.size());
     for (int token = 0; token < tokens; ++token) {
       const Int8Slots slots(chunks.data(), tokens, cols, token);
-      kernels.round_inputs(&input[token * cols], cols, centre_of(scheme.bits, scheme.affine),
-                           slots);
+      kernels.round_inputs(&input[token * cols], cols, centre_of(scheme), slots);
       for (int col = 0; col < cols; ++col) {
         const Int8Chunk* chunk = slots.first + col / kChunk * slots.stride;
         const auto value = [&](const Int8Chunk& part) {
@@ -304,7 +303,7 @@ TEST_P(CpuKernels, AnOutlierCostsItsNeighboursNoPrecision) {
   }
 }
 
-// The lowest codes in even rows, and the highest in odd ones.
+// The lowest values in even rows, and the highest in odd ones.
 class ExtremeCodes : public Quantised {
  public:
   explicit ExtremeCodes(std::unique_ptr<Quantised> factors)
@@ -312,7 +311,12 @@ class ExtremeCodes : public Quantised {
 
   void decode(int row, CodedRow& out) const override {
     factors_->decode(row, out);
-    std::ranges::fill(out.codes, row % 2 * ((1 << scheme().bits) - 1));
+    const float sign = row % 2 == 0 ? -1 : 1;
+    int extreme = 0;
+    for (int code = 0; code < 1 << scheme().bits; ++code) {
+      if (sign * scheme().value(code) > sign * scheme().value(extreme)) extreme = code;
+    }
+    std::ranges::fill(out.codes, extreme);
   }
 
  private:
