@@ -8,7 +8,8 @@ endif()
 # their default visibility: that is what lets the program catch the module's Error by its type.
 pd_library(pd_mlx_device
   SOURCES module/kv_cache.cpp module/linear.cpp module/mlx_thread.cpp module/packed.cpp
-          module/runner.cpp module/sampler.cpp module/session.cpp module/transformer.cpp
+          module/runner.cpp module/sampler.cpp module/session.cpp module/small_floats.cpp
+          module/transformer.cpp
   PUBLIC pd_device mlx)
 add_library(pd_mlx_module MODULE module/backend.cpp)
 target_link_libraries(pd_mlx_module PRIVATE pd_mlx_device)

@@ -34,14 +34,21 @@ Linear::Linear(std::initializer_list<Matrix> matrices, DType type, ThreadPool& p
     const Matrix* last = std::find_if_not(
         first, matrices.end(), [&](const Matrix& next) { return stored_alike(*first, next); });
     const std::span alike(first, last);
-    parts_.push_back(first->quantised ? Part(Packed(alike, type, pool))
-                                      : Part(stack_plain(alike, type, pool)));
+    if (!first->quantised) {
+      parts_.emplace_back(stack_plain(alike, type, pool));
+    } else if (SmallFloats::holds(first->quantised->scheme())) {
+      parts_.emplace_back(SmallFloats(alike, type, pool));
+    } else {
+      parts_.emplace_back(Packed(alike, type, pool));
+    }
     first = last;
   }
 }
 
 std::size_t Linear::most_bytes(const Matrix& matrix, DType type) {
-  return matrix.quantised ? Packed::most_bytes(matrix) : size_of(type) * matrix.rows * matrix.cols;
+  if (!matrix.quantised) return size_of(type) * matrix.rows * matrix.cols;
+  const bool floats = SmallFloats::holds(matrix.quantised->scheme());
+  return floats ? SmallFloats::most_bytes(matrix) : Packed::most_bytes(matrix);
 }
 
 mx::array Linear::operator()(const mx::array& x, const std::optional<mx::array>& bias) const {
@@ -49,6 +56,10 @@ mx::array Linear::operator()(const mx::array& x, const std::optional<mx::array>&
   for (const Part& part : parts_) {
     if (const auto* packed = std::get_if<Packed>(&part)) {
       products.push_back(packed->multiply(mx::astype(x, packed->type())));
+      continue;
+    }
+    if (const auto* floats = std::get_if<SmallFloats>(&part)) {
+      products.push_back(floats->multiply(x));
       continue;
     }
     const mx::array plain = mx::transpose(std::get<mx::array>(part));
@@ -61,12 +72,14 @@ mx::array Linear::operator()(const mx::array& x, const std::optional<mx::array>&
 }
 
 mx::Dtype Linear::type() const {
+  if (const auto* floats = std::get_if<SmallFloats>(&parts_.front())) return floats->type();
   const auto* packed = std::get_if<Packed>(&parts_.front());
   return packed ? packed->type() : std::get<mx::array>(parts_.front()).dtype();
 }
 
 mx::array Linear::rows(const mx::array& indices) const {
   if (const auto* packed = std::get_if<Packed>(&parts_.front())) return packed->rows(indices);
+  if (const auto* floats = std::get_if<SmallFloats>(&parts_.front())) return floats->rows(indices);
   return mx::astype(mx::take(std::get<mx::array>(parts_.front()), indices, 0), mx::float32);
 }
 

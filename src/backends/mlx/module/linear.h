@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/mlx/module/packed.h"
+#include "backends/mlx/module/small_floats.h"
 
 namespace pd::mlx {
 
@@ -26,7 +27,7 @@ class Linear {
   mx::array rows(const mx::array& indices) const;  // [indices, cols], in f32
 
  private:
-  using Part = std::variant<mx::array, Packed>;  // the array is [rows, cols]
+  using Part = std::variant<mx::array, Packed, SmallFloats>;  // the array is [rows, cols]
 
   std::vector<Part> parts_;
 };

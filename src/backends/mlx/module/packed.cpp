@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <numeric>
 #include <optional>
 
 #include "backends/mlx/module/stacking.h"
@@ -9,11 +11,6 @@
 
 namespace pd::mlx {
 namespace {
-
-constexpr Scheme kInDigits = grouped_scheme(6);
-constexpr float kDigitBase = 8;
-
-mx::array digit_values() { return mx::array({1.0F, kDigitBase}); }
 
 // An f32 array in `type`, unless that would round any of its numbers.
 std::optional<mx::array> exactly_as(const mx::array& wide, DType type) {
@@ -37,17 +34,26 @@ const Scheme& scheme_of(std::span<const Matrix> matrices) {
 }  // namespace
 
 Packed::Format Packed::format_of(const Scheme& scheme) {
-  if (scheme == kInDigits) return {scheme.bits / 2, scheme.group * 2, true};
-  return {scheme.bits, scheme.group};
+  Format format = {scheme.bits, scheme.group, scheme.group < 32, scheme.affine, -scheme.zero()};
+  if (!scheme.whole()) {
+    const auto values = std::span(scheme.book.values).first(std::size_t{1} << scheme.bits);
+    format.lowest = +std::ranges::min(values);
+    int pitch = 0;
+    for (const std::int8_t value : values) pitch = std::gcd(pitch, value - format.lowest);
+    format.pitch = std::max(pitch, 1);
+    const unsigned highest = (std::ranges::max(values) - format.lowest) / format.pitch;
+    format.bits = std::max<int>(std::bit_width(highest), 2);
+  }
+  if (format.in_digits) format.bits = std::max(round_up(format.bits, 2), 4);
+  if (format.bits == 7) format.bits = 8;
+  return format;
 }
 
 Packed::Packed(std::span<const Matrix> matrices, DType wanted, ThreadPool& pool)
     : format_(format_of(scheme_of(matrices))),
-      codes_(allocate({total_rows(matrices), matrices[0].cols / 32 * scheme_of(matrices).bits},
-                      mx::uint32)),
-      scales_(
-          allocate({codes_.shape(0), matrices[0].cols / scheme_of(matrices).group}, DType::kF32)),
-      biases_(format_.in_digits ? scales_ : allocate(scales_.shape(), DType::kF32)) {
+      codes_(allocate({total_rows(matrices), matrices[0].cols / 32 * format_.bits}, mx::uint32)),
+      scales_(allocate({codes_.shape(0), matrices[0].cols / format_.group}, DType::kF32)),
+      biases_(format_.has_biases() ? allocate(scales_.shape(), DType::kF32) : scales_) {
   int first_row = 0;
   for (const Matrix& matrix : matrices) {
     copy_in_runs(matrix, pool, [&](Range rows) { copy_rows(matrix, rows, first_row); });
@@ -63,48 +69,60 @@ Packed::Packed(std::span<const Matrix> matrices, DType wanted, ThreadPool& pool)
 
 void Packed::copy_rows(const Matrix& matrix, Range rows, int first_row) {
   const Scheme& scheme = matrix.quantised->scheme();
-  const auto zero = static_cast<float>(scheme.zero());
   const std::size_t groups = scales_.shape(1);
+  std::array<std::uint8_t, 16> recoded;
+  std::ranges::transform(scheme.book.values, recoded.begin(), [&](std::int8_t value) {
+    return static_cast<std::uint8_t>((value - format_.lowest) / format_.pitch);
+  });
+  // With digits, the zero is taken off apart from the biases.
+  const auto lowest = static_cast<float>(format_.in_digits ? 0 : format_.lowest);
   CodedRow coded(scheme, matrix.cols);
   std::vector<float> offsets(groups);
   for (int row = rows.begin; row < rows.end; ++row) {
     const std::size_t to = first_row + row;
     matrix.quantised->decode(row, coded);
-    pack_codes(coded.codes, scheme.bits, codes_.data<std::byte>() + to * codes_.shape(1) * 4);
+    if (!scheme.whole()) {
+      for (std::uint8_t& code : coded.codes) code = recoded[code];
+    }
+    pack_codes(coded.codes, format_.bits, codes_.data<std::byte>() + to * codes_.shape(1) * 4);
     float* steps = scales_.data<float>() + to * groups;
     coded.factors(steps, offsets.data());
-    if (format_.in_digits) continue;
-    // Exact: `zero` is a power of two where there is no offset, and 0 where there is one.
+    // Exact: a weight can be `lowest` steps, and that is 0 where there is an offset.
     float* biases = biases_.data<float>() + to * groups;
-    for (std::size_t i = 0; i < groups; ++i) biases[i] = offsets[i] - zero * steps[i];
+    for (std::size_t i = 0; i < groups; ++i) {
+      if (format_.has_biases()) biases[i] = offsets[i] + lowest * steps[i];
+      steps[i] *= static_cast<float>(format_.pitch);
+    }
   }
 }
 
 std::size_t Packed::most_bytes(const Matrix& matrix) {
-  const Scheme& scheme = matrix.quantised->scheme();
+  const Format format = format_of(matrix.quantised->scheme());
   const std::size_t weights = static_cast<std::size_t>(matrix.rows) * matrix.cols;
-  const std::size_t factors = weights / scheme.group * (format_of(scheme).in_digits ? 1 : 2);
-  return weights / 8 * scheme.bits + factors * sizeof(float);
+  const std::size_t factors = weights / format.group * (format.has_biases() ? 2 : 1);
+  return weights / 8 * format.bits + factors * sizeof(float);
 }
 
 mx::array Packed::multiply(const mx::array& x) const {
-  const auto product = [&](const mx::array& input) {
+  const auto product = [&](const mx::array& input, const mx::array& biases) {
     // Metal's kernels sum in f32. The CPU's would sum in 16 bits, unless they are given f32.
     const bool on_cpu = mx::default_device() == mx::Device::cpu;
     return mx::astype(
         mx::quantized_matmul(mx::astype(input, on_cpu ? mx::float32 : type()), codes_, scales_,
-                             biases_, /*transpose=*/true, format_.group, format_.bits),
+                             biases, /*transpose=*/true, format_.mlx_group(), format_.mlx_bits()),
         type());
   };
-  if (!format_.in_digits) return product(x);
+  if (!format_.in_digits) return product(x, biases_);
 
   // No bias of the digits is exactly the codes' zero. So the scales stand in, which adds 1 to both
   // digits, and a small plain product takes that and the zero off again.
   const int count = x.shape(0);
-  const mx::array twice = mx::reshape(mx::expand_dims(x, 2) * digit_values(), {count, -1});
-  const mx::array sums = mx::sum(mx::reshape(x, {count, -1, kInDigits.group}), 2);
-  return mx::addmm(product(twice), sums, mx::transpose(scales_),
-                   /*alpha=*/-(1 + kDigitBase + kInDigits.zero()));
+  const mx::array places({1.0F, format_.base()});
+  const mx::array twice = mx::reshape(mx::expand_dims(x, 2) * places, {count, -1});
+  const mx::array sums = mx::sum(mx::reshape(x, {count, -1, format_.group}), 2);
+  const mx::array centred = mx::addmm(product(twice, scales_), sums, mx::transpose(scales_),
+                                      /*alpha=*/-(1 + format_.base() + format_.zero()));
+  return format_.affine ? mx::addmm(centred, sums, mx::transpose(biases_)) : centred;
 }
 
 mx::array Packed::rows(const mx::array& indices) const {
@@ -113,14 +131,15 @@ mx::array Packed::rows(const mx::array& indices) const {
   };
   const mx::array scales = wide(scales_);
   const mx::array biases = format_.in_digits ? mx::zeros_like(scales) : wide(biases_);
-  mx::array values =
-      mx::dequantize(mx::take(codes_, indices, 0), scales, biases, format_.group, format_.bits);
+  mx::array values = mx::dequantize(mx::take(codes_, indices, 0), scales, biases,
+                                    format_.mlx_group(), format_.mlx_bits());
   if (!format_.in_digits) return values;
 
   const int count = scales.shape(0);
-  const mx::array digits = mx::reshape(values, {count, -1, kInDigits.group, 2});
-  const mx::array zeros = mx::expand_dims(scales, 2) * static_cast<float>(kInDigits.zero());
-  return mx::reshape(mx::sum(digits * digit_values(), 3) - zeros, {count, -1});
+  const mx::array digits = mx::reshape(values, {count, -1, format_.group, 2});
+  const mx::array offsets = format_.affine ? wide(biases_) : scales * -format_.zero();
+  const mx::array places({1.0F, format_.base()});
+  return mx::reshape(mx::sum(digits * places, 3) + mx::expand_dims(offsets, 2), {count, -1});
 }
 
 }  // namespace pd::mlx

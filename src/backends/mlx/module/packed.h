@@ -13,8 +13,10 @@ namespace pd::mlx {
 // MLX computes in the type of the scales and biases. That is the wanted type if it holds every one
 // of them exactly, and otherwise f32, which always does.
 //
-// MLX has no groups of 16. Those of 6 bits are read as groups of 32 digits of 3 bits, which is the
-// same bit stream, against an input that has each number twice: x, then 8x.
+// A codebook's values are held as the fewest whole steps up from the lowest.
+//
+// MLX has no groups of 16. They are read as groups of 32 digits, each half as wide as a code, which
+// is the same bit stream. The input then has each number twice: x, then x times the digits' base.
 class Packed {
  public:
   // The matrices have one width and one scheme, and go one on top of the next.
@@ -31,9 +33,19 @@ class Packed {
 
  private:
   struct Format {
-    int bits = 0;
+    int bits = 0;  // of a code
     int group = 0;
     bool in_digits = false;
+    bool affine = false;
+    // value = lowest + pitch * code
+    int lowest = 0;
+    int pitch = 1;
+
+    int mlx_bits() const { return in_digits ? bits / 2 : bits; }
+    int mlx_group() const { return in_digits ? 2 * group : group; }
+    float base() const { return static_cast<float>(1 << mlx_bits()); }
+    float zero() const { return static_cast<float>(-lowest) / static_cast<float>(pitch); }
+    bool has_biases() const { return !in_digits || affine; }
   };
   static Format format_of(const Scheme& scheme);
 
@@ -42,7 +54,7 @@ class Packed {
   Format format_;
   mx::array codes_;   // [rows, words]
   mx::array scales_;  // [rows, groups]
-  mx::array biases_;  // the same; with digits, the very same array
+  mx::array biases_;  // the same; without any, the very same array
 };
 
 }  // namespace pd::mlx
