@@ -1,5 +1,6 @@
 #include "backends/cuda/packing.h"
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -28,16 +29,20 @@ void pack_codes(const CodedRow& from, int row, int group, std::byte* patch) {
   const int width = code_width(from.scheme);
   const std::uint32_t sign = kEachByte << (width - 1);
   const std::uint32_t widening = sign - (kEachByte << (from.scheme.bits - 1));
+  const Packing packing = packing_of(from.scheme);
   const int j = group % 8;
   for (int four = 0; four < kGroupCols / 4; ++four) {
     const auto add = [&, lane = row % 8 * 4 + four / 2](int word, std::uint32_t bits) {
       merge(patch, (word / 4 * 32 + lane) * 4 + word % 4, bits);
     };
-    const std::uint32_t codes =
-        (read<std::uint32_t>(from.codes.data(), group * kGroupCols / 4 + four) + widening) ^ sign;
+    const auto stored = read<std::uint32_t>(from.codes.data(), group * kGroupCols / 4 + four);
+    const std::uint32_t codes = (stored + widening) ^ sign;
     const int quarter = four % 2 * 2 + row / 8;
     if (width == 8) {
-      add(4 * j + quarter, codes);
+      add(4 * j + quarter, packing == Packing::kFp8 ? stored : codes);
+    } else if (packing != Packing::kWhole) {
+      const std::uint32_t pairs = (stored | stored >> 4) & 0x00FF00FF;
+      add(2 * j + quarter % 2, ((pairs | pairs >> 8) & 0xFFFF) << quarter / 2 * 16);
     } else {
       add(2 * j + quarter % 2, (codes >> (width - 4) & 15 * kEachByte) << (quarter < 2 ? 4 : 0));
     }
@@ -52,11 +57,21 @@ void pack_factors(const CodedRow& from, int row, int group, std::byte* planes) {
   const auto add = [&](int plane, int index, std::uint16_t bits) {
     merge(planes + plane * kPlaneBytes, index, bits);
   };
-  if (scheme.grouped()) {
-    const bool halves = has_half_groups(scheme);
-    const std::uint8_t first = from.group_scales[halves ? 2 * group : group];
-    const std::uint8_t second = halves ? from.group_scales[2 * group + 1] : from.group_mins[group];
-    add(0, cell, first | second << 8);
+  if (scheme.has_factors()) {
+    const auto byte = [&](int index) -> std::uint8_t {
+      return from.group_scales[index] |
+             (scheme.has_small_factors() ? from.group_mins[index] << 4 : 0);
+    };
+    if (has_half_groups(scheme)) {
+      add(0, cell, byte(2 * group) | byte(2 * group + 1) << 8);
+    } else {
+      const std::uint8_t min = scheme.affine ? from.group_mins[group] : 0;
+      add(0, cell, byte(group) | min << 8);
+    }
+  }
+  if (scheme.microscaled()) {
+    return merge(planes + kPlaneBytes, row % 8 * 2 + row / 8,
+                 std::bit_cast<std::uint32_t>(from.row_scale()));
   }
   for (int is_min = 0; is_min <= static_cast<int>(scheme.affine); ++is_min) {
     const std::byte* numbers = (is_min ? from.mins : from.scales).data();
@@ -64,7 +79,7 @@ void pack_factors(const CodedRow& from, int row, int group, std::byte* planes) {
       add(1, (row % 8 * 2 + row / 8) * 2 + is_min, read<std::uint16_t>(numbers, block));
     } else if (scheme.scale_type == DType::kF32) {
       add(is_min, cell, read<std::uint16_t>(numbers, 2 * block + 1));
-      add(2 + is_min, cell, read<std::uint16_t>(numbers, 2 * block));
+      add((scheme.affine ? 2 : 1) + is_min, cell, read<std::uint16_t>(numbers, 2 * block));
     } else {
       add(is_min, cell, read<std::uint16_t>(numbers, block));
     }

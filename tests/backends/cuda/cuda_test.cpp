@@ -80,6 +80,10 @@ TEST(CudaWeights, StayPacked) {
   EXPECT_EQ(bits_of(symmetric_scheme(8)), 8.5);
   EXPECT_EQ(bits_of(grouped_scheme(4)), 4.625);
   EXPECT_EQ(bits_of(grouped_scheme(6)), 6.625);
+  EXPECT_EQ(bits_of(grouped_scheme(3)), 4.625);
+  EXPECT_EQ(bits_of(fp4_scheme(FactorType::kE4M3)), 4.625);
+  EXPECT_EQ(bits_of(mxfp8_scheme()), 8.625);
+  EXPECT_EQ(bits_of(fp8_scheme(128)), 9);
   EXPECT_EQ(bits_of(affine_scheme(4, 64, DType::kBF16)), 5);
 }
 

@@ -1,6 +1,6 @@
 // The small kernels around the products: embedding, norm, activation and KV copies.
 
-#include "backends/cuda/kernels/patch.cuh"
+#include "backends/cuda/kernels/coded_patch.cuh"
 
 namespace pd::cuda {
 namespace {
@@ -21,10 +21,10 @@ __device__ void each_chunk(W, const DeviceMatrix& table, int row, const Use& use
   }
 }
 
-template <int kWidth, class Use>
-__device__ void each_chunk(Width<kWidth>, const DeviceMatrix& table, int row, const Use& use) {
+template <class P, class Use>
+__device__ void each_chunk(PatchType<P>, const DeviceMatrix& table, int row, const Use& use) {
   for (int across = threadIdx.x / 32; across < table.patches_across(); across += kThreads / 32) {
-    const Patch<kWidth> patch(table, row / kStripRows, across);
+    const P patch(table, row / kStripRows, across);
 #pragma unroll
     for (int j = 0; j < kPatchGroups; ++j) {
       const Chunk<float> wide = row % kStripRows < 8 ? patch.weights(j, 0, table.scheme)
@@ -35,7 +35,7 @@ __device__ void each_chunk(Width<kWidth>, const DeviceMatrix& table, int row, co
   }
 }
 
-// W is the type of a plain embedding, or the Width of a packed one.
+// W is the type of a plain embedding, or the PatchType of a packed one.
 template <class W>
 __global__ void embed_kernel(const Embed args) {
   const int cols = args.embedding.cols;
@@ -140,7 +140,7 @@ __global__ void copy_kv_kernel(const KvCopy args) {
 
 void embed(const Launch& launch, const Embed& args, int rows) {
   const auto run = [&]<class W>(W) { start(launch, embed_kernel<W>, rows, kThreads, 0, args); };
-  if (args.embedding.packed) return with_width(args.embedding.scheme, run);
+  if (args.embedding.packed) return with_patch(args.embedding.scheme, run);
   with_type(args.embedding.type, run);
 }
 

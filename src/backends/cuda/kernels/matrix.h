@@ -24,15 +24,28 @@ inline constexpr int kPad = 8;
 //   8 bits: it is word 4j + q.
 //   4 bits: it is the upper (q < 2) or lower nibbles of word 2j + q % 2.
 //   6 bits: its upper four likewise, and the other two are bits 2q and 2q + 1 of word 16 + j.
+// FP8 codes lie as 8-bit ones do, but unchanged. So do a table's, which are nibbles: quarter q is
+// the lower (q < 2) or upper half of word 2j + q % 2.
 //
 // Then come planes of factors, of 16 bits each, as [lane][group % 2][row / 8]:
 //   ungrouped: the scales, then any mins. For f32 these are the upper halves; the lower follow.
 //   grouped: a group's int8 scale and min, or its two halves' scales; then f16 [g][row / 8][scale,
-//   min] for the whole patch.
+//   min] for the whole patch. Small factors share their half's byte, with the min above.
+//   microscaled: likewise, but with the row's f32 scale for the whole patch.
 inline constexpr int kStripRows = 16;
 inline constexpr int kPatchCols = 256;
 inline constexpr int kGroupCols = 32;
 inline constexpr int kPlaneBytes = 256;
+
+// Up to eight values take one instruction to look up, so the grouped schemes of 2 and 3 bits count
+// as tables too.
+enum class Packing { kWhole, kTable8, kTable16, kFp8 };
+
+constexpr Packing packing_of(const Scheme& scheme) {
+  if (scheme.code_type == CodeType::kFp8) return Packing::kFp8;
+  if (scheme.grouped() && scheme.bits <= 3) return Packing::kTable8;
+  return scheme.whole() ? Packing::kWhole : Packing::kTable16;
+}
 
 constexpr int code_width(const Scheme& scheme) { return std::max(round_up(scheme.bits, 2), 4); }
 constexpr int code_bytes(int width) { return kStripRows * kPatchCols * width / 8; }
@@ -41,7 +54,7 @@ constexpr bool has_half_groups(const Scheme& scheme) { return scheme.group < kGr
 constexpr int patch_bytes(const Scheme& scheme) {
   const int planes = (scheme.affine ? 2 : 1) * (scheme.scale_type == DType::kF32 ? 2 : 1);
   return code_bytes(code_width(scheme)) +
-         (scheme.grouped() ? kPlaneBytes + kStripRows * 4 : planes * kPlaneBytes);
+         (scheme.has_factors() ? kPlaneBytes + kStripRows * 4 : planes * kPlaneBytes);
 }
 
 struct DeviceMatrix {

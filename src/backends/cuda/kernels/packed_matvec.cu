@@ -4,11 +4,11 @@
 // The codes go into integer tensor-core products as they are. The input joins them in 16-bit fixed
 // point, scaled for each 256 columns, as an upper and a lower byte. The product's eight columns
 // are those two bytes for four groups, each zero outside its group, so that a whole patch is summed
-// before any factor is applied.
+// before any factor is applied. FP8 codes are no whole numbers, and are multiplied as floats.
 
 #include <cuda_pipeline_primitives.h>
 
-#include "backends/cuda/kernels/patch.cuh"
+#include "backends/cuda/kernels/coded_patch.cuh"
 
 namespace pd::cuda {
 namespace {
@@ -108,6 +108,7 @@ __device__ inline void mma_bytes(int (&c)[4], unsigned a0, unsigned a1, unsigned
 }
 
 // 256 numbers of the input, of which each lane brings eight.
+template <bool kHalfSums>
 class FixedPoint {
  public:
   __device__ explicit FixedPoint(const Chunk<float>& x) {
@@ -125,7 +126,8 @@ class FixedPoint {
     const float scale = __fdividef(kSteps, peak);
 
     const bool odd = threadIdx.x & 4;
-    sum = row_sum(sum);
+    const float of_half = sum + __shfl_xor_sync(kAllLanes, sum, 1);
+    sum = of_half + __shfl_xor_sync(kAllLanes, of_half, 2);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       // The sum rounds to a whole number, and its 128 makes the lower byte a signed one.
@@ -140,26 +142,18 @@ class FixedPoint {
       bytes_[0][i] = odd ? traded : upper;
       bytes_[1][i] = odd ? lower : traded;
       sums_[i] = __shfl_sync(kAllLanes, sum, (threadIdx.x % 4 * 2 + i) * 4);
+      if constexpr (kHalfSums) {
+        second_sums_[i] = __shfl_sync(kAllLanes, of_half, (threadIdx.x % 4 * 2 + i) * 4 + 2);
+      }
     }
   }
 
   // The lane's two groups of rows g and g + 8.
-  template <int kWidth, int kHalves>
-  __device__ float2 times(const std::byte* patch, const Scheme& scheme) const {
-    const Codes<kWidth> codes(patch);
-    int dots[kHalves][2][4] = {};  // of whole groups, and then of their second halves
-#pragma unroll
-    for (int j = 0; j < kPatchGroups; ++j) {
-      const bool mine = threadIdx.x % 32 / 8 == j / 2;
-#pragma unroll
-      for (int h = 0; h < kHalves; ++h) {
-        const auto a = [&](int quarter) {
-          return threadIdx.x % 4 / 2 >= h ? codes(j, quarter) : 0;
-        };
-        mma_bytes(dots[h][j % 2], a(0), a(1), a(2), a(3), mine ? bytes_[j % 2][0] : 0,
-                  mine ? bytes_[j % 2][1] : 0);
-      }
-    }
+  template <int kHalves, int kWidth>
+  __device__ float2 times(PatchType<Patch<kWidth>>, const std::byte* patch,
+                          const Scheme& scheme) const {
+    int dots[kHalves][2][4] = {};
+    multiply(Codes<kWidth>(patch), dots);
     const Factors<kWidth> factors(patch, scheme);
     const auto of_row = [&](int r) {
       float scaled = 0;
@@ -179,16 +173,88 @@ class FixedPoint {
     return {of_row(0), of_row(1)};
   }
 
+  template <int kHalves, Packing kPacking>
+  __device__ float2 times(PatchType<TablePatch<kPacking>>, const std::byte* patch,
+                          const Scheme& scheme) const {
+    int dots[kHalves][2][4] = {};
+    multiply(TableCodes<kPacking>(patch, scheme), dots);
+    const CodedFactors<kPacking> factors(patch, scheme);
+    const auto of_row = [&](int r) {
+      float scaled = 0;
+      float shifted = 0;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const auto dot = [&](int h) { return dots[h][i][2 * r] * 256 + dots[h][i][2 * r + 1]; };
+        if constexpr (kHalves == 2) {
+          scaled += factors.step[0][i][r] * (dot(0) - dot(1)) + factors.step[1][i][r] * dot(1);
+        } else {
+          scaled += factors.step[0][i][r] * dot(0);
+        }
+        if constexpr (kHalfSums) {
+          shifted += factors.min[0][i][r] * (sums_[i] - second_sums_[i]) +
+                     factors.min[1][i][r] * second_sums_[i];
+        }
+      }
+      return scaled * unit_ + shifted;
+    };
+    return {of_row(0), of_row(1)};
+  }
+
  private:
+  // The products of whole groups, and then of their second halves.
+  template <class AnyCodes, int kHalves>
+  __device__ void multiply(const AnyCodes& codes, int (&dots)[kHalves][2][4]) const {
+#pragma unroll
+    for (int j = 0; j < kPatchGroups; ++j) {
+      const bool mine = threadIdx.x % 32 / 8 == j / 2;
+#pragma unroll
+      for (int h = 0; h < kHalves; ++h) {
+        const auto a = [&](int quarter) {
+          return threadIdx.x % 4 / 2 >= h ? codes(j, quarter) : 0;
+        };
+        mma_bytes(dots[h][j % 2], a(0), a(1), a(2), a(3), mine ? bytes_[j % 2][0] : 0,
+                  mine ? bytes_[j % 2][1] : 0);
+      }
+    }
+  }
+
   unsigned bytes_[2][2];  // of groups g & ~1 and g | 1: the upper bytes if g is even, or the lower
   float sums_[2];         // of groups 2t and 2t + 1
+  float second_sums_[2];  // of their second halves
   float unit_;
 };
+
+// The same numbers, as they are.
+struct FloatingPoint {
+  Chunk<float> x;
+
+  template <int kHalves>
+  __device__ float2 times(PatchType<Fp8Patch>, const std::byte* from, const Scheme& scheme) const {
+    const Fp8Patch patch(from, scheme);
+    float2 sums = {};
+#pragma unroll
+    for (int j = 0; j < kPatchGroups; ++j) {
+      const Chunk<float> upper = patch.weights(j, 0, scheme);
+      const Chunk<float> lower = patch.weights(j, 1, scheme);
+#pragma unroll
+      for (int i = 0; i < kPad; ++i) {
+        const float input = __shfl_sync(kAllLanes, x.at[i], 4 * j + threadIdx.x % 4);
+        sums.x += upper.at[i] * input;
+        sums.y += lower.at[i] * input;
+      }
+    }
+    return sums;
+  }
+};
+
+template <class P>
+using InputFor = std::conditional_t<std::is_same_v<P, Fp8Patch>, FloatingPoint,
+                                    FixedPoint<std::is_same_v<P, TablePatch<Packing::kTable8>>>>;
 
 // What a warp has in shared memory for each strip, beside its patches: [row][t].
 using StripSums = float4[kStripRows];
 
-template <int kWidth, int kHalves>
+template <class P, int kHalves>
 __global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
     packed_matvec_kernel(const Matvec args, const Plan plan) {
   extern __shared__ uint4 shared[];
@@ -242,16 +308,17 @@ __global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
       squares += x.at[i] * x.at[i];
       x.at[i] *= args.norm ? gains.at[i] : 1;
     }
-    return FixedPoint(x);
+    return InputFor<P>{x};
   };
   Chunk<float> next = numbers(args.x, warp + warps);
-  FixedPoint input = prepare(numbers(args.x, warp), gain);
+  InputFor<P> input = prepare(numbers(args.x, warp), gain);
   copier.wait();
   for (int across = warp, held = 0;;) {
 #pragma unroll 1
     for (int s = 0; s < strips; ++s) {
       float* sums = &sums_of[warp * plan.strips + s][0].x + lane;
-      const float2 more = input.times<kWidth, kHalves>(slot(held, s), weight.scheme);
+      const float2 more =
+          input.template times<kHalves>(PatchType<P>(), slot(held, s), weight.scheme);
       sums[0] += more.x;
       sums[32] += more.y;
     }
@@ -283,6 +350,18 @@ __global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
   finish_row(args, row, total, squares, residual);
 }
 
+template <class P>
+auto kernel_for(const Scheme& scheme) {
+  if constexpr (std::is_same_v<P, TablePatch<Packing::kTable8>>) {
+    return packed_matvec_kernel<P, 2>;
+  } else if constexpr (std::is_same_v<P, Patch<6>> ||
+                       std::is_same_v<P, TablePatch<Packing::kTable16>>) {
+    return has_half_groups(scheme) ? packed_matvec_kernel<P, 2> : packed_matvec_kernel<P, 1>;
+  } else {
+    return packed_matvec_kernel<P, 1>;
+  }
+}
+
 }  // namespace
 
 void packed_matvec(const Launch& launch, const Matvec& args) {
@@ -301,9 +380,8 @@ void packed_matvec(const Launch& launch, const Matvec& args) {
       std::clamp(std::min({plan.strips, kMaxStrips, room / needs(1, turns)}), 1, 2 * warps);
   while (needs(plan.strips, plan.held) > room) --plan.held;
 
-  with_width(weight.scheme, [&]<int kWidth>(Width<kWidth>) {
-    const auto kernel = has_half_groups(weight.scheme) ? packed_matvec_kernel<6, 2>
-                                                       : packed_matvec_kernel<kWidth, 1>;
+  with_patch(weight.scheme, [&]<class P>(PatchType<P>) {
+    const auto kernel = kernel_for<P>(weight.scheme);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room));
     share_sms(launch, kernel);
     start(launch, kernel, ceil_div(weight.strips(), plan.strips), warps * 32,

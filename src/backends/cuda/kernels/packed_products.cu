@@ -1,7 +1,7 @@
 // Packed weights for several tokens. A warp turns a patch into 16-bit numbers, and then either
 // multiplies them at once, straight from its registers, or stores them for cuBLASLt.
 
-#include "backends/cuda/kernels/patch.cuh"
+#include "backends/cuda/kernels/coded_patch.cuh"
 
 namespace pd::cuda {
 namespace {
@@ -20,7 +20,7 @@ __device__ uint4 narrowed(const Chunk<float>& wide) {
 using WarpSums = float[kBlockTokens][kStripRows + 4];
 
 // The grid is [blocks of tokens][strips], flattened. The warps share out the columns.
-template <int kWidth, class T>
+template <class P, class T>
 __global__ void __launch_bounds__(kMaxWarps * 32, 1) packed_product_kernel(const Product args) {
   extern __shared__ uint4 shared[];
   auto* sums_of = reinterpret_cast<WarpSums*>(shared);
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) packed_product_kernel(const
 
   float sums[kBlockTokens / 8][4] = {};
   for (int across = warp; across < weight.patches_across(); across += warps) {
-    const Patch<kWidth> patch(weight, strip, across);
+    const P patch(weight, strip, across);
     wait_for_previous();
 #pragma unroll
     for (int j = 0; j < kPatchGroups; ++j) {
@@ -76,11 +76,11 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) packed_product_kernel(const
 }
 
 // The grid is [strips][patches across, a warp for each].
-template <int kWidth, class T>
+template <class P, class T>
 __global__ void expand_kernel(const DeviceMatrix weight, T* out) {
   const int across = blockIdx.y * kExpandWarps + threadIdx.x / 32;
   if (across >= weight.patches_across()) return;
-  const Patch<kWidth> patch(weight, blockIdx.x, across);
+  const P patch(weight, blockIdx.x, across);
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     const int row = blockIdx.x * kStripRows + lower * 8 + threadIdx.x % 32 / 4;
@@ -96,10 +96,10 @@ __global__ void expand_kernel(const DeviceMatrix weight, T* out) {
 }
 
 template <class Use>
-void with_width_and_type(const DeviceMatrix& weight, const Use& use) {
-  with_width(weight.scheme, [&](auto width) {
-    if (weight.type == DType::kF16) use(width, half());
-    if (weight.type == DType::kBF16) use(width, nv_bfloat16());
+void with_patch_and_type(const DeviceMatrix& weight, const Use& use) {
+  with_patch(weight.scheme, [&](auto patch) {
+    if (weight.type == DType::kF16) use(patch, half());
+    if (weight.type == DType::kBF16) use(patch, nv_bfloat16());
   });
 }
 
@@ -108,9 +108,9 @@ void with_width_and_type(const DeviceMatrix& weight, const Use& use) {
 void packed_product(const Launch& launch, const Product& args) {
   const int across = args.weight.patches_across();
   const int warps = ceil_div(across, ceil_div(across, kMaxWarps));
-  with_width_and_type(args.weight, [&]<int kWidth, class T>(Width<kWidth>, T) {
-    share_sms(launch, packed_product_kernel<kWidth, T>);
-    start(launch, packed_product_kernel<kWidth, T>,
+  with_patch_and_type(args.weight, [&]<class P, class T>(PatchType<P>, T) {
+    share_sms(launch, packed_product_kernel<P, T>);
+    start(launch, packed_product_kernel<P, T>,
           args.weight.strips() * ceil_div(args.tokens, kBlockTokens), warps * 32,
           warps * sizeof(WarpSums), args);
   });
@@ -118,9 +118,8 @@ void packed_product(const Launch& launch, const Product& args) {
 
 void expand(const Launch& launch, const DeviceMatrix& weight, void* out) {
   const dim3 grid(weight.strips(), ceil_div(weight.patches_across(), kExpandWarps));
-  with_width_and_type(weight, [&]<int kWidth, class T>(Width<kWidth>, T) {
-    start(launch, expand_kernel<kWidth, T>, grid, kExpandWarps * 32, 0, weight,
-          static_cast<T*>(out));
+  with_patch_and_type(weight, [&]<class P, class T>(PatchType<P>, T) {
+    start(launch, expand_kernel<P, T>, grid, kExpandWarps * 32, 0, weight, static_cast<T*>(out));
   });
 }
 

@@ -8,14 +8,25 @@ namespace pd::cuda {
 
 constexpr int kPatchGroups = kPatchCols / kGroupCols;
 
-template <int kWidth>
-using Width = std::integral_constant<int, kWidth>;
+// Number i of four 16-bit ones.
+__device__ inline unsigned short cell(const uint2& cells, int i) {
+  return (i < 2 ? cells.x : cells.y) >> i % 2 * 16;
+}
 
-template <class Use>
-void with_width(const Scheme& scheme, const Use& use) {
-  if (code_width(scheme) == 4) use(Width<4>());
-  if (code_width(scheme) == 6) use(Width<6>());
-  if (code_width(scheme) == 8) use(Width<8>());
+__device__ inline float from_f16(unsigned short bits) { return __ushort_as_half(bits); }
+
+// Eight signed bytes, each as byte * times + plus.
+__device__ inline Chunk<float> scaled_bytes(unsigned first, unsigned second, float times,
+                                            float plus) {
+  Chunk<float> result;
+#pragma unroll
+  for (int i = 0; i < kPad; ++i) {
+    // As the last byte of 2^23, which is much faster than a conversion.
+    const unsigned biased = (i < 4 ? first : second) ^ 0x80808080;
+    const float code = __uint_as_float(__byte_perm(biased, 0x4B000000, 0x7440 + i % 4));
+    result.at[i] = (code - (0x1p23F + 128)) * times + plus;
+  }
+  return result;
 }
 
 template <int kWidth>
@@ -31,6 +42,8 @@ class Codes {
       words_[4 * i + 3] = four.w;
     }
   }
+
+  __device__ unsigned word(int index) const { return words_[index]; }
 
   // Four codes, as signed bytes. Narrow ones fill the upper bits, which Factors allows for.
   __device__ unsigned operator()(int group, int quarter) const {
@@ -90,13 +103,6 @@ class Factors {
       fill([&](int i) { return wide(first, 2, i); }, [&](int i) { return wide(mins, 3, i); });
     }
   }
-
- private:
-  __device__ static unsigned short cell(const uint2& cells, int i) {
-    return (i < 2 ? cells.x : cells.y) >> i % 2 * 16;
-  }
-
-  __device__ static float from_f16(unsigned short bits) { return __ushort_as_half(bits); }
 };
 
 template <int kWidth>
@@ -116,15 +122,7 @@ struct Patch {
       if (threadIdx.x % 4 >= 2) times = plus;
       plus = 0;
     }
-    Chunk<float> result;
-#pragma unroll
-    for (int i = 0; i < kPad; ++i) {
-      // As the last byte of 2^23, which is much faster than a conversion.
-      const unsigned biased = codes(group, i / 4 * 2 + lower) ^ 0x80808080;
-      const float code = __uint_as_float(__byte_perm(biased, 0x4B000000, 0x7440 + i % 4));
-      result.at[i] = (code - (0x1p23F + 128)) * times + plus;
-    }
-    return result;
+    return scaled_bytes(codes(group, lower), codes(group, 2 + lower), times, plus);
   }
 };
 
