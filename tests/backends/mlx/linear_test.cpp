@@ -4,6 +4,7 @@
 #include <mlx/memory.h>
 #include <mlx/transforms.h>
 
+#include "model/encodings/codebooks.h"
 #include "support/quantised_models.h"
 
 namespace pd::mlx {
@@ -26,7 +27,7 @@ class MlxLinear : public testing::Test {
 // The tiny weights have factors that f16 would round.
 TEST_F(MlxLinear, HoldsExactlyTheStoredWeights) {
   for (const Scheme& scheme : test::sample_schemes()) {
-    if (scheme.scale_type == DType::kF32) continue;  // there, fusing scale * code + min shows
+    if (scheme.affine && scheme.scale_type == DType::kF32) continue;  // fusing would show
     for (const float deviation : {0.05F, 1e-5F}) {
       const Matrix stored = matrix(scheme, deviation);
       std::vector<float> expected(kCols);
@@ -46,7 +47,17 @@ TEST_F(MlxLinear, StaysPackedWithTheNarrowestExactFactors) {
                                               {symmetric_scheme(4), 5},
                                               {symmetric_scheme(8), 9},
                                               {grouped_scheme(4), 6},
-                                              {grouped_scheme(6), 8}}) {
+                                              {grouped_scheme(6), 8},
+                                              {grouped_scheme(3), 6},
+                                              {grouped_scheme(2), 8},
+                                              {table_scheme(4, 256, encodings::kIq4Book), 10},
+                                              {table_scheme(4, 256, encodings::kIq3SBook), 6},
+                                              {table_scheme(4, 256, encodings::kIq3XxsBook), 8},
+                                              {table_scheme(3, 256, encodings::kIq2Book), 10},
+                                              {table_scheme(3, 256, encodings::kIq1Book), 6},
+                                              {fp4_scheme(FactorType::kE8M0), 4.28},
+                                              {fp4_scheme(FactorType::kE4M3), 4.53},
+                                              {fp8_scheme(128), 8.25}}) {
     const Matrix stored = matrix(scheme);
     mx::synchronize();
     mx::clear_cache();
