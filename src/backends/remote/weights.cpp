@@ -73,6 +73,7 @@ class RoundingErrors {
   float at(std::size_t col) const {
     const Scheme& scheme = coded_.scheme;
     const int code = coded_.codes[col];
+    if (!scheme.whole()) return std::abs(steps_[col / scheme.group]) * widest_gap(scheme, code);
     const bool clipped = scheme.bits < 8 && (code == 0 || code == (1 << scheme.bits) - 1);
     const float step = std::abs(steps_[col / scheme.group]);
     const auto multiple = static_cast<float>(std::abs(code - scheme.zero()));
@@ -83,6 +84,18 @@ class RoundingErrors {
   }
 
  private:
+  // From a code's value to the further of its neighbours.
+  static float widest_gap(const Scheme& scheme, int code) {
+    float below = 0;
+    float above = 0;
+    for (int other = 0; other < 1 << scheme.bits; ++other) {
+      const float gap = scheme.value(other) - scheme.value(code);
+      float& nearest = gap < 0 ? below : above;
+      if (std::abs(gap) > 0 && (nearest == 0 || std::abs(gap) < nearest)) nearest = std::abs(gap);
+    }
+    return std::max(below, above);
+  }
+
   CodedRow coded_;
   std::vector<float> steps_;    // [groups]
   std::vector<float> offsets_;  // [groups]
