@@ -6,3 +6,5 @@ pd_library(pd_model
           gguf/config.cpp gguf/file.cpp gguf/metadata.cpp gguf/tensors.cpp gguf/types.cpp
   PUBLIC pd_base
   PRIVATE PkgConfig::xxhash)
+target_sources(pd_model PRIVATE encodings/floats.cpp encodings/gguf_blocks.cpp encodings/integers.cpp
+                                encodings/settings.cpp encodings/stored.cpp)

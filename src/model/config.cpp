@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "model/config_rules.h"
+#include "model/encodings/settings.h"
 #include "model/gguf/gguf.h"
 
 namespace pd {
@@ -109,27 +110,6 @@ void refuse_missing_features(const Fields& config, const Family& family) {
   }
 }
 
-// Only MLX's affine kind is read. Each tensor's shape shows its own bits and group size.
-void refuse_other_quantisations(const Fields& config) {
-  const auto refuse = [&](const std::string& name) {
-    config.refuse(fmt::format("{:?} quantisation", name),
-                  "use the model's f16 or bf16 release, a GGUF file, or MLX's affine mode");
-  };
-  const auto check_mode = [&](const Fields& settings) {
-    if (const std::string mode = settings.text("mode", "affine"); mode != "affine") refuse(mode);
-  };
-  for (const char* key : {"quantization", "quantization_config"}) {
-    const Json* object = config.find(key);
-    if (!object) continue;
-    const Fields settings(*object, config.file());
-    if (settings.find("quant_method")) refuse(settings.text("quant_method"));
-    if (settings.flag("load_in_4bit") || settings.flag("load_in_8bit")) refuse("bitsandbytes");
-    if (!settings.find("bits")) config.reject(key, "an object with bits or a quant_method");
-    check_mode(settings);
-    for (const Json& module : *object) check_mode(Fields(module, config.file()));
-  }
-}
-
 std::vector<int> read_windows(const Fields& config, const Family& family, int layers) {
   std::vector<int> windows(layers);
   if (family.window == Family::kNever) return windows;
@@ -207,7 +187,6 @@ void read_rope(const Fields& config, ModelSpec& spec) {
 ModelSpec read_spec(const Fields& config) {
   const Family& family = family_of(config);
   refuse_missing_features(config, family);
-  refuse_other_quantisations(config);
   ModelSpec spec;
   spec.vocab = config.integer("vocab_size", 1, kMaxWidth);
   spec.hidden = config.integer("hidden_size", 1, kMaxWidth);
@@ -273,6 +252,7 @@ Config read_config(const std::filesystem::path& folder) {
 
   Config config;
   config.spec = read_spec(fields);
+  encodings::read_settings(json, path.string());  // so that a refusal comes before any download
   const std::string dtype = fields.text("dtype", fields.text("torch_dtype"));
   if (dtype == "float32") config.dtype = DType::kF32;
   if (dtype == "float16") config.dtype = DType::kF16;

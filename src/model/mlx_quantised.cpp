@@ -1,10 +1,12 @@
 #include "model/mlx_quantised.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "model/bit_stream.h"
+#include "model/encodings/decoders.h"
 
 namespace pd {
 namespace {
@@ -46,11 +48,40 @@ class MlxQuantised : public Quantised {
 
 }  // namespace
 
-std::unique_ptr<Quantised> make_mlx_quantised(const Scheme& scheme,
-                                              std::span<const std::byte> codes,
-                                              const MappedFile& file, const Matrix& scales,
-                                              const Matrix& biases) {
-  return std::make_unique<MlxQuantised>(scheme, codes, file, scales, biases);
+// MLX keeps X.weight as [rows, cols * bits / 32], and X.scales and X.biases as [rows, blocks].
+std::unique_ptr<Quantised> find_mlx_quantised(const encodings::Tensors& tensors,
+                                              const std::string& name,
+                                              const encodings::Shape& shape) {
+  const encodings::Tensor* codes = tensors.find(name);
+  if (!codes || codes->dtype != "U32") return nullptr;
+  const std::string module = encodings::module_of(name);
+  const encodings::Tensor& scales = tensors.require(module + ".scales");
+  const int cols = shape.cols();
+  const auto width = [&](const encodings::Tensor& part) {
+    return part.shape.empty()
+               ? 1
+               : static_cast<int>(std::clamp<std::uint64_t>(part.shape.back(), 1, cols));
+  };
+  const int words = width(*codes);
+  const int blocks = width(scales);
+  const int bits = static_cast<int>(std::int64_t{32} * words / cols);
+  const Scheme scheme = affine_scheme(bits, cols / blocks, tensors.float_type(scales));
+  if (!scheme.supported() || scheme.block * blocks != cols || cols / 32 * bits != words) {
+    tensors.refuse(
+        *codes,
+        fmt::format(
+            "has shape {} and scales of shape {}, which for {} columns is not 2 to 6 or 8 "
+            "bits in groups of 32, 64 or 128; use the matching config, or convert the model again",
+            codes->shape, scales.shape, cols));
+  }
+  tensors.require(name, shape.with_cols(words));
+  const encodings::Shape factors(shape.with_cols(blocks));
+  const Matrix biases = tensors.plain(module + ".biases", factors);
+  if (biases.type != scheme.scale_type) {
+    tensors.refuse(*codes, "has scales and biases of two types; download it again");
+  }
+  return std::make_unique<MlxQuantised>(scheme, codes->bytes, *codes->file,
+                                        tensors.plain(scales.name, factors), biases);
 }
 
 }  // namespace pd

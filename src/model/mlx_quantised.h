@@ -1,18 +1,16 @@
 #pragma once
 
-#include <cstddef>
 #include <memory>
-#include <span>
+#include <string>
 
-#include "model/matrix.h"
+#include "model/encodings/stored.h"
 
 namespace pd {
 
-// A matrix as `mlx_lm.convert -q` stores it, in an affine scheme. `codes` lies in `file` and has a
-// bit stream for each row; `scales` and `biases` are [rows, blocks]. Nothing is copied.
-std::unique_ptr<Quantised> make_mlx_quantised(const Scheme& scheme,
-                                              std::span<const std::byte> codes,
-                                              const MappedFile& file, const Matrix& scales,
-                                              const Matrix& biases);
+// The weight `name` as `mlx_lm.convert -q` stores it in an affine scheme, or null if it is stored
+// otherwise. Nothing is copied. Throws Error if its tensors do not fit each other or `shape`.
+std::unique_ptr<Quantised> find_mlx_quantised(const encodings::Tensors& tensors,
+                                              const std::string& name,
+                                              const encodings::Shape& shape);
 
 }  // namespace pd

@@ -1,10 +1,7 @@
 #include "model/safetensors.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cstring>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -12,6 +9,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/mapped_file.h"
+#include "model/encodings/decoders.h"
 #include "model/mlx_quantised.h"
 
 namespace pd {
@@ -49,7 +47,8 @@ std::vector<std::uint64_t> sizes_in(const Json& entry, const char* key, const fs
 
 class Safetensors : public TensorSource {
  public:
-  explicit Safetensors(fs::path folder) : folder_(std::move(folder)) {}
+  Safetensors(const fs::path& folder, encodings::Settings settings)
+      : tensors_(folder), settings_(settings) {}
 
   void add_file(const fs::path& path, const MapFile& map) {
     const MappedFile& file = *files_.emplace_back(map(path));
@@ -70,17 +69,21 @@ class Safetensors : public TensorSource {
             path, fmt::format("is truncated: it has {} bytes of data, and {:?} ends at {}",
                               data.size(), name, offsets[1]));
       }
-      entries_[name] = {dtype->get<std::string>(), sizes_in(entry, "shape", path),
-                        data.subspan(offsets[0], offsets[1] - offsets[0]), &file};
+      tensors_.add({name, dtype->get<std::string>(), sizes_in(entry, "shape", path),
+                    data.subspan(offsets[0], offsets[1] - offsets[0]), &file});
     }
   }
 
-  bool has(const std::string& name) const override { return entries_.contains(name); }
+  bool has(const std::string& name) const override {
+    return encodings::find_codes(tensors_, name) != nullptr;
+  }
 
-  Matrix get(const std::string& name, const std::vector<int>& shape) override {
-    const Entry& entry = find(name);
-    if (shape.size() == 2 && entry.dtype == "U32") return quantised(name, shape[0], shape[1]);
-    return plain(name, shape);
+  Matrix get(const std::string& name, const std::vector<int>& sizes) override {
+    const encodings::Shape shape(sizes);
+    if (auto decoder = sizes.size() > 1 ? find_decoder(name, shape) : nullptr) {
+      return Matrix::of(*decoders_.emplace_back(std::move(decoder)), shape.rows(), shape.cols());
+    }
+    return tensors_.plain(name, shape);
   }
 
   void check_files() const override {
@@ -88,88 +91,30 @@ class Safetensors : public TensorSource {
   }
 
  private:
-  struct Entry {
-    std::string dtype;
-    std::vector<std::uint64_t> shape;
-    std::span<const std::byte> bytes;
-    const MappedFile* file = nullptr;
-  };
-
-  const Entry& find(const std::string& name) const {
-    const auto found = entries_.find(name);
-    if (found == entries_.end()) {
-      fail("{} lacks the tensor {}, which its config.json calls for; get a complete copy",
-           folder_.string(), name);
+  std::unique_ptr<Quantised> find_decoder(const std::string& name,
+                                          const encodings::Shape& shape) const {
+    if (const auto* smoothing = tensors_.find(encodings::module_of(name) + ".pre_quant_scale")) {
+      tensors_.refuse(
+          *smoothing,
+          "scales a layer's input, which is not supported; use another release of the model");
     }
-    return found->second;
+    if (auto floats = encodings::find_floats(tensors_, name, shape)) return floats;
+    if (auto whole = encodings::find_integers(tensors_, name, shape, settings_)) return whole;
+    return find_mlx_quantised(tensors_, name, shape);
   }
 
-  const Entry& shaped(const std::string& name, const std::vector<int>& shape) const {
-    const Entry& entry = find(name);
-    if (!std::ranges::equal(entry.shape, shape)) {
-      fail("{}: the tensor {} has shape {}, but config.json implies {}; use the matching config",
-           folder_.string(), name, entry.shape, shape);
-    }
-    return entry;
-  }
-
-  void check_size(const std::string& name, std::size_t needed) const {
-    if (const std::size_t size = find(name).bytes.size(); size != needed) {
-      damaged(folder_,
-              fmt::format("has {} bytes for {}, whose shape needs {}", size, name, needed));
-    }
-  }
-
-  Matrix plain(const std::string& name, const std::vector<int>& shape) const {
-    const Entry& entry = shaped(name, shape);
-    const Matrix matrix = {type_of(name, entry.dtype), shape.size() == 1 ? 1 : shape[0],
-                           shape.back(), entry.bytes.data(), entry.file};
-    check_size(name, matrix.bytes());
-    return matrix;
-  }
-
-  // MLX keeps X.weight as [rows, cols * bits / 32], and X.scales and X.biases as [rows, blocks].
-  Matrix quantised(const std::string& name, int rows, int cols) {
-    const std::string module = name.substr(0, name.rfind('.'));
-    const std::string scales = module + ".scales";
-    const auto width = [&](const std::string& part) {
-      const std::vector<std::uint64_t>& shape = find(part).shape;
-      return shape.size() == 2 ? static_cast<int>(std::clamp<std::uint64_t>(shape[1], 1, cols)) : 1;
-    };
-    const int words = width(name);
-    const int blocks = width(scales);
-    const int bits = static_cast<int>(std::int64_t{32} * words / cols);
-    const Scheme scheme = affine_scheme(bits, cols / blocks, type_of(scales, find(scales).dtype));
-    if (!scheme.supported() || scheme.block * blocks != cols || cols / 32 * bits != words) {
-      fail(
-          "{}: {} has shape {} and scales of shape {}, which for {} columns is not 2 to 6 or 8 "
-          "bits in groups of 32, 64 or 128; use the matching config, or convert the model again",
-          folder_.string(), name, find(name).shape, find(scales).shape, cols);
-    }
-    const Entry& codes = shaped(name, {rows, words});
-    check_size(name, sizeof(std::uint32_t) * rows * words);
-    const Matrix biases = plain(module + ".biases", {rows, blocks});
-    if (biases.type != scheme.scale_type) {
-      damaged(folder_, fmt::format("has scales and biases of two types for {}", name));
-    }
-    decoders_.push_back(make_mlx_quantised(scheme, codes.bytes, *codes.file,
-                                           plain(scales, {rows, blocks}), biases));
-    return Matrix::of(*decoders_.back(), rows, cols);
-  }
-
-  DType type_of(const std::string& name, const std::string& dtype) const {
-    if (dtype == "F32") return DType::kF32;
-    if (dtype == "F16") return DType::kF16;
-    if (dtype == "BF16") return DType::kBF16;
-    fail("{}: the tensor {} has type {:?}; use the model's f32, f16 or bf16 release",
-         folder_.string(), name, dtype);
-  }
-
-  fs::path folder_;
   std::vector<std::unique_ptr<MappedFile>> files_;
-  std::map<std::string, Entry> entries_;
+  encodings::Tensors tensors_;
+  encodings::Settings settings_;
   std::vector<std::unique_ptr<Quantised>> decoders_;
 };
+
+std::unique_ptr<TensorSource> open_files(const fs::path& folder, const std::set<std::string>& names,
+                                         const MapFile& map, encodings::Settings settings) {
+  auto source = std::make_unique<Safetensors>(folder, settings);
+  for (const std::string& name : names) source->add_file(folder / name, map);
+  return source;
+}
 
 std::set<std::string> shards_listed_in(const fs::path& index_path) {
   const Json index = read_json_object(index_path);
@@ -189,11 +134,15 @@ std::set<std::string> shards_listed_in(const fs::path& index_path) {
 }  // namespace
 
 std::unique_ptr<TensorSource> open_safetensors(const fs::path& folder) {
+  encodings::Settings settings;
+  if (const fs::path config = folder / "config.json"; fs::exists(config)) {
+    settings = encodings::read_settings(read_json_object(config), config.string());
+  }
   if (const std::string single = "model.safetensors"; fs::exists(folder / single)) {
-    return open_safetensors(folder, {single});
+    return open_files(folder, {single}, map_file, settings);
   }
   if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index)) {
-    return open_safetensors(folder, shards_listed_in(index));
+    return open_files(folder, shards_listed_in(index), map_file, settings);
   }
   fail(
       "{} has no model.safetensors or index of shards; get the model's safetensors release, "
@@ -204,9 +153,7 @@ std::unique_ptr<TensorSource> open_safetensors(const fs::path& folder) {
 std::unique_ptr<TensorSource> open_safetensors(const fs::path& folder,
                                                const std::set<std::string>& names,
                                                const MapFile& map) {
-  auto source = std::make_unique<Safetensors>(folder);
-  for (const std::string& name : names) source->add_file(folder / name, map);
-  return source;
+  return open_files(folder, names, map, {});
 }
 
 bool holds_safetensors_header(std::string_view head) {

@@ -1,3 +1,11 @@
 pd_test(model_test
-  SOURCES config_test.cpp mlx_quantised_test.cpp model_test.cpp quantised_test.cpp
+  SOURCES config_test.cpp encodings_test.cpp mlx_quantised_test.cpp model_test.cpp
+          quantised_test.cpp
   LIBRARIES pd_model)
+
+# For tests/oracles/test_encodings.py.
+add_executable(safetensors_expand expand.cpp)
+target_link_libraries(safetensors_expand PRIVATE pd_model)
+set_target_properties(safetensors_expand PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+add_dependencies(tests safetensors_expand)

@@ -45,8 +45,9 @@ def test_random_blocks_decode_bit_for_bit(pd, tmp_path, name):
 
 
 def test_every_other_type_is_refused_by_name(pd, tmp_path):
+    others = ("Q2_K", "Q3_K", "IQ", "TQ", "MXFP4", "NVFP4", "Q1_0")  # see test_encodings.py
     for kind in Type:
-        if kind.name not in SUPPORTED:
+        if kind.name not in SUPPORTED and not kind.name.startswith(others):
             write_embedding(tmp_path / "a.gguf", kind)
             assert f"type {kind.name}," in pd.error("run", tmp_path / "a.gguf", "--ids", 1)
 

@@ -122,8 +122,9 @@ def test_decodes_as_dequantize(pd, tmp_path, plain_weights, bits, group_size):
         (WHOLE_BLOCKS, {"quant_predicate": "mixed_3_6"}),
         (ODD_BLOCKS, {"q_group_size": 32, "q_bits": 5}),  # tied, with biases on q, k and v
         (LLAMA3, {"q_group_size": 32}),  # its down matrices stay plain
+        *((ODD_BLOCKS, {"q_mode": mode}) for mode in ("mxfp4", "nvfp4", "mxfp8")),
     ],
-    ids=["mixed", "tied", "partly"],
+    ids=["mixed", "tied", "partly", "mxfp4", "nvfp4", "mxfp8"],
 )
 def test_quantised_folder(pd, tmp_path, family, options):
     folder = convert(family, tmp_path, quantize=True, **options)
@@ -141,12 +142,6 @@ def test_quantised_smollm2_through_a_split(pd, tmp_path):
     worst = worst_difference(folder, result)
     print(f"cpu to mlx: {result['text']!r}, log-probabilities within {worst:.4f}")
     assert worst < 0.15  # the conformance suite's limit for cpu's 8-bit activations
-
-
-@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
-def test_other_modes_are_refused(pd, tmp_path, mode):
-    folder = convert(ODD_BLOCKS, tmp_path, quantize=True, q_mode=mode)
-    assert f'"{mode}" quantisation' in pd.error("run", folder, "--ids", "1,2", *RUN)
 
 
 def test_interleaved_rope_is_refused(pd, tmp_path):

@@ -9,6 +9,9 @@
 #include <cstring>
 #include <utility>
 
+#include "model/encodings/codebooks.h"
+#include "model/encodings/gguf_blocks.h"
+
 namespace pd::gguf {
 namespace {
 
@@ -49,7 +52,7 @@ void unsign_bytes(const Byte* __restrict packed, Byte* __restrict codes) {
   for (int i = 0; i < 32; ++i) codes[i] = packed[i] ^ 0x80;
 }
 
-// Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0: a scale, perhaps a min, and 32 codes.
+// Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 and IQ4_NL: a scale, perhaps a min, and 32 codes.
 template <int kBits, bool kAffine>
 void decode_small_blocks(const Byte* row, CodedRow& out) {
   Byte* codes = out.codes.data();
@@ -134,6 +137,8 @@ void decode_q6_k_blocks(const Byte* row, CodedRow& out) {
 }
 
 constexpr DType kF16 = DType::kF16;
+constexpr Scheme kIq2 = table_scheme(3, 256, encodings::kIq2Book);
+constexpr Scheme kIq1 = table_scheme(3, 256, encodings::kIq1Book);
 
 constexpr auto kTypes = std::to_array<TensorType>({
     {0, "f32", 4, {.scale_type = DType::kF32}},
@@ -147,16 +152,42 @@ constexpr auto kTypes = std::to_array<TensorType>({
     {12, "q4_k", 144, grouped_scheme(4), decode_affine_k_blocks<4>},
     {13, "q5_k", 176, grouped_scheme(5), decode_affine_k_blocks<5>},
     {14, "q6_k", 210, grouped_scheme(6), decode_q6_k_blocks},
+    {10, "q2_k", 84, grouped_scheme(2), encodings::decode_q2_k},
+    {11, "q3_k", 110, grouped_scheme(3), encodings::decode_q3_k},
+    {20, "iq4_nl", 18, table_scheme(4, 32, encodings::kIq4Book), decode_small_blocks<4, false>},
+    {23, "iq4_xs", 136, table_scheme(4, 256, encodings::kIq4Book), encodings::decode_iq4_xs},
+    {21, "iq3_s", 110, table_scheme(4, 256, encodings::kIq3SBook), encodings::decode_iq3_s},
+    {18, "iq3_xxs", 98, table_scheme(4, 256, encodings::kIq3XxsBook), encodings::decode_iq3_xxs},
+    {22, "iq2_s", 82, kIq2, encodings::decode_iq2_s},
+    {17, "iq2_xs", 74, kIq2, encodings::decode_iq2_xs},
+    {16, "iq2_xxs", 66, kIq2, encodings::decode_iq2_xxs},
+    {29, "iq1_m", 56, kIq1, encodings::decode_iq1_m},
+    {19, "iq1_s", 50, kIq1, encodings::decode_iq1_s},
+    {34, "tq1_0", 54, affine_scheme(2, 128, kF16), encodings::decode_tq1_0, 2},
+    {35, "tq2_0", 66, affine_scheme(2, 128, kF16), encodings::decode_tq2_0, 2},
+    {41, "q1_0", 18, affine_scheme(2, 128, kF16), encodings::decode_q1_0},
+    {42, "q2_0", 18, affine_scheme(2, 64, kF16), encodings::decode_q2_0},
+    {39, "mxfp4", 17, fp4_scheme(FactorType::kE8M0), encodings::decode_mxfp4},
+    {40, "nvfp4", 36, fp4_scheme(FactorType::kE4M3), encodings::decode_nvfp4, 2},
+    {43, "f8_e4m3", 32, mxfp8_scheme(), encodings::decode_f8_e4m3},
 });
 
 constexpr auto kOtherTypes = std::to_array<std::pair<std::uint32_t, std::string_view>>({
-    {4, "Q4_2"},        {5, "Q4_3"},        {9, "Q8_1"},        {10, "Q2_K"},    {11, "Q3_K"},
-    {15, "Q8_K"},       {16, "IQ2_XXS"},    {17, "IQ2_XS"},     {18, "IQ3_XXS"}, {19, "IQ1_S"},
-    {20, "IQ4_NL"},     {21, "IQ3_S"},      {22, "IQ2_S"},      {23, "IQ4_XS"},  {24, "I8"},
-    {25, "I16"},        {26, "I32"},        {27, "I64"},        {28, "F64"},     {29, "IQ1_M"},
-    {31, "Q4_0_4_4"},   {32, "Q4_0_4_8"},   {33, "Q4_0_8_8"},   {34, "TQ1_0"},   {35, "TQ2_0"},
-    {36, "IQ4_NL_4_4"}, {37, "IQ4_NL_4_8"}, {38, "IQ4_NL_8_8"}, {39, "MXFP4"},   {40, "NVFP4"},
-    {41, "Q1_0"},       {42, "Q2_0"},       {43, "F8_E4M3"},
+    {4, "Q4_2"},
+    {5, "Q4_3"},
+    {9, "Q8_1"},
+    {15, "Q8_K"},
+    {24, "I8"},
+    {25, "I16"},
+    {26, "I32"},
+    {27, "I64"},
+    {28, "F64"},
+    {31, "Q4_0_4_4"},
+    {32, "Q4_0_4_8"},
+    {33, "Q4_0_8_8"},
+    {36, "IQ4_NL_4_4"},
+    {37, "IQ4_NL_4_8"},
+    {38, "IQ4_NL_8_8"},
 });
 
 }  // namespace

@@ -189,8 +189,8 @@ TEST_F(GgufModel, RefusesKeysByName) {
 }
 
 TEST_F(GgufModel, RefusesTensorsByName) {
-  file.tensors["blk.1.ffn_up.weight"].type = 23;
-  EXPECT_THAT(refusal(), AllOf(HasSubstr("IQ4_XS, of blk.1.ffn_up.weight"), HasSubstr("Q6_K")));
+  file.tensors["blk.1.ffn_up.weight"].type = 15;
+  EXPECT_THAT(refusal(), AllOf(HasSubstr("Q8_K, of blk.1.ffn_up.weight"), HasSubstr("Q6_K")));
   file.tensors["blk.1.ffn_up.weight"].type = 99;
   EXPECT_THAT(refusal(), HasSubstr("the type number 99"));
   file.add("blk.0.attn_output.bias", {32});

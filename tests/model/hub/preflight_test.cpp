@@ -35,7 +35,7 @@ class Preflight : public HubTest {
 TEST_F(Preflight, JudgesTheConfig) {
   for (const auto& [keys, cause] : std::map<std::string, std::string>{
            {R"("model_type": "gemma3")", "model_type \"gemma3\" is not supported"},
-           {R"("quantization_config": {"quant_method": "awq"})", "\"awq\" quantisation"},
+           {R"("quantization_config": {"quant_method": "hqq"})", "quant_method \"hqq\""},
            {R"("rope_scaling": {"type": "longrope"})", "\"longrope\" is not supported"}}) {
     model.files["config.json"] = config_with(keys);
     expect_refusal(cause);
@@ -66,9 +66,9 @@ TEST_F(Preflight, LetsTheCallerJudgeTheTokenizer) {
 }
 
 TEST_F(Preflight, JudgesAGgufHeader) {
-  gguf.tensors["blk.1.ffn_down.weight"].type = 23;
+  gguf.tensors["blk.1.ffn_down.weight"].type = 15;
   serve(gguf);
-  expect_refusal("tiny-Q8_0.gguf: the type IQ4_XS, of blk.1.ffn_down.weight, is not supported");
+  expect_refusal("tiny-Q8_0.gguf: the type Q8_K, of blk.1.ffn_down.weight, is not supported");
   gguf.add("blk.0.ffn_gate_inp.weight", {4, 32});
   serve(gguf);
   expect_refusal("the tensor \"blk.0.ffn_gate_inp.weight\" is not supported");
@@ -78,12 +78,12 @@ TEST_F(Preflight, JudgesAGgufHeader) {
 }
 
 TEST_F(Preflight, JudgesEveryPart) {
-  gguf.tensors["output_norm.weight"].type = 10;
+  gguf.tensors["output_norm.weight"].type = 9;
   const std::array parts = split_in_two(gguf);
   model.files = {{"Q2/tiny-00001-of-00002.gguf", parts[0]},
                  {"Q2/tiny-00002-of-00002.gguf", parts[1]}};
   id = model.id + ":Q2";
-  expect_refusal("the type Q2_K, of output_norm.weight,");
+  expect_refusal("the type Q8_1, of output_norm.weight,");
 }
 
 TEST_F(Preflight, ReadsALongHeaderInStepsAndLittleMore) {
