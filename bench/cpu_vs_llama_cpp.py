@@ -17,7 +17,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from common import HERE, bench, json_from, make_parser
-from random_gguf import LABELS, write_gguf
+from random_gguf import LABELS, OTHER_LABELS, write_gguf
 
 MIB = 1 << 20
 OUTPUT_TOKENS = 32
@@ -133,7 +133,7 @@ def report(label: str, result: dict[str, Any]) -> bool:
 def main() -> int:
     parser = make_parser(__doc__)
     parser.add_argument("--llama-bench", type=Path, required=True)
-    parser.add_argument("--types", nargs="+", choices=LABELS, default=LABELS)
+    parser.add_argument("--types", nargs="+", choices=LABELS + OTHER_LABELS, default=LABELS)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--save", type=Path, help="a JSON file for cpu_chart.py")

@@ -30,17 +30,21 @@ TYPES = {
     "Q8_0": BlockType(8, 32, 34, {0: 1 / 74}),
     "Q4_K": BlockType(12, 256, 144, {0: 1 / 260, 2: 7.5 / 260}),
     "Q6_K": BlockType(14, 256, 210, {208: 1 / 1370}),
+    "Q3_K": BlockType(11, 256, 110, {108: 1 / 43}),
+    "IQ4_XS": BlockType(23, 256, 136, {0: 1 / 1250}),
+    "MXFP4": BlockType(39, 32, 17, {}),
 }
 LABELS = ["F16", "Q8_0", "Q4_0", "Q4_K_M"]
+OTHER_LABELS = ["IQ4_XS", "Q3_K", "MXFP4"]
 
 
 def tensors(s: Shape, label: str) -> Iterator[tuple[str, tuple[int, ...], str]]:
     """Each tensor's name, shape and type."""
     usual = label.removesuffix("_M")
-    finer = "Q6_K" if usual.startswith("Q4") else usual
+    finer = usual if usual in ("F16", "Q8_0") else "Q6_K"
 
     def matrix(name: str, rows: int, cols: int, kind: str) -> tuple[str, tuple[int, ...], str]:
-        narrow = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
+        narrow = {"Q4_K": "Q5_0", "Q6_K": "Q8_0", "Q3_K": "Q4_0", "IQ4_XS": "Q4_0"}
         return name, (rows, cols), narrow.get(kind, kind) if cols % 256 else kind
 
     q, kv, eighth = s.heads * s.head_dim, s.kv_heads * s.head_dim, s.layers // 8
@@ -69,6 +73,10 @@ def random_data(random: np.random.Generator, count: int, kind: str) -> bytes:
         values = (random.standard_normal(1 << 16) * DEVIATION).astype(np.float16)
         return bytes(values[random.integers(1 << 16, size=count, dtype=np.uint16)].data)
     block = TYPES[kind]
+    if kind == "MXFP4":
+        blocks = random.integers(256, size=(count // block.weights, block.bytes), dtype=np.uint8)
+        blocks[:, 0] = 127 + round(np.log2(DEVIATION / 2.9))
+        return bytes(blocks.data)
     shape = (count // block.weights, block.bytes // 2)
     data = random.integers(1 << 16, size=shape, dtype=np.uint16)
     signs = random.choice([-DEVIATION, DEVIATION], len(data))
