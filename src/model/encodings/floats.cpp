@@ -20,8 +20,8 @@ struct RowScales {
   void apply(int row, CodedRow& out) const {
     constexpr float kLargestNvfp4 = 448 * 6;
     const float number = grid.at(row);
-    if (use == kTimes) return out.set_row_scale(number);
-    out.set_row_scale(1, use == kOver ? number : kLargestNvfp4 / number);
+    if (use == kOver) return out.set_row_scale(1, number);
+    out.set_row_scale(use == kTimes ? number : number / kLargestNvfp4);
   }
 };
 

@@ -21,21 +21,26 @@ struct RowOrder {
   }
 };
 
-// Quantised rows, decoded from where the file has them.
+// Quantised rows, decoded from where the file has them. Any `scales` share the rows out evenly.
 class Blocks : public Quantised {
  public:
-  Blocks(const Tensor& tensor, RowOrder order)
+  Blocks(const Tensor& tensor, RowOrder order, std::vector<float> scales)
       : Quantised(tensor.type->scheme, std::string(tensor.type->name)),
         tensor_(tensor),
         row_bytes_(tensor.type->row_bytes(tensor.shape.back())),
-        order_(order) {}
+        order_(order),
+        scales_(std::move(scales)) {}
 
   void decode(int row, CodedRow& out) const override {
-    tensor_.type->decode(reinterpret_cast<const std::uint8_t*>(stored(row).data()), out);
+    tensor_.type->decode(reinterpret_cast<const std::uint8_t*>(blocks(row).data()), out);
+    if (scales_.empty()) return;
+    const std::size_t rows_each = tensor_.bytes.size() / row_bytes_ / scales_.size();
+    out.set_row_scale(scales_[order_.stored_row(row) / rows_each]);
   }
 
+  // With scales apart, a row's blocks do not identify it.
   std::span<const std::byte> stored(int row) const override {
-    return tensor_.bytes.subspan(order_.stored_row(row) * row_bytes_, row_bytes_);
+    return scales_.empty() ? blocks(row) : std::span<const std::byte>();
   }
 
   void release(Range rows) const override {
@@ -45,9 +50,14 @@ class Blocks : public Quantised {
   }
 
  private:
+  std::span<const std::byte> blocks(int row) const {
+    return tensor_.bytes.subspan(order_.stored_row(row) * row_bytes_, row_bytes_);
+  }
+
   const Tensor& tensor_;
   std::size_t row_bytes_;
   RowOrder order_;
+  std::vector<float> scales_;
 };
 
 class Source : public TensorSource {
@@ -67,8 +77,10 @@ class Source : public TensorSource {
     const Tensor& tensor = parts_.require(name, shape);
     const int rows = rows_in(shape);
     if (tensor.type->decode) {
-      return Matrix::of(*blocks_.emplace_back(std::make_unique<Blocks>(tensor, order)), rows,
-                        shape.back());
+      std::vector<float> scales;
+      if (tensor.type->scheme.microscaled()) scales = take_scales(name, shape);
+      blocks_.push_back(std::make_unique<Blocks>(tensor, order, std::move(scales)));
+      return Matrix::of(*blocks_.back(), rows, shape.back());
     }
     const DType type = tensor.type->scheme.scale_type;
     if (order.head > 1 && !tensor.file->is_stand_in()) {
@@ -94,6 +106,22 @@ class Source : public TensorSource {
         orders_[fmt::format("blk.{}.{}", layer, name)] = {spec.attention(layer).head_dim};
       }
     }
+  }
+
+  // X.weight in FP4 or FP8 may come with X.scale, for the whole, each expert or each row, and with
+  // X.input_scale, which only rounding its inputs to that type would need.
+  std::vector<float> take_scales(const std::string& weight, const std::vector<int>& shape) {
+    const std::string module = weight.substr(0, weight.rfind('.'));
+    read_.insert(module + ".input_scale");
+    const auto found = parts_.tensors().find(module + ".scale");
+    // Gemma 4 has weights of its own under these names.
+    const bool taken = parts_.first().metadata().text("general.architecture") == "gemma4" &&
+                       (module.ends_with(".ffn_down_exps") || module.ends_with(".ffn_gate_inp"));
+    if (found == parts_.tensors().end() || taken) return {};
+    const int count = found->second.shape == std::vector{shape.front()} ? shape.front() : 1;
+    std::vector<float> scales(count);
+    get(module + ".scale", {count}).read_row(0, scales.data());
+    return scales;
   }
 
   // Devices read plain numbers as one row-major array. A bias is reordered number by number.
