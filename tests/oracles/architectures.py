@@ -1,6 +1,6 @@
 """Saves with transformers a tiny checkpoint of each architecture, laid out as published ones are.
 
-Weights are f32 numbers that bf16 holds exactly. More than 64 tokens pass every window and threshold.
+Weights are f32 numbers that bf16 holds exactly. Over 64 tokens pass every window and threshold.
 """
 
 import copy

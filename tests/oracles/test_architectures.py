@@ -1,6 +1,7 @@
 """Each architecture, as transformers saves it and as mlx-lm converts it, through the program."""
 
 import pytest
+import safetensors.torch
 import torch
 from architectures import RECIPES, TRAINED_CONTEXT, save
 from random_models import random_tokens, save_byte_tokenizer
@@ -92,6 +93,11 @@ def converted(request, tmp_path_factory):
     mx.disable_compile()  # On the CPU it would need a recent g++ at run time.
     folder = tmp_path_factory.mktemp(request.param)
     save(request.param, folder / "saved")
+    # mlx-lm does not know every name that transformers gives a vision tower.
+    weights = folder / "saved/model.safetensors"
+    tensors = safetensors.torch.load(weights.read_bytes())
+    text = {name: tensor for name, tensor in tensors.items() if "vision" not in name}
+    safetensors.torch.save_file(text, weights)
     save_byte_tokenizer(folder / "saved")
     mlx_lm.convert(str(folder / "saved"), str(folder / "mlx"), quantize=True, q_group_size=32)
     theirs, _ = mlx_lm.utils.load_model(folder / "mlx")
