@@ -179,7 +179,7 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
 
     product.tokens = 1;
     for (int token = 0; token < tokens; ++token) {
-      kernels.round_inputs(&input[token * cols], cols, centre_of(scheme.bits, scheme.affine),
+      kernels.round_inputs(&input[token * cols], cols, centre_of(scheme),
                            Int8Slots(chunks.data(), 1, cols, 0));
       product.out = &alone[token * stride];
       kernels.multiply_int8(product);
