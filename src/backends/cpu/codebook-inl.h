@@ -39,12 +39,35 @@ HWY_INLINE
   return hn::TableLookupBytes(table, codes);
 }
 
+// Sums that split each value in two need more registers than there are. One token uses a value only
+// once, so these look it up just then. The codes are followed by the two halves' tables.
+template <class Sums>
+struct LateSums : Sums {
+  static constexpr int code_vectors(int /*bits*/) { return 10; }
+
+  template <int kBits, int kTokens>
+  static HWY_INLINE void add(const Bytes* codes, const SignedBytes* inputs, int j, LateSums* sums) {
+    static_assert(kTokens == 1);
+    Bytes code = codes[j];
+#if HWY_ARCH_X86_64
+    asm("" : "+v"(code.raw) : "v"(inputs->raw));  // or GCC looks them all up first after all
+#endif
+    Bytes halves[16];
+    halves[j] = look_up(codes[8], code);
+    halves[8 + j] = look_up(codes[9], code);
+    Sums::template add<kBits, 1>(halves, inputs, j, sums);
+  }
+};
+
 // Looks codes of kCodeBits up as wider whole numbers, which are then multiplied like any others.
 template <class Sums, int kCodeBits, FactorType kFactors>
 class TableReader {
  public:
   static constexpr int kBits = looked_up_bits(kCodeBits, kFactors);
   using Chunk = PanelChunk<Sums, kBits, false>;
+  static constexpr int kVectors = Sums::code_vectors(kBits);
+  using ForOneToken =
+      TableReader<std::conditional_t<kVectors == 16, LateSums<Sums>, Sums>, kCodeBits, kFactors>;
 
   HWY_INLINE void open(const Int8Product& p, int panel) {
     cursor_.open(p, panel);
@@ -74,9 +97,12 @@ class TableReader {
     const Bytes values =
         hn::BitCast(kBytes, hn::LoadDup128(kSignedBytes, scheme.book.values.data()));
     const Bytes table = hn::Add(values, hn::Set(kBytes, Chunk::kCentre));
-    if constexpr (Sums::code_vectors(kBits) == 16) {  // each half of a value has its own table
-      const Bytes high = hn::ShiftRight<4>(table);
-      const Bytes low = hn::And(table, hn::Set(kBytes, 15));
+    const Bytes high = hn::ShiftRight<4>(table);
+    const Bytes low = hn::And(table, hn::Set(kBytes, 15));
+    if constexpr (kVectors == 10) {
+      codes[8] = high;
+      codes[9] = low;
+    } else if constexpr (kVectors == 16) {  // each half of a value has its own table
       HWY_UNROLL(8)
       for (int j = 0; j < 8; ++j) {
         codes[8 + j] = look_up(low, codes[j]);
@@ -151,6 +177,7 @@ struct Fp8Chunk {
 class Fp8Reader {
  public:
   using Chunk = Fp8Chunk;
+  using ForOneToken = Fp8Reader;
 
   HWY_INLINE void open(const Int8Product& p, int panel) {
     cursor_.open(p, panel);

@@ -90,7 +90,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
       }
     }
     for (int i = 0; i < each; ++i)
-      stream_panels<Reader>(p, {panels.begin + i, panels.end}, each, ahead);
+      stream_panels<typename Reader::ForOneToken>(p, {panels.begin + i, panels.end}, each, ahead);
     return;
   }
   for (int token = 0; token < p.tokens; token += kInt8Tile) {

@@ -170,6 +170,7 @@ class PanelReader {
  public:
   static constexpr bool kSmallFactors = kGrouped && kBits == 2;
   using Chunk = PanelChunk<Sums, kBits, kAffine, kSmallFactors>;
+  using ForOneToken = PanelReader;
 
   HWY_INLINE void open(const Int8Product& p, int panel) {
     cursor_.open(p, panel);
