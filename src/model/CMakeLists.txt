@@ -9,3 +9,5 @@ pd_library(pd_model
           gguf/end_tokens.cpp turn_ends.cpp
   PUBLIC pd_base
   PRIVATE PkgConfig::xxhash)
+target_sources(pd_model PRIVATE encodings/floats.cpp encodings/gguf_blocks.cpp encodings/integers.cpp
+                                encodings/settings.cpp encodings/stored.cpp)

@@ -4,32 +4,12 @@
 
 #include "model/config_fields.h"
 #include "model/config_rules.h"
+#include "model/encodings/settings.h"
 #include "model/family_config.h"
 #include "model/gguf/gguf.h"
 
 namespace pd {
 namespace {
-
-// Only MLX's affine kind is read. Each tensor's shape shows its own bits and group size.
-void refuse_other_quantisations(const Fields& config) {
-  const auto refuse = [&](const std::string& name) {
-    config.refuse(fmt::format("{:?} quantisation", name),
-                  "use the model's f16 or bf16 release, a GGUF file, or MLX's affine mode");
-  };
-  const auto check_mode = [&](const Fields& settings) {
-    if (const std::string mode = settings.text("mode", "affine"); mode != "affine") refuse(mode);
-  };
-  for (const char* key : {"quantization", "quantization_config"}) {
-    const Json* object = config.find(key);
-    if (!object) continue;
-    const Fields settings(*object, config.file());
-    if (settings.find("quant_method")) refuse(settings.text("quant_method"));
-    if (settings.flag("load_in_4bit") || settings.flag("load_in_8bit")) refuse("bitsandbytes");
-    if (!settings.find("bits")) config.reject(key, "an object with bits or a quant_method");
-    check_mode(settings);
-    for (const Json& module : *object) check_mode(Fields(module, config.file()));
-  }
-}
 
 void add_eos(const Fields& fields, std::vector<Token>& eos) {
   const Json* ids = fields.find("eos_token_id");
@@ -77,7 +57,7 @@ Config read_config(const std::filesystem::path& folder) {
 
   Config config;
   read_architecture(fields, config);
-  refuse_other_quantisations(fields);
+  encodings::read_settings(json, path.string());  // so that a refusal comes before any download
   const Fields text = text_fields(fields);
   const auto dtype_in = [](const Fields& one, const std::string& fallback) {
     return one.text("dtype", one.text("torch_dtype", fallback));
