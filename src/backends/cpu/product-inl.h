@@ -135,7 +135,12 @@ HWY_NOINLINE HWY_FLATTEN void add_lane(const float* weights, const float* inputs
     for (int i = 0; i < kShare; i += kLineBytes / 4) prefetch_for_later(next_inputs + i);
     prefetch_for_later(next_weights);
     prefetch_for_later(next_weights + row_bytes);
-    sums.template add_products<DType::kF32>(weights, 4, inputs, kTileWidth, 4);
+    constexpr int kUnrolled = HWY_ARCH_ARM_A64 ? 1 : 4;  // with more, Arm's compilers spill sums
+    HWY_UNROLL(1)
+    for (int k = 0; k < 4; k += kUnrolled) {
+      sums.template add_products<DType::kF32>(weights + k, 4, inputs + k * kTileWidth, kTileWidth,
+                                              kUnrolled);
+    }
     weights += 4 * kTileRows;
     next_inputs += kShare;
     next_weights += pace;
