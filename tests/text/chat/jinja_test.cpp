@@ -22,7 +22,8 @@ OrderedJson read_cases() {
 std::string render_file(const std::string& source, const OrderedJson& conversation) {
   const test::TempDir folder;
   return ChatTemplate::load(folder.path(), folder.write("case.jinja", source))
-      ->render(conversation).text();
+      ->render(conversation)
+      .text();
 }
 
 std::string render(const std::string& source) {
