@@ -104,25 +104,28 @@ std::size_t Packed::most_bytes(const Matrix& matrix) {
 }
 
 mx::array Packed::multiply(const mx::array& x) const {
-  const auto product = [&](const mx::array& input, const mx::array& biases) {
+  const auto product = [&](const mx::array& input) {
     // Metal's kernels sum in f32. The CPU's would sum in 16 bits, unless they are given f32.
     const bool on_cpu = mx::default_device() == mx::Device::cpu;
     return mx::astype(
         mx::quantized_matmul(mx::astype(input, on_cpu ? mx::float32 : type()), codes_, scales_,
-                             biases, /*transpose=*/true, format_.mlx_group(), format_.mlx_bits()),
+                             biases_, /*transpose=*/true, format_.mlx_group(), format_.mlx_bits()),
         type());
   };
-  if (!format_.in_digits) return product(x, biases_);
+  if (!format_.in_digits) return product(x);
+
+  const int count = x.shape(0);
+  const auto twice = [&](float base) {
+    return mx::reshape(mx::expand_dims(x, 2) * mx::array({1.0F, base}), {count, -1});
+  };
+  // Affine codes have 2 bits, so the upper digit is always 0. Without it, the bias counts once.
+  if (format_.affine) return product(twice(0));
 
   // No bias of the digits is exactly the codes' zero. So the scales stand in, which adds 1 to both
   // digits, and a small plain product takes that and the zero off again.
-  const int count = x.shape(0);
-  const mx::array places({1.0F, format_.base()});
-  const mx::array twice = mx::reshape(mx::expand_dims(x, 2) * places, {count, -1});
   const mx::array sums = mx::sum(mx::reshape(x, {count, -1, format_.group}), 2);
-  const mx::array centred = mx::addmm(product(twice, scales_), sums, mx::transpose(scales_),
-                                      /*alpha=*/-(1 + format_.base() + format_.zero()));
-  return format_.affine ? mx::addmm(centred, sums, mx::transpose(biases_)) : centred;
+  return mx::addmm(product(twice(format_.base())), sums, mx::transpose(scales_),
+                   /*alpha=*/-(1 + format_.base() + format_.zero()));
 }
 
 mx::array Packed::rows(const mx::array& indices) const {
