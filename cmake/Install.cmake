@@ -12,7 +12,7 @@ install(TARGETS pd-engine pd-ane-probe DESTINATION bin)
 install(TARGETS pd EXPORT pd DESTINATION lib)
 install(DIRECTORY include/pd DESTINATION include)
 install(FILES LICENSE README.md README.zh-CN.md DESTINATION share/pd-engine)
-install(DIRECTORY docs examples DESTINATION share/pd-engine)
+install(DIRECTORY docs examples licenses DESTINATION share/pd-engine)
 
 install(EXPORT pd NAMESPACE pd:: FILE pd-engine-targets.cmake DESTINATION lib/cmake/pd-engine)
 write_basic_package_version_file(pd-engine-config-version.cmake COMPATIBILITY AnyNewerVersion)

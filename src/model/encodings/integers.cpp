@@ -29,22 +29,18 @@ int field_of(const Tensor& tensor, std::size_t first, std::size_t stride, int bi
   return static_cast<int>(both >> shift & ((1U << bits) - 1));
 }
 
-// The codes are [cols * bits / 32, rows], with a bit stream down each column. The zeros are
-// [groups, rows * bits / 32], with one along each row, and the scales are [groups, rows].
-struct Gptq : Layout {
+// What GPTQ and AWQ share. The zeros are [groups, rows * bits / 32], with a bit stream along each
+// row, and the scales are [groups, rows].
+struct Transposed : Layout {
   const Tensor& codes;
   const Tensor& zeros;
   const Tensor& scales;
   int zero_offset = 0;
 
-  void read_codes(int row, std::span<std::uint8_t> out) const {
-    std::vector<std::uint32_t> words(cols / 32 * bits);
-    for (std::size_t i = 0; i < words.size(); ++i) words[i] = codes.word(i * rows + row);
-    unpack_codes(std::as_bytes(std::span(words)).data(), bits, out);
-  }
   float scale(int row, std::size_t index) const { return scales.number(index * rows + row); }
-  int zero(int row, std::size_t index) const {
-    return (field_of(zeros, index * (rows * bits / 32), 1, bits, row) + zero_offset) % (1 << bits);
+  int zero_at(int place, std::size_t index) const {
+    return (field_of(zeros, index * (rows * bits / 32), 1, bits, place) + zero_offset) %
+           (1 << bits);
   }
   // Every row lies on every page.
   void release(Range part) const {
@@ -53,8 +49,18 @@ struct Gptq : Layout {
   }
 };
 
-// As GPTQ, but the codes are [cols, rows / 8], and a word of either has its even rows first.
-struct Awq : Gptq {
+// The codes are [cols * bits / 32, rows], with a bit stream down each column.
+struct Gptq : Transposed {
+  void read_codes(int row, std::span<std::uint8_t> out) const {
+    std::vector<std::uint32_t> words(cols / 32 * bits);
+    for (std::size_t i = 0; i < words.size(); ++i) words[i] = codes.word(i * rows + row);
+    unpack_codes(std::as_bytes(std::span(words)).data(), bits, out);
+  }
+  int zero(int row, std::size_t index) const { return zero_at(row, index); }
+};
+
+// The codes are [cols, rows / 8], and a word of codes or of zeros has its even rows first.
+struct Awq : Transposed {
   static int place_of(int row) { return row / 8 * 8 + row % 2 * 4 + row % 8 / 2; }
 
   void read_codes(int row, std::span<std::uint8_t> out) const {
@@ -65,7 +71,7 @@ struct Awq : Gptq {
       out[col] = static_cast<std::uint8_t>(column[col * stride]) >> place % 2 * 4 & 15;
     }
   }
-  int zero(int row, std::size_t index) const { return Gptq::zero(place_of(row), index); }
+  int zero(int row, std::size_t index) const { return zero_at(place_of(row), index); }
 };
 
 // Codes and any zeros are signed bytes, or bit streams in words: along each row for the codes, and
@@ -197,14 +203,15 @@ std::unique_ptr<Quantised> read_gptq_or_awq(const Tensors& tensors, const Tensor
     tensors.refuse(
         codes, "is laid out neither as GPTQ nor as AWQ's gemm; use another release of the model");
   }
-  const Gptq gptq = {
+  const Transposed stored = {
       layout,
       require_words(tensors, codes.name, {awq ? cols : cols / 32 * bits, awq ? rows / 8 : rows}),
       require_words(tensors, module + ".qzeros", {layout.groups(), rows * bits / 32}),
       tensors.require(scales.name, {layout.groups(), rows}),
       !awq && settings.gptq_zeros_less_one ? 1 : 0};
   require_groups_in_order(tensors, module + ".g_idx", layout);
-  if (awq) return make_integers(tensors, "awq", Awq{gptq}, scales, is_symmetric(gptq));
+  const Gptq gptq = {stored};
+  if (awq) return make_integers(tensors, "awq", Awq{stored}, scales, is_symmetric(gptq));
   return make_integers(tensors, "gptq", gptq, scales, is_symmetric(gptq));
 }
 
