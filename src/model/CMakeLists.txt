@@ -6,7 +6,7 @@ pd_library(pd_model
           gguf/config.cpp gguf/file.cpp gguf/metadata.cpp gguf/tensors.cpp gguf/types.cpp
           families.cpp family_config.cpp feature_set.cpp layer_weights.cpp loader.cpp roles.cpp
           rope_config.cpp row_view.cpp spec_identity.cpp tensor_reader.cpp gguf/tensor_names.cpp
-          gguf/end_tokens.cpp turn_ends.cpp
+          gguf/end_tokens.cpp turn_ends.cpp gguf/architectures.cpp gguf/heads.cpp gguf/settings.cpp
   PUBLIC pd_base
   PRIVATE PkgConfig::xxhash)
 target_sources(pd_model PRIVATE encodings/floats.cpp encodings/gguf_blocks.cpp encodings/integers.cpp

@@ -1,188 +1,216 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <set>
 
 #include "model/config_rules.h"
 #include "model/gguf/end_tokens.h"
-#include "model/gguf/file.h"
 #include "model/gguf/gguf.h"
+#include "model/gguf/heads.h"
+#include "model/gguf/settings.h"
 
 namespace pd::gguf {
 namespace {
 
-constexpr std::string_view kRemedy = "use another model";
-
-// Keys that change nothing in a model of ours, or that the tensors tell better.
-constexpr std::array kIdleKeys = {"attention.layer_norm_epsilon", "rope.scaling.finetuned",
-                                  "rope.scaling.original_context_length", "tensor_data_layout",
-                                  "vocab_size"};
-
-// Reads the keys under an architecture's name, and notes which, so that none goes unheeded.
 class SpecReader {
  public:
-  explicit SpecReader(const Parts& parts)
+  SpecReader(const Parts& parts, Config& config)
       : parts_(parts),
-        metadata_(parts.first().metadata()),
-        architecture_(metadata_.text("general.architecture").value_or("")) {}
+        settings_(parts),
+        metadata_(settings_.metadata()),
+        architecture_(settings_.architecture()),
+        config_(config),
+        spec_(config.spec) {}
 
-  ModelSpec read() {
-    if (architecture_ != "llama" && architecture_ != "qwen2" && architecture_ != "qwen3") {
-      metadata_.refuse("the architecture " + excerpt(architecture_),
-                       "use a model of one of llama, qwen2, qwen3");
-    }
-    read_sizes();
-    read_tensor_features();
-    read_windows();
-    read_rope();
-    refuse_other_keys();
-    spec_.ropes = {rope_};
-    for (const int window : windows_) {
-      attention_.window = window;
-      spec_.layers.push_back({attention_, mlp_});
-    }
-    return spec_;
-  }
-
- private:
-  const std::string& key(std::string_view name) {
-    return *heeded_.insert(fmt::format("{}.{}", architecture_, name)).first;
-  }
-
-  void read_sizes() {
+  void read() {
     spec_.hidden = metadata_.integer(key("embedding_length"), 1, kMaxWidth);
-    mlp_.width = metadata_.integer(key("feed_forward_length"), 1, kMaxWidth);
-    layers_ = metadata_.integer(key("block_count"), 1, kMaxCount);
+    spec_.layers.resize(metadata_.integer(key("block_count"), 1, kMaxCount));
     spec_.context = metadata_.integer(key("context_length"), 1, kMaxContext);
     spec_.norm_eps =
         static_cast<float>(metadata_.number(key("attention.layer_norm_rms_epsilon"), 0, 1));
-    attention_.heads = metadata_.integer(key("attention.head_count"), 1, kMaxCount);
-    const std::string& kv_heads = key("attention.head_count_kv");
-    attention_.kv_heads = metadata_.integer(kv_heads, 1, kMaxCount, attention_.heads);
-    if (attention_.heads % attention_.kv_heads != 0)
-      metadata_.reject(kv_heads, "a divisor of head_count");
-
-    const std::string& head_dim = key("attention.key_length");
-    attention_.head_dim =
-        metadata_.integer(head_dim, 0, kMaxWidth, spec_.hidden / attention_.heads);
-    if (attention_.head_dim % 2 != 0 || attention_.head_dim == 0 ||
-        attention_.head_dim > ModelSpec::kMaxHeadDim) {
-      metadata_.reject(head_dim, fmt::format("an even number up to {}", ModelSpec::kMaxHeadDim));
-    }
-    for (const char* name : {"attention.value_length", "rope.dimension_count"}) {
-      if (metadata_.integer(key(name), 0, kMaxWidth, attention_.head_dim) == attention_.head_dim)
-        continue;
-      metadata_.refuse(fmt::format("a {} other than the head size", key(name)), kRemedy);
-    }
+    read_vocabulary();
+    read_head_counts();
+    read_positions();
+    share_kv();
+    read_feed_forwards();
+    for (int layer = 0; layer < spec_.layer_count(); ++layer) add_features(layer);
+    read_embedding_and_head();
+    settings_.refuse_other_keys();
+    config_.tensors = architecture_.tensors;
   }
 
-  void read_tensor_features() {
+ private:
+  const std::string& key(std::string_view name) { return settings_.key(name); }
+  bool has(int layer, std::string_view tensor) const {
+    return settings_.has_tensor(fmt::format("blk.{}.{}", layer, tensor));
+  }
+
+  // Gemma's files lack the rows that have no token, so no key is to be trusted.
+  void read_vocabulary() {
     const Tensors& tensors = parts_.tensors();
-    if (tensors.empty()) {
-      fail("{} has no weights; it serves only `tokenize`", parts_.first().name());
-    }
+    if (tensors.empty()) fail("{} has no weights; it serves only `tokenize`", settings_.file());
     const auto embedding = tensors.find("token_embd.weight");
     if (embedding == tensors.end() || embedding->second.shape.size() != 2 ||
         embedding->second.shape[0] < 1 || embedding->second.shape[0] > kMaxWidth) {
       fail("{} has no token_embd.weight of 1 to {} rows; name a whole model, and not an adapter",
-           parts_.first().name(), kMaxWidth);
+           settings_.file(), kMaxWidth);
     }
     spec_.vocab = embedding->second.shape[0];
-    spec_.tied_embeddings = !tensors.contains("output.weight");
-    attention_.qkv_bias = architecture_ == "qwen2" || tensors.contains("blk.0.attn_q.bias");
-    attention_.qk_norm = architecture_ == "qwen3";
   }
 
-  // The pattern is a flag for each layer, or N for one full layer after every N - 1 that slide.
-  void read_windows() {
+  void read_head_counts() {
+    const int layers = spec_.layer_count();
+    constexpr const char* kKvHeads = "attention.head_count_kv";
+    const std::vector<int> heads = settings_.sizes("attention.head_count", layers, kMaxCount);
+    const std::vector<int> kv_heads =
+        metadata_.has(key(kKvHeads)) ? settings_.sizes(kKvHeads, layers, kMaxCount) : heads;
+    for (int layer = 0; layer < layers; ++layer) {
+      if (heads[layer] % kv_heads[layer] != 0) {
+        metadata_.reject(key(kKvHeads), "a divisor of head_count");
+      }
+      spec_.layers[layer].mixer = AttentionSpec{heads[layer], kv_heads[layer]};
+    }
+  }
+
+  // Each layer's window and RoPE, and the head size that goes with them.
+  void read_positions() {
+    const int layers = spec_.layer_count();
     const int window = metadata_.integer(key("attention.sliding_window"), 0, kMaxContext, 0);
-    windows_.assign(layers_, window);
-    const std::string& pattern = key("attention.sliding_window_pattern");
-    if (metadata_.is_list(pattern)) {
-      const std::vector<float> slides = metadata_.numbers(pattern);
-      if (slides.size() != windows_.size()) metadata_.reject(pattern, "one flag a layer");
-      for (int layer = 0; layer < layers_; ++layer) {
-        if (slides[layer] == 0) windows_[layer] = 0;
-      }
-    } else if (const int period = metadata_.integer(pattern, 0, kMaxCount, 0); period > 0) {
-      for (int layer = period - 1; layer < layers_; layer += period) windows_[layer] = 0;
+    const std::vector<bool> slides =
+        settings_.pattern("attention.sliding_window_pattern", layers, architecture_.window_period);
+    const std::vector<bool> turns = layers_with_rope(slides);
+    const Heads full =
+        read_heads(settings_, spec_.hidden / spec_.attention(0).heads, spec_.context);
+    const Heads local = architecture_.local_rope ? read_local_heads(settings_, full.size) : full;
+    for (int layer = 0; layer < layers; ++layer) {
+      AttentionSpec& attention = spec_.attention(layer);
+      attention.window = slides[layer] ? window : 0;
+      const Heads& heads = attention.window > 0 ? local : full;
+      attention.head_dim = heads.size;
+      attention.rope = add_rope(spec_, turns[layer] ? heads.rope : Rope());
+      attention.query_growth = heads.query_growth;
     }
+    config_.short_rope = full.short_rope;
+    if (config_.short_rope) config_.short_rope->index = add_rope(spec_, full.rope);
   }
 
-  void read_rope() {
-    const double theta = metadata_.number(key("rope.freq_base"), 2, 1e15, 10000);
-    const std::string_view type = metadata_.text(key("rope.scaling.type")).value_or("linear");
-    double factor = 1;
-    for (const char* name : {"rope.scale_linear", "rope.scaling.factor"}) {  // old, then new
-      if (!metadata_.is_zero(key(name))) factor = metadata_.number(key(name), 1e-3, 1e6, factor);
+  std::vector<bool> layers_with_rope(const std::vector<bool>& slides) {
+    if (architecture_.rope_needs_window) return slides;
+    if (constexpr const char* kPattern = "attention.rope_pattern"; settings_.knows(kPattern)) {
+      return settings_.pattern(kPattern, spec_.layer_count(), architecture_.rope_period);
     }
-    rope_ = Rope::plain(attention_.head_dim, theta);
-    if (type == "linear") {
-      rope_.stretch_linearly(factor);
-    } else if (type == "yarn") {
-      read_yarn(theta, factor);
-    } else if (type != "none") {
-      metadata_.refuse("RoPE scaling of type " + excerpt(type),
-                       "use a model with linear, yarn or none");
-    }
-    rope_.scale *= static_cast<float>(metadata_.number(key("rope.scaling.attn_factor"), 0, 1e3, 1));
-    if (parts_.tensors().contains("rope_freqs.weight")) divide_frequencies();
+    // Despite its name, Granite's files use this to turn RoPE off.
+    constexpr const char* kSwitch = "rope.scaling.finetuned";
+    std::vector<bool> turns(slides.size(),
+                            !settings_.knows(kSwitch) || !metadata_.is_zero(key(kSwitch)));
+    return turns;
   }
 
-  void read_yarn(double theta, double factor) {
-    Yarn yarn = {factor, metadata_.integer(key("rope.scaling.original_context_length"), 1,
-                                           kMaxContext, spec_.context)};
-    yarn.beta_fast =
-        metadata_.number(key("rope.scaling.yarn_beta_fast"), 1e-6, 1e6, yarn.beta_fast);
-    yarn.beta_slow =
-        metadata_.number(key("rope.scaling.yarn_beta_slow"), 1e-6, 1e6, yarn.beta_slow);
-    yarn.truncate = metadata_.flag(key("rope.scaling.yarn_truncate")).value_or(yarn.truncate);
-    yarn.apply(theta, rope_, spec_.context);
-    // Converters put either of config.json's keys here: attn_factor, which multiplies the usual
-    // gain, or attention_factor, with which configs spell that gain out.
-    const double usual = yarn.gain(1);
-    const double given = metadata_.number(key("rope.scaling.yarn_attn_factor"), 0, 1e3, 1);
-    rope_.scale = static_cast<float>(std::abs(given - usual) < 1e-3 ? given : usual * given);
-  }
-
-  // Llama 3.1's scaling comes as a divisor for each pair.
-  void divide_frequencies() {
-    std::vector<float> divisors(attention_.head_dim / 2);
-    const Tensor& stored = parts_.require("rope_freqs.weight", {attention_.head_dim / 2});
-    if (stored.file->is_stand_in()) return;
-    convert(stored.bytes.data(), stored.type->scheme.scale_type, divisors.data(), DType::kF32,
-            divisors.size());
-    if (!std::ranges::all_of(divisors, [](float divisor) { return divisor >= 1e-3F; })) {
-      damaged(parts_.first().name(), "has rope_freqs.weight values that are not positive");
-    }
-    for (std::size_t i = 0; i < divisors.size(); ++i) rope_.frequencies[i] /= divisors[i];
-  }
-
-  // Converters write 0 for a feature that is off, such as expert_count.
-  void refuse_other_keys() {
-    if (metadata_.flag(key("attention.causal")) == false) {
-      metadata_.refuse("attention that is not causal", kRemedy);
-    }
-    for (const char* name : kIdleKeys) key(name);
-    const std::string prefix = fmt::format("{}.", architecture_);
-    for (const std::string_view name : metadata_.keys()) {
-      if (name.starts_with(prefix) && !heeded_.contains(name) && !metadata_.is_zero(name)) {
-        metadata_.refuse("the key " + excerpt(name), kRemedy);
+  void share_kv() {
+    constexpr const char* kShared = "attention.shared_kv_layers";
+    const int layers = spec_.layer_count();
+    const int first_shared = layers - settings_.count(kShared, layers - 1);
+    std::array<std::optional<int>, 2> last_with_kv;  // of the full layers, and of the windowed
+    for (int layer = 0; layer < layers; ++layer) {
+      AttentionSpec& attention = spec_.attention(layer);
+      std::optional<int>& source = last_with_kv[attention.window > 0];
+      if (layer < first_shared) {
+        source = layer;
+      } else if (source && spec_.attention(*source).kv_heads == attention.kv_heads) {
+        attention.kv_from = source;
+      } else {
+        metadata_.reject(key(kShared), "few enough that each follows a layer of its own kind");
       }
     }
+  }
+
+  // A layer has experts if it has a router.
+  void read_feed_forwards() {
+    const int layers = spec_.layer_count();
+    const std::vector<int> widths = settings_.sizes("feed_forward_length", layers, kMaxWidth);
+    for (int layer = 0; layer < layers; ++layer) {
+      spec_.layers[layer].feed_forward = MlpSpec{widths[layer], architecture_.activation};
+    }
+    const int count = settings_.count("expert_count", kMaxCount);
+    if (count == 0) return;
+    const int chosen = metadata_.integer(key("expert_used_count"), 1, count);
+    constexpr const char* kOwnWidth = "expert_feed_forward_length";
+    const char* width_name = settings_.knows(kOwnWidth) ? kOwnWidth : "feed_forward_length";
+    const auto [width, widest] =
+        std::ranges::minmax(settings_.sizes(width_name, layers, kMaxExpertWidth));
+    if (width != widest) {
+      metadata_.refuse(fmt::format("a {} that differs between layers of experts", key(width_name)),
+                       "use another model");
+    }
+    for (int layer = 0; layer < layers; ++layer) {
+      if (!has(layer, "ffn_gate_inp.weight")) continue;
+      FeedForward& feed_forward = spec_.layers[layer].feed_forward;
+      ExpertsSpec experts = {.count = count,
+                             .chosen = chosen,
+                             .each = {width, architecture_.activation},
+                             .bias = architecture_.expert_bias};
+      if (architecture_.dense_beside_experts) experts.dense = std::get<MlpSpec>(feed_forward);
+      feed_forward = experts;
+    }
+  }
+
+  void add_features(int layer) {
+    AttentionSpec& a = spec_.attention(layer);
+    a.qkv_bias = architecture_.qkv_bias || has(0, "attn_q.bias") || has(0, "attn_qkv.bias");
+    a.out_bias = architecture_.out_bias;
+    a.qk_norm = architecture_.qk_norm;
+    a.v_norm = architecture_.v_norm && !a.kv_from;
+    a.v_from_k = architecture_.v_from_k && !a.kv_from && !has(layer, "attn_v.weight") &&
+                 !has(layer, "attn_qkv.weight");
+    a.sinks = architecture_.sinks;
+    a.gated = architecture_.gated_attention;
+    a.score_scale = architecture_.score_scale ? architecture_.score_scale(spec_, a)
+                                              : settings_.factor("attention.scale");
+    if (architecture_.constant_qk_norm) {
+      a.score_scale = a.scale() * constant(layer, "attn_q_norm") * constant(layer, "attn_k_norm");
+    }
+    LayerSpec& whole = spec_.layers[layer];
+    if (architecture_.output_norms) {
+      whole.output_norm_eps = architecture_.output_norm_eps.value_or(spec_.norm_eps);
+    }
+    whole.scaled = architecture_.layer_scale && has(layer, "layer_output_scale.weight");
+  }
+
+  // The one number in a norm's weights. A folder has it as a setting, and so must the spec, for the
+  // two to be known as one model.
+  float constant(int layer, std::string_view norm) const {
+    const std::string name = fmt::format("blk.{}.{}.weight", layer, norm);
+    const std::vector<float> weights = settings_.vector(name, spec_.attention(layer).head_dim);
+    const float first = weights.front();
+    if (first < 1e-6F || first > 1e6F || std::ranges::count(weights, first) < std::ssize(weights)) {
+      metadata_.refuse(fmt::format("a {} that is not one positive number throughout", name),
+                       "get another conversion");
+    }
+    return first;
+  }
+
+  void read_embedding_and_head() {
+    spec_.embedding_norm = architecture_.embedding_norm;
+    spec_.embedding_scale = architecture_.embedding_scale
+                                ? std::sqrt(static_cast<float>(spec_.hidden))
+                                : settings_.factor("embedding_scale").value_or(1);
+    if (const int width = settings_.count("embedding_length_per_layer_input", kMaxLayerInput);
+        width > 0) {
+      add_layer_inputs(spec_, width, architecture_.activation);
+    }
+    fold_branch_scale(spec_, settings_.factor("residual_scale").value_or(1));
+
+    spec_.tied_embeddings = !settings_.has_tensor("output.weight");
+    const float scale = settings_.factor("logit_scale").value_or(1);
+    config_.logit_scale = architecture_.logit_scale_divides ? 1 / scale : scale;
+    spec_.logit_cap = settings_.factor("final_logit_softcapping").value_or(0);
   }
 
   const Parts& parts_;
+  Settings settings_;
   const Metadata& metadata_;
-  std::string_view architecture_;
-  std::set<std::string, std::less<>> heeded_;
-  ModelSpec spec_;
-  // What all layers have, and what differs.
-  AttentionSpec attention_;
-  MlpSpec mlp_;
-  Rope rope_;
-  int layers_ = 0;
-  std::vector<int> windows_;
+  const Architecture& architecture_;
+  Config& config_;
+  ModelSpec& spec_;
 };
 
 GenerationDefaults read_generation(const Metadata& metadata) {
@@ -206,11 +234,10 @@ GenerationDefaults read_generation(const Metadata& metadata) {
 Config read_config(const std::filesystem::path& path, const MapFile& map) {
   const Parts parts(path, map);
   return read_checked(parts, [&] {
-    return Config{.spec = SpecReader(parts).read(),
-                  .dtype = DType::kF16,
-                  .initializer_range = 0.02F,
-                  .generation = read_generation(parts.first().metadata()),
-                  .tensors = tensor_names()};
+    Config config = {.dtype = DType::kF16, .initializer_range = 0.02F};
+    SpecReader(parts, config).read();
+    config.generation = read_generation(parts.first().metadata());
+    return config;
   });
 }
 

@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <climits>
 #include <cstring>
 #include <set>
 
 #include "base/buffer.h"
 #include "base/thread_pool.h"
+#include "model/gguf/architectures.h"
 #include "model/gguf/file.h"
 #include "model/gguf/gguf.h"
 
@@ -13,9 +15,11 @@ namespace {
 // Where the rows of a tensor lie. Llama's queries and keys have the two halves of each head
 // interleaved, so that RoPE's pairs are neighbours.
 struct RowOrder {
-  int head = 1;  // the rows of an interleaved head; 1 if they are in order
+  int head = 1;               // the rows of an interleaved head; 1 if they are in order
+  int first_value = INT_MAX;  // the rows of values, in a merged tensor, are in order
 
   int stored_row(int row) const {
+    if (row >= first_value) return row;
     const int within = row % head;
     return row - within + (2 * within < head ? 2 * within : 2 * within - head + 1);
   }
@@ -63,8 +67,15 @@ class Blocks : public Quantised {
 class Source : public TensorSource {
  public:
   Source(const std::filesystem::path& path, const ModelSpec& spec, int threads, const MapFile& map)
-      : parts_(path, map), threads_(threads) {
-    if (parts_.first().metadata().text("general.architecture") == "llama") interleave(spec);
+      : parts_(path, map),
+        architecture_(architecture_of(parts_.first().metadata())),
+        threads_(threads) {
+    if (architecture_.longrope) {
+      read_.insert({"rope_factors_long.weight", "rope_factors_short.weight"});
+    }
+    for (int layer = 0; layer < spec.layer_count(); ++layer) {
+      describe(fmt::format("blk.{}.attn_", layer), spec.attention(layer));
+    }
     parts_.first().release_header();
   }
 
@@ -74,11 +85,15 @@ class Source : public TensorSource {
     const auto found = orders_.find(name);
     const RowOrder order = found == orders_.end() ? RowOrder() : found->second;
     read_.insert(name);
-    const Tensor& tensor = parts_.require(name, shape);
+    std::vector<int> stored_shape = shape;
+    if (const auto spare = spare_rows_.find(name); spare != spare_rows_.end()) {
+      stored_shape.front() += spare->second;
+    }
+    const Tensor& tensor = parts_.require(name, stored_shape);
     const int rows = rows_in(shape);
     if (tensor.type->decode) {
       std::vector<float> scales;
-      if (tensor.type->scheme.microscaled()) scales = take_scales(name, shape);
+      if (tensor.type->scheme.microscaled()) scales = take_scales(name, stored_shape);
       blocks_.push_back(std::make_unique<Blocks>(tensor, order, std::move(scales)));
       return Matrix::of(*blocks_.back(), rows, shape.back());
     }
@@ -100,11 +115,26 @@ class Source : public TensorSource {
   }
 
  private:
-  void interleave(const ModelSpec& spec) {
-    for (int layer = 0; layer < spec.layer_count(); ++layer) {
-      for (const char* name : {"attn_q.weight", "attn_k.weight", "attn_q.bias", "attn_k.bias"}) {
-        orders_[fmt::format("blk.{}.{}", layer, name)] = {spec.attention(layer).head_dim};
+  // Notes which of a layer's tensors are out of order, and which the model will not ask for.
+  void describe(const std::string& prefix, const AttentionSpec& attention) {
+    if (architecture_.interleaved) {
+      for (const char* part : {".weight", ".bias"}) {
+        orders_[prefix + "q" + part] = orders_[prefix + "k" + part] = {attention.head_dim};
+        orders_[prefix + "qkv" + part] = {attention.head_dim,
+                                          attention.q_dim() + attention.kv_dim()};
       }
+    }
+    if (architecture_.constant_qk_norm) {
+      read_.insert({prefix + "q_norm.weight", prefix + "k_norm.weight"});
+    }
+    // A layer that reads another's KV may still have been saved with weights for its own.
+    if (attention.kv_from) {
+      for (const char* name : {"k", "v", "k_norm"}) {
+        for (const char* part : {".weight", ".scale", ".input_scale"}) {
+          read_.insert(prefix + name + part);
+        }
+      }
+      spare_rows_[prefix + "qkv.weight"] = 2 * attention.kv_dim();
     }
   }
 
@@ -115,7 +145,7 @@ class Source : public TensorSource {
     read_.insert(module + ".input_scale");
     const auto found = parts_.tensors().find(module + ".scale");
     // Gemma 4 has weights of its own under these names.
-    const bool taken = parts_.first().metadata().text("general.architecture") == "gemma4" &&
+    const bool taken = architecture_.dense_beside_experts &&
                        (module.ends_with(".ffn_down_exps") || module.ends_with(".ffn_gate_inp"));
     if (found == parts_.tensors().end() || taken) return {};
     const int count = found->second.shape == std::vector{shape.front()} ? shape.front() : 1;
@@ -143,9 +173,11 @@ class Source : public TensorSource {
   }
 
   Parts parts_;
+  const Architecture& architecture_;
   int threads_;
   std::map<std::string, RowOrder> orders_;  // of the tensors whose rows are out of order
-  std::set<std::string, std::less<>> read_ = {"rope_freqs.weight"};  // that one with the config
+  std::map<std::string, int> spare_rows_;   // at the end of a tensor, and of no use
+  std::set<std::string, std::less<>> read_ = {"rope_freqs.weight"};  // here or with the config
   std::vector<std::unique_ptr<Blocks>> blocks_;
   std::vector<Buffer> copies_;
 };

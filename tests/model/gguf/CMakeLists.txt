@@ -1,4 +1,5 @@
-pd_test(gguf_test SOURCES end_tokens_test.cpp file_test.cpp model_test.cpp text_test.cpp writer.cpp
+pd_test(gguf_test
+  SOURCES architectures_test.cpp end_tokens_test.cpp file_test.cpp model_test.cpp text_test.cpp writer.cpp
   LIBRARIES pd_engine)
 
 # For tests/oracles/test_gguf.py.

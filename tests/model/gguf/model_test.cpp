@@ -168,8 +168,10 @@ TEST_F(GgufModel, RefusesKeysByName) {
   EXPECT_NO_THROW(load());
   const GgufWriter sound = file;
   const std::vector<std::array<std::string, 3>> cases = {
-      {"general.architecture", text("gemma3"), "the architecture \"gemma3\" is not supported"},
-      {"llama.expert_count", u32(8), "the key \"llama.expert_count\" is not supported"},
+      {"general.architecture", text("qwen35"), "the architecture \"qwen35\" is not supported"},
+      {"llama.expert_count", u32(8), "\"llama.expert_used_count\" is missing"},
+      {"llama.expert_shared_count", u32(1), "the key \"llama.expert_shared_count\" is not"},
+      {"llama.final_logit_softcapping", f32(30), "llama.final_logit_softcapping"},
       {"llama.attention.scale", f32(0.1F), "llama.attention.scale"},
       {"llama.attention.causal", flag(false), "not causal"},
       {"llama.attention.value_length", u32(8), "value_length other than the head size"},
@@ -178,7 +180,8 @@ TEST_F(GgufModel, RefusesKeysByName) {
       {"llama.rope.freq_base", f32(NAN), "must be a number"},
       {"llama.attention.head_count_kv", u32(3), "a divisor"},
       {"llama.attention.key_length", u32(15), "an even number"},
-      {"llama.feed_forward_length", list({u32(32), u32(32)}), "must be a number"},
+      {"llama.feed_forward_length", list({u32(32)}), "for each layer"},
+      {"llama.attention.head_count_kv", list({u32(1), u32(0)}), "for each layer"},
       {"llama.feed_forward_length", u32(64), "shape [32, 32], but the metadata implies [64, 32]"},
       {"llama.block_count", u32(1), "the tensor \"blk.1.attn_k.weight\" is not supported"},
       {"llama.block_count", u32(3), "lacks the tensor blk.2.attn_norm.weight"}};

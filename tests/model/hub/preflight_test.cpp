@@ -65,6 +65,22 @@ TEST_F(Preflight, LetsTheCallerJudgeTheTokenizer) {
   expect_refusal("no llama", check);
 }
 
+// Muse's settings are partly in the values of tensors, which the header does not have.
+TEST_F(Preflight, AcceptsAGgufWhoseSettingsItCannotSeeYet) {
+  gguf = GgufWriter::model("muse-glimmer");
+  for (const std::string layer : {"blk.0.", "blk.1."}) {
+    gguf.add(layer + "attn_gate.weight", {32, 32});
+    for (const char* name : {"post_attention_norm.weight", "post_ffw_norm.weight"}) {
+      gguf.add(layer + name, {32});
+    }
+    for (const char* name : {"attn_q_norm.weight", "attn_k_norm.weight"}) {
+      gguf.add(layer + name, {16});
+    }
+  }
+  serve(gguf);
+  EXPECT_EQ(find(ModelFiles::kAll).filename(), "tiny-Q8_0.gguf");
+}
+
 TEST_F(Preflight, JudgesAGgufHeader) {
   gguf.tensors["blk.1.ffn_down.weight"].type = 15;
   serve(gguf);
@@ -73,8 +89,8 @@ TEST_F(Preflight, JudgesAGgufHeader) {
   gguf.add("blk.0.ffn_gate_inp.weight", {4, 32});
   serve(gguf);
   expect_refusal("the tensor \"blk.0.ffn_gate_inp.weight\" is not supported");
-  serve(GgufWriter::model("gemma3"));
-  expect_refusal("the architecture \"gemma3\" is not supported");
+  serve(GgufWriter::model("qwen35"));
+  expect_refusal("the architecture \"qwen35\" is not supported");
   EXPECT_EQ(find(ModelFiles::kTokenizer).filename(), "tiny-Q8_0.gguf");
 }
 
