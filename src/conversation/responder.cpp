@@ -25,6 +25,8 @@ Request request_for(const ReplySettings& settings, const Request& defaults) {
   static std::atomic<std::uint64_t> groups = 0;
   const GenerateOptions& options = settings.options;
   if (options.logprobs < 0) fail<UsageError>("logprobs cannot be negative");
+  std::vector<LogitBias> biases = defaults.biases;
+  biases.insert(biases.end(), settings.biases.begin(), settings.biases.end());
   return {.max_tokens = settings.ends_with_prompt ? 1 : options.max_tokens.value_or(INT_MAX),
           .sampling = sampling_of(options, defaults.sampling),
           .logprobs = options.logprobs,
@@ -32,7 +34,7 @@ Request request_for(const ReplySettings& settings, const Request& defaults) {
           .cache_salt = settings.cache_salt,
           .group = ++groups,
           .scores_prompt = settings.scores_prompt,
-          .biases = settings.biases,
+          .biases = std::move(biases),
           .presence_penalty = settings.presence_penalty,
           .frequency_penalty = settings.frequency_penalty,
           .handover = settings.handover};

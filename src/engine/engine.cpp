@@ -82,6 +82,10 @@ Request Engine::default_request() {
                                   .min_p = defaults.min_p},
                      .eos = defaults.eos};
   if (text().has_tokenizer()) request.eos = end_tokens(defaults.eos, text().tokenizer());
+  constexpr float kNever = -1e9;  // a bias must be finite
+  for (const Token token : defaults.suppressed) {
+    if (token < model().spec.vocab) request.biases.push_back({token, kNever});
+  }
   return request;
 }
 

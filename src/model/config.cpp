@@ -11,12 +11,12 @@
 namespace pd {
 namespace {
 
-void add_eos(const Fields& fields, std::vector<Token>& eos) {
-  const Json* ids = fields.find("eos_token_id");
+void add_tokens(const Fields& fields, const char* key, std::vector<Token>& tokens) {
+  const Json* ids = fields.find(key);
   if (!ids) return;
   for (const Json& id : *ids) {  // a lone number iterates as a list of one
-    if (!id.is_number_integer()) fields.reject("eos_token_id", "a token id or a list of them");
-    if (id >= 0 && id <= kMaxWidth) eos.push_back(id.get<Token>());
+    if (!id.is_number_integer()) fields.reject(key, "a token id or a list of them");
+    if (id >= 0 && id <= kMaxWidth) tokens.push_back(id.get<Token>());
   }
 }
 
@@ -35,6 +35,7 @@ void read_sampling(const Fields& fields, GenerationDefaults& defaults) {
   defaults.top_p = number("top_p", 0, 1, defaults.top_p);
   defaults.min_p = number("min_p", 0, 1, 0);
   defaults.repeat_penalty = number("repetition_penalty", 1e-3, 1e3, 1);
+  add_tokens(fields, "suppress_tokens", defaults.suppressed);
 }
 
 }  // namespace
@@ -66,14 +67,14 @@ Config read_config(const std::filesystem::path& folder) {
   if (dtype == "float32") config.dtype = DType::kF32;
   if (dtype == "float16") config.dtype = DType::kF16;
   config.initializer_range = static_cast<float>(text.number("initializer_range", 0, 1e3, 0.02));
-  add_eos(fields, config.generation.eos);
-  if (fields.find("text_config")) add_eos(text, config.generation.eos);
+  add_tokens(fields, "eos_token_id", config.generation.eos);
+  if (fields.find("text_config")) add_tokens(text, "eos_token_id", config.generation.eos);
 
   if (const auto generation = folder / "generation_config.json";
       std::filesystem::exists(generation)) {
     const Json object = read_json_object(generation);
     const Fields wishes(object, generation.string());
-    add_eos(wishes, config.generation.eos);
+    add_tokens(wishes, "eos_token_id", config.generation.eos);
     read_sampling(wishes, config.generation);
   } else {
     read_sampling(fields, config.generation);  // where older models keep these

@@ -20,6 +20,7 @@ struct GenerationDefaults {
   float top_p = 0.95F;
   float min_p = 0;
   float repeat_penalty = 1;
+  std::vector<Token> suppressed;  // never chosen; some may lie past the vocabulary
 };
 
 // Longrope has one RoPE for contexts up to the original one, and another for longer ones.

@@ -66,6 +66,15 @@ TEST(Responder, AModelThatDoesNotThinkKeepsItsAnswer) {
   EXPECT_EQ(answer(script, {}, told_not_to).content, "<think>hello");
 }
 
+TEST(Responder, ASuppressedTokenIsNeverChosen) {
+  const ScriptedModel model({"Text", " and an image"});
+  model.folder().write("generation_config.json",
+                       fmt::format(R"({{"do_sample": false, "suppress_tokens": [{}, 9999]}})",
+                                   model.id(" and an image")));
+  Responder responder(model.options());
+  EXPECT_EQ(responder.reply(responder.prompt(kQuestion), {}).text, "Text");
+}
+
 TEST(Responder, ItsTextFilesMayChangeOrGo) {
   const ScriptedModel model({"Still here."});
   Responder responder(model.options());

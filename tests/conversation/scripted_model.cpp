@@ -29,8 +29,8 @@ std::string weights_for(const std::vector<Token>& steps, int vocab) {
     const auto step = std::ranges::find(steps, token);
     embedding[token * kWidth + (step == steps.end() ? 0 : step - steps.begin() + 1)] = 1;
   }
-  for (const Token closer : {'"', ']', '}'}) std::fill_n(&head[closer * kWidth], kWidth, 0.5F);
-  for (const Token space : {' ', '\n'}) std::fill_n(&head[space * kWidth], kWidth, -0.5F);
+  for (const char closer : {'"', ']', '}'}) std::fill_n(&head[closer * kWidth], kWidth, 0.5F);
+  for (const char space : {' ', '\n'}) std::fill_n(&head[space * kWidth], kWidth, -0.5F);
   std::fill_n(&head[steps.back() * kWidth], kWidth, 1.F);
   for (std::size_t step = 0; step < steps.size(); ++step) head[steps[step] * kWidth + step] = 6;
 

@@ -87,6 +87,7 @@ TEST_F(TraceFile, WritesIntoAFifoAndOutlivesItsReader) {
       std::async(std::launch::async, [&] { ::close(::open(path.c_str(), O_RDONLY)); });
   EXPECT_THAT(test::error_of([&] { write_trace_file(path, std::string(4 << 20, ' ')); }),
               HasSubstr("Broken pipe"));
+  left.wait();
 }
 
 TEST_F(TraceFile, FollowsTheAnswerOnStandardOutput) {

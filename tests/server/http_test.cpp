@@ -203,6 +203,7 @@ TEST_F(Http, AHandlersOwnDelayIsNotTheClients) {
   std::this_thread::sleep_for(600ms);
   released = true;
   client.receive("1048576 of 1048576;");
+  sending.wait();
 }
 
 TEST_F(Http, TheEndWaitsForNoClientButAReaderGetsEverything) {

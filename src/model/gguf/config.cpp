@@ -221,12 +221,17 @@ GenerationDefaults read_generation(const Metadata& metadata) {
   GenerationDefaults usual;
   if (metadata.has("general.sampling.temp")) usual = {.top_k = 0, .top_p = 1};
   const int top_k = metadata.integer("general.sampling.top_k", -1, kMaxContext, usual.top_k);
+  std::vector<Token> suppressed;
+  for (const float id : metadata.numbers("tokenizer.ggml.suppress_tokens")) {
+    if (id >= 0 && id <= kMaxWidth) suppressed.push_back(static_cast<Token>(id));
+  }
   return {.eos = read_eos(metadata),
           .temperature = number("temp", 0, 1e3, usual.temperature),
           .top_k = std::max(0, top_k),
           .top_p = number("top_p", 0, 1, usual.top_p),
           .min_p = number("min_p", 0, 1, 0),
-          .repeat_penalty = number("penalty_repeat", 1e-3, 1e3, 1)};
+          .repeat_penalty = number("penalty_repeat", 1e-3, 1e3, 1),
+          .suppressed = std::move(suppressed)};
 }
 
 }  // namespace
