@@ -4,9 +4,11 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <thread>
 
 #include "device/compare.h"
+#include "model/quantiser.h"
 #include "support/models.h"
 #include "support/support.h"
 
@@ -54,6 +56,81 @@ TEST_F(Mlx, CanKeepToTheWeightsOwnWidth) {
         trace_prompt(*runner, *runner, 1, stored->spec.layer_count(), std::vector<Token>{1, 2, 3});
     EXPECT_EQ(size_of(trace.kv.at(0).type), size_of(stored->type()));
   }
+}
+
+// The residual, and what goes into and comes out of each down product, are far beyond f16.
+TEST_F(Mlx, GemmasLargeNumbersSurviveAGpusTypes) {
+  const auto narrow = make_mlx_backend({.narrow_on_cpu = true});
+  for (const char* family : {"gemma3", "gemma4_edge", "gemma4_moe"}) {  // the last is in f16
+    for (const int bits : {0, 8}) {
+      const auto large = steady_model(family, bits);
+      const auto enlarge = [](std::vector<float>& gains, float factor) {
+        for (float& gain : gains) gain *= factor;
+      };
+      large->spec.embedding_scale *= 1e5F;
+      for (LayerWeights& w : large->layers) {
+        enlarge(w.mixer_output_norm, 1e5F);
+        enlarge(w.feed_forward_output_norm, 1e5F);
+        enlarge(w.input.out_norm, 1e5F);
+        enlarge(w.feed_forward_norm, 500);
+        enlarge(w.experts.norm, 500);
+      }
+      const std::vector<Token> tokens = random_tokens(1, 30, large->spec.vocab);
+      const auto runner = narrow->load(large, {});
+      const Trace trace = trace_prompt(*runner, *runner, 1, large->spec.layer_count(), tokens);
+      EXPECT_LT(logprob_difference(trace.logits, Truth(large, tokens).logits.back()), 0.04)
+          << family << " at " << bits << " bits";
+    }
+  }
+}
+
+TEST_F(Mlx, AFedBackTokenGetsItsOwnLayerInputs) {
+  const auto edge = family_model("gemma4_edge");
+  const Range layers = {0, edge->spec.layer_count()};
+  std::vector<Token> tokens = {5, 6, 7};
+  const auto runner = backend->load(edge, {});
+  runner->open(1, std::nullopt);
+  runner->open(2, std::nullopt);
+  const Sampling hot = {.temperature = 5, .seed = 1};
+  runner->submit({layers, {{.seq = 1, .tokens = tokens, .outputs = 1, .sampling = hot}}});
+  runner->submit(
+      {layers,
+       {{.seq = 2, .tokens = {8, 9}}, {.seq = 1, .start = 3, .outputs = 1, .want_logits = true}}});
+  tokens.push_back(runner->collect().at(0).tokens.at(0));
+  EXPECT_LT(logprob_difference(runner->collect().at(1).logits, Truth(edge, tokens).logits.back()),
+            0.04);
+}
+
+TEST_F(Mlx, OfExpertsWithEqualScoresTheFirstAreChosen) {
+  const auto tied = family_model("qwen3_moe");
+  Matrix router = tied->layers[0].experts.router;
+  const std::vector<std::byte> zeros(router.bytes());
+  router.data = zeros.data();
+  router.file = nullptr;
+  for (LayerWeights& w : tied->layers) {
+    if (!w.experts.each.empty()) w.experts.router = router;
+  }
+  const std::vector<Token> tokens = random_tokens(1, 50, tied->spec.vocab);
+  const auto runner = backend->load(tied, {});
+  const Trace trace = trace_prompt(*runner, *runner, 1, tied->spec.layer_count(), tokens);
+  EXPECT_LT(logprob_difference(trace.logits, Truth(tied, tokens).logits.back()), 0.04);
+}
+
+TEST_F(Mlx, ANanScoreForAnyExpertIsAnError) {
+  const auto spoilt = family_model("gpt_oss");
+  spoilt->layers[0].experts.router_bias.back() = NAN;
+  const auto runner = backend->load(spoilt, {});
+  runner->open(1, std::nullopt);
+  const Item item = {.seq = 1, .tokens = {1, 2}, .outputs = 1};
+  EXPECT_THAT(run_item(*runner, {0, spoilt->spec.layer_count()}, item).error, HasSubstr("NaN"));
+}
+
+TEST_F(Mlx, RefusesExpertsThatDifferInTheirEncodings) {
+  const auto mixed = family_model("gpt_oss");
+  Matrix& up = mixed->layers[1].experts.each.back().up;
+  const auto rounded = make_quantiser(up, 8);
+  up = Matrix::of(*rounded, up.rows, up.cols);
+  EXPECT_THAT(error_of([&] { backend->load(mixed, {}); }), HasSubstr("experts of layer 1 differ"));
 }
 
 TEST_F(Mlx, RunnersOnSeveralThreadsWorkAtOnce) {

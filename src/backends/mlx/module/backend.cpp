@@ -50,7 +50,15 @@ class MlxBackend : public Backend {
 
   std::string name() const override { return "mlx"; }
   bool uses_host_threads() const override { return false; }
-  Features features() const override { return {}; }
+  Features features() const override {
+    using enum Feature;
+    return {kMixedLayers,   kSeveralRopes,    kPartialRope, kScoreScale,
+            kQueryGrowth,   kSharedKv,        kValueNorm,   kOutputBias,
+            kSinks,         kGatedAttention,  kOutputNorms, kLayerScale,
+            kEmbeddingNorm, kEmbeddingScale,  kLayerInputs, kLogitCap,
+            kGelu,          kClampedSilu,     kExperts,     kUnnormalisedExperts,
+            kExpertBiases,  kExpertsBesideMlp};
+  }
 
   std::vector<DeviceInfo> devices() const override {
     std::string detail = fmt::format("MLX {} on {}", mx::version(), hardware_.name);
@@ -60,6 +68,10 @@ class MlxBackend : public Backend {
   }
 
   std::string limit(const Model& model, int /*index*/) const override {
+    for (std::size_t layer = 0; layer < model.layers.size(); ++layer) {
+      if (Experts::stackable(model.layers[layer].experts)) continue;
+      return fmt::format("the experts of layer {} differ in their encodings", layer);
+    }
     const std::size_t needed = weight_bytes(model) + kWorkingBytes;
     if (const std::size_t free = free_bytes(); needed > free) {
       return fmt::format("it needs {} of memory, and {} is free", format_bytes(needed),
@@ -72,7 +84,7 @@ class MlxBackend : public Backend {
                                const RunnerOptions& options) const override {
     require_features(name(), model->spec, features());
     if (const std::string why = limit(*model, options.index); !why.empty()) {
-      fail("mlx cannot run this model: {}; use a smaller model, or --device cpu", why);
+      fail("mlx cannot run this model: {}; use another model, or --device cpu", why);
     }
     // Otherwise macOS may page the weights out between steps.
     if (hardware_.working_set > 0) {

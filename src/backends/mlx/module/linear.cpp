@@ -1,16 +1,10 @@
 #include "backends/mlx/module/linear.h"
 
-#include <algorithm>
-
 #include "backends/mlx/module/stacking.h"
+#include "base/overloaded.h"
 
 namespace pd::mlx {
 namespace {
-
-bool stored_alike(const Matrix& a, const Matrix& b) {
-  if (!a.quantised || !b.quantised) return !a.quantised && !b.quantised;
-  return a.quantised->scheme() == b.quantised->scheme();
-}
 
 mx::array stack_plain(std::span<const Matrix> matrices, DType type, ThreadPool& pool) {
   mx::array stacked = allocate({total_rows(matrices), matrices.front().cols}, type);
@@ -29,20 +23,27 @@ mx::array stack_plain(std::span<const Matrix> matrices, DType type, ThreadPool& 
 
 }  // namespace
 
-Linear::Linear(std::initializer_list<Matrix> matrices, DType type, ThreadPool& pool) {
-  for (const Matrix* first = matrices.begin(); first != matrices.end();) {
-    const Matrix* last = std::find_if_not(
-        first, matrices.end(), [&](const Matrix& next) { return stored_alike(*first, next); });
-    const std::span alike(first, last);
-    if (!first->quantised) {
-      parts_.emplace_back(stack_plain(alike, type, pool));
-    } else if (SmallFloats::holds(first->quantised->scheme())) {
-      parts_.emplace_back(SmallFloats(alike, type, pool));
-    } else {
-      parts_.emplace_back(Packed(alike, type, pool));
+Linear::Linear(const std::vector<Matrix>& matrices, DType type, ThreadPool& pool, int experts) {
+  const std::size_t each = matrices.size() / experts;
+  for (std::size_t first = 0, last = 0; first < each; first = last) {
+    while (last < each && alike(matrices[first], matrices[last])) ++last;
+    std::vector<Matrix> stack;
+    for (auto own = matrices.begin(); own != matrices.end(); own += each) {
+      stack.insert(stack.end(), own + first, own + last);
     }
-    first = last;
+    if (!stack.front().quantised) {
+      parts_.emplace_back(stack_plain(stack, type, pool));
+    } else if (SmallFloats::holds(stack.front().quantised->scheme())) {
+      parts_.emplace_back(SmallFloats(stack, type, pool));
+    } else {
+      parts_.emplace_back(Packed(stack, type, pool));
+    }
   }
+}
+
+bool Linear::alike(const Matrix& a, const Matrix& b) {
+  if (!a.quantised || !b.quantised) return !a.quantised && !b.quantised;
+  return a.quantised->scheme() == b.quantised->scheme();
 }
 
 std::size_t Linear::most_bytes(const Matrix& matrix, DType type) {
@@ -52,23 +53,28 @@ std::size_t Linear::most_bytes(const Matrix& matrix, DType type) {
 }
 
 mx::array Linear::operator()(const mx::array& x, const std::optional<mx::array>& bias) const {
+  if (!bias) return multiply(x, nullptr);
+  const auto* plain = std::get_if<mx::array>(&parts_.front());
+  if (!plain || parts_.size() > 1) return multiply(x, nullptr) + *bias;
+  return mx::addmm(*bias, mx::astype(x, plain->dtype()), mx::transpose(*plain));
+}
+
+mx::array Linear::multiply(const mx::array& x, const Picks* picks) const {
+  const Overloaded product = {
+      [&](const mx::array& plain) { return plain_product(x, plain, picks); },
+      [&](const Packed& packed) { return packed.multiply(mx::astype(x, packed.type()), picks); },
+      [&](const SmallFloats& floats) { return floats.multiply(x, picks); }};
   std::vector<mx::array> products;
-  for (const Part& part : parts_) {
-    if (const auto* packed = std::get_if<Packed>(&part)) {
-      products.push_back(packed->multiply(mx::astype(x, packed->type())));
-      continue;
-    }
-    if (const auto* floats = std::get_if<SmallFloats>(&part)) {
-      products.push_back(floats->multiply(x));
-      continue;
-    }
-    const mx::array plain = mx::transpose(std::get<mx::array>(part));
-    const mx::array input = mx::astype(x, plain.dtype());
-    if (bias && parts_.size() == 1) return mx::addmm(*bias, input, plain);
-    products.push_back(mx::matmul(input, plain));
-  }
-  const mx::array product = mx::concatenate(std::move(products), 1);
-  return bias ? product + *bias : product;
+  products.reserve(parts_.size());
+  for (const Part& part : parts_) products.push_back(std::visit(product, part));
+  return mx::concatenate(std::move(products), 1);
+}
+
+// Each row is brought within 1 for an f16 product, which keeps the weights exact and their size.
+mx::array Linear::unbounded(const mx::array& x, const Picks* picks) const {
+  if (type() != mx::float16) return multiply(x, picks);
+  const mx::array peak = mx::maximum(mx::max(mx::abs(x), 1, /*keepdims=*/true), mx::array(1.0F));
+  return multiply(x / peak, picks) * peak;
 }
 
 mx::Dtype Linear::type() const {

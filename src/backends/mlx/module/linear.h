@@ -1,6 +1,5 @@
 #pragma once
 
-#include <initializer_list>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -15,15 +14,21 @@ namespace pd::mlx {
 class Linear {
  public:
   // Plain matrices are converted to `type`. Quantised ones stay packed, and may need f32 instead.
-  Linear(std::initializer_list<Matrix> matrices, DType type, ThreadPool& pool);
+  // With several experts, `matrices` are [experts][matrices], and each expert's are alike to the
+  // first's. Every product then needs picks.
+  Linear(const std::vector<Matrix>& matrices, DType type, ThreadPool& pool, int experts = 1);
 
+  static bool alike(const Matrix& a, const Matrix& b);
   static std::size_t most_bytes(const Matrix& matrix, DType type);
 
   // [n, cols] of any type to [n, rows].
   mx::array operator()(const mx::array& x, const std::optional<mx::array>& bias = {}) const;
+  mx::array multiply(const mx::array& x, const Picks* picks) const;
 
-  // These two are for a single matrix.
+  // The rest are for a single matrix.
   mx::Dtype type() const;
+  // The product, where `x` or the result may be beyond f16's range. The result is not in f16.
+  mx::array unbounded(const mx::array& x, const Picks* picks = nullptr) const;
   mx::array rows(const mx::array& indices) const;  // [indices, cols], in f32
 
  private:

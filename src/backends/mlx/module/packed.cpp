@@ -103,14 +103,10 @@ std::size_t Packed::most_bytes(const Matrix& matrix) {
   return weights / 8 * format.bits + factors * sizeof(float);
 }
 
-mx::array Packed::multiply(const mx::array& x) const {
+mx::array Packed::multiply(const mx::array& x, const Picks* picks) const {
   const auto product = [&](const mx::array& input, const mx::array& biases) {
-    // Metal's kernels sum in f32. The CPU's would sum in 16 bits, unless they are given f32.
-    const bool on_cpu = mx::default_device() == mx::Device::cpu;
-    return mx::astype(
-        mx::quantized_matmul(mx::astype(input, on_cpu ? mx::float32 : type()), codes_, scales_,
-                             biases, /*transpose=*/true, format_.mlx_group(), format_.mlx_bits()),
-        type());
+    return quantised_product(
+        input, {codes_, scales_, biases, format_.mlx_group(), format_.mlx_bits()}, type(), picks);
   };
   if (!format_.in_digits) return product(x, biases_);
 
@@ -120,9 +116,13 @@ mx::array Packed::multiply(const mx::array& x) const {
   const mx::array places({1.0F, format_.base()});
   const mx::array twice = mx::reshape(mx::expand_dims(x, 2) * places, {count, -1});
   const mx::array sums = mx::sum(mx::reshape(x, {count, -1, format_.group}), 2);
-  const mx::array centred = mx::addmm(product(twice, scales_), sums, mx::transpose(scales_),
-                                      /*alpha=*/-(1 + format_.base() + format_.zero()));
-  return format_.affine ? mx::addmm(centred, sums, mx::transpose(biases_)) : centred;
+  const auto plus = [&](const mx::array& base, float times, const mx::array& factors) {
+    return picks ? base + times * plain_product(sums, factors, picks)
+                 : mx::addmm(base, sums, mx::transpose(factors), times);
+  };
+  const mx::array centred =
+      plus(product(twice, scales_), -(1 + format_.base() + format_.zero()), scales_);
+  return format_.affine ? plus(centred, 1, biases_) : centred;
 }
 
 mx::array Packed::rows(const mx::array& indices) const {

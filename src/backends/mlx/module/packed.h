@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "backends/mlx/module/arrays.h"
+#include "backends/mlx/module/products.h"
 #include "base/thread_pool.h"
 #include "model/matrix.h"
 
@@ -27,7 +27,7 @@ class Packed {
 
   mx::Dtype type() const { return scales_.dtype(); }
   // [n, cols] of type() to [n, rows].
-  mx::array multiply(const mx::array& x) const;
+  mx::array multiply(const mx::array& x, const Picks* picks) const;
   // [indices, cols], in f32.
   mx::array rows(const mx::array& indices) const;
 

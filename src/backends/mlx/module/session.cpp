@@ -3,6 +3,8 @@
 #include <mlx/memory.h>
 #include <mlx/transforms.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace pd::mlx {
@@ -14,7 +16,8 @@ std::string describe_fault(const std::exception& error) {
 }
 
 Session::Session(const Model& model, DType type, int load_threads, MlxThread& thread)
-    : spec_(model.spec),
+    : model_(model),
+      spec_(model.spec),
       kv_type_(inner_type(type)),
       thread_(thread),
       transformer_(model, type, ThreadPool(load_threads)) {}
@@ -29,10 +32,15 @@ void Session::guard(const std::function<void()>& action) {
 }
 
 void Session::open(SeqId seq, std::optional<Prefix> from) {
-  sequences_[seq].kv =
-      from ? sequences_.at(from->seq).kv
-           : std::vector(spec_.layer_count(), KvCache(spec_.attention(0), kv_type_));
-  if (from) truncate(seq, from->length);
+  std::vector<KvCache>& kv = sequences_[seq].kv;
+  if (from) {
+    kv = sequences_.at(from->seq).kv;
+    truncate(seq, from->length);
+    return;
+  }
+  for (int layer = 0; layer < spec_.layer_count(); ++layer) {
+    kv.emplace_back(spec_.attention(layer), kv_type_);
+  }
 }
 
 void Session::truncate(SeqId seq, int length) {
@@ -47,10 +55,12 @@ void Session::truncate(SeqId seq, int length) {
 
 KvSlab Session::read_kv(SeqId seq, int layer, Range tokens) const {
   if (!fault_.empty()) throw Error(fault_);
+  if (spec_.kv_width(layer) == 0) return empty_slab(layer, tokens);
   return unpack(sequences_.at(seq).kv[layer].pack(tokens), layer, tokens, kv_type_);
 }
 
 void Session::write_kv(SeqId seq, const KvSlab& slab) {
+  if (slab.width == 0) return;
   KvCache& kv = sequences_.at(seq).kv[slab.layer];
   kv.write(slab);
   mx::async_eval(kv.arrays());
@@ -72,7 +82,8 @@ void Session::submit(const Step& step, Done done) {
 }
 
 Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted) {
-  std::vector<Segment> segments;
+  Batch batch;
+  std::vector<Segment>& segments = batch.segments;
   std::vector<mx::array> tokens;
   std::vector<mx::array> resumed;
   int rows = 0;
@@ -87,12 +98,20 @@ Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted
     if (item.end() / KvCache::kGrowth > item.start / KvCache::kGrowth) mx::clear_cache();
   }
 
-  mx::array x = resumed.empty() ? transformer_.embed(mx::concatenate(tokens))
-                                : mx::concatenate(std::move(resumed), 0);
+  // Without outputs, nothing needs the layers after the last that keeps KV.
+  const bool to_the_end = step.layers.end == spec_.layer_count();
+  const bool sampled = std::ranges::any_of(step.items, &Item::outputs);
+  const int last = to_the_end && !sampled ? spec_.last_kv_layer() : spec_.layer_count() - 1;
+
+  if (spec_.layer_input && step.layers.begin <= last) batch.tokens = read_tokens(step, tokens);
+  mx::array x = !resumed.empty() ? mx::concatenate(std::move(resumed), 0)
+                : batch.tokens   ? batch.tokens->embedded
+                                 : transformer_.embed(mx::concatenate(tokens));
   for (int layer = step.layers.begin; layer < step.layers.end; ++layer) {
-    x = queue_layer(step, layer, x, segments, wanted);
+    if (layer <= last) x = queue_layer(step, layer, layer == last, x, batch, wanted);
+    if (spec_.kv_width(layer) == 0) tee_empty_slabs(step, layer);
   }
-  if (step.layers.end == spec_.layer_count()) return sample(step, x, segments, tokens, wanted);
+  if (to_the_end) return sample(step, x, segments, tokens, wanted);
 
   for (std::size_t i = 0; i < segments.size(); ++i) {
     const Item& item = step.items[i];
@@ -101,11 +120,38 @@ Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted
   return Outputs(step.items.size());
 }
 
+// The host looks the tokens up, so it has to wait for one that is fed back.
+TokenRows Session::read_tokens(const Step& step, const std::vector<mx::array>& tokens) {
+  std::vector<Token> all;
+  for (std::size_t i = 0; i < tokens.size(); ++i) {
+    const std::vector<Token>& given = step.items[i].tokens;
+    all.insert(all.end(), given.begin(), given.end());
+    if (given.empty()) all.push_back(mx::array(tokens[i]).item<Token>());
+  }
+  return {transformer_.embed(mx::concatenate(tokens)), look_up_table(model_, all)};
+}
+
+void Session::tee_empty_slabs(const Step& step, int layer) {
+  for (const Item& item : step.items) {
+    if (!item.tee) continue;
+    thread_.when_done({}, [this, slab = empty_slab(layer, {item.start, item.end()}),
+                           tee = item.tee] { guard([&] { tee(slab); }); });
+  }
+}
+
 // A layer at a time, so that the device starts early, and so that tees and earlier steps are
 // reported while async_eval, which waits when MLX's queue is full, still has this step to go.
-mx::array Session::queue_layer(const Step& step, int layer, const mx::array& x,
-                               std::span<const Segment> segments, std::vector<mx::array>& wanted) {
-  mx::array next = transformer_.run_layer(layer, x, segments);
+mx::array Session::queue_layer(const Step& step, int layer, bool last, const mx::array& x,
+                               const Batch& batch, std::vector<mx::array>& wanted) {
+  mx::array next = transformer_.run_layer(layer, x, batch);
+  if (spec_.kv_width(layer) == 0) {
+    wanted = {next};
+    mx::async_eval(wanted);
+    thread_.poll();
+    return next;
+  }
+
+  const std::vector<Segment>& segments = batch.segments;
   std::vector<mx::array> written;
   std::vector<mx::array> teed;
   for (std::size_t i = 0; i < segments.size(); ++i) {
@@ -116,7 +162,6 @@ mx::array Session::queue_layer(const Step& step, int layer, const mx::array& x,
 
   // Without outputs the last layer is needed only for its KV. A small array stands for that KV,
   // because holding the cache itself would make the next step copy it.
-  const bool last = layer == spec_.layer_count() - 1;
   wanted = {last ? (*segments[0].kv)[layer].pack({0, 1}) : next};
   for (const auto* more : {&teed, &wanted})
     written.insert(written.end(), more->begin(), more->end());

@@ -54,12 +54,17 @@ class Session {
 
   // These add what must be computed before the step counts as done to `wanted`.
   Outputs queue(const Step& step, std::vector<mx::array>& wanted);
-  mx::array queue_layer(const Step& step, int layer, const mx::array& x,
-                        std::span<const Segment> segments, std::vector<mx::array>& wanted);
+  mx::array queue_layer(const Step& step, int layer, bool last, const mx::array& x,
+                        const Batch& batch, std::vector<mx::array>& wanted);
   Outputs sample(const Step& step, const mx::array& x, std::span<const Segment> segments,
                  std::span<const mx::array> tokens, std::vector<mx::array>& wanted);
+
+  TokenRows read_tokens(const Step& step, const std::vector<mx::array>& tokens);
+  KvSlab empty_slab(int layer, Range tokens) const { return {layer, tokens, kv_type_}; }
+  void tee_empty_slabs(const Step& step, int layer);
   static ItemResult read(const Output& output);
 
+  const Model& model_;
   const ModelSpec& spec_;
   DType kv_type_;
   MlxThread& thread_;

@@ -61,16 +61,27 @@ mx::array SmallFloats::expand(const mx::array& codes, const mx::array& scales) c
   return mx::reshape(values * mx::expand_dims(scales, 2), {count, -1});
 }
 
-mx::array SmallFloats::multiply(const mx::array& x) const {
-  if (!scheme_.microscaled()) {
-    const mx::array weights = mx::transpose(expand(codes_, scales_));
-    return mx::astype(mx::matmul(mx::astype(x, mx::float32), weights), type_);
-  }
-  const bool on_cpu = mx::default_device() == mx::Device::cpu;  // see Packed::multiply
-  const mx::array product =
-      mx::quantized_matmul(mx::astype(x, on_cpu ? mx::float32 : type_), codes_, scales_,
-                           std::nullopt, /*transpose=*/true, scheme_.group, scheme_.bits, mode());
-  return row_scales_ ? product * *row_scales_ : mx::astype(product, type_);
+std::size_t SmallFloats::expanded_bytes(const Matrix& matrix) {
+  if (!matrix.quantised) return 0;
+  const Scheme& scheme = matrix.quantised->scheme();
+  return holds(scheme) && !scheme.microscaled() ? sizeof(float) * matrix.rows * matrix.cols : 0;
+}
+
+mx::array SmallFloats::expand_and_multiply(const mx::array& x, const Picks* picks) const {
+  const int count = x.shape(0);
+  if (!picks || count >= picks->count) return plain_product(x, expand(codes_, scales_), picks);
+  // Few rows expand only their own experts.
+  const auto picked = [&](const mx::array& all) { return mx::flatten(picks->take(all), 0, 1); };
+  const Picks in_turn = {mx::arange(count), count};
+  return plain_product(x, expand(picked(codes_), picked(scales_)), &in_turn);
+}
+
+mx::array SmallFloats::multiply(const mx::array& x, const Picks* picks) const {
+  if (!scheme_.microscaled()) return mx::astype(expand_and_multiply(x, picks), type_);
+  mx::array product = quantised_product(
+      x, {codes_, scales_, std::nullopt, scheme_.group, scheme_.bits, mode()}, type_, picks);
+  if (!row_scales_) return product;
+  return product * (picks ? picks->take(*row_scales_) : *row_scales_);
 }
 
 mx::array SmallFloats::rows(const mx::array& indices) const {

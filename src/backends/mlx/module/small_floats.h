@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "backends/mlx/module/arrays.h"
+#include "backends/mlx/module/products.h"
 #include "base/thread_pool.h"
 #include "model/matrix.h"
 
@@ -22,14 +22,17 @@ class SmallFloats {
   SmallFloats(std::span<const Matrix> matrices, DType wanted, ThreadPool& pool);
 
   static std::size_t most_bytes(const Matrix& matrix) { return matrix.bytes(); }
+  // What any matrix takes beyond that during a product.
+  static std::size_t expanded_bytes(const Matrix& matrix);
 
   mx::Dtype type() const { return type_; }
-  mx::array multiply(const mx::array& x) const;
+  mx::array multiply(const mx::array& x, const Picks* picks) const;
   mx::array rows(const mx::array& indices) const;
 
  private:
   const char* mode() const;
   mx::array expand(const mx::array& codes, const mx::array& scales) const;  // to f32
+  mx::array expand_and_multiply(const mx::array& x, const Picks* picks) const;
 
   Scheme scheme_;
   mx::Dtype type_;
