@@ -46,6 +46,7 @@ Packed::Format Packed::format_of(const Scheme& scheme) {
   }
   if (format.in_digits) format.bits = std::max(round_up(format.bits, 2), 4);
   if (format.bits == 7) format.bits = 8;
+  format.one_digit = format.in_digits && scheme.affine && scheme.bits <= format.mlx_bits();
   return format;
 }
 
@@ -110,11 +111,13 @@ mx::array Packed::multiply(const mx::array& x, const Picks* picks) const {
   };
   if (!format_.in_digits) return product(x, biases_);
 
+  const int count = x.shape(0);
+  const mx::array places({1.0F, format_.one_digit ? 0.0F : format_.base()});
+  const mx::array twice = mx::reshape(mx::expand_dims(x, 2) * places, {count, -1});
+  if (format_.one_digit) return product(twice, biases_);
+
   // No bias of the digits is exactly the codes' zero. So the scales stand in, which adds 1 to both
   // digits, and a small plain product takes that and the zero off again.
-  const int count = x.shape(0);
-  const mx::array places({1.0F, format_.base()});
-  const mx::array twice = mx::reshape(mx::expand_dims(x, 2) * places, {count, -1});
   const mx::array sums = mx::sum(mx::reshape(x, {count, -1, format_.group}), 2);
   const auto plus = [&](const mx::array& base, float times, const mx::array& factors) {
     return picks ? base + times * plain_product(sums, factors, picks)

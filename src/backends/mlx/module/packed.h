@@ -40,6 +40,7 @@ class Packed {
     // value = lowest + pitch * code
     int lowest = 0;
     int pitch = 1;
+    bool one_digit = false;  // the codes are affine, and so small that their high digit is 0
 
     int mlx_bits() const { return in_digits ? bits / 2 : bits; }
     int mlx_group() const { return in_digits ? 2 * group : group; }
