@@ -46,6 +46,7 @@ Packed::Format Packed::format_of(const Scheme& scheme) {
   }
   if (format.in_digits) format.bits = std::max(round_up(format.bits, 2), 4);
   if (format.bits == 7) format.bits = 8;
+  format.one_digit = format.in_digits && scheme.affine && scheme.bits <= format.mlx_bits();
   return format;
 }
 
@@ -103,29 +104,28 @@ std::size_t Packed::most_bytes(const Matrix& matrix) {
   return weights / 8 * format.bits + factors * sizeof(float);
 }
 
-mx::array Packed::multiply(const mx::array& x) const {
-  const auto product = [&](const mx::array& input) {
-    // Metal's kernels sum in f32. The CPU's would sum in 16 bits, unless they are given f32.
-    const bool on_cpu = mx::default_device() == mx::Device::cpu;
-    return mx::astype(
-        mx::quantized_matmul(mx::astype(input, on_cpu ? mx::float32 : type()), codes_, scales_,
-                             biases_, /*transpose=*/true, format_.mlx_group(), format_.mlx_bits()),
-        type());
+mx::array Packed::multiply(const mx::array& x, const Picks* picks) const {
+  const auto product = [&](const mx::array& input, const mx::array& biases) {
+    return quantised_product(
+        input, {codes_, scales_, biases, format_.mlx_group(), format_.mlx_bits()}, type(), picks);
   };
-  if (!format_.in_digits) return product(x);
+  if (!format_.in_digits) return product(x, biases_);
 
   const int count = x.shape(0);
-  const auto twice = [&](float base) {
-    return mx::reshape(mx::expand_dims(x, 2) * mx::array({1.0F, base}), {count, -1});
-  };
-  // Affine codes have 2 bits, so the upper digit is always 0. Without it, the bias counts once.
-  if (format_.affine) return product(twice(0));
+  const mx::array places({1.0F, format_.one_digit ? 0.0F : format_.base()});
+  const mx::array twice = mx::reshape(mx::expand_dims(x, 2) * places, {count, -1});
+  if (format_.one_digit) return product(twice, biases_);
 
   // No bias of the digits is exactly the codes' zero. So the scales stand in, which adds 1 to both
   // digits, and a small plain product takes that and the zero off again.
   const mx::array sums = mx::sum(mx::reshape(x, {count, -1, format_.group}), 2);
-  return mx::addmm(product(twice(format_.base())), sums, mx::transpose(scales_),
-                   /*alpha=*/-(1 + format_.base() + format_.zero()));
+  const auto plus = [&](const mx::array& base, float times, const mx::array& factors) {
+    return picks ? base + times * plain_product(sums, factors, picks)
+                 : mx::addmm(base, sums, mx::transpose(factors), times);
+  };
+  const mx::array centred =
+      plus(product(twice, scales_), -(1 + format_.base() + format_.zero()), scales_);
+  return format_.affine ? plus(centred, 1, biases_) : centred;
 }
 
 mx::array Packed::rows(const mx::array& indices) const {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "backends/mlx/module/arrays.h"
+#include "backends/mlx/module/products.h"
 #include "base/thread_pool.h"
 #include "model/matrix.h"
 
@@ -27,7 +27,7 @@ class Packed {
 
   mx::Dtype type() const { return scales_.dtype(); }
   // [n, cols] of type() to [n, rows].
-  mx::array multiply(const mx::array& x) const;
+  mx::array multiply(const mx::array& x, const Picks* picks) const;
   // [indices, cols], in f32.
   mx::array rows(const mx::array& indices) const;
 
@@ -40,6 +40,7 @@ class Packed {
     // value = lowest + pitch * code
     int lowest = 0;
     int pitch = 1;
+    bool one_digit = false;  // the codes are affine, and so small that their high digit is 0
 
     int mlx_bits() const { return in_digits ? bits / 2 : bits; }
     int mlx_group() const { return in_digits ? 2 * group : group; }
