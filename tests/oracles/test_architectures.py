@@ -8,12 +8,16 @@ from random_models import random_tokens, save_byte_tokenizer
 from test_models import worst_difference
 
 # Flags, and how far a log-probability may be from the oracle's. A device joins with a line here.
+# MLX's figures are for its CPU build, which computes in f32.
 DEVICES = {
     "reference": (["--device", "reference"], 1e-3),
     "cpu": (["--device", "cpu"], 0.02),
     "cpu_to_reference": (["--prefill", "cpu", "--decode", "reference"], 0.02),
     "cpu_shared": (["--prefill", "cpu:0+cpu:1", "--decode", "cpu:0"], 0.02),
     "mlx": (["--device", "mlx", "--weights", "f32"], 1e-3),
+    "mlx_as_stored": (["--device", "mlx"], 1e-3),
+    "mlx_shared": (["--prefill", "reference+mlx", "--decode", "mlx"], 1e-3),
+    "cpu_to_mlx": (["--prefill", "cpu", "--decode", "mlx", "--weights", "f32"], 0.02),
     "cuda": (["--device", "cuda"], 0.08),
 }
 
@@ -113,7 +117,7 @@ def converted(request, tmp_path_factory):
     return folder / "mlx", Oracle()
 
 
-@pytest.mark.parametrize("device", ["reference", "mlx"])
+@pytest.mark.parametrize("device", ["reference", "mlx", "mlx_as_stored"])
 def test_agrees_with_mlx_lm(pd, converted, device):
     folder, model = converted
     flags, tolerance = DEVICES[device]
