@@ -103,16 +103,19 @@ inline void attend(const Attention& a, float* scratch) {
     return a.window > 0 ? std::max(position - a.window + 1, 0) : 0;
   };
 
-  const float scale = 1 / std::sqrt(static_cast<float>(a.head_dim));
   for (int row = 0; row < rows; ++row) {
     const float* query = a.queries + offset_of(row);
     for (int i = 0; i < a.head_dim; i += kLanes) {
-      store(hn::Mul(load(query + i, std::min(kLanes, a.head_dim - i)), splat(scale)),
+      store(hn::Mul(load(query + i, std::min(kLanes, a.head_dim - i)), splat(a.scale)),
             queries + row * width + i);
     }
   }
   std::fill_n(sums, rows * width, 0.0F);
   std::array<RunningSoftmax, kAttentionRows> softmax;
+  // A sink is a first score, with no value.
+  for (int row = 0; a.sinks && row < rows; ++row) {
+    softmax[row] = {std::max(a.sinks[row % a.heads], softmax[row].largest), 1};
+  }
 
   const int first = first_visible(a.positions.begin);
   for (int base = first / kPageTokens * kPageTokens; base < a.positions.end; base += kPageTokens) {

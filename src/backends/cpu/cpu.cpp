@@ -99,10 +99,10 @@ class CpuRunner : public PagedRunner {
     std::vector<Segment> segments;
     for (Item& item : items) {
       if (item.tokens.empty()) item.tokens = {sequences_[item.seq].sampled};
-      segments.push_back({&table(item.seq), {item.start, item.end()}, item.outputs});
+      segments.push_back({&table(item.seq), {item.start, item.end()}, item.tokens, item.outputs});
     }
-    float* hidden = forward_.begin(segments);
-    load_hidden(items, layers, hidden);
+    float* hidden = forward_.begin(segments, layers);
+    if (layers.begin > 0) resume(items, hidden);
     for (int layer = layers.begin; layer < layers.end; ++layer) {
       forward_.run_layer(layer);
       for (const Item& item : items) {
@@ -129,17 +129,10 @@ class CpuRunner : public PagedRunner {
     return results;
   }
 
-  void load_hidden(std::span<const Item> items, Range layers, float* hidden) {
+  void resume(std::span<const Item> items, float* hidden) {
     for (const Item& item : items) {
-      if (layers.begin > 0) {
-        const auto paused = sequences_[item.seq].paused.extract(item.start);
-        hidden = std::ranges::copy(paused.mapped(), hidden).out;
-        continue;
-      }
-      for (const Token token : item.tokens) {
-        model().embedding.read_row(token, hidden);
-        hidden += spec_.hidden;
-      }
+      const auto paused = sequences_[item.seq].paused.extract(item.start);
+      hidden = std::ranges::copy(paused.mapped(), hidden).out;
     }
   }
 
@@ -164,7 +157,15 @@ class CpuBackend : public Backend {
 
   std::string name() const override { return "cpu"; }
   bool uses_host_threads() const override { return true; }
-  Features features() const override { return {}; }
+  Features features() const override {
+    using enum Feature;
+    return {kMixedLayers,   kSeveralRopes,    kPartialRope, kScoreScale,
+            kQueryGrowth,   kSharedKv,        kValueNorm,   kOutputBias,
+            kSinks,         kGatedAttention,  kOutputNorms, kLayerScale,
+            kEmbeddingNorm, kEmbeddingScale,  kLayerInputs, kLogitCap,
+            kGelu,          kClampedSilu,     kExperts,     kUnnormalisedExperts,
+            kExpertBiases,  kExpertsBesideMlp};
+  }
   std::vector<DeviceInfo> devices() const override {
     return {{name(), true,
              fmt::format("{} kernels, {} cores, {} free", kernels_.name, usable_cores(),

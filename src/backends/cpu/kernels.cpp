@@ -56,7 +56,10 @@ Kernels kernels_with(std::string_view name) {
           .attend = attend,
           .rms_norm = rms_norm,
           .rotate = rotate,
-          .swiglu = swiglu,
+          .activate = activate,
+          .gate_by_sigmoid = gate_by_sigmoid,
+          .soft_cap = soft_cap,
+          .add_scaled = add_scaled,
           .matrix = std::nullopt};
 }
 

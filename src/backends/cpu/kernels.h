@@ -10,6 +10,7 @@
 #include "base/types.h"
 #include "device/kv_pages.h"
 #include "model/matrix.h"
+#include "model/spec.h"
 
 namespace pd::cpu {
 
@@ -46,7 +47,9 @@ struct Attention {
   Range positions;
   int heads = 0;  // positions.size() * heads <= kAttentionRows
   int head_dim = 0;
-  int window = 0;  // 0 for none
+  int window = 0;                // 0 for none
+  float scale = 1;               // of the scores
+  const float* sinks = nullptr;  // [heads], if any
   const KvPages::Table* pages = nullptr;
   std::size_t keys_offset = 0;  // see KvLayout
   std::size_t values_offset = 0;
@@ -110,12 +113,18 @@ struct Kernels {
   // Scratch: kAttentionRows * (2 * value_stride + kPageTokens) floats.
   void (*attend)(const Attention&, float* scratch) = nullptr;
 
-  // `out` may be `x`.
+  // `out` may be `x`, and `weight` may be null.
   void (*rms_norm)(const float* x, const float* weight, int size, float eps, float* out) = nullptr;
-  // `angles` as Rope::angles writes them.
-  void (*rotate)(float* head, const float* angles, int head_dim) = nullptr;
-  // gate = silu(gate) * up
-  void (*swiglu)(float* gate, const float* up, int size) = nullptr;
+  // Turns the first `dim` numbers of a head, with `angles` as Rope::angles writes them.
+  void (*rotate)(float* head, const float* angles, int dim) = nullptr;
+  // The result replaces `gate`.
+  void (*activate)(Activation, float* gate, const float* up, int size) = nullptr;
+  // x *= sigmoid(gate)
+  void (*gate_by_sigmoid)(float* x, const float* gate, int size) = nullptr;
+  // x = cap * tanh(x / cap)
+  void (*soft_cap)(float* x, float cap, int size) = nullptr;
+  // x += factor * y
+  void (*add_scaled)(float* x, const float* y, float factor, int size) = nullptr;
 
   std::optional<MatrixKernels> matrix;
 };

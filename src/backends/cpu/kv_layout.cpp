@@ -14,19 +14,32 @@ bool is_finite(std::uint16_t half) { return (half & 0x7C00) != 0x7C00; }
 
 }  // namespace
 
+KvLayout::KvLayout(const ModelSpec& spec) : layers_(spec.layer_count()) {
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    const AttentionSpec& attention = spec.attention(layer);
+    if (attention.kv_from) {
+      layers_[layer] = layers_[*attention.kv_from];
+    } else {
+      layers_[layer] = {page_numbers_, attention.kv_heads, attention.head_dim};
+      page_numbers_ = keys_offset(layer, attention.kv_heads);
+    }
+  }
+}
+
 bool KvLayout::store(const KvPages::Table& pages, int layer, int position, const void* key,
                      const void* value, DType type) const {
+  const auto [offset, kv_heads, head_dim] = layers_[layer];
   std::uint16_t* page = page_of(pages, position);
   const int slot = position % kPageTokens;
   bool finite = true;
   std::array<std::uint16_t, ModelSpec::kMaxHeadDim> halves;
-  for (int head = 0; head < kv_heads_; ++head) {
-    const std::size_t from = head * head_dim_ * size_of(type);
+  for (int head = 0; head < kv_heads; ++head) {
+    const std::size_t from = head * head_dim * size_of(type);
     std::uint16_t* keys = page + keys_offset(layer, head) + slot;
-    std::uint16_t* values = page + values_offset(layer, head) + slot * value_stride();
-    convert(static_cast<const std::byte*>(key) + from, type, halves.data(), DType::kF16, head_dim_);
-    convert(static_cast<const std::byte*>(value) + from, type, values, DType::kF16, head_dim_);
-    for (int i = 0; i < head_dim_; ++i) {
+    std::uint16_t* values = page + values_offset(layer, head) + slot * value_stride(layer);
+    convert(static_cast<const std::byte*>(key) + from, type, halves.data(), DType::kF16, head_dim);
+    convert(static_cast<const std::byte*>(value) + from, type, values, DType::kF16, head_dim);
+    for (int i = 0; i < head_dim; ++i) {
       keys[i * kPageTokens] = halves[i];
       finite &= is_finite(halves[i]) && is_finite(values[i]);
     }
@@ -35,17 +48,18 @@ bool KvLayout::store(const KvPages::Table& pages, int layer, int position, const
 }
 
 KvSlab KvLayout::load(const KvPages::Table& pages, int layer, Range tokens) const {
-  KvSlab slab = KvSlab::allocate(layer, tokens, DType::kF16, kv_heads_ * head_dim_);
+  const auto [offset, kv_heads, head_dim] = layers_[layer];
+  KvSlab slab = KvSlab::allocate(layer, tokens, DType::kF16, kv_heads * head_dim);
   for (int position = tokens.begin; position < tokens.end; ++position) {
     const std::uint16_t* page = page_of(pages, position);
     const int slot = position % kPageTokens;
     auto* key = reinterpret_cast<std::uint16_t*>(slab.key(position));
     auto* value = reinterpret_cast<std::uint16_t*>(slab.value(position));
-    for (int head = 0; head < kv_heads_; ++head) {
+    for (int head = 0; head < kv_heads; ++head) {
       const std::uint16_t* keys = page + keys_offset(layer, head) + slot;
-      for (int i = 0; i < head_dim_; ++i) *key++ = keys[i * kPageTokens];
-      value =
-          std::copy_n(page + values_offset(layer, head) + slot * value_stride(), head_dim_, value);
+      for (int i = 0; i < head_dim; ++i) *key++ = keys[i * kPageTokens];
+      value = std::copy_n(page + values_offset(layer, head) + slot * value_stride(layer), head_dim,
+                          value);
     }
   }
   return slab;

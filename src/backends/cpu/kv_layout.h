@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "device/kv_pages.h"
 #include "device/kv_slab.h"
@@ -11,24 +12,22 @@ namespace pd::cpu {
 
 // A page is [layer][kv_head] blocks of f16. A block has its keys as [head_dim][kPageTokens], so
 // that a vector holds one number of many keys, then its values as [kPageTokens][value_stride].
+// Each layer has its own sizes. One that reads another's KV takes no room, and has its offsets.
 class KvLayout {
  public:
-  explicit KvLayout(const ModelSpec& spec)
-      : layers_(spec.layer_count()),
-        kv_heads_(spec.attention(0).kv_heads),
-        head_dim_(spec.attention(0).head_dim) {}
+  explicit KvLayout(const ModelSpec& spec);
 
   // Whole tiles of the widest vectors.
-  int value_stride() const { return round_up(head_dim_, 32); }
-  std::size_t page_bytes() const { return keys_offset(layers_, 0) * sizeof(std::uint16_t); }
+  int value_stride(int layer) const { return round_up(layers_[layer].head_dim, 32); }
+  std::size_t page_bytes() const { return page_numbers_ * sizeof(std::uint16_t); }
 
   // Both count f16 numbers from the start of a page.
   std::size_t keys_offset(int layer, int kv_head) const {
-    return (static_cast<std::size_t>(layer) * kv_heads_ + kv_head) * kPageTokens *
-           (head_dim_ + value_stride());
+    const std::size_t block = kPageTokens * (layers_[layer].head_dim + value_stride(layer));
+    return layers_[layer].offset + kv_head * block;
   }
   std::size_t values_offset(int layer, int kv_head) const {
-    return keys_offset(layer, kv_head) + kPageTokens * head_dim_;
+    return keys_offset(layer, kv_head) + kPageTokens * layers_[layer].head_dim;
   }
 
   // Stores one position's key and value, each [kv_head][head_dim] of `type`. Returns false if a
@@ -39,9 +38,14 @@ class KvLayout {
   KvSlab load(const KvPages::Table& pages, int layer, Range tokens) const;
 
  private:
-  int layers_;
-  int kv_heads_;
-  int head_dim_;
+  struct Layer {
+    std::size_t offset = 0;
+    int kv_heads = 0;
+    int head_dim = 0;
+  };
+
+  std::vector<Layer> layers_;
+  std::size_t page_numbers_ = 0;
 };
 
 }  // namespace pd::cpu

@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "backends/cpu/kernels.h"
 #include "base/numbers.h"
@@ -186,12 +187,13 @@ inline void rms_norm(const float* x, const float* weight, int size, float eps, f
   const Vec scale = splat(1 / std::sqrt(hn::ReduceSum(kFloats, squares) / size + eps));
   for (int i = 0; i < size; i += kLanes) {
     const int count = std::min(kLanes, size - i);
-    store(hn::Mul(hn::Mul(load(x + i, count), scale), load(weight + i, count)), out + i, count);
+    const Vec unit = hn::Mul(load(x + i, count), scale);
+    store(weight ? hn::Mul(unit, load(weight + i, count)) : unit, out + i, count);
   }
 }
 
-inline void rotate(float* head, const float* angles, int head_dim) {
-  const int half = head_dim / 2;
+inline void rotate(float* head, const float* angles, int dim) {
+  const int half = dim / 2;
   for (int i = 0; i < half; i += kLanes) {
     const int count = std::min(kLanes, half - i);
     const Vec cos = load(angles + i, count);
@@ -203,12 +205,65 @@ inline void rotate(float* head, const float* angles, int head_dim) {
   }
 }
 
-inline void swiglu(float* gate, const float* up, int size) {
+// x * sigmoid(z). Far below zero it is 0, since subnormal numbers would slow the next product.
+HWY_INLINE Vec times_sigmoid(Vec x, Vec z) {
+  const Vec divisor = hn::Add(splat(1), exp(hn::Neg(z)));
+  return hn::Div(x, hn::IfThenElse(hn::Lt(z, splat(-60)), splat(INFINITY), divisor));
+}
+
+// Unlike Highway's Clamp it keeps a NaN.
+HWY_INLINE Vec clamp(Vec x, float low, float high) {
+  const Vec raised = hn::IfThenElse(hn::Lt(x, splat(low)), splat(low), x);
+  return hn::IfThenElse(hn::Gt(x, splat(high)), splat(high), raised);
+}
+
+HWY_INLINE Vec activated(Activation activation, Vec gate, Vec up) {
+  Vec z = gate;
+  switch (activation) {
+    case Activation::kSilu:
+      break;
+    case Activation::kGelu: {  // (1 + tanh(y)) / 2 is sigmoid(2 * y)
+      constexpr float kSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+      z = hn::Mul(gate, hn::MulAdd(hn::Mul(gate, gate), splat(kSlope * 0.044715F), splat(kSlope)));
+      break;
+    }
+    case Activation::kClampedSilu:
+      gate = clamp(gate, -INFINITY, kClampedSiluLimit);
+      up = hn::Add(clamp(up, -kClampedSiluLimit, kClampedSiluLimit), splat(1));
+      z = hn::Mul(gate, splat(kClampedSiluSlope));
+      break;
+  }
+  return hn::Mul(times_sigmoid(gate, z), up);
+}
+
+inline void activate(Activation activation, float* gate, const float* up, int size) {
   for (int i = 0; i < size; i += kLanes) {
     const int count = std::min(kLanes, size - i);
-    const Vec x = load(gate + i, count);
-    const Vec silu = hn::Div(x, hn::Add(splat(1), exp(hn::Min(hn::Neg(x), splat(88)))));
-    store(hn::Mul(silu, load(up + i, count)), gate + i, count);
+    store(activated(activation, load(gate + i, count), load(up + i, count)), gate + i, count);
+  }
+}
+
+inline void gate_by_sigmoid(float* x, const float* gate, int size) {
+  for (int i = 0; i < size; i += kLanes) {
+    const int count = std::min(kLanes, size - i);
+    store(times_sigmoid(load(x + i, count), load(gate + i, count)), x + i, count);
+  }
+}
+
+inline void soft_cap(float* x, float cap, int size) {
+  for (int i = 0; i < size; i += kLanes) {
+    const int count = std::min(kLanes, size - i);
+    const Vec value = load(x + i, count);
+    const Vec decay = exp(hn::Mul(hn::Abs(value), splat(-2 / cap)));
+    const Vec tanh = hn::Div(hn::Sub(splat(1), decay), hn::Add(splat(1), decay));
+    store(hn::CopySign(hn::Mul(tanh, splat(cap)), value), x + i, count);
+  }
+}
+
+inline void add_scaled(float* x, const float* y, float factor, int size) {
+  for (int i = 0; i < size; i += kLanes) {
+    const int count = std::min(kLanes, size - i);
+    store(hn::MulAdd(load(y + i, count), splat(factor), load(x + i, count)), x + i, count);
   }
 }
 

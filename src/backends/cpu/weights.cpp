@@ -19,17 +19,39 @@ struct Task {
   std::byte* panels = nullptr;
 };
 
+Weights::Mlp unpacked(const MlpWeights& w) {
+  return {{w.gate, w.gate_bias}, {w.up, w.up_bias}, {w.down, w.down_bias}};
+}
+
+Weights::Layer unpacked(const LayerWeights& w, const AttentionSpec& attention) {
+  const AttentionWeights& a = w.attention;
+  Weights::Layer layer = {.q = {a.q, a.q_bias},
+                          .k = {a.k, a.k_bias},
+                          .v = attention.v_from_k ? Weight() : Weight{a.v, a.v_bias},
+                          .gate = {a.gate},
+                          .out = {a.out, a.out_bias},
+                          .mlp = unpacked(w.mlp),
+                          .router = {w.experts.router, w.experts.router_bias},
+                          .input_projection = {w.input.projection},
+                          .input_gate = {w.input.gate},
+                          .input_out = {w.input.out}};
+  for (const MlpWeights& expert : w.experts.each) layer.experts.push_back(unpacked(expert));
+  return layer;
+}
+
 }  // namespace
 
 Weights::Weights(std::shared_ptr<const Model> model, int lanes, int threads)
     : model_(std::move(model)), head_{model_->head} {
-  for (const LayerWeights& w : model_->layers) {
-    const AttentionWeights& a = w.attention;
-    layers_.push_back({{a.q}, {a.k}, {a.v}, {a.out}, {w.mlp.gate}, {w.mlp.up}, {w.mlp.down}});
+  for (int layer = 0; layer < model_->spec.layer_count(); ++layer) {
+    layers_.push_back(unpacked(model_->layers[layer], model_->spec.attention(layer)));
   }
   std::vector<Weight*> packed = {&head_};
   for (Layer& w : layers_) {
-    packed.insert(packed.end(), {&w.q, &w.k, &w.v, &w.out, &w.gate, &w.up, &w.down});
+    packed.insert(packed.end(), {&w.q, &w.k, &w.v, &w.gate, &w.out, &w.mlp.gate, &w.mlp.up,
+                                 &w.mlp.down, &w.router});
+    for (Mlp& one : w.experts) packed.insert(packed.end(), {&one.gate, &one.up, &one.down});
+    packed.insert(packed.end(), {&w.input_projection, &w.input_gate, &w.input_out});
   }
   std::erase_if(packed, [](const Weight* weight) { return !weight->matrix.quantised; });
   if (packed.empty()) return;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "base/buffer.h"
@@ -11,6 +12,7 @@ namespace pd::cpu {
 // A matrix as the kernels read it: plain numbers where they lie, or a quantised one's panels.
 struct Weight {
   Matrix matrix;
+  std::span<const float> bias;  // [matrix.rows], or empty
   const std::byte* panels = nullptr;
 };
 
@@ -18,8 +20,16 @@ struct Weight {
 // The file's memory is given back as its rows are packed, so only one copy is ever resident.
 class Weights {
  public:
+  struct Mlp {
+    Weight gate, up, down;
+  };
+  // As in LayerWeights, but `v` is empty where the values are the keys.
   struct Layer {
-    Weight q, k, v, out, gate, up, down;
+    Weight q, k, v, gate, out;
+    Mlp mlp;
+    Weight router;
+    std::vector<Mlp> experts;
+    Weight input_projection, input_gate, input_out;
   };
 
   // Throws Error if there is too little memory.

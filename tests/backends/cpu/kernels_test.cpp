@@ -10,6 +10,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <ostream>
 #include <string>
@@ -187,7 +188,8 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
     EXPECT_EQ(out, alone);
   }
 
-  static void check_attention(int head_dim, int heads, Range positions, int window) {
+  static void check_attention(int head_dim, int heads, Range positions, int window,
+                              bool with_sinks = false) {
     const KvLayout layout(test::plain_spec({.layers = 1, .kv_heads = 1, .head_dim = head_dim}));
     const std::vector<float> keys = random_numbers(4, positions.end * head_dim, DType::kF16);
     const std::vector<float> values = random_numbers(5, positions.end * head_dim, DType::kF16);
@@ -205,15 +207,18 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
 
     const std::size_t stride = (heads + 1) * head_dim;
     const std::vector<float> queries = random_numbers(6, positions.size() * stride);
+    std::vector<float> sinks = random_numbers(13, heads);
+    sinks.front() = heads > 1 ? -INFINITY : 5;
+    const float scale = 0.75F / std::sqrt(static_cast<float>(head_dim));
     std::vector<double> expected(queries.size());
     for (int position = positions.begin; position < positions.end; ++position) {
       for (int head = 0; head < heads; ++head) {
         const std::size_t at = (position - positions.begin) * stride + head * head_dim;
-        double total = 0;
+        double total = with_sinks ? std::exp(sinks[head]) : 0;
         for (int key = window ? std::max(0, position - window + 1) : 0; key <= position; ++key) {
           double score = 0;
           for (int i = 0; i < head_dim; ++i) score += queries[at + i] * keys[key * head_dim + i];
-          const double weight = std::exp(score / std::sqrt(head_dim));
+          const double weight = std::exp(score * scale);
           total += weight;
           for (int i = 0; i < head_dim; ++i)
             expected[at + i] += weight * values[key * head_dim + i];
@@ -224,7 +229,7 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
 
     std::vector<float> out(queries.size());
     const Buffer scratch(sizeof(float) * kAttentionRows *
-                         (2 * layout.value_stride() + kPageTokens));
+                         (2 * layout.value_stride(0) + kPageTokens));
     const Attention all = {.queries = queries.data(),
                            .out = out.data(),
                            .stride = stride,
@@ -232,10 +237,12 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
                            .heads = heads,
                            .head_dim = head_dim,
                            .window = window,
+                           .scale = scale,
+                           .sinks = with_sinks ? sinks.data() : nullptr,
                            .pages = &pages,
                            .keys_offset = layout.keys_offset(0, 0),
                            .values_offset = layout.values_offset(0, 0),
-                           .value_stride = layout.value_stride()};
+                           .value_stride = layout.value_stride(0)};
     SCOPED_TRACE(testing::Message() << heads << " heads of " << head_dim << " from position "
                                     << positions.begin << ", window " << window);
     GetParam().attend(all, scratch.as<float>());
@@ -249,6 +256,7 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
       one.out = &alone[at];
       one.positions = {positions.begin + row / heads, positions.begin + row / heads + 1};
       one.heads = 1;
+      if (with_sinks) one.sinks = &sinks[row % heads];
       GetParam().attend(one, scratch.as<float>());
     }
     EXPECT_EQ(out, alone);
@@ -385,13 +393,20 @@ TEST_P(CpuKernels, RoundingKeepsANaN) {
 }
 
 TEST_P(CpuKernels, AttentionCrossesPagesAndWindows) {
-  for (const int head_dim : {2, 10, 64, 80}) {
+  for (const int head_dim : {2, 10, 64, 80, 512}) {
     for (const int window : {0, 1, 37}) {
       check_attention(head_dim, 1, {0, 1}, window);
       check_attention(head_dim, 7, {kPageTokens, kPageTokens + 1}, window);
       check_attention(head_dim, 3, {kPageTokens - 9, kPageTokens + 7}, window);
       check_attention(head_dim, 1, {2 * kPageTokens - 3, 2 * kPageTokens + 40}, window);
     }
+  }
+}
+
+TEST_P(CpuKernels, ASinkCountsOnceOverAllPages) {
+  for (const int window : {0, 5}) {
+    check_attention(10, 1, {0, 3}, window, true);
+    check_attention(64, 3, {2 * kPageTokens - 3, 2 * kPageTokens + 9}, window, true);
   }
 }
 
@@ -422,18 +437,49 @@ TEST_P(CpuKernels, RotateTurnsHalfSplitPairs) {
   }
 }
 
-TEST_P(CpuKernels, SwigluSurvivesLargeGates) {
+// Holds kernel(x, y, size), which writes to x, to formula(x, y), for small and large numbers.
+void check_each_number(const std::function<void(float*, const float*, int)>& kernel,
+                       const std::function<double(double, double)>& formula) {
   for (const int size : {1, 3, 4, 17, 133}) {
-    for (const float scale : {4.0F, 150.0F}) {
-      std::vector<float> gate = random_numbers(11, size + 1);
-      for (float& value : gate) value *= scale;
-      const std::vector<float> up = random_numbers(12, size);
-      std::vector<double> expected(gate.begin(), gate.end());
-      for (int i = 0; i < size; ++i) expected[i] *= up[i] / (1 + std::exp(-expected[i]));
-      GetParam().swiglu(gate.data(), up.data(), size);
-      EXPECT_TRUE(close(gate, expected)) << size << " gates up to " << scale;
+    for (const auto& [x_scale, y_scale] : {std::pair(4.0F, 1.0F), {150.0F, 1.0F}, {4.0F, 12.0F}}) {
+      std::vector<float> x = random_numbers(11, size + 1);
+      std::vector<float> y = random_numbers(12, size);
+      for (float& value : x) value *= x_scale;
+      for (float& value : y) value *= y_scale;
+      std::vector<double> expected(x.begin(), x.end());
+      for (int i = 0; i < size; ++i) expected[i] = formula(x[i], y[i]);
+      kernel(x.data(), y.data(), size);
+      EXPECT_TRUE(close(x, expected)) << size << " numbers up to " << x_scale << ", " << y_scale;
     }
   }
+  for (auto [x, y] : {std::pair(NAN, 1.0F), {1.0F, NAN}}) {
+    const bool expected = std::isnan(formula(x, y));
+    kernel(&x, &y, 1);
+    EXPECT_EQ(std::isnan(x), expected);
+  }
+}
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+TEST_P(CpuKernels, ActivationsSurviveLargeGatesAndKeepANaN) {
+  const auto kernel = [](Activation kind) { return std::bind_front(GetParam().activate, kind); };
+  check_each_number(kernel(Activation::kSilu),
+                    [](double g, double u) { return u * g * sigmoid(g); });
+  check_each_number(kernel(Activation::kGelu), [](double g, double u) {
+    return u * g * (1 + std::tanh(std::sqrt(2 / M_PI) * (g + 0.044715 * g * g * g))) / 2;
+  });
+  check_each_number(kernel(Activation::kClampedSilu), [](double g, double u) {
+    return (std::clamp(u, -7.0, 7.0) + 1) * std::min(g, 7.0) * sigmoid(1.702 * std::min(g, 7.0));
+  });
+}
+
+TEST_P(CpuKernels, GatesCapsAndSumsTakeAnySize) {
+  check_each_number(GetParam().gate_by_sigmoid, [](double x, double y) { return x * sigmoid(y); });
+  check_each_number([](float* x, const float*, int size) { GetParam().soft_cap(x, 30, size); },
+                    [](double x, double) { return 30 * std::tanh(x / 30); });
+  check_each_number(
+      [](float* x, const float* y, int size) { GetParam().add_scaled(x, y, 3, size); },
+      [](double x, double y) { return x + 3 * y; });
 }
 
 INSTANTIATE_TEST_SUITE_P(, CpuKernels, testing::ValuesIn(supported_kernels()),

@@ -1,0 +1,73 @@
+#include "backends/cpu/batch.h"
+
+namespace pd::cpu {
+namespace {
+
+void embed_rows(const Batch& batch, float* out) {
+  const ModelSpec& spec = batch.spec;
+  for (const Segment& segment : batch.segments) {
+    for (const Token token : segment.tokens) {
+      batch.model.embedding.read_row(token, out);
+      if (spec.embedding_norm)
+        batch.kernels.rms_norm(out, nullptr, spec.hidden, spec.norm_eps, out);
+      scale(out, spec.embedding_scale, spec.hidden);
+      out += spec.hidden;
+    }
+  }
+}
+
+}  // namespace
+
+void scale(float* x, float factor, int size) {
+  if (factor == 1) return;
+  for (int i = 0; i < size; ++i) x[i] *= factor;
+}
+
+Batch::Batch(std::shared_ptr<const Weights> model_weights, const Kernels& chosen, int threads)
+    : weights(std::move(model_weights)),
+      model(weights->model()),
+      spec(model.spec),
+      kernels(chosen),
+      pool(threads),
+      projector(kernels, pool, spec.norm_eps) {}
+
+void Batch::begin(std::span<const Segment> parts, bool embed) {
+  projector.clear();  // The last pass may have run out of memory halfway.
+  segments.assign(parts.begin(), parts.end());
+  rows.clear();
+  for (int segment = 0; segment < std::ssize(segments); ++segment) {
+    const auto [first, end] = segments[segment].positions;
+    for (int at = first; at < end; ++at) rows.push_back({segment, at, size()});
+  }
+  hidden.reshape(size(), spec.hidden);
+  if (spec.layer_input) {
+    embed_rows(*this, embedded.reshape(size(), spec.hidden));
+    if (embed) std::copy(embedded.row(0), embedded.row(size()), hidden.data());
+  } else if (embed) {
+    embed_rows(*this, hidden.data());
+  }
+}
+
+void Batch::keep_output_rows(std::initializer_list<const Activations*> others) {
+  int kept = 0;
+  for (int row = 0; row < size(); ++row) {
+    const Segment& segment = segments[rows[row].segment];
+    if (rows[row].position < segment.positions.end - segment.outputs) continue;
+    if (kept < row) {
+      hidden.copy_row(row, kept);
+      embedded.copy_row(row, kept);
+      for (const Activations* other : others) other->copy_row(row, kept);
+    }
+    rows[kept++] = rows[row];
+  }
+  rows.resize(kept);
+}
+
+void Batch::add_normed(const Activations& branch, const std::vector<float>& norm, float eps) {
+  for_each_row([&](int row) {
+    kernels.rms_norm(branch.row(row), norm.data(), spec.hidden, eps, branch.row(row));
+    kernels.add_scaled(hidden.row(row), branch.row(row), 1, spec.hidden);
+  });
+}
+
+}  // namespace pd::cpu

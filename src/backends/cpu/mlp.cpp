@@ -1,0 +1,37 @@
+#include "backends/cpu/mlp.h"
+
+namespace pd::cpu {
+
+void Mlps::run(std::span<const Call> calls) {
+  Projector& projector = batch_.projector;
+  const auto floats_of = [&](const Call& call) {
+    return static_cast<std::size_t>(projector.tokens(call.input)) * call.spec->width;
+  };
+  std::size_t total = 0;
+  for (const Call& call : calls) total += floats_of(call);
+  auto* gate = gate_.fit<float>(total);
+  auto* up = up_.fit<float>(total);
+
+  inputs_.clear();
+  for (const Call& call : calls) {
+    projector.add_gated(call.input, *call.weights, call.spec->activation, gate, up);
+    inputs_.push_back({gate, projector.tokens(call.input)});
+    gate += floats_of(call);
+    up += floats_of(call);
+  }
+  projector.run();
+
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    projector.add(projector.add_input(inputs_[i]), calls[i].weights->down, calls[i].out);
+  }
+  projector.run();
+}
+
+void Mlps::run(const MlpSpec& spec, int layer, Projector::Output out) {
+  const Projector::Input input = batch_.normed(batch_.model.layers[layer].feed_forward_norm);
+  const Call call = {&spec, &batch_.weights->layer(layer).mlp, batch_.projector.add_input(input),
+                     out};
+  run({&call, 1});
+}
+
+}  // namespace pd::cpu
