@@ -6,6 +6,7 @@ import torch
 from architectures import RECIPES, TRAINED_CONTEXT, save
 from random_models import random_tokens, save_byte_tokenizer
 from test_models import worst_difference
+from transformers.cache_utils import Cache
 
 # Flags, and how far a log-probability may be from the oracle's. A device joins with a line here.
 DEVICES = {
@@ -39,6 +40,21 @@ def saved(request, tmp_path_factory):
     return folder, save(request.param, folder)
 
 
+@pytest.fixture
+def same_kv_type(monkeypatch, saved, device):
+    """KV in f16 can tip a near tie between experts, so the oracle rounds it as cpu does."""
+    routes = any("router" in name or "experts" in name for name in saved[1].state_dict())
+    if not (routes and device.startswith("cpu")):
+        return
+    update = Cache.update
+
+    def rounded(cache, keys, values, *args, **options):
+        return update(cache, keys.half().float(), values.half().float(), *args, **options)
+
+    monkeypatch.setattr(Cache, "update", rounded)
+
+
+@pytest.mark.usefixtures("same_kv_type")
 @pytest.mark.parametrize("device", DEVICES)
 def test_agrees_with_transformers(pd, saved, device):
     folder, model = saved
