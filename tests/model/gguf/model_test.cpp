@@ -157,8 +157,8 @@ TEST_F(GgufModel, ReadsEndingsAndSampling) {
   file.keys["general.sampling.top_p"] = f32(0.75);
   file.keys["general.sampling.min_p"] = f32(0.125);
   file.keys["general.sampling.penalty_repeat"] = f32(1.25);
-  EXPECT_THAT(config().generation,
-              testing::FieldsAre(ElementsAre(1, 3, 4), 0.5, 20, 0.75, 0.125, 1.25));
+  EXPECT_THAT(config().generation, testing::FieldsAre(ElementsAre(1, 3, 4), 0.5, 20, 0.75, 0.125,
+                                                      1.25, testing::IsEmpty()));
 }
 
 TEST_F(GgufModel, RefusesKeysByName) {
