@@ -63,6 +63,16 @@ bool template_wrote(const MarkedText& prompt, std::string_view marker) {
   return false;
 }
 
+// Refuses, before any work, a text that would not fit even in the vocabulary's longest tokens.
+void check_bytes(std::size_t bytes, const Tokenizer& tokenizer, const ContextLimit& context) {
+  if (context.worth_counting(bytes) == SIZE_MAX) return;
+  std::size_t longest = 1;
+  for (Token token = 0; token < tokenizer.size(); ++token) {
+    longest = std::max(longest, tokenizer.token_bytes(token).size());
+  }
+  if (bytes / longest > context.tokens()) context.check(std::nullopt);
+}
+
 Prompt prompt_of(Encoded encoded, const ContextLimit& context) {
   context.check(encoded.over_limit ? std::nullopt : std::optional(encoded.ids.size()));
   Prompt prompt = {.ids = std::move(encoded.ids)};
@@ -168,7 +178,11 @@ ReplyFormat Prompter::format_after(const MarkedText& text, const Chat& chat) con
 }
 
 Prompt Prompter::prompt(const Chat& chat, const ContextLimit& context) const {
-  tokenizer();  // a model with no text at all is told of this first
+  std::size_t bytes = 0;
+  for (const Turn& turn : chat.turns) {
+    if (turn.role != "assistant") bytes += turn.content.size();  // a template may drop a thought
+  }
+  check_bytes(bytes, tokenizer(), context);
   std::vector<std::string> notes;
   const MarkedText text = render(chat, &notes);
   Prompt prompt = prompt_of(encode_chat(text, context.worth_counting(text.size())), context);
@@ -184,6 +198,7 @@ Prompt Prompter::prompt(const Chat& chat, const ContextLimit& context) const {
 }
 
 Prompt Prompter::prompt(std::string text, bool add_special, const ContextLimit& context) const {
+  check_bytes(text.size(), tokenizer(), context);
   const EncodeRules rules = {.add_special = add_special,
                              .limit = context.worth_counting(text.size())};
   return prompt_of(tokenizer().encode({std::move(text), Origin::kTemplate}, rules), context);
