@@ -20,12 +20,11 @@ std::vector<Omission> put_tags(OrderedJson& messages) {
   };
   for (std::size_t i = 0; i < messages.size(); ++i) {
     OrderedJson& message = messages[i];
-    const bool calls = message.contains("tool_calls");
     if (message["content"].get_ref<const std::string&>().find_first_not_of(" \t\r\n") !=
         std::string::npos) {
-      tag(message["content"], {i, "content", calls});
+      tag(message["content"], {i, "content"});
     }
-    if (!calls) continue;
+    if (!message.contains("tool_calls")) continue;
     for (OrderedJson& call : message["tool_calls"])
       tag(call["function"]["name"], {i, "tool_calls"});
   }

@@ -13,8 +13,7 @@ namespace pd {
 // A part of a conversation that the template has no place for.
 struct Omission {
   std::size_t message = 0;
-  const char* key = "";       // "content" or "tool_calls"
-  bool beside_calls = false;  // it is the text of a message that has calls
+  const char* key = "";  // "content" or "tool_calls"
 
   std::string name() const { return fmt::format("messages[{}].{}", message, key); }
 };

@@ -51,6 +51,16 @@ bool move_system_into_last_question(OrderedJson& messages) {
   return true;
 }
 
+// Templates drop text beside a call on purpose, and some keep only the latest exchanges.
+bool is_by_design(const Omission& part, const Chat& chat) {
+  const Turn& turn = chat.turns[part.message];
+  if (part.key != std::string_view("content")) return false;
+  if (!turn.calls.empty()) return true;
+  const auto is_user = [](const Turn& one) { return one.role == "user"; };
+  const auto later = std::span(chat.turns).subspan(part.message + 1);
+  return (is_user(turn) || turn.role == "assistant") && std::ranges::any_of(later, is_user);
+}
+
 bool continues_last_turn(const Chat& chat) {
   return chat.variables.value("continue_final_message", OrderedJson()) == true;
 }
@@ -143,13 +153,13 @@ MarkedText Prompter::render(const Chat& chat, std::vector<std::string>* notes) c
     for (Omission& part : omitted) ++part.message;
   }
   for (const Omission& part : omitted) {
-    if (part.beside_calls) continue;
+    if (is_by_design(part, chat)) continue;
     throw ChatError(part.name(),
                     "would be lost, as the model's chat template has no place for it there; "
                     "move it into a user message, or pass another template with --chat-template");
   }
   if (notes && !omitted.empty()) {
-    notes->push_back("the model's chat template leaves out text beside a tool call, as in " +
+    notes->push_back("the model's chat template leaves out some earlier text, such as " +
                      omitted.front().name());
   }
   return render(conversation);

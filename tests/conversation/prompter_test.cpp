@@ -193,6 +193,14 @@ TEST(Prompter, WhatATemplateHasNoPlaceForIsRefusedByName) {
   EXPECT_THAT(calls.of(chat).notes, testing::ElementsAre(HasSubstr("messages[1].content")));
 }
 
+TEST(Prompter, ATemplateThatKeepsOnlyTheLatestTurnsGetsANote) {
+  const Prompts latest("{{ messages[-1].content }}");
+  EXPECT_THAT(latest.of({.turns = {{"user", "a"}, {"assistant", "b"}, {"user", "c"}}}).notes,
+              testing::ElementsAre(HasSubstr("messages[0].content")));
+  EXPECT_THAT(error_of([&] { latest.of({.turns = {{"user", "a"}, {"assistant", "b"}}}); }),
+              HasSubstr("messages[0].content would be lost"));
+}
+
 TEST(Prompter, ASystemMessageThatWouldBeLostJoinsTheLastQuestion) {
   const Prompts prompts(
       "{% for m in messages if m.role != 'system' %}{{ m.content }};{% endfor %}");
