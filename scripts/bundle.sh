@@ -15,8 +15,8 @@ mkdir -p "$bundle/lib"
 programs=(build/bin/{pd-engine,gpu_read_ceiling}
   build/tests/bin/{conformance_test,cuda_test,cpu_kernels_test,coreml_stand_in.so,pd-ane-probe})
 cp -r --parents "${programs[@]}" bench/*.py bench/shapes scripts/{common,gpu_checks}.sh \
-  tests/{families,quantised} \
-  tests/oracles/{conftest,model_slice,random_models,smollm2,test_cuda,test_models}.py "$bundle"
+  tests/{families,quantised} tests/oracles/*.py "$bundle"
+cp -r .deps/oracles/lib/python3.??/site-packages/gguf "$bundle/tests/oracles"
 ldd "${programs[@]}" | awk -v env="$root/.deps/env" 'index($3, env) == 1 { print $3 }' | sort -u |
   while read -r library; do cp -L "$library" "$bundle/lib/"; done
 find "$bundle/build" "$bundle/lib" -type f -exec .deps/env/bin/*-conda-linux-gnu-strip {} +

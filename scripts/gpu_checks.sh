@@ -2,7 +2,7 @@
 # gpu_checks.sh [CHECK...]: runs the checks named, or all, in an unpacked bundle (see bundle.sh).
 #   cuda, cpu            the tests of that device
 #   memcheck, racecheck  the kernels and some whole models, under compute-sanitizer
-#   transformers         full-size random weights, and a slice of a real model
+#   transformers         each architecture, full-size random weights, and a slice of a real model
 #   bench                the table in docs/performance.md; it runs last, and alone
 
 source "$(dirname "$0")/common.sh"
@@ -19,7 +19,7 @@ mkdir logs
 start() {
   (
     if "${@:2}" >"logs/$1" 2>&1; then
-      say "$1 passed after $SECONDS s:" $(grep -E 'PASSED|SKIPPED.*tests?\.|SUMMARY|within' "logs/$1")
+      say "$1 passed after $SECONDS s:" $(grep -E 'PASSED|SKIPPED.*tests?\.|SUMMARY|within| passed' "logs/$1")
     else
       touch logs/failed
       say "$1 FAILED after $SECONDS s; logs/$1 ends:"$'\n'"$(tail -n 12 "logs/$1")"
@@ -36,9 +36,11 @@ sharded() {
 }
 
 sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --tool)
+pytest=(python -m pytest -q -p no:cacheprovider)
 kernels=($tests/cuda_test --gtest_filter='CudaKernels.*')
 mixed='*MixedInOneModel/cuda'
 models="$mixed:*ObeysBiases*/cuda:*LongContext*/cuda:*MixesChunks*/cuda:*LayerByLayer/cuda_to_cuda"
+models+=':*WithEachFeature/cuda:*GateAndUpDiffer/cuda:*LayerByLayer/cuda_to_cuda_on_gemma4*'
 timed=
 for check in "$@"; do
   case $check in
@@ -59,7 +61,12 @@ for check in "$@"; do
       sharded racecheck 1 "${sanitizer[@]}" racecheck $tests/conformance_test --gtest_filter="$mixed"
       sharded racecheck-kernels 3 "${sanitizer[@]}" racecheck "${kernels[@]}"
       ;;
-    transformers) start transformers python -m pytest -qs -p no:cacheprovider tests/oracles/test_cuda.py ;;
+    transformers)
+      start transformers "${pytest[@]}" -s tests/oracles/test_cuda.py
+      for file in test_architectures test_gguf_architectures; do
+        start $file env OMP_NUM_THREADS=1 "${pytest[@]}" -n 4 -k cuda tests/oracles/$file.py
+      done
+      ;;
     bench) timed=yes ;;
     *) die "there is no check '$check'; the top of scripts/gpu_checks.sh lists them" ;;
   esac

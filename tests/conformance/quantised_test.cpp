@@ -84,6 +84,18 @@ TEST_P(QuantisedWeights, WithEachFeature) {
   if (!refused.empty()) GTEST_SKIP() << "it refuses" << refused;
 }
 
+TEST_P(QuantisedWeights, ExpertsWhoseGateAndUpDiffer) {
+  const auto model = steady_model("gpt_oss");
+  if (!device.refusal(*model).empty()) GTEST_SKIP() << device.refusal(*model);
+  for (LayerWeights& w : model->layers) {
+    for (MlpWeights& expert : w.experts.each) {
+      model->quantisers.push_back(make_quantiser(expert.gate, 8));
+      expert.gate = Matrix::of(*model->quantisers.back(), expert.gate.rows, expert.gate.cols);
+    }
+  }
+  check(model);
+}
+
 // Rounding to whole numbers, of weights or of activations, can make a NaN look like any other.
 TEST_P(QuantisedWeights, NanOrInfiniteWeightIsAnErrorAndNeverAToken) {
   if (!device.backend->decodes()) GTEST_SKIP() << "it gives no tokens";

@@ -20,6 +20,9 @@ DEVICES = {
     "mlx_shared": (["--prefill", "reference+mlx", "--decode", "mlx"], 1e-3),
     "cpu_to_mlx": (["--prefill", "cpu", "--decode", "mlx", "--weights", "f32"], 0.02),
     "cuda": (["--device", "cuda"], 0.08),
+    "cuda_to_cpu": (["--prefill", "cuda", "--decode", "cpu"], 0.08),
+    "cpu_to_cuda": (["--prefill", "cpu", "--decode", "cuda"], 0.08),
+    "cuda_shared": (["--prefill", "cpu+cuda", "--decode", "cuda"], 0.08),
 }
 
 
@@ -133,7 +136,7 @@ def converted(request, tmp_path_factory):
     return folder / "mlx", Oracle()
 
 
-@pytest.mark.parametrize("device", ["reference", "mlx", "mlx_as_stored"])
+@pytest.mark.parametrize("device", ["reference", "mlx", "mlx_as_stored", "cuda"])
 def test_agrees_with_mlx_lm(pd, converted, device):
     folder, model = converted
     flags, tolerance = DEVICES[device]

@@ -13,8 +13,7 @@ from architectures import GEMMA3, RECIPES, TRAINED_CONTEXT, Recipe, save
 from gguf_architectures import convert
 from gguf_files import LLAMA_CPP
 from random_models import save_byte_tokenizer
-from servers import KEY, serving
-from test_architectures import answer
+from test_architectures import DEVICES, answer
 from test_models import worst_difference
 
 REFERENCE = ["--device", "reference"]
@@ -64,8 +63,10 @@ def for_each(names):
 
 
 @for_each(CASES)
-def test_agrees_with_transformers(pd, saved):
-    assert worst_difference(saved.model, answer(pd, saved.file, REFERENCE)) < 1e-3
+@pytest.mark.parametrize("device", ["reference", "mlx_as_stored", "cuda"])
+def test_agrees_with_transformers(pd, saved, device):
+    flags, tolerance = DEVICES[device]
+    assert worst_difference(saved.model, answer(pd, saved.file, flags)) < tolerance
 
 
 @for_each(["gemma4_edge", "gpt_oss", "granite", "muse_glimmer"])
@@ -118,6 +119,8 @@ def test_agrees_with_llama_cpp(pd, saved, tmp_path):
 
 @for_each(CASES)
 def test_a_worker_with_the_folder_prefills_for_the_file(pd, saved):
+    from servers import KEY, serving  # The GPU bundle has none of its clients.
+
     save_byte_tokenizer(saved.folder)
     with serving(pd, saved.folder, "--role", "prefill", *REFERENCE) as worker:
         flags = ["--prefill", worker.url, "--decode", "reference", "--peer-key", KEY]

@@ -4,10 +4,12 @@ if(NOT PD_HAVE_CUDA)
 endif()
 
 pd_library(pd_cuda
-  SOURCES batch_writer.cpp blas.cpp card.cpp cuda.cpp forward.cpp packing.cpp products.cpp
-          resources.cpp runner.cpp weights.cpp kernels/decode_attention.cu kernels/elementwise.cu
-          kernels/matvec.cu kernels/packed_matvec.cu kernels/packed_products.cu
-          kernels/prefill_attention.cu kernels/sampling.cu
+  SOURCES attention.cpp batch_writer.cpp blas.cpp card.cpp cuda.cpp experts.cpp forward.cpp
+          layer_input.cpp packing.cpp pass.cpp products.cpp resources.cpp runner.cpp uploader.cpp
+          weights.cpp kernels/decode_attention.cu kernels/elementwise.cu
+          kernels/grouped_product.cu kernels/lookup.cu kernels/matvec.cu kernels/packed_matvec.cu
+          kernels/packed_products.cu kernels/prefill_attention.cu kernels/routing.cu
+          kernels/sampling.cu
   PUBLIC pd_device
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 # Each kernel file has constants of its own, under the same plain names.

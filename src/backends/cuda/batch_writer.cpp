@@ -1,6 +1,7 @@
 #include "backends/cuda/batch_writer.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace pd::cuda {
@@ -27,7 +28,7 @@ class Writer {
  private:
   std::byte* host_;
   std::byte* device_;
-  std::size_t size_ = sizeof(Batch);
+  std::size_t size_ = 2 * sizeof(Batch);
 };
 
 void add_outputs(const Placed& placed, int vocab, Writer& writer, std::vector<Output>& outputs) {
@@ -54,14 +55,18 @@ void add_outputs(const Placed& placed, int vocab, Writer& writer, std::vector<Ou
   }
 }
 
+int longest_of(std::span<const Row> rows) {
+  return rows.empty() ? 0 : std::ranges::max(rows, {}, &Row::position).position + 1;
+}
+
 }  // namespace
 
 std::size_t batch_bytes(std::span<const Placed> items) {
-  std::size_t bytes = sizeof(Batch);
+  std::size_t bytes = 2 * sizeof(Batch);
   for (const Placed& placed : items) {
     const Item& item = *placed.item;
     bytes += item.size() * (sizeof(Row) + sizeof(Tile) + sizeof(Token)) +
-             item.outputs * sizeof(Output) + item.history.size() * sizeof(Token) +
+             item.outputs * (sizeof(Output) + sizeof(Row)) + item.history.size() * sizeof(Token) +
              placed.pages->size() * sizeof(std::byte*) + std::span(item.edits.biases).size_bytes() +
              std::span(item.edits.allowed).size_bytes() + 2 * kAlignment;
   }
@@ -99,14 +104,18 @@ std::size_t write_batch(std::span<Placed> items, int vocab, std::byte* host, std
   std::ranges::stable_sort(tiles, std::greater(),
                            [&](const Tile& tile) { return rows[tile.row].position; });
 
-  const Batch batch = {static_cast<int>(rows.size()),
-                       singles,
-                       static_cast<int>(tiles.size()),
-                       static_cast<int>(outputs.size()),
-                       writer.append(rows),
-                       writer.append(tiles),
-                       writer.append(outputs)};
-  std::memcpy(host, &batch, sizeof(batch));
+  std::vector<Row> output_rows(outputs.size());
+  for (std::size_t i = 0; i < outputs.size(); ++i) output_rows[i] = rows[outputs[i].row];
+  const int count = static_cast<int>(outputs.size());
+  const std::array batches = {
+      Batch{static_cast<int>(rows.size()), singles, static_cast<int>(tiles.size()), count,
+            writer.append(rows), writer.append(tiles), writer.append(outputs),
+            longest_of(std::span(rows).first(singles))},
+      Batch{.row_count = count,
+            .single_count = count,
+            .rows = writer.append(output_rows),
+            .longest_single = longest_of(output_rows)}};
+  std::memcpy(host, batches.data(), sizeof(batches));
   return writer.size();
 }
 

@@ -22,8 +22,8 @@ struct Placed {
 // At least as much as write_batch writes.
 std::size_t batch_bytes(std::span<const Placed> items);
 
-// Writes a Batch and all its arrays to `host`, with pointers that hold once the bytes have been
-// copied to `device`. Returns how many there are.
+// Writes both of a step's Batches and their arrays to `host`, with pointers that hold once the
+// bytes have been copied to `device`. Returns how many there are.
 std::size_t write_batch(std::span<Placed> items, int vocab, std::byte* host, std::byte* device);
 
 }  // namespace pd::cuda

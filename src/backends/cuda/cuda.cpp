@@ -45,22 +45,21 @@ DeviceInfo describe(int index) {
   return info;
 }
 
-// Roughly what a runner needs beside its weights.
-std::size_t working_bytes(const ModelSpec& spec) {
-  const int width = std::get<MlpSpec>(spec.layers.front().feed_forward).width;
-  const std::size_t logits_and_first_kv = std::size_t{512} << 20;
-  const std::size_t full_step = (std::size_t{32} << 10) * (spec.hidden + width);
-  const std::size_t expanded_matrix = std::size_t{4} * spec.hidden * width;
-  return logits_and_first_kv + full_step + expanded_matrix;
-}
-
 class CudaBackend : public Backend {
  public:
   explicit CudaBackend(CudaOptions options) : options_(std::move(options)) {}
 
   std::string name() const override { return "cuda"; }
   bool uses_host_threads() const override { return false; }
-  Features features() const override { return {}; }
+  Features features() const override {
+    using enum Feature;
+    return {kMixedLayers,   kSeveralRopes,    kPartialRope, kScoreScale,
+            kQueryGrowth,   kSharedKv,        kValueNorm,   kOutputBias,
+            kSinks,         kGatedAttention,  kOutputNorms, kLayerScale,
+            kEmbeddingNorm, kEmbeddingScale,  kLayerInputs, kLogitCap,
+            kGelu,          kClampedSilu,     kExperts,     kUnnormalisedExperts,
+            kExpertBiases,  kExpertsBesideMlp};
+  }
 
   std::vector<DeviceInfo> devices() const override {
     int count = 0;
@@ -74,23 +73,17 @@ class CudaBackend : public Backend {
   }
 
   std::string limit(const Model& model, int index) const override {
-    const AttentionSpec& spec = model.spec.attention(0);
-    if (spec.head_dim > Heads::kMaxDim) {
-      return fmt::format("its head size is {}, and the kernels go up to {}", spec.head_dim,
-                         Heads::kMaxDim);
+    for (int layer = 0; layer < model.spec.layer_count(); ++layer) {
+      if (const int dim = model.spec.attention(layer).head_dim; dim > Heads::kMaxDim)
+        return fmt::format("its head size is {}, and the kernels go up to {}", dim, Heads::kMaxDim);
     }
-    int shared = 0;
+    if (std::string why = DeviceWeights::obstacle(model); !why.empty()) return why;
     std::size_t free = 0;
     std::size_t total = 0;
-    cudaError_t status =
-        cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
-    if (status == cudaSuccess) status = cudaSetDevice(index);
+    cudaError_t status = cudaSetDevice(index);
     if (status == cudaSuccess) status = cudaMemGetInfo(&free, &total);
     if (status != cudaSuccess) return cudaGetErrorString(status);
-    if (shared < tile_shared_bytes({spec.heads, spec.kv_heads, spec.head_dim})) {
-      return "the GPU has too little shared memory for its head size";
-    }
-    const std::size_t needed = DeviceWeights::bytes_for(model) + working_bytes(model.spec);
+    const std::size_t needed = runner_bytes(model);
     if (needed > free) {
       return fmt::format("it needs {} of GPU memory, and {} is free", format_bytes(needed),
                          format_bytes(free));

@@ -12,14 +12,8 @@ bool is_plain(const Projection& weight) {
   return std::ranges::none_of(weight.parts, &DeviceMatrix::packed);
 }
 
-int real_rows(const Projection& weight) {
-  int rows = 0;
-  for (const DeviceMatrix& part : weight.parts) rows += part.rows;
-  return rows;
-}
-
 DeviceMatrix as_plain(const Projection& weight, const std::byte* data) {
-  return {data, weight.parts.front().type, weight.rows, weight.cols};
+  return {data, weight.type(), weight.rows, weight.cols};
 }
 
 }  // namespace
@@ -27,20 +21,18 @@ DeviceMatrix as_plain(const Projection& weight, const std::byte* data) {
 Products::Products(const Launch& launch, const DeviceWeights& weights)
     : launch_(launch), blas_(launch.stream) {
   for (const DeviceWeights::Layer& w : weights.layers) {
-    for (const Projection* weight : {&w.qkv, &w.out, &w.gate_up, &w.down}) {
+    for (const Projection* weight : w.projections()) {
       if (is_plain(*weight)) continue;
       scratch_bytes_ = std::max(scratch_bytes_, as_plain(*weight, nullptr).bytes());
     }
   }
-  if (scratch_bytes_ > 0) scratch_ = device_zeros(scratch_bytes_);
+  scratch_ = device_zeros(scratch_bytes_);
 }
 
 void Products::multiply(const Projection& weight, const void* x, int tokens, void* out,
                         DType out_type, bool accumulate) {
-  // Only the head can be too large for the scratch. It is never a mixture, and nothing reads its
-  // padding, which packed_product does not write.
-  const bool expands = (tokens > kFewTokens || real_rows(weight) < weight.rows) &&
-                       as_plain(weight, nullptr).bytes() <= scratch_bytes_;
+  // Only the head can be too large for the scratch, and it is never a mixture.
+  const bool expands = tokens > kFewTokens && as_plain(weight, nullptr).bytes() <= scratch_bytes_;
   if (!expands && std::ranges::all_of(weight.parts, &DeviceMatrix::packed)) {
     for (const DeviceMatrix& part : weight.parts)
       packed_product(launch_, {part, x, tokens, out, out_type, weight.rows, accumulate});
@@ -53,10 +45,6 @@ void Products::multiply(const Projection& weight, const void* x, int tokens, voi
 DeviceMatrix Products::expanded(const Projection& weight) const {
   const DeviceMatrix whole = as_plain(weight, scratch_.get());
   const std::size_t pitch = whole.cols * size_of(whole.type);
-  if (const int filled = real_rows(weight); filled < whole.rows) {
-    check(cudaMemsetAsync(scratch_.get() + filled * pitch, 0, (whole.rows - filled) * pitch,
-                          launch_.stream));
-  }
   for (const DeviceMatrix& part : weight.parts) {
     if (part.packed) {
       expand({launch_.stream}, part, scratch_.get());

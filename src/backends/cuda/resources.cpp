@@ -61,6 +61,7 @@ Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) {
 }
 
 void* allocate_zeros(std::size_t bytes) {
+  if (bytes == 0) return nullptr;
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes));
   Owned<void*, cudaFree> owned(memory);

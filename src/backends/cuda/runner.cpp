@@ -15,10 +15,9 @@ namespace {
 constexpr int kStepTokens = 2048;
 constexpr std::size_t kChunkBytes = std::size_t{128} << 20;
 
-std::unique_ptr<PageMemory> make_pages(const ModelSpec& spec, const Forward& forward, int device) {
-  const std::size_t bytes =
-      forward.heads().keys_offset(spec.layer_count(), 0) * size_of(DType::kF16);
-  return std::make_unique<DevicePages>(device, forward.stream(), bytes, kChunkBytes);
+std::unique_ptr<PageMemory> make_pages(const Forward& forward, int device) {
+  return std::make_unique<DevicePages>(device, forward.stream(), forward.layout().page_bytes(),
+                                       kChunkBytes);
 }
 
 // Graphs and cuBLASLt's kernels are loaded as they are needed, and want room too.
@@ -35,8 +34,7 @@ class CudaRunner : public PagedRunner {
  public:
   CudaRunner(const std::shared_ptr<const Model>& model, const RunnerOptions& options,
              std::unique_ptr<Forward> forward, std::size_t spare_bytes)
-      : PagedRunner(model, options, make_pages(model->spec, *forward, options.index), spare_bytes,
-                    kStepTokens),
+      : PagedRunner(model, options, make_pages(*forward, options.index), spare_bytes, kStepTokens),
         spec_(model->spec),
         device_(options.index),
         forward_(std::move(forward)),
@@ -113,14 +111,14 @@ class CudaRunner : public PagedRunner {
         std::ranges::any_of(flight.items, [](const Item& item) { return item.tee != nullptr; });
     if (!tees && layers.size() == spec_.layer_count()) return forward_->run_whole(grids);
 
-    forward_->embed(grids);
+    forward_->begin(grids, layers);
     if (layers.begin > 0) move_hidden(flight.placed, false);
     for (int layer = layers.begin; layer < layers.end; ++layer) {
-      forward_->run_layer(grids, layer, layer > layers.begin);
+      forward_->run_layer(layer);
       if (tees) start_tees(flight, layer);
     }
     if (layers.end < spec_.layer_count()) move_hidden(flight.placed, true);
-    forward_->sample(grids);
+    forward_->sample();
     // Later steps may reuse these pages.
     if (tees) check(cudaStreamWaitEvent(stream_, flight.copies.back().done.get()));
   }
@@ -130,7 +128,6 @@ class CudaRunner : public PagedRunner {
       return flight.pinned.emplace_back(pinned_->take(bytes)).get();
     };
     auto* tokens = reinterpret_cast<Token*>(take(capacity().step_outputs * sizeof(Token)));
-    int longest = 1;
     for (const Item& item : flight.items) {
       std::byte*& slot = sequences_[item.seq].last_sample;
       if (!slot) slot = sample_slots_.allocate();
@@ -140,7 +137,6 @@ class CudaRunner : public PagedRunner {
       flight.placed.push_back({&item, &table(item.seq), reinterpret_cast<Token*>(slot), tokens,
                                reinterpret_cast<float*>(logits)});
       tokens += item.outputs;
-      if (item.size() == 1) longest = std::max(longest, item.end());
     }
 
     const std::size_t room = batch_bytes(flight.placed);
@@ -153,7 +149,7 @@ class CudaRunner : public PagedRunner {
     const std::size_t bytes = write_batch(flight.placed, spec_.vocab, host, batch_.get());
     check(cudaMemcpyAsync(batch_.get(), host, bytes, cudaMemcpyHostToDevice, stream_));
     return forward_->grids_for(reinterpret_cast<const Batch*>(batch_.get()),
-                               *reinterpret_cast<const Batch*>(host), longest);
+                               reinterpret_cast<const Batch*>(host));
   }
 
   // Between the forward pass's rows and the sequences' own copies.
@@ -174,8 +170,10 @@ class CudaRunner : public PagedRunner {
     check(cudaStreamWaitEvent(copy_stream_.get(), record(stream_).get()));
     for (const Item& item : flight.items) {
       if (!item.tee) continue;
-      Copy copy = start_copy(item.seq, pinned_slab(layer, {item.start, item.end()}),
-                             copy_stream_.get(), false);
+      const Range tokens = {item.start, item.end()};
+      Copy copy = spec_.kv_width(layer) > 0
+                      ? start_copy(item.seq, pinned_slab(layer, tokens), copy_stream_.get(), false)
+                      : Copy{{layer, tokens}, record(copy_stream_.get())};
       copy.sink = &item.tee;
       flight.copies.push_back(std::move(copy));
     }
@@ -201,8 +199,8 @@ class CudaRunner : public PagedRunner {
     const int first = slab.tokens.begin / kPageTokens;
     for (int page = first; page * kPageTokens < slab.tokens.end; ++page)
       pages[page - first] = table(seq)[page].get();
-    copy_kv({stream},
-            {forward_->heads(), slab.layer, slab.tokens, pages, slab.data.get(), into_pages});
+    const auto& [heads, offset] = forward_->layout().parts()[slab.layer];
+    copy_kv({stream}, {heads, offset, slab.tokens, pages, slab.data.get(), into_pages});
     return {std::move(slab), record(stream)};
   }
 
@@ -248,6 +246,12 @@ class CudaRunner : public PagedRunner {
 };
 
 }  // namespace
+
+std::size_t runner_bytes(const Model& model) {
+  const Capacity most = fit_capacity(model.spec, {}, SIZE_MAX, kStepTokens);
+  return DeviceWeights::bytes_for(model) + 2 * kChunkBytes +
+         Forward::working_bytes(model.spec, most.step_tokens, most.step_outputs);
+}
 
 std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
                                     const RunnerOptions& options, const CudaOptions& cuda) {

@@ -7,6 +7,9 @@
 
 namespace pd::cuda {
 
+// Roughly the GPU memory that a runner needs to begin: weights, scratch and its first KV.
+std::size_t runner_bytes(const Model& model);
+
 // Uploads the model to GPU `options.index`. Throws Error.
 std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
                                     const RunnerOptions& options, const CudaOptions& cuda);

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
-#include "backends/cuda/packing.h"
-#include "base/system.h"
+#include "base/error.h"
 
 namespace pd::cuda {
 namespace {
 
 std::vector<const Matrix*> matrices_of(const Model& model) {
-  std::vector<const Matrix*> all = {&model.embedding};
+  std::vector<const Matrix*> all = {&model.embedding, &model.input_table};
   if (!model.spec.tied_embeddings) all.push_back(&model.head);
   for (const LayerWeights& w : model.layers) {
     for (const Matrix* matrix : w.matrices()) all.push_back(matrix);
@@ -22,157 +21,127 @@ bool has_quantised(const Model& model) {
 }
 
 DType plain_type(const Model& model) {
-  return model.type() == DType::kF32 && has_quantised(model) ? DType::kF16 : model.type();
+  if (!has_quantised(model)) return model.type();
+  // Training puts no bound on what a norm follows, and Gemma's activations outgrow f16.
+  const bool unbounded = std::ranges::any_of(
+      model.spec.layers, [](const LayerSpec& layer) { return layer.output_norm_eps.has_value(); });
+  return unbounded || model.type() == DType::kBF16 ? DType::kBF16 : DType::kF16;
 }
 
-bool stored_alike(const Matrix& a, const Matrix& b) {
-  if (!a.quantised || !b.quantised) return a.quantised == b.quantised;
-  return a.quantised->scheme() == b.quantised->scheme();
+DeviceWeights::Attention upload_attention(Uploader& upload, const AttentionSpec& spec,
+                                          const AttentionWeights& w) {
+  Uploader::Matrices in = {&w.q};
+  if (!spec.kv_from) in.push_back(&w.k);
+  if (!spec.kv_from && !spec.v_from_k) in.push_back(&w.v);
+  if (spec.gated) in.push_back(&w.gate);
+  std::vector<float> bias = w.q_bias;
+  bias.insert(bias.end(), w.k_bias.begin(), w.k_bias.end());
+  bias.insert(bias.end(), w.v_bias.begin(), w.v_bias.end());
+  return {.in = upload.stack(in),
+          .bias = upload.vector(bias),
+          .q_norm = upload.vector(w.q_norm),
+          .k_norm = upload.vector(w.k_norm),
+          .sinks = upload.vector(w.sinks),
+          .out = upload.stack({&w.out}),
+          .out_bias = upload.vector(w.out_bias)};
 }
 
-// For `rows` rows like those of `like`, and without its data.
-DeviceMatrix describe(const Matrix& like, int rows, DType type) {
-  return {.type = type,
-          .rows = rows,
-          .cols = round_up(like.cols, kPad),
-          .packed = like.quantised != nullptr,
-          .scheme = like.quantised ? like.quantised->scheme() : Scheme()};
+DeviceWeights::Mlp upload_mlps(Uploader& upload, std::span<const MlpWeights> each) {
+  const auto all = [&](Matrix MlpWeights::* matrix) {
+    Uploader::Matrices matrices;
+    for (const MlpWeights& one : each) matrices.push_back(&(one.*matrix));
+    return matrices;
+  };
+  DeviceWeights::Mlp mlps = {upload.interleave(all(&MlpWeights::gate), all(&MlpWeights::up)),
+                             upload.of_experts(all(&MlpWeights::down))};
+  if (each.front().down_bias.empty()) return mlps;
+
+  std::vector<float> gate_up;
+  std::vector<float> down;
+  for (const MlpWeights& one : each) {
+    for (std::size_t i = 0; i < one.gate_bias.size(); ++i)
+      gate_up.insert(gate_up.end(), {one.gate_bias[i], one.up_bias[i]});
+    gate_up.resize(round_up<std::size_t>(gate_up.size(), mlps.gate_up.rows));
+    down.insert(down.end(), one.down_bias.begin(), one.down_bias.end());
+    down.resize(round_up<std::size_t>(down.size(), mlps.down.rows));
+  }
+  mlps.gate_up_bias = upload.vector(gate_up);
+  mlps.down_bias = upload.vector(down);
+  return mlps;
 }
 
-void copy_rows(const void* from, std::size_t row_bytes, int rows, void* to, std::size_t pitch) {
-  check(cudaMemcpy2DAsync(to, pitch, from, row_bytes, row_bytes, rows, cudaMemcpyHostToDevice,
-                          cudaStreamPerThread));
-  check(cudaStreamSynchronize(cudaStreamPerThread));
+DeviceWeights::Experts upload_experts(Uploader& upload, const ExpertsWeights& w,
+                                      const float* usual_norm) {
+  return {.router = upload.in_f32(w.router),
+          .router_bias = upload.vector(w.router_bias),
+          .each = upload_mlps(upload, w.each),
+          .router_norm = w.router_norm.empty() ? usual_norm : upload.vector(w.router_norm),
+          .norm = w.norm.empty() ? usual_norm : upload.vector(w.norm),
+          .output_norm = upload.vector(w.output_norm),
+          .dense_output_norm = upload.vector(w.dense_output_norm),
+          .scales = upload.vector(w.scales)};
 }
 
-void copy_bytes(const void* from, std::size_t bytes, void* to) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, cudaStreamPerThread));
-  check(cudaStreamSynchronize(cudaStreamPerThread));
+DeviceWeights::Layer upload_layer(Uploader& upload, const LayerSpec& spec, const LayerWeights& w) {
+  DeviceWeights::Layer layer = {
+      .mixer_norm = upload.vector(w.mixer_norm),
+      .mixer_output_norm = upload.vector(w.mixer_output_norm),
+      .feed_forward_norm = upload.vector(w.feed_forward_norm),
+      .feed_forward_output_norm = upload.vector(w.feed_forward_output_norm),
+      .scale = spec.scaled ? w.scale : 1};
+  std::visit(
+      [&](const AttentionSpec& kind) {
+        layer.attention = upload_attention(upload, kind, w.attention);
+      },
+      spec.mixer);
+  if (w.mlp.down.rows > 0) layer.mlp = upload_mlps(upload, {&w.mlp, 1});
+  if (!w.experts.each.empty())
+    layer.experts = upload_experts(upload, w.experts, layer.feed_forward_norm);
+  if (w.input.out.rows > 0) {
+    layer.input = {upload.stack({&w.input.projection}), upload.stack({&w.input.gate}),
+                   upload.stack({&w.input.out}), upload.vector(w.input.out_norm)};
+  }
+  return layer;
 }
-
-class Uploader {
- public:
-  Uploader(DType type, std::vector<DeviceArray<>>& memory) : type_(type), memory_(memory) {}
-
-  const float* vector(std::span<const float> values) {
-    if (values.empty()) return nullptr;
-    std::byte* data = allocate(values.size_bytes());
-    copy_bytes(values.data(), values.size_bytes(), data);
-    return reinterpret_cast<const float*>(data);
-  }
-
-  Projection stack(const std::vector<Matrix>& all) {
-    Projection result;
-    for (auto first = all.begin(); first != all.end();) {
-      const auto end = std::find_if_not(
-          first, all.end(), [&](const Matrix& next) { return stored_alike(*first, next); });
-      DeviceMatrix& part = result.parts.emplace_back(join({first, end}, false));
-      part.first_out = result.rows;
-      result.rows += part.rows;
-      first = end;
-    }
-    return {round_up(result.rows, kPad), round_up(all.front().cols, kPad), std::move(result.parts)};
-  }
-
-  Projection interleave(const Matrix& even, const Matrix& odd) {
-    Projection result = {2 * round_up(even.rows, kPad), round_up(even.cols, kPad)};
-    if (stored_alike(even, odd)) {
-      result.parts = {join(std::array{even, odd}, true)};
-    } else {
-      result.parts = {join({&even, 1}, false), join({&odd, 1}, false)};
-      result.parts[0].out_step = result.parts[1].out_step = 2;
-      result.parts[1].first_out = 1;
-    }
-    return result;
-  }
-
- private:
-  // The driver rounds every allocation up to 2 MiB, so small tensors share blocks.
-  std::byte* allocate(std::size_t bytes) {
-    constexpr std::size_t kBlock = std::size_t{2} << 20;
-    bytes = round_up<std::size_t>(bytes, 256);
-    if (bytes > unused_.size()) {
-      const std::size_t size = round_up(bytes, kBlock);
-      unused_ = {memory_.emplace_back(device_zeros(size)).get(), size};
-    }
-    std::byte* memory = unused_.data();
-    unused_ = unused_.subspan(bytes);
-    return memory;
-  }
-
-  // Matrices that are stored alike, one below the other or with their rows in turn.
-  DeviceMatrix join(std::span<const Matrix> all, bool in_turn) {
-    int rows = 0;
-    for (const Matrix& matrix : all) rows += matrix.rows;
-    DeviceMatrix joined = describe(all.front(), rows, type_);
-    // Each of those in turn has its own padding.
-    std::byte* data = allocate(describe(all.front(), round_up(rows, 2 * kPad), type_).bytes());
-    joined.data = data;
-    if (joined.packed) {
-      pack_into(data, joined, all, in_turn);
-    } else {
-      copy_into(data, joined.cols * size_of(type_), all, in_turn);
-    }
-    for (const Matrix& matrix : all) matrix.release({0, matrix.rows});
-    return joined;
-  }
-
-  void pack_into(std::byte* data, const DeviceMatrix& joined, std::span<const Matrix> all,
-                 bool in_turn) {
-    const auto decode = [&](int row, CodedRow& out) {
-      if (in_turn) return all[row % 2].quantised->decode(row / 2, out);
-      auto matrix = all.begin();
-      for (; row >= matrix->rows; ++matrix) row -= matrix->rows;
-      matrix->quantised->decode(row, out);
-    };
-    pack(joined, decode, pool_, staging_.fit<std::byte>(joined.bytes()));
-    copy_bytes(staging_.data(), joined.bytes(), data);
-  }
-
-  void copy_into(std::byte* data, std::size_t pitch, std::span<const Matrix> all, bool in_turn) {
-    for (const Matrix& matrix : all) {
-      const std::size_t row_bytes = matrix.cols * size_of(type_);
-      const std::byte* from = matrix.data;
-      if (matrix.type != type_) {
-        from = staging_.fit<std::byte>(matrix.rows * row_bytes);
-        convert(matrix.data, matrix.type, staging_.data(), type_,
-                static_cast<std::size_t>(matrix.rows) * matrix.cols);
-      }
-      copy_rows(from, row_bytes, matrix.rows, data, in_turn ? 2 * pitch : pitch);
-      data += in_turn ? pitch : matrix.rows * pitch;
-    }
-  }
-
-  DType type_;
-  std::vector<DeviceArray<>>& memory_;
-  std::span<std::byte> unused_;  // the rest of the newest block
-  Buffer staging_;
-  ThreadPool pool_{usable_cores()};
-};
 
 }  // namespace
+
+std::vector<const Projection*> DeviceWeights::Layer::projections() const {
+  return {&attention.in,   &attention.out,    &mlp.gate_up, &mlp.down,
+          &experts.router, &input.projection, &input.gate,  &input.out};
+}
 
 DeviceWeights::DeviceWeights(const Model& model)
     : any_packed(has_quantised(model)), type(plain_type(model)) {
   Uploader upload(type, memory_);
-  embedding = upload.stack({model.embedding});
-  head = model.spec.tied_embeddings ? embedding : upload.stack({model.head});
+  embedding = upload.stack({&model.embedding});
+  head = model.spec.tied_embeddings ? embedding : upload.stack({&model.head});
   final_norm = upload.vector(model.final_norm);
-  frequencies = upload.vector(model.spec.ropes.front().frequencies);
-  for (const LayerWeights& w : model.layers) {
-    std::vector<float> bias = w.attention.q_bias;
-    bias.insert(bias.end(), w.attention.k_bias.begin(), w.attention.k_bias.end());
-    bias.insert(bias.end(), w.attention.v_bias.begin(), w.attention.v_bias.end());
-    layers.push_back({.attention_norm = upload.vector(w.mixer_norm),
-                      .qkv = upload.stack({w.attention.q, w.attention.k, w.attention.v}),
-                      .bias = upload.vector(bias),
-                      .q_norm = upload.vector(w.attention.q_norm),
-                      .k_norm = upload.vector(w.attention.k_norm),
-                      .out = upload.stack({w.attention.out}),
-                      .mlp_norm = upload.vector(w.feed_forward_norm),
-                      .gate_up = upload.interleave(w.mlp.gate, w.mlp.up),
-                      .down = upload.stack({w.mlp.down})});
+  if (model.spec.layer_input) input_table = upload.stack({&model.input_table});
+  input_norm = upload.vector(model.input_norm);
+  for (int layer = 0; layer < model.spec.layer_count(); ++layer)
+    layers.push_back(upload_layer(upload, model.spec.layers[layer], model.layers[layer]));
+
+  std::vector<float> all_turns;
+  for (const Rope& rope : model.spec.ropes) {
+    for (const float frequency : rope.frequencies)
+      all_turns.insert(all_turns.end(), {frequency, rope.scale});
+    first_pair.push_back(first_pair.back() + rope.dim() / 2);
   }
+  turns = upload.vector(all_turns);
+}
+
+std::string DeviceWeights::obstacle(const Model& model) {
+  for (std::size_t layer = 0; layer < model.layers.size(); ++layer) {
+    const std::vector<MlpWeights>& each = model.layers[layer].experts.each;
+    const auto like_the_first = [&](const MlpWeights& one) {
+      return stored_alike(one.gate, each[0].gate) && stored_alike(one.up, each[0].up) &&
+             stored_alike(one.down, each[0].down);
+    };
+    if (!std::ranges::all_of(each, like_the_first))
+      return fmt::format("the experts of layer {} differ in their encodings", layer);
+  }
+  return "";
 }
 
 std::size_t DeviceWeights::bytes_for(const Model& model) {

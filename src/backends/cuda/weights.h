@@ -1,49 +1,85 @@
 #pragma once
 
-#include <span>
+#include <string>
 #include <vector>
 
-#include "backends/cuda/kernels/matrix.h"
-#include "backends/cuda/resources.h"
+#include "backends/cuda/uploader.h"
 #include "model/model.h"
 
 namespace pd::cuda {
 
-// Matrices with one input, as one. It has several parts only if they are stored differently.
-struct Projection {
-  int rows = 0;  // both are multiples of kPad
-  int cols = 0;
-  std::vector<DeviceMatrix> parts;
-};
-
-// A model's weights on the current device, fused. Quantised ones are packed, and the rest have
-// `type`.
+// A model's weights on the current device, fused. As in LayerWeights, what a layer does not have is
+// null or empty.
 class DeviceWeights {
  public:
-  struct Layer {
-    const float* attention_norm = nullptr;
-    Projection qkv;               // the three matrices, one below the other
-    const float* bias = nullptr;  // these three are null if the model has none
+  struct Attention {
+    Projection in;                // queries, keys, values and gates, without any that are repeats
+    const float* bias = nullptr;  // of the first three
     const float* q_norm = nullptr;
     const float* k_norm = nullptr;
+    const float* sinks = nullptr;
     Projection out;
-    const float* mlp_norm = nullptr;
+    const float* out_bias = nullptr;
+  };
+
+  // One MLP, or all of a layer's experts.
+  struct Mlp {
     Projection gate_up;  // a row of gate, a row of up, and so on
     Projection down;
+    const float* gate_up_bias = nullptr;  // both are [experts][the projection's rows]
+    const float* down_bias = nullptr;
+  };
+
+  struct Experts {
+    Projection router;  // in f32
+    const float* router_bias = nullptr;
+    Mlp each;
+    const float* router_norm = nullptr;  // these two are never null
+    const float* norm = nullptr;
+    const float* output_norm = nullptr;
+    const float* dense_output_norm = nullptr;
+    const float* scales = nullptr;
+  };
+
+  struct Input {
+    Projection projection, gate, out;
+    const float* out_norm = nullptr;
+  };
+
+  struct Layer {
+    const float* mixer_norm = nullptr;
+    const float* mixer_output_norm = nullptr;
+    Attention attention;
+    const float* feed_forward_norm = nullptr;
+    const float* feed_forward_output_norm = nullptr;
+    Mlp mlp;
+    Experts experts;
+    Input input;
+    float scale = 1;
+
+    // Those that all of a step's tokens meet, empty ones too.
+    std::vector<const Projection*> projections() const;
   };
 
   explicit DeviceWeights(const Model& model);  // Throws Error.
 
+  // Why the model's weights cannot be held, or "".
+  static std::string obstacle(const Model& model);
   // About what the matrices will take on the device.
   static std::size_t bytes_for(const Model& model);
 
   bool any_packed = false;
   DType type;  // Model::type(), but 16 bits wide if anything is packed
   Projection embedding;
+  Projection input_table;
+  const float* input_norm = nullptr;
   std::vector<Layer> layers;
   const float* final_norm = nullptr;
   Projection head;
-  const float* frequencies = nullptr;
+
+  // The pairs of all RoPEs, one after the other: each a frequency and a scale.
+  const float* turns = nullptr;
+  std::vector<int> first_pair = {0};  // [ropes + 1]
 
  private:
   std::vector<DeviceArray<>> memory_;

@@ -41,17 +41,20 @@ std::vector<float> serve(Runner& runner, const ModelSpec& spec, int requests, in
 }
 
 TEST_F(Cuda, RequestsJoinAndLeaveWithoutACaptureEach) {
-  int captures = 0;
-  const auto model = family_model("llama2");
-  const auto runner = make_cuda_backend({.on_capture = [&] { ++captures; }})->load(model, {});
-  serve(*runner, model->spec, 30, 16);
-  // The first prompt, and steps of up to 16, up to 8, and 1 sequence.
-  EXPECT_EQ(captures, 4);
+  for (const char* family : {"llama2", "granitemoe"}) {
+    int captures = 0;
+    const auto model = family_model(family);
+    const auto runner = make_cuda_backend({.on_capture = [&] { ++captures; }})->load(model, {});
+    serve(*runner, model->spec, 30, 16);
+    // The first prompt, and steps of up to 16, up to 8, and 1 sequence.
+    EXPECT_EQ(captures, 4) << family;
+  }
 }
 
 TEST_F(Cuda, ASeededRunRepeatsExactly) {
   for (const auto& model :
-       {family_model("qwen3"), quantised_model("whole_blocks", sample_schemes())}) {
+       {family_model("qwen3"), family_model("gemma4_moe"), steady_model("gpt_oss", 4),
+        quantised_model("whole_blocks", sample_schemes())}) {
     const auto run = [&] {
       return serve(*make_cuda_backend()->load(model, {}), model->spec, 12, 6);
     };

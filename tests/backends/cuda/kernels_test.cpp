@@ -1,73 +1,15 @@
 // The kernels against the host, at sizes that the conformance suite's small models do not reach.
-// These tests cover every kernel that uses shared memory, and none needs cuBLASLt.
+// With experts_test.cpp, these cover every kernel that uses shared memory, and none needs cuBLASLt.
 
 #include "backends/cuda/kernels/kernels.h"
 
 #include <cmath>
 #include <numeric>
 
-#include "backends/cuda/on_gpu.h"
-#include "backends/cuda/packing.h"
-#include "backends/cuda/resources.h"
-#include "support/quantised_models.h"
+#include "backends/cuda/arrays.h"
 
 namespace pd::cuda {
 namespace {
-
-using CudaKernels = test::OnGpu;
-
-template <class T>
-DeviceArray<T> to_device(const std::vector<T>& values) {
-  DeviceArray<T> copy = device_zeros<T>(values.size());
-  check(cudaMemcpy(copy.get(), values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice));
-  return copy;
-}
-
-template <class T>
-std::vector<T> to_host(const std::unique_ptr<T, Destroy<cudaFree>>& values, std::size_t count) {
-  std::vector<T> copy(count);
-  check(cudaMemcpy(copy.data(), values.get(), count * sizeof(T), cudaMemcpyDeviceToHost));
-  return copy;
-}
-
-std::vector<float> random_numbers(std::uint64_t seed, int count, float width) {
-  std::vector<float> numbers(count);
-  for (int i = 0; i < count; ++i) numbers[i] = (random_unit(seed, i) - 0.5F) * width;
-  return numbers;
-}
-
-std::vector<std::uint16_t> to_f16(const std::vector<float>& numbers) {
-  std::vector<std::uint16_t> narrow(numbers.size());
-  convert(numbers.data(), DType::kF32, narrow.data(), DType::kF16, narrow.size());
-  return narrow;
-}
-
-std::vector<float> from_f16(const std::vector<std::uint16_t>& narrow) {
-  std::vector<float> numbers(narrow.size());
-  convert(narrow.data(), DType::kF16, numbers.data(), DType::kF32, narrow.size());
-  return numbers;
-}
-
-double relative_error(const std::vector<float>& found, const std::vector<float>& truth) {
-  double error = 0;
-  double size = 0;
-  for (std::size_t i = 0; i < truth.size(); ++i) {
-    error += std::pow(found[i] - truth[i], 2);
-    size += std::pow(truth[i], 2);
-  }
-  return std::sqrt(error / size);
-}
-
-// [tokens][rows], from [rows][cols] and [tokens][cols].
-std::vector<float> product(const std::vector<float>& weights, const std::vector<float>& x,
-                           int cols) {
-  std::vector<float> out;
-  for (const float* token = x.data(); token != x.data() + x.size(); token += cols) {
-    for (const float* row = weights.data(); row != weights.data() + weights.size(); row += cols)
-      out.push_back(static_cast<float>(std::inner_product(row, row + cols, token, 0.0)));
-  }
-  return out;
-}
 
 std::vector<float> normed(std::vector<float> x, const std::vector<float>& gains) {
   const float scale =
@@ -76,10 +18,12 @@ std::vector<float> normed(std::vector<float> x, const std::vector<float>& gains)
   return x;
 }
 
+int qkv_width(const Heads& shape) { return (shape.heads + 2) * shape.dim; }
+
 // [heads][dim] for the row at `position`, with one KV head and no RoPE.
 std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, int position) {
   const auto head_at = [&](int row, int head) {
-    return &qkv[row * shape.qkv_width() + head * shape.dim];
+    return &qkv[row * qkv_width(shape) + head * shape.dim];
   };
   std::vector<float> out;
   for (int head = 0; head < shape.heads; ++head) {
@@ -97,28 +41,6 @@ std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, i
   }
   return out;
 }
-
-// Random codes on the device, and the weights that they stand for on the host.
-struct Packed {
-  Packed(const Scheme& scheme, int rows, int cols)
-      : matrix{nullptr, DType::kF16, rows, cols, true, scheme},
-        weights(static_cast<std::size_t>(rows) * cols) {
-    const auto source = test::random_quantised(scheme, rows, cols, 0.05F, 1);
-    const auto decode = [&](int row, CodedRow& out) {
-      source->decode(row, out);
-      out.expand(&weights[static_cast<std::size_t>(row) * cols]);
-    };
-    std::vector<std::byte> bytes(matrix.bytes());
-    ThreadPool pool(2);
-    pack(matrix, decode, pool, bytes.data());
-    memory = to_device(bytes);
-    matrix.data = memory.get();
-  }
-
-  DeviceMatrix matrix;
-  std::vector<float> weights;
-  DeviceArray<> memory;
-};
 
 // The widths take one, two and three slices, and then a second round.
 TEST_F(CudaKernels, OneTokenTimesPlainWeights) {
@@ -209,18 +131,16 @@ TEST_F(CudaKernels, SeveralTokensTimesPackedWeights) {
 TEST_F(CudaKernels, AttendsToALongContext) {
   constexpr int kTokens = 300;
   constexpr int kLast = kTokens - 1;
-  for (const Heads shape : {Heads{3, 1, 48}, Heads{1, 1, 128}}) {
+  for (const Heads shape :
+       {Heads{3, 1, 48}, Heads{1, 1, 128}, Heads{2, 1, 256}, Heads{5, 1, 360}, Heads{1, 1, 512}}) {
     SCOPED_TRACE(shape.dim);
-    const std::vector<float> qkv = random_numbers(1, kTokens * shape.qkv_width(), 4);
-    std::vector<float> no_turn(static_cast<std::size_t>(kTokens) * shape.dim);
-    for (int i = 0; i < kTokens * shape.dim; ++i)
-      no_turn[i] = i % shape.dim < shape.dim / 2 ? 1 : 0;
+    const std::vector<float> qkv = random_numbers(1, kTokens * qkv_width(shape), 4);
 
     std::vector<DeviceArray<>> pages;
     std::vector<std::uintptr_t> addresses;
     std::vector<Tile> tiles;
     for (int row = 0; row < kTokens; row += kPageTokens) {
-      pages.push_back(device_zeros(2 * shape.keys_offset(1, 0)));
+      pages.push_back(device_zeros(2 * shape.keys_offset(1)));
       addresses.push_back(reinterpret_cast<std::uintptr_t>(pages.back().get()));
       tiles.push_back({row, std::min(kTileTokens, kTokens - row)});
     }
@@ -235,15 +155,16 @@ TEST_F(CudaKernels, AttendsToALongContext) {
         to_device<Batch>({{kTokens, 0, tile_count, 0, all_rows.get(), all_tiles.get()}});
     const auto alone = to_device<Batch>({{1, 1, 0, 0, all_rows.get() + kLast}});
     const auto raw = to_device(qkv);
-    const auto angles = to_device(no_turn);
     const auto queries = device_zeros<std::uint16_t>(kTokens * shape.heads * Heads::kMaxDim);
     const auto partials = device_zeros<float>(4 * kBlockHeads * (Heads::kMaxDim + 2));
     const auto arrivals = device_zeros<unsigned>(1);
     const auto out = device_zeros<float>(kTokens * shape.q_width());
     Attention args = {.batch = run.get(),
                       .heads = shape,
-                      .qkv = raw.get(),
-                      .angles = angles.get(),
+                      .scale = 1 / std::sqrt(static_cast<float>(shape.dim)),
+                      .projected = raw.get(),
+                      .width = qkv_width(shape),
+                      .values_at = (shape.heads + 1) * shape.dim,
                       .out = out.get(),
                       .queries = queries.get(),
                       .partials = partials.get(),
@@ -254,7 +175,7 @@ TEST_F(CudaKernels, AttendsToALongContext) {
     EXPECT_LT(relative_error({found.end() - shape.q_width(), found.end()}, truth), 2e-3);
 
     args.batch = alone.get();
-    args.qkv += kLast * shape.qkv_width();
+    args.projected += kLast * qkv_width(shape);
     for (const int splits : {1, 2, 4}) {
       const auto row = device_zeros<float>(shape.q_width());
       args.out = row.get();

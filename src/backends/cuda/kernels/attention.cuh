@@ -10,7 +10,16 @@ namespace pd::cuda {
 constexpr float kNoScore = -1e30F;
 
 // Scores are kept in base 2.
-__device__ inline float score_scale(int head_dim) { return 1.442695041F * rsqrtf(head_dim); }
+constexpr float kLog2E = 1.442695041F;
+
+// Calls `use` with the padded head size, as a constant.
+template <class Use>
+void with_padded_dim(const Heads& heads, const Use& use) {
+  if (heads.padded_dim() == 64) use(std::integral_constant<int, 64>());
+  if (heads.padded_dim() == 128) use(std::integral_constant<int, 128>());
+  if (heads.padded_dim() == 256) use(std::integral_constant<int, 256>());
+  if (heads.padded_dim() == 512) use(std::integral_constant<int, 512>());
+}
 
 __device__ inline int first_visible(int position, int window) {
   return window > 0 ? max(position - window + 1, 0) : 0;
@@ -18,9 +27,55 @@ __device__ inline int first_visible(int position, int window) {
 
 // The key at `position`; its value is kPageTokens * padded_dim further on.
 __device__ inline half* key_at(const Attention& args, const Row& row, int kv_head, int position) {
-  return reinterpret_cast<half*>(row.pages[position / kPageTokens]) +
-         args.heads.keys_offset(args.layer, kv_head) +
-         position % kPageTokens * args.heads.padded_dim();
+  return reinterpret_cast<half*>(row.pages[position / kPageTokens]) + args.kv_offset +
+         args.heads.keys_offset(kv_head) + position % kPageTokens * args.heads.padded_dim();
+}
+
+// A head too wide for one warp's registers is cut into slices, for a team of kSlices adjacent
+// warps. Each has its slice's part of the scores, and they all leave with the same whole.
+template <int kSlices, int kWarps, int kCount, class Score>
+__device__ void add_up_slices(const Score& score) {
+  if constexpr (kSlices > 1) {
+    __shared__ float parts[kWarps][kCount][32];
+    const int warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % 32;
+    const auto meet = [&] {
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + warp / kSlices), "n"(kSlices * 32) : "memory");
+    };
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) parts[warp][i][lane] = score(i);
+    meet();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      score(i) = 0;
+#pragma unroll
+      for (int s = 0; s < kSlices; ++s) score(i) += parts[warp / kSlices * kSlices + s][i][lane];
+    }
+    meet();
+  }
+}
+
+// What a head's weighted sums are multiplied by, given its largest score and its total weight.
+__device__ inline float share_of(const Attention& args, int head, float largest, float total) {
+  return __frcp_rn(args.sinks ? total + exp2f(args.sinks[head] * kLog2E - largest) : total);
+}
+
+// Stores columns `col` and `col + 1` of a row's result.
+__device__ inline void store_result(const Attention& args, std::size_t row, int col, float low,
+                                    float high) {
+  if (args.gates_at >= 0) {
+    const float* gates = args.projected + row * args.width + args.gates_at + col;
+    low *= sigmoid(gates[0]);
+    high *= sigmoid(gates[1]);
+  }
+  store_pair(args.out_type, args.out, row * args.heads.q_width() + col, low, high);
+}
+
+// Layers of other shapes may have left anything there. One thread calls it.
+__device__ inline void clear_padding(const Attention& args, std::size_t row) {
+#pragma unroll 1
+  for (int col = args.heads.heads * args.heads.dim; col < args.heads.q_width(); col += 2)
+    store_pair(args.out_type, args.out, row * args.heads.q_width() + col, 0, 0);
 }
 
 // Takes one head of one row from the raw projection to f16, with a whole warp. Heads are numbered
@@ -33,21 +88,27 @@ class HeadFinisher {
     float at[kPairs][2];
   };
 
-  __device__ HeadFinisher(const Attention& args, int row, int head)
-      : raw_(args.qkv + std::size_t{1} * row * args.heads.qkv_width() + head * args.heads.dim),
-        half_(args.heads.dim / 2),
-        eps_(args.eps) {
-    const bool is_value = head >= args.heads.heads + args.heads.kv_heads;
-    const float* norm = is_value ? nullptr : head < args.heads.heads ? args.q_norm : args.k_norm;
-    normed_ = norm != nullptr;
+  HeadFinisher() = default;
+  __device__ HeadFinisher(const Attention& args, int row, int position, int head)
+      : dim_(args.heads.dim), eps_(args.eps) {
+    const int value = head - args.heads.heads - args.heads.kv_heads;
+    const bool is_query = head < args.heads.heads;
+    const float* norm = value >= 0 ? nullptr : is_query ? args.q_norm : args.k_norm;
+    raw_ = args.projected + std::size_t{1} * row * args.width +
+           (value >= 0 ? args.values_at + value * dim_ : head * dim_);
+    turned_ = value >= 0 ? 0 : args.pairs;
+    normed_ = value >= 0 ? args.v_norm : norm != nullptr;
+    growth_ = 1;
+    if (is_query && args.growth.gain != 0)
+      growth_ += args.growth.gain * __logf(1 + position / args.growth.period);
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) {
+      turn_[p] = pair(p) < turned_ ? args.angles[row * args.all_pairs + pair(p)] : float2{1, 0};
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        const int i = min(pair(p), half_ - 1) + side * half_;
-        bias_[p][side] = args.bias ? args.bias[head * args.heads.dim + i] : 0;
+        const int i = min(index(p, side), dim_ - 1);
+        bias_[p][side] = args.bias ? args.bias[head * dim_ + i] : 0;
         gain_[p][side] = norm ? norm[i] : 1;
-        turn_[p][side] = is_value ? 1 - side : args.angles[row * args.heads.dim + i];
       }
     }
   }
@@ -58,8 +119,7 @@ class HeadFinisher {
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) {
 #pragma unroll
-      for (int side = 0; side < 2; ++side)
-        raw.at[p][side] = raw_[min(pair(p), half_ - 1) + side * half_];
+      for (int side = 0; side < 2; ++side) raw.at[p][side] = raw_[min(index(p, side), dim_ - 1)];
     }
     return raw;
   }
@@ -72,33 +132,38 @@ class HeadFinisher {
     for (int p = 0; p < kPairs; ++p) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        x[p][side] = pair(p) < half_ ? raw.at[p][side] + bias_[p][side] : 0;
+        x[p][side] = 2 * pair(p) < dim_ ? raw.at[p][side] + bias_[p][side] : 0;
         squares += x[p][side] * x[p][side];
       }
     }
-    const float scale = normed_ ? rsqrtf(warp_sum(squares) / (2 * half_) + eps_) : 1;
+    const float scale = normed_ ? growth_ * rsqrtf(warp_sum(squares) / dim_ + eps_) : growth_;
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) {
       const float a = x[p][0] * scale * gain_[p][0];
       const float b = x[p][1] * scale * gain_[p][1];
-      const bool real = pair(p) < half_;
-      out[real ? pair(p) : 2 * pair(p)] = narrow(a * turn_[p][0] - b * turn_[p][1]);
-      out[real ? pair(p) + half_ : 2 * pair(p) + 1] = narrow(b * turn_[p][0] + a * turn_[p][1]);
+      out[index(p, 0)] = narrow(a * turn_[p].x - b * turn_[p].y);
+      out[index(p, 1)] = narrow(b * turn_[p].x + a * turn_[p].y);
     }
   }
 
  private:
   __device__ static int pair(int p) { return p * 32 + threadIdx.x % 32; }
+  // Numbers that RoPE leaves alone are paired with their neighbours.
+  __device__ int index(int p, int side) const {
+    return pair(p) < turned_ ? pair(p) + side * turned_ : 2 * pair(p) + side;
+  }
   // An overflow becomes NaN, which reaches the logits; an infinite key might just be ignored.
   __device__ static half narrow(float value) { return fabsf(value) < 65520 ? value : NAN; }
 
   const float* raw_;
-  int half_;
+  int dim_;
+  int turned_;  // pairs
   float eps_;
+  float growth_;
   bool normed_;
   float bias_[kPairs][2];
   float gain_[kPairs][2];
-  float turn_[kPairs][2];  // cosine and sine
+  float2 turn_[kPairs];  // cosine and sine
 };
 
 }  // namespace pd::cuda

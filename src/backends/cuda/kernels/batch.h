@@ -14,21 +14,23 @@ namespace pd::cuda {
 inline constexpr int kTileTokens = 64;  // queries in one block of prefill attention
 inline constexpr int kBlockHeads = 8;   // query heads in one block of decode attention
 
-// A page is f16 [layer][kv_head][keys, values][kPageTokens][padded_dim], padded with zeros.
+// A layer's part of a page is f16 [kv_head][keys, values][kPageTokens][padded_dim], padded with
+// zeros.
 struct Heads {
   int heads = 0;
   int kv_heads = 0;
   int dim = 0;
 
-  static constexpr int kMaxDim = 128;
-  constexpr int padded_dim() const { return dim <= 64 ? 64 : 128; }
+  static constexpr int kMaxDim = 512;
+  constexpr int padded_dim() const {
+    return dim <= 64 ? 64 : dim <= 128 ? 128 : dim <= 256 ? 256 : 512;
+  }
   constexpr int group() const { return heads / kv_heads; }
   constexpr int head_blocks() const { return kv_heads * ceil_div(group(), kBlockHeads); }
   constexpr int q_width() const { return round_up(heads * dim, kPad); }
-  constexpr int qkv_width() const { return round_up((heads + 2 * kv_heads) * dim, kPad); }
-  // In numbers. The values follow the keys.
-  constexpr std::size_t keys_offset(int layer, int kv_head) const {
-    return (static_cast<std::size_t>(layer) * kv_heads + kv_head) * 2 * kPageTokens * padded_dim();
+  // In numbers, from the start of the layer's part. The values follow the keys.
+  constexpr std::size_t keys_offset(int kv_head) const {
+    return static_cast<std::size_t>(kv_head) * 2 * kPageTokens * padded_dim();
   }
 };
 
@@ -58,6 +60,7 @@ struct Output {
 };
 
 // Rows that are alone in their sequence come first, and need no tile.
+// A second Batch follows a step's own. Its rows are the first one's outputs, all counted as alone.
 struct Batch {
   int row_count = 0;
   int single_count = 0;
@@ -66,6 +69,7 @@ struct Batch {
   Row* rows = nullptr;
   const Tile* tiles = nullptr;
   const Output* outputs = nullptr;
+  int longest_single = 0;  // in positions
 };
 
 }  // namespace pd::cuda

@@ -29,6 +29,14 @@ void share_sms(const Launch& launch, Kernel kernel) {
                              launch.shared_share));
 }
 
+// For a kernel with no weights to fetch, which begins with follow_previous.
+template <class... Args>
+void start_small(const Launch& launch, void (*kernel)(Args...), dim3 grid, int threads,
+                 const std::type_identity_t<Args>&... args) {
+  if (launch.overlap) share_sms(launch, kernel);
+  start(launch, kernel, grid, threads, 0, args...);
+}
+
 // Calls `use` with a value of the C++ type for `type`.
 template <class Use>
 void with_type(DType type, const Use& use) {
@@ -49,6 +57,19 @@ __device__ inline void wait_for_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+__device__ inline void follow_previous() {
+  let_next_start();
+  wait_for_previous();
+}
+
+// Copies 16 bytes into shared memory in the background, or fills them with zeros.
+__device__ inline void fetch_or_zero(void* to, const void* from, bool real) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(to));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+               "r"(real ? 16 : 0)
+               : "memory");
 }
 
 __device__ inline float warp_sum(float value) {
@@ -132,29 +153,25 @@ struct alignas(16) Chunk {
   T at[kPad];
 };
 
-__device__ inline float silu(float x) { return x / (1 + __expf(-x)); }
-
-// A Matvec's block gives up to `count` rows to its first threads, and -1 to the rest.
-__device__ inline int row_of_thread(const Matvec& args, int first, int count) {
-  const int row = first + threadIdx.x;
-  return threadIdx.x < count && row < args.weight.rows ? row : -1;
+template <class T>
+__device__ uint4 narrowed(const Chunk<float>& wide) {
+  const auto pair = [&](int i) { return pack_pair<T>(wide.at[i], wide.at[i + 1]); };
+  return {pair(0), pair(2), pair(4), pair(6)};
 }
 
-__device__ inline float residual_of(const Matvec& args, int row) {
-  return args.then == Matvec::kAdd && row >= 0 ? args.out[args.weight.out_of(row)] : 0;
-}
+__device__ inline float sigmoid(float x) { return __frcp_rn(1 + __expf(-x)); }
 
-// Ends a Matvec. The whole warp calls it. `squares` is that of the whole input.
-__device__ inline void finish_row(const Matvec& args, int row, float total, float squares,
-                                  float residual) {
-  // The norm's scale is one number for the whole input, so it can wait until now.
-  if (args.norm) total *= rsqrtf(squares / args.norm_size + args.eps);
-  if (args.then == Matvec::kSwiglu) {
-    const float up = __shfl_xor_sync(kAllLanes, total, 1);
-    if (row >= 0 && row % 2 == 0) args.out[row / 2] = silu(total) * up;
-  } else if (row >= 0) {
-    args.out[args.weight.out_of(row)] = total + residual;
+// The clamps keep a NaN, which fminf would drop.
+__device__ inline float activated(Activation activation, float gate, float up) {
+  float slope = 1;
+  if (activation == Activation::kGelu) slope = 1.595769122F * (1 + 0.044715F * gate * gate);
+  if (activation == Activation::kClampedSilu) {
+    constexpr float kLimit = kClampedSiluLimit;
+    slope = kClampedSiluSlope;
+    gate = gate > kLimit ? kLimit : gate;
+    up = (fabsf(up) > kLimit ? copysignf(kLimit, up) : up) + 1;
   }
+  return gate * sigmoid(slope * gate) * up;
 }
 
 }  // namespace pd::cuda

@@ -9,15 +9,24 @@ namespace {
 
 constexpr int kWarps = kBlockHeads;  // one to finish each query
 
-__host__ __device__ constexpr int chunk_keys(int padded_dim) { return 2048 / padded_dim; }
+// How much of a head one warp takes.
+__host__ __device__ constexpr int slice_of(int padded_dim) { return std::min(padded_dim, 128); }
+__host__ __device__ constexpr int chunk_keys(int padded_dim) { return 2048 / slice_of(padded_dim); }
+__host__ __device__ constexpr int teams_of(int padded_dim) {
+  return kWarps * slice_of(padded_dim) / padded_dim;
+}
 
 // The keys and values that a warp works on at once. A sum does not care for the order of its
 // terms, so each lane takes 16 adjacent bytes instead of the scattered ones that mma suggests.
 template <int kDim>
 struct KvChunk {
   static constexpr int kKeys = chunk_keys(kDim);
-  uint4 keys[kKeys / 8][kDim / 32];
-  uint4 values[kKeys / 4][kDim / 64];
+  static constexpr int kSlice = slice_of(kDim);
+  uint4 keys[kKeys / 8][kSlice / 32];
+  uint4 values[kKeys / 4][kSlice / 64];
+
+  // Where in the head the warp's slice begins.
+  __device__ static int first() { return threadIdx.x / 32 % (kDim / kSlice) * kSlice; }
 
   // Calls visit(register, is_value, key within the chunk, first number within the head).
   template <class Visit>
@@ -27,13 +36,14 @@ struct KvChunk {
 #pragma unroll
     for (int j = 0; j < kKeys / 8; ++j) {
 #pragma unroll
-      for (int s = 0; s < kDim / 32; ++s) visit(keys[j][s], 0, j * 8 + g, s * 32 + t * 8);
+      for (int s = 0; s < kSlice / 32; ++s)
+        visit(keys[j][s], 0, j * 8 + g, first() + s * 32 + t * 8);
     }
 #pragma unroll
     for (int j = 0; j < kKeys / 4; ++j) {
 #pragma unroll
-      for (int s = 0; s < kDim / 64; ++s)
-        visit(values[j][s], 1, j / 2 * 8 + 2 * t + j % 2, s * 64 + g * 8);
+      for (int s = 0; s < kSlice / 64; ++s)
+        visit(values[j][s], 1, j / 2 * 8 + 2 * t + j % 2, first() + s * 64 + g * 8);
     }
   }
 
@@ -58,12 +68,14 @@ __device__ inline unsigned word(const uint4& words, int i) {
 // A warp's running softmax. Lane (g, t) works for head g.
 template <int kDim>
 struct Running {
+  static constexpr int kSlice = slice_of(kDim);
   float largest = kNoScore;
   float total = 0;
-  float sums[kDim / 8][4] = {};  // [n][e] is number n / 8 * 64 + (2t + e) * 8 + n % 8, for e < 2
+  // For e < 2, [n][e] is number n / 8 * 64 + (2t + e) * 8 + n % 8 of the slice.
+  float sums[kSlice / 8][4] = {};
 
   // `visible` counts from the chunk's first key.
-  __device__ void add(const KvChunk<kDim>& kv, const uint4 (&query)[kDim / 32], Range visible,
+  __device__ void add(const KvChunk<kDim>& kv, const uint4 (&query)[kSlice / 32], Range visible,
                       float scale) {
     constexpr int kTiles = KvChunk<kDim>::kKeys / 8;
     float scores[kTiles][4] = {};
@@ -71,10 +83,15 @@ struct Running {
 #pragma unroll
     for (int j = 0; j < kTiles; ++j) {
 #pragma unroll
-      for (int s = 0; s < kDim / 32; ++s) {
+      for (int s = 0; s < kSlice / 32; ++s) {
         mma(scores[j], query[s].x, 0, query[s].y, 0, kv.keys[j][s].x, kv.keys[j][s].y);
         mma(scores[j], query[s].z, 0, query[s].w, 0, kv.keys[j][s].z, kv.keys[j][s].w);
       }
+    }
+    add_up_slices<kDim / kSlice, kWarps, 2 * kTiles>(
+        [&](int i) -> float& { return scores[i / 2][i % 2]; });
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j) {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
         const int key = j * 8 + threadIdx.x % 4 * 2 + e;
@@ -95,7 +112,7 @@ struct Running {
       weights[j] = pack_pair(low, high);
     }
 #pragma unroll
-    for (int n = 0; n < kDim / 8; ++n) {
+    for (int n = 0; n < kSlice / 8; ++n) {
       float c[4] = {sums[n][0] * shrink, sums[n][1] * shrink};
       const auto column = [&](int j) {
         return __byte_perm(word(kv.values[2 * j][n / 8], n % 8 / 2),
@@ -112,16 +129,17 @@ struct Running {
   // A partial result is a head's kDim sums, its largest score and its total weight.
   __device__ void write(float* partial) const {
     const int t = threadIdx.x % 4;
+    const int first = KvChunk<kDim>::first();
 #pragma unroll
-    for (int n = 0; n < kDim / 8; n += 4) {
+    for (int n = 0; n < kSlice / 8; n += 4) {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        *reinterpret_cast<float4*>(partial + n / 8 * 64 + (2 * t + e) * 8 + n % 8) = {
+        *reinterpret_cast<float4*>(partial + first + n / 8 * 64 + (2 * t + e) * 8 + n % 8) = {
             sums[n][e], sums[n + 1][e], sums[n + 2][e], sums[n + 3][e]};
       }
     }
     const float all = row_sum(total);
-    if (t == 0) *reinterpret_cast<float2*>(partial + kDim) = {largest, all};
+    if (t == 0 && first == 0) *reinterpret_cast<float2*>(partial + kDim) = {largest, all};
   }
 };
 
@@ -164,20 +182,22 @@ struct Joined {
 template <int kDim>
 __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const Attention args) {
   constexpr int kKeys = KvChunk<kDim>::kKeys;
+  constexpr int kTeams = teams_of(kDim);
   __shared__ alignas(16) half queries[kBlockHeads][kDim + 32];
   __shared__ alignas(16) half key_and_value[2][kDim];
-  __shared__ alignas(16) float of_warps[kWarps][kBlockHeads][kDim + 4];
+  __shared__ alignas(16) float of_teams[kTeams][kBlockHeads][kDim + 4];
 
   let_next_start();
   if (blockIdx.z >= args.batch->single_count) return;
   const Row row = args.batch->rows[blockIdx.z];
   const Heads& shape = args.heads;
   const int warp = threadIdx.x / 32;
+  const int team = warp / (kWarps / kTeams);
   const int g = threadIdx.x % 32 / 4;
 
   const int first = first_visible(row.position, args.window);
   const int chunks = row.position / kKeys - first / kKeys + 1;
-  const int splits = min(ceil_div(chunks, kWarps), static_cast<int>(gridDim.x));
+  const int splits = min(ceil_div(chunks, kTeams), static_cast<int>(gridDim.x));
   if (blockIdx.x >= splits) return;
 
   const int blocks_per_kv_head = gridDim.y / shape.kv_heads;
@@ -188,42 +208,51 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
 
   // Earlier positions are fetched while the projection before this kernel is still running.
   KvChunk<kDim> kv;
-  int base = (first / kKeys + blockIdx.x * kWarps + warp) * kKeys;
+  int base = (first / kKeys + blockIdx.x * kTeams + team) * kKeys;
   const auto fetch = [&] {
     if (base <= row.position) kv.load(key_at(args, row, kv_head, base), row.position - base);
   };
   fetch();
-  half* new_key = key_at(args, row, kv_head, row.position);
   const int is_value = warp % 2;
-  const HeadFinisher<kDim> of_query(args, blockIdx.z, first_head + min(warp, heads - 1));
-  const HeadFinisher<kDim> of_kv(args, blockIdx.z,
-                                 shape.heads + is_value * shape.kv_heads + kv_head);
+  auto* in_page = reinterpret_cast<uint4*>(key_at(args, row, kv_head, row.position) +
+                                           is_value * kPageTokens * kDim);
+  auto* at_hand = reinterpret_cast<uint4*>(key_and_value[is_value]);
+  const int query_head = first_head + min(warp, heads - 1);
+  const int own_head = shape.heads + is_value * shape.kv_heads + kv_head;
+  const HeadFinisher<kDim> of_query(args, blockIdx.z, row.position, query_head);
+  const HeadFinisher<kDim> of_kv(args, blockIdx.z, row.position,
+                                 args.shares_kv ? query_head : own_head);
   wait_for_previous();
 
   const auto raw_query = of_query.read();
   const auto raw_kv = of_kv.read();
-  if (warp < 2) of_kv.write(raw_kv, key_and_value[is_value]);
+  if (warp < 2 && args.shares_kv) {
+    for (int i = threadIdx.x % 32; i < kDim / 8; i += 32) at_hand[i] = __ldcg(in_page + i);
+  } else if (warp < 2) {
+    of_kv.write(raw_kv, key_and_value[is_value]);
+  }
   of_query.write(raw_query, queries[warp]);
   __syncthreads();
-  if (warp < 2 && blockIdx.x == 0 && skipped == 0 && threadIdx.x % 32 < kDim / 8) {
-    reinterpret_cast<uint4*>(new_key + is_value * kPageTokens * kDim)[threadIdx.x % 32] =
-        reinterpret_cast<const uint4*>(key_and_value[is_value])[threadIdx.x % 32];
+  if (warp < 2 && blockIdx.x == 0 && skipped == 0 && !args.shares_kv) {
+    for (int i = threadIdx.x % 32; i < kDim / 8; i += 32) in_page[i] = at_hand[i];
   }
+  if (threadIdx.x == 64 && blockIdx.x == 0 && blockIdx.y == 0) clear_padding(args, blockIdx.z);
 
   if (base <= row.position) {
-    uint4 query[kDim / 32];
+    uint4 query[slice_of(kDim) / 32];
 #pragma unroll
-    for (int s = 0; s < kDim / 32; ++s) {
-      query[s] = *reinterpret_cast<const uint4*>(&queries[g][s * 32 + threadIdx.x % 4 * 8]);
+    for (int s = 0; s < slice_of(kDim) / 32; ++s) {
+      query[s] =
+          *reinterpret_cast<const uint4*>(&queries[g][kv.first() + s * 32 + threadIdx.x % 4 * 8]);
     }
     Running<kDim> running;
     while (base <= row.position) {
       if (row.position - base < kKeys) kv.insert(row.position - base, key_and_value);
-      running.add(kv, query, {first - base, row.position + 1 - base}, score_scale(shape.dim));
-      base += splits * kWarps * kKeys;
+      running.add(kv, query, {first - base, row.position + 1 - base}, args.scale * kLog2E);
+      base += splits * kTeams * kKeys;
       fetch();
     }
-    running.write(of_warps[warp][g]);
+    running.write(of_teams[team][g]);
   }
   __syncthreads();
 
@@ -233,10 +262,9 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
   };
   const auto finish = [&](int head, int i, const Joined& joined) {
     if (i >= shape.dim) return;
-    const std::size_t at =
-        std::size_t{blockIdx.z} * shape.q_width() + (first_head + head) * shape.dim + i;
-    const float share = __frcp_rn(joined.total);
-    store_pair(args.out_type, args.out, at, joined.sums.x * share, joined.sums.y * share);
+    const float share = share_of(args, first_head + head, joined.largest, joined.total);
+    store_result(args, blockIdx.z, (first_head + head) * shape.dim + i, joined.sums.x * share,
+                 joined.sums.y * share);
   };
   const int group = blockIdx.z * gridDim.y + blockIdx.y;
   const auto partial = [&](int split, int head, int i) {
@@ -244,10 +272,10 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
         args.partials + ((group * gridDim.x + split) * kBlockHeads + head) * (kDim + 2) + i);
   };
 
-  const int busy_warps = min(chunks - static_cast<int>(blockIdx.x) * kWarps, +kWarps);
+  const int busy_teams = min(chunks - static_cast<int>(blockIdx.x) * kTeams, +kTeams);
   each_pair([&](int head, int i) {
-    const Joined joined = Joined::of<kDim>(busy_warps, i, [&](int part, int at) {
-      return *reinterpret_cast<const float2*>(&of_warps[part][head][at]);
+    const Joined joined = Joined::of<kDim>(busy_teams, i, [&](int part, int at) {
+      return *reinterpret_cast<const float2*>(&of_teams[part][head][at]);
     });
     if (splits == 1) return finish(head, i, joined);
     *partial(blockIdx.x, head, i) = joined.sums;
@@ -276,13 +304,16 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
 
 }  // namespace
 
-int positions_per_split(const Heads& heads) { return kWarps * chunk_keys(heads.padded_dim()); }
+int positions_per_split(const Heads& heads) {
+  return teams_of(heads.padded_dim()) * chunk_keys(heads.padded_dim());
+}
 
 void attend_singles(const Launch& launch, const Attention& args, int rows, int splits) {
-  const auto kernel =
-      args.heads.padded_dim() == 64 ? decode_attention_kernel<64> : decode_attention_kernel<128>;
-  share_sms(launch, kernel);
-  start(launch, kernel, dim3(splits, args.heads.head_blocks(), rows), kWarps * 32, 0, args);
+  with_padded_dim(args.heads, [&](auto dim) {
+    const auto kernel = decode_attention_kernel<dim()>;
+    share_sms(launch, kernel);
+    start(launch, kernel, dim3(splits, args.heads.head_blocks(), rows), kWarps * 32, 0, args);
+  });
 }
 
 }  // namespace pd::cuda

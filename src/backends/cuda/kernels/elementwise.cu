@@ -1,67 +1,11 @@
-// The small kernels around the products: embedding, norm, activation and KV copies.
+// The small kernels around the products: norms, activations and copies.
 
-#include "backends/cuda/kernels/coded_patch.cuh"
+#include "backends/cuda/kernels/common.cuh"
 
 namespace pd::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-
-// Both call use(index, chunk) for this thread's share of a row.
-template <class W, class Use>
-__device__ void each_chunk(W, const DeviceMatrix& table, int row, const Use& use) {
-  const int chunks = table.cols / kPad;
-  for (int i = threadIdx.x; i < chunks; i += kThreads) {
-    const Chunk<W> stored =
-        reinterpret_cast<const Chunk<W>*>(table.data)[std::size_t{1} * row * chunks + i];
-    Chunk<float> wide;
-#pragma unroll
-    for (int j = 0; j < kPad; ++j) wide.at[j] = stored.at[j];
-    use(i, wide);
-  }
-}
-
-template <class P, class Use>
-__device__ void each_chunk(PatchType<P>, const DeviceMatrix& table, int row, const Use& use) {
-  for (int across = threadIdx.x / 32; across < table.patches_across(); across += kThreads / 32) {
-    const P patch(table, row / kStripRows, across);
-#pragma unroll
-    for (int j = 0; j < kPatchGroups; ++j) {
-      const Chunk<float> wide = row % kStripRows < 8 ? patch.weights(j, 0, table.scheme)
-                                                     : patch.weights(j, 1, table.scheme);
-      const int col = across * kPatchCols + j * kGroupCols + threadIdx.x % 4 * kPad;
-      if (threadIdx.x % 32 / 4 == row % 8 && col < table.cols) use(col / kPad, wide);
-    }
-  }
-}
-
-// W is the type of a plain embedding, or the PatchType of a packed one.
-template <class W>
-__global__ void embed_kernel(const Embed args) {
-  const int cols = args.embedding.cols;
-  auto* hidden = reinterpret_cast<Chunk<float>*>(args.hidden + std::size_t{blockIdx.x} * cols);
-  if (blockIdx.x >= args.batch->row_count) {
-    for (int i = threadIdx.x; i < cols / kPad; i += kThreads) hidden[i] = {};
-    return;
-  }
-  Row& row = args.batch->rows[blockIdx.x];
-  const Token token = row.fed_from ? *row.fed_from : row.token;
-  if (row.fed_from && threadIdx.x == 0) row.token = max(token, 0);
-  each_chunk(W(), args.embedding, max(token, 0), [&](int i, Chunk<float> numbers) {
-    // A step that was queued behind a failed one must fail too.
-    if (token == kNoToken) numbers.at[0] = NAN;
-    hidden[i] = numbers;
-  });
-
-  if (const int half = args.head_dim / 2; threadIdx.x < half) {
-    float sin = 0;
-    float cos = 0;
-    sincosf(row.position * args.frequencies[threadIdx.x], &sin, &cos);
-    float* angles = args.angles + blockIdx.x * args.head_dim + threadIdx.x;
-    angles[0] = cos * args.rope_scale;
-    angles[half] = sin * args.rope_scale;
-  }
-}
 
 // The grid is [outputs][first, second].
 __global__ void pick_kernel(const Batch* batch, const Pick first, const Pick second) {
@@ -74,32 +18,75 @@ __global__ void pick_kernel(const Batch* batch, const Pick first, const Pick sec
   }
 }
 
-template <class T>
-__global__ void rms_norm_kernel(const Norm args) {
-  let_next_start();
-  const std::size_t row = blockIdx.x;
-  const int chunks = ceil_div(args.size, +kPad);
-  const auto* x = reinterpret_cast<const Chunk<float>*>(args.x) + row * chunks;
+// What rms multiplies a row by. `chunk_at(i)` gives its numbers; the whole block calls it.
+template <class ChunkAt>
+__device__ float rms_scale(int size, float eps, const ChunkAt& chunk_at) {
   float squares = 0;
-  for (int i = threadIdx.x; i < chunks; i += kThreads) {
-    const Chunk<float> values = x[i];
+  for (int i = threadIdx.x; i * kPad < size; i += kThreads) {
+    const Chunk<float> values = chunk_at(i);
 #pragma unroll
     for (const float value : values.at) squares += value * value;
   }
-  const float scale = rsqrtf(block_sum(squares) / args.size + args.eps);
-  for (int i = threadIdx.x; i < chunks; i += kThreads) {
-    const Chunk<float> values = x[i];
-    const Chunk<float> gain = reinterpret_cast<const Chunk<float>*>(args.weight)[i];
+  return rsqrtf(block_sum(squares) / size + eps);
+}
+
+// Chunk i of the block's row.
+template <class T>
+__device__ auto& of_row(T* rows, int size, int i) {
+  using Numbers =
+      std::conditional_t<std::is_const_v<T>, const Chunk<std::remove_const_t<T>>, Chunk<T>>;
+  return reinterpret_cast<Numbers*>(rows)[std::size_t{blockIdx.x} * ceil_div(size, +kPad) + i];
+}
+
+// Chunk i of a vector, or `otherwise` if there is none.
+__device__ Chunk<float> of_vector(const float* vector, int i, float otherwise) {
+  if (vector) return reinterpret_cast<const Chunk<float>*>(vector)[i];
+  Chunk<float> filled;
+#pragma unroll
+  for (float& number : filled.at) number = otherwise;
+  return filled;
+}
+
+template <class T>
+__global__ void rms_norm_kernel(const Norm args) {
+  follow_previous();
+  const auto x = [&](int i) { return of_row(args.x, args.size, i); };
+  const float scale = args.weight ? rms_scale(args.size, args.eps, x) : 1;
+  for (int i = threadIdx.x; i * kPad < args.size; i += kThreads) {
+    const Chunk<float> values = x(i);
+    const Chunk<float> gain = of_vector(args.weight, i, 1);
     Chunk<T> out;
 #pragma unroll
     for (int j = 0; j < kPad; ++j) out.at[j] = values.at[j] * scale * gain.at[j];
-    static_cast<Chunk<T>*>(args.out)[row * chunks + i] = out;
+    of_row(static_cast<T*>(args.out), args.size, i) = out;
+  }
+}
+
+__global__ void join_kernel(const float* result, const Joining how, int size, float* x) {
+  follow_previous();
+  const auto biased = [&](int i) {
+    Chunk<float> values = of_row(result, size, i);
+    const Chunk<float> bias = of_vector(how.bias, i, 0);
+#pragma unroll
+    for (int j = 0; j < kPad; ++j) values.at[j] += bias.at[j];
+    return values;
+  };
+  const float scale = how.norm ? rms_scale(size, how.eps, biased) : 1;
+  for (int i = threadIdx.x; i * kPad < size; i += kThreads) {
+    const Chunk<float> values = biased(i);
+    const Chunk<float> gain = of_vector(how.norm, i, 1);
+    Chunk<float> sums = of_row(x, size, i);
+#pragma unroll
+    for (int j = 0; j < kPad; ++j)
+      sums.at[j] = (sums.at[j] + values.at[j] * scale * gain.at[j]) * how.scale;
+    of_row(x, size, i) = sums;
   }
 }
 
 template <class T>
-__global__ void swiglu_kernel(const Chunk<T>* pairs, Chunk<T>* out, std::size_t chunks) {
-  let_next_start();
+__global__ void activate_kernel(Activation activation, const Chunk<T>* pairs, Chunk<T>* out,
+                                std::size_t chunks) {
+  follow_previous();
   const std::size_t i = std::size_t{blockIdx.x} * kThreads + threadIdx.x;
   if (i >= chunks) return;
   const Chunk<T> in[2] = {pairs[2 * i], pairs[2 * i + 1]};
@@ -107,9 +94,32 @@ __global__ void swiglu_kernel(const Chunk<T>* pairs, Chunk<T>* out, std::size_t 
 #pragma unroll
   for (int j = 0; j < kPad; ++j) {
     const T* pair = &in[2 * j / kPad].at[2 * j % kPad];
-    result.at[j] = silu(static_cast<float>(pair[0])) * static_cast<float>(pair[1]);
+    result.at[j] = activated(activation, pair[0], pair[1]);
   }
   out[i] = result;
+}
+
+template <class T>
+__global__ void layer_input_kernel(const LayerInput args) {
+  follow_previous();
+  const int size = args.spec.width;
+  const float scale = rms_scale(size, args.spec.projection_eps,
+                                [&](int i) { return of_row(args.projected, size, i); });
+  const float* looked_up = args.looked_up + std::size_t{blockIdx.x} * args.table_width;
+  const int width = round_up(size, +kPad);
+  for (int i = threadIdx.x; i < width; i += kThreads) {
+    const std::size_t at = std::size_t{blockIdx.x} * width + i;
+    const float own = i < size ? args.spec.table_scale * looked_up[i] : 0;
+    static_cast<T*>(args.out)[at] = activated(args.spec.activation, args.gate[at],
+                                              args.projected[at] * scale * args.norm[i] + own);
+  }
+}
+
+// An infinite logit stays an error.
+__global__ void soft_cap_kernel(float cap, float* x, std::size_t count) {
+  follow_previous();
+  const std::size_t i = std::size_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (i < count) x[i] = isinf(x[i]) ? NAN : cap * tanhf(x[i] / cap);
 }
 
 // The grid is [pages][kv_heads][keys, values].
@@ -117,7 +127,8 @@ __global__ void copy_kv_kernel(const KvCopy args) {
   const Heads& shape = args.heads;
   const int pairs = shape.padded_dim() / 2;
   auto* page = reinterpret_cast<half2*>(args.pages[blockIdx.x]) +
-               shape.keys_offset(args.layer, blockIdx.y) / 2 + blockIdx.z * kPageTokens * pairs;
+               (args.kv_offset + shape.keys_offset(blockIdx.y)) / 2 +
+               blockIdx.z * kPageTokens * pairs;
   const int base = (args.tokens.begin / kPageTokens + blockIdx.x) * kPageTokens;
   for (int at = threadIdx.x; at < kPageTokens * pairs; at += blockDim.x) {
     const int token = base + at / pairs - args.tokens.begin;
@@ -138,12 +149,6 @@ __global__ void copy_kv_kernel(const KvCopy args) {
 
 }  // namespace
 
-void embed(const Launch& launch, const Embed& args, int rows) {
-  const auto run = [&]<class W>(W) { start(launch, embed_kernel<W>, rows, kThreads, 0, args); };
-  if (args.embedding.packed) return with_patch(args.embedding.scheme, run);
-  with_type(args.embedding.type, run);
-}
-
 void pick_outputs(const Launch& launch, const Batch* batch, const Pick& first, const Pick& second,
                   int outputs) {
   start(launch, pick_kernel, dim3(outputs, 2), kThreads, 0, batch, first, second);
@@ -151,15 +156,32 @@ void pick_outputs(const Launch& launch, const Batch* batch, const Pick& first, c
 
 void rms_norm(const Launch& launch, const Norm& args, int rows) {
   with_type(args.out_type,
-            [&]<class T>(T) { start(launch, rms_norm_kernel<T>, rows, kThreads, 0, args); });
+            [&]<class T>(T) { start_small(launch, rms_norm_kernel<T>, rows, kThreads, args); });
 }
 
-void swiglu(const Launch& launch, const void* pairs, void* out, DType type, std::size_t count) {
+void join(const Launch& launch, const float* result, const Joining& how, int size, float* x,
+          int rows) {
+  start_small(launch, join_kernel, rows, kThreads, result, how, size, x);
+}
+
+void activate(const Launch& launch, Activation activation, const void* pairs, void* out, DType type,
+              std::size_t count) {
   const std::size_t chunks = count / kPad;
   with_type(type, [&]<class T>(T) {
-    start(launch, swiglu_kernel<T>, ceil_div<std::size_t>(chunks, kThreads), kThreads, 0,
-          static_cast<const Chunk<T>*>(pairs), static_cast<Chunk<T>*>(out), chunks);
+    start_small(launch, activate_kernel<T>, ceil_div<std::size_t>(chunks, kThreads), kThreads,
+                activation, static_cast<const Chunk<T>*>(pairs), static_cast<Chunk<T>*>(out),
+                chunks);
   });
+}
+
+void mix_layer_input(const Launch& launch, const LayerInput& args, int rows) {
+  with_type(args.out_type,
+            [&]<class T>(T) { start_small(launch, layer_input_kernel<T>, rows, kThreads, args); });
+}
+
+void soft_cap(const Launch& launch, float cap, float* x, std::size_t count) {
+  start_small(launch, soft_cap_kernel, ceil_div<std::size_t>(count, kThreads), kThreads, cap, x,
+              count);
 }
 
 void copy_kv(const Launch& launch, const KvCopy& args) {

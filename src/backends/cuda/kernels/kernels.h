@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include "backends/cuda/kernels/batch.h"
+#include "model/spec.h"
 
 // Each function queues one kernel, or throws Error. A count of rows, tiles or outputs is the size
 // of the grid, and may be more than the Batch holds.
@@ -26,19 +27,28 @@ struct Launch {
   int shared_share = 25;
 };
 
-// hidden[row] = embedding[token]; angles[row] = the cosines, then the sines, for its position.
-struct Embed {
+// out[row] = table[token] * scale, with rms before the factor if `eps` is not negative.
+struct Lookup {
   const Batch* batch = nullptr;
-  DeviceMatrix embedding;
-  const float* frequencies = nullptr;
-  float rope_scale = 1;
-  int head_dim = 0;
-  float* hidden = nullptr;
-  float* angles = nullptr;
+  DeviceMatrix table;
+  float* out = nullptr;
+  float scale = 1;
+  float eps = -1;
+  int norm_size = 0;
+  // If there are pairs, angles[row] gets their cosines and sines for the row's position.
+  int pairs = 0;
+  const float2* turns = nullptr;  // [pairs], each a frequency and a scale
+  float2* angles = nullptr;
 };
-void embed(const Launch& launch, const Embed& args, int rows);
+void look_up(const Launch& launch, const Lookup& args, int rows);
 
-// out = weight * x for one token, with the norm before it and the step after it fused in.
+// An expert that a token visits, and how much of its result the token takes.
+struct Choice {
+  int expert = 0;
+  float weight = 0;
+};
+
+// out = weight * x + bias for one token, with the norm before it and the step after it fused in.
 struct Matvec {
   DeviceMatrix weight;
   const float* x = nullptr;
@@ -46,8 +56,21 @@ struct Matvec {
   float eps = 0;
   int norm_size = 0;  // cols without the padding
   float* out = nullptr;
-  // kAdd is never with a norm. For kSwiglu, rows alternate gate and up.
-  enum Then { kStore, kAdd, kSwiglu } then = kStore;
+  // kAdd is never with a norm. For kActivate, rows alternate gate and up.
+  enum Then { kStore, kAdd, kActivate } then = kStore;
+  Activation activation = Activation::kSilu;
+  const float* bias = nullptr;  // may be null; [experts][bias_step] with choices
+
+  // With choices, there is a product for each, by its expert's weights.
+  struct Chosen {
+    const Choice* choices = nullptr;
+    int count = 1;
+    // The kernel before makes the choices. If not, one with `fresh` has run since that did.
+    bool fresh = false;
+    int x_step = 0;  // between the inputs of two choices
+    int out_step = 0;
+    int bias_step = 0;
+  } chosen;
 };
 void plain_matvec(const Launch& launch, const Matvec& args);
 void packed_matvec(const Launch& launch, const Matvec& args);
@@ -77,9 +100,10 @@ struct Pick {
 void pick_outputs(const Launch& launch, const Batch* batch, const Pick& first, const Pick& second,
                   int outputs);
 
+// Here and below, a row of `size` numbers is padded to a multiple of kPad.
 struct Norm {
   const float* x = nullptr;
-  const float* weight = nullptr;
+  const float* weight = nullptr;  // null only to change the type
   float eps = 0;
   int size = 0;
   void* out = nullptr;
@@ -87,21 +111,63 @@ struct Norm {
 };
 void rms_norm(const Launch& launch, const Norm& args, int rows);
 
-// out[i] = silu(pairs[2i]) * pairs[2i + 1], for a multiple of kPad numbers.
-void swiglu(const Launch& launch, const void* pairs, void* out, DType type, std::size_t count);
+// How a branch's result joins the rows: x = (x + norm(result + bias)) * scale.
+struct Joining {
+  const float* bias = nullptr;  // both may be null
+  const float* norm = nullptr;
+  float eps = 0;
+  float scale = 1;
+
+  bool only_adds() const { return !norm && scale == 1; }
+};
+void join(const Launch& launch, const float* result, const Joining& how, int size, float* x,
+          int rows);
+
+// out[i] = activation(pairs[2i], pairs[2i + 1]), for a multiple of kPad numbers.
+void activate(const Launch& launch, Activation activation, const void* pairs, void* out, DType type,
+              std::size_t count);
+
+// out = activation(gate, norm(projected) + spec.table_scale * looked_up), as in LayerInputSpec.
+struct LayerInput {
+  LayerInputSpec spec;
+  const float* projected = nullptr;
+  const float* gate = nullptr;
+  const float* norm = nullptr;
+  const float* looked_up = nullptr;  // rows lie `table_width` apart
+  int table_width = 0;
+  void* out = nullptr;
+  DType out_type = DType::kF32;
+};
+void mix_layer_input(const Launch& launch, const LayerInput& args, int rows);
+
+// x = cap * tanh(x / cap)
+void soft_cap(const Launch& launch, float cap, float* x, std::size_t count);
 
 // From a layer's raw projections to its attention's result: bias, norm, RoPE and the KV write too.
 struct Attention {
   const Batch* batch = nullptr;
   Heads heads;
-  int layer = 0;
+  std::size_t kv_offset = 0;  // of the layer's part of a page, in numbers
+  bool shares_kv = false;     // an earlier layer has written that part
   int window = 0;
+  float scale = 1;
+  QueryGrowth growth;
   float eps = 0;
-  const float* qkv = nullptr;     // [rows][qkv_width]
-  const float* angles = nullptr;  // [rows][dim]
-  const float* bias = nullptr;    // [qkv_width]; these three may be null
+
+  // A row has the queries, then the keys. Values and gates start at these columns.
+  const float* projected = nullptr;  // [rows][width]
+  int width = 0;
+  int values_at = 0;
+  int gates_at = -1;  // negative for none
+
+  const float2* angles = nullptr;  // [rows][all_pairs], from this layer's first pair
+  int all_pairs = 0;
+  int pairs = 0;
+  const float* bias = nullptr;  // of all query, key and value heads; these four may be null
   const float* q_norm = nullptr;
   const float* k_norm = nullptr;
+  const float* sinks = nullptr;
+  bool v_norm = false;
   void* out = nullptr;  // [rows][q_width]
   DType out_type = DType::kF32;
 
@@ -114,7 +180,6 @@ void attend_singles(const Launch& launch, const Attention& args, int rows, int s
 int positions_per_split(const Heads& heads);
 // For the batch's other rows: two kernels.
 void attend_tiles(const Launch& launch, const Attention& args, int rows, int tiles);
-std::size_t tile_shared_bytes(const Heads& heads);
 
 // Follows the rules of pd::sample. Both arrays are [outputs][vocab rounded up to kPad], and are
 // overwritten.
@@ -129,7 +194,7 @@ void sample(const Launch& launch, const Sample& args, int outputs);
 // Between pages and an f16 slab in pinned host memory.
 struct KvCopy {
   Heads heads;
-  int layer = 0;
+  std::size_t kv_offset = 0;
   Range tokens;
   std::byte* const* pages = nullptr;  // from the one that holds tokens.begin
   std::byte* slab = nullptr;

@@ -67,6 +67,8 @@ struct DeviceMatrix {
   // Row r gives number `first_out + r * out_step` of a product.
   int first_out = 0;
   int out_step = 1;
+  // If this is the first of a layer's experts, the others follow, this many bytes apart.
+  std::size_t expert_bytes = 0;
 
   constexpr int out_of(int row) const { return first_out + row * out_step; }
   constexpr int strips() const { return ceil_div(rows, +kStripRows); }

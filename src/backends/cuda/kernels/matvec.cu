@@ -1,7 +1,7 @@
 // One token times plain weights. A block takes a few rows, and its threads share out the columns:
 // each has its weights on their way into registers before the input even exists.
 
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/matvec.cuh"
 
 namespace pd::cuda {
 namespace {
@@ -61,11 +61,10 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
                                                : kSlices == 3 ? 3
                                                               : 4)
     matvec_kernel(const Matvec args) {
-  let_next_start();
   const int cols = args.weight.cols;
   const int stride = blockDim.x * kPad;
   const W* rows =
-      reinterpret_cast<const W*>(args.weight.data) + std::size_t{blockIdx.x} * kRows * cols;
+      reinterpret_cast<const W*>(begin_matvec(args)) + std::size_t{blockIdx.x} * kRows * cols;
   std::uint64_t evict_first = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
 
@@ -85,7 +84,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
   wait_for_previous();
 
   const auto row = [&] { return row_of_thread(args, blockIdx.x * kRows, kRows); };
-  const float residual = kNormed ? 0 : residual_of(args, row());
+  const float addend = kNormed ? 0 : addend_of(args, row());
   float sums[kRows] = {};
   float squares = 0;
   while (first < cols) {
@@ -93,7 +92,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     for (int s = 0; s < kSlices; ++s) {
       const int col = first + s * stride;
       if (col >= cols) continue;
-      Chunk<float> x = *reinterpret_cast<const Chunk<float>*>(args.x + col);
+      Chunk<float> x = *reinterpret_cast<const Chunk<float>*>(input_of(args) + col);
       if constexpr (kNormed) {
         const Chunk<float> gain = *reinterpret_cast<const Chunk<float>*>(args.norm + col);
 #pragma unroll
@@ -130,7 +129,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     total += of_warps[warp][lane % kRows];
     squares += of_warps[warp][kRows];
   }
-  finish_row(args, row(), total, squares, residual);
+  finish_row(args, row(), total, squares, kNormed ? addend_of(args, row()) : addend);
 }
 
 template <class W, int kRows, int kSlices>
@@ -141,7 +140,8 @@ void start_matvec(const Launch& launch, const Matvec& args) {
   const auto kernel =
       args.norm ? matvec_kernel<W, kRows, kSlices, true> : matvec_kernel<W, kRows, kSlices, false>;
   share_sms(launch, kernel);
-  start(launch, kernel, ceil_div(args.weight.rows, kRows), threads, 0, args);
+  start(launch, kernel, dim3(ceil_div(args.weight.rows, kRows), args.chosen.count), threads, 0,
+        args);
 }
 
 }  // namespace

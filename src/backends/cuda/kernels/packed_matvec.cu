@@ -9,6 +9,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "backends/cuda/kernels/coded_patch.cuh"
+#include "backends/cuda/kernels/matvec.cuh"
 
 namespace pd::cuda {
 namespace {
@@ -155,22 +156,11 @@ class FixedPoint {
     int dots[kHalves][2][4] = {};
     multiply(Codes<kWidth>(patch), dots);
     const Factors<kWidth> factors(patch, scheme);
-    const auto of_row = [&](int r) {
-      float scaled = 0;
-      float shifted = 0;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const auto dot = [&](int h) { return dots[h][i][2 * r] * 256 + dots[h][i][2 * r + 1]; };
-        if constexpr (kHalves == 2) {
-          scaled += factors.step[i][r] * (dot(0) - dot(1)) + factors.offset[i][r] * dot(1);
-        } else {
-          scaled += factors.step[i][r] * dot(0);
-          shifted += factors.offset[i][r] * sums_[i];
-        }
-      }
-      return scaled * unit_ + shifted;
-    };
-    return {of_row(0), of_row(1)};
+    return weigh(
+        dots, [&](int half, int i, int r) { return (half ? factors.offset : factors.step)[i][r]; },
+        [&](int i, int r, float sum) {
+          return kHalves == 1 ? fmaf(factors.offset[i][r], sums_[i], sum) : sum;
+        });
   }
 
   template <int kHalves, Packing kPacking>
@@ -179,6 +169,22 @@ class FixedPoint {
     int dots[kHalves][2][4] = {};
     multiply(TableCodes<kPacking>(patch, scheme), dots);
     const CodedFactors<kPacking> factors(patch, scheme);
+    return weigh(
+        dots, [&](int half, int i, int r) { return factors.step[half][i][r]; },
+        [&](int i, int r, float sum) {
+          if constexpr (kHalfSums) {
+            sum += factors.min[0][i][r] * (sums_[i] - second_sums_[i]) +
+                   factors.min[1][i][r] * second_sums_[i];
+          }
+          return sum;
+        });
+  }
+
+ private:
+  // For group i and row r, `step` gives a half's factor, and `add_mins` adds the offsets' share.
+  template <int kHalves, class Step, class AddMins>
+  __device__ float2 weigh(const int (&dots)[kHalves][2][4], const Step& step,
+                          const AddMins& add_mins) const {
     const auto of_row = [&](int r) {
       float scaled = 0;
       float shifted = 0;
@@ -186,21 +192,17 @@ class FixedPoint {
       for (int i = 0; i < 2; ++i) {
         const auto dot = [&](int h) { return dots[h][i][2 * r] * 256 + dots[h][i][2 * r + 1]; };
         if constexpr (kHalves == 2) {
-          scaled += factors.step[0][i][r] * (dot(0) - dot(1)) + factors.step[1][i][r] * dot(1);
+          scaled += step(0, i, r) * (dot(0) - dot(1)) + step(1, i, r) * dot(1);
         } else {
-          scaled += factors.step[0][i][r] * dot(0);
+          scaled += step(0, i, r) * dot(0);
         }
-        if constexpr (kHalfSums) {
-          shifted += factors.min[0][i][r] * (sums_[i] - second_sums_[i]) +
-                     factors.min[1][i][r] * second_sums_[i];
-        }
+        shifted = add_mins(i, r, shifted);
       }
       return scaled * unit_ + shifted;
     };
     return {of_row(0), of_row(1)};
   }
 
- private:
   // The products of whole groups, and then of their second halves.
   template <class AnyCodes, int kHalves>
   __device__ void multiply(const AnyCodes& codes, int (&dots)[kHalves][2][4]) const {
@@ -260,7 +262,7 @@ __global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
   extern __shared__ uint4 shared[];
   __shared__ std::uint64_t barriers[kMaxWarps];
   __shared__ float squares_of[kMaxWarps];
-  let_next_start();
+  const std::byte* patches = begin_matvec(args);
   const DeviceMatrix& weight = args.weight;
   const int warps = blockDim.x / 32;
   const int warp = threadIdx.x / 32;
@@ -281,7 +283,7 @@ __global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
 #pragma unroll 1
       for (int s = 0; s < strips; ++s) {
         const std::size_t patch = (first_strip + s) * weight.patches_across() + across;
-        copier.start(slot(held, s), weight.data + patch * bytes, bytes);
+        copier.start(slot(held, s), patches + patch * bytes, bytes);
       }
       across += warps;
     }
@@ -300,7 +302,7 @@ __global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
   const int row = row_of_thread(args, first_strip * kStripRows, rows);
   wait_for_previous();
 
-  const float residual = residual_of(args, row);
+  const float addend = addend_of(args, row);
   float squares = 0;
   const auto prepare = [&](Chunk<float> x, const Chunk<float>& gains) {
 #pragma unroll
@@ -310,8 +312,8 @@ __global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
     }
     return InputFor<P>{x};
   };
-  Chunk<float> next = numbers(args.x, warp + warps);
-  InputFor<P> input = prepare(numbers(args.x, warp), gain);
+  Chunk<float> next = numbers(input_of(args), warp + warps);
+  InputFor<P> input = prepare(numbers(input_of(args), warp), gain);
   copier.wait();
   for (int across = warp, held = 0;;) {
 #pragma unroll 1
@@ -330,7 +332,7 @@ __global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
       fetch(across);
     }
     input = prepare(next, numbers(args.norm, across));
-    next = numbers(args.x, across + warps);
+    next = numbers(input_of(args), across + warps);
     if (held == 0) copier.wait();
   }
   if (args.norm) squares = warp_sum(squares);
@@ -347,7 +349,7 @@ __global__ void __launch_bounds__(kWarpsPerSm * 32, 1)
     total += (four.x + four.y) + (four.z + four.w);
     squares += squares_of[from];
   }
-  finish_row(args, row, total, squares, residual);
+  finish_row(args, row, total, squares, addend);
 }
 
 template <class P>
@@ -374,8 +376,9 @@ void packed_matvec(const Launch& launch, const Matvec& args) {
   const auto needs = [&](int strips, int held) -> int {
     return warps * strips * (held * bytes + sizeof(StripSums));
   };
-  Plan plan = {ceil_div(weight.strips(), kBlocksPerSm * launch.gpu.multiprocessors), turns,
-               launch.gpu.hopper, bytes};
+  Plan plan = {
+      ceil_div(weight.strips() * args.chosen.count, kBlocksPerSm * launch.gpu.multiprocessors),
+      turns, launch.gpu.hopper, bytes};
   plan.strips =
       std::clamp(std::min({plan.strips, kMaxStrips, room / needs(1, turns)}), 1, 2 * warps);
   while (needs(plan.strips, plan.held) > room) --plan.held;
@@ -384,8 +387,8 @@ void packed_matvec(const Launch& launch, const Matvec& args) {
     const auto kernel = kernel_for<P>(weight.scheme);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room));
     share_sms(launch, kernel);
-    start(launch, kernel, ceil_div(weight.strips(), plan.strips), warps * 32,
-          needs(plan.strips, plan.held), args, plan);
+    start(launch, kernel, dim3(ceil_div(weight.strips(), plan.strips), args.chosen.count),
+          warps * 32, needs(plan.strips, plan.held), args, plan);
   });
 }
 

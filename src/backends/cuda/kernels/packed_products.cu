@@ -10,12 +10,6 @@ constexpr int kMaxWarps = 16;
 constexpr int kBlockTokens = 32;
 constexpr int kExpandWarps = 4;
 
-template <class T>
-__device__ uint4 narrowed(const Chunk<float>& wide) {
-  const auto pair = [&](int i) { return pack_pair<T>(wide.at[i], wide.at[i + 1]); };
-  return {pair(0), pair(2), pair(4), pair(6)};
-}
-
 // A warp's results, as [token][row]; the padding spreads a store over the banks.
 using WarpSums = float[kBlockTokens][kStripRows + 4];
 

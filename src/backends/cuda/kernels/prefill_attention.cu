@@ -1,6 +1,6 @@
 // Attention for runs of tokens. One kernel finishes the heads and stores the KV. In the next, a
-// block takes 64 queries of one head through the context a page at a time, with a running softmax,
-// while the following page is on its way into shared memory.
+// block takes 64 queries of one head through the context a page or less at a time, with a running
+// softmax, while the following keys and values are on their way into shared memory.
 
 #include <cuda_pipeline_primitives.h>
 
@@ -9,27 +9,43 @@
 namespace pd::cuda {
 namespace {
 
-constexpr int kThreads = kTileTokens / 16 * 32;  // a warp for each 16 queries
-constexpr int kRowPadding = 8;                   // puts neighbouring rows in different banks
-constexpr int kWarpHeads = 4;                    // enough loads in flight to fill the bus
+constexpr int kRowPadding = 8;  // puts neighbouring rows in different banks
+
+template <int kDim>
+struct Tiling {
+  // How much of a head one warp takes; a team of warps has 16 queries.
+  static constexpr int kSlice = std::min(kDim, 256);
+  static constexpr int kSlices = kDim / kSlice;
+  static constexpr int kWarps = kTileTokens / 16 * kSlices;
+  // Two such runs fit the shared memory of every card.
+  static constexpr int kKeys = std::min(+kPageTokens, 8192 / kDim);
+  using Run = half[2 * kKeys][kDim + kRowPadding];  // keys, then values
+  // For a warp that finishes heads: enough loads in flight to fill the bus.
+  static constexpr int kWarpHeads = std::min(4, 512 / kDim);
+};
+
+__host__ __device__ int heads_to_finish(const Attention& args) {
+  return args.heads.heads + (args.shares_kv ? 0 : 2 * args.heads.kv_heads);
+}
 
 // The grid is [rows][heads of all three kinds, a warp for each kWarpHeads].
 template <int kDim>
 __global__ void finish_heads_kernel(const Attention args) {
+  constexpr int kWarpHeads = Tiling<kDim>::kWarpHeads;
   const Heads& shape = args.heads;
   const int index = blockIdx.x;
   const int first = (blockIdx.y * blockDim.x + threadIdx.x) / 32 * kWarpHeads;
-  const int last = shape.heads + 2 * shape.kv_heads - 1;
+  const int last = heads_to_finish(args) - 1;
   if (index < args.batch->single_count || index >= args.batch->row_count || first > last) return;
   const Row row = args.batch->rows[index];
-  const auto finisher = [&](int i) {
-    return HeadFinisher<kDim>(args, index, min(first + i, last));
-  };
-  const HeadFinisher<kDim> finishers[kWarpHeads] = {finisher(0), finisher(1), finisher(2),
-                                                    finisher(3)};
+  if (blockIdx.y == 0 && threadIdx.x == 0) clear_padding(args, index);
+  HeadFinisher<kDim> finishers[kWarpHeads];
   typename HeadFinisher<kDim>::Raw raws[kWarpHeads];
 #pragma unroll
-  for (int i = 0; i < kWarpHeads; ++i) raws[i] = finishers[i].read();
+  for (int i = 0; i < kWarpHeads; ++i) {
+    finishers[i] = HeadFinisher<kDim>(args, index, row.position, min(first + i, last));
+    raws[i] = finishers[i].read();
+  }
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) {
     const int head = first + i;
@@ -61,30 +77,32 @@ __device__ uint4 load_matrices(const half* row) {
   return m;
 }
 
-// Keys, then values.
-template <int kDim>
-using SharedPage = half[2 * kPageTokens][kDim + kRowPadding];
-
 // Positions that were never written arrive as zeros: a stray NaN would survive a weight of 0.
 template <int kDim>
-__device__ void fetch_page(SharedPage<kDim>& to, const half* from, int stored) {
+__device__ void fetch_run(typename Tiling<kDim>::Run& to, const half* from, int stored) {
+  constexpr int kKeys = Tiling<kDim>::kKeys;
+  constexpr int kPassRows = Tiling<kDim>::kWarps * 32 * 8 / kDim;
+  const int col = threadIdx.x * 8 % kDim;
 #pragma unroll
-  for (int pass = 0; pass < 2 * kPageTokens * kDim / 8 / kThreads; ++pass) {
-    const int at = (pass * kThreads + threadIdx.x) * 8;
-    const auto address = static_cast<unsigned>(__cvta_generic_to_shared(&to[at / kDim][at % kDim]));
-    const int bytes = at / kDim % kPageTokens < stored ? 16 : 0;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from + at),
-                 "r"(bytes)
-                 : "memory");
+  for (int first = 0; first < 2 * kKeys; first += kPassRows) {
+    const int is_value = first / kKeys;
+    const int key = first % kKeys + threadIdx.x * 8 / kDim;
+    fetch_or_zero(&to[is_value * kKeys + key][col],
+                  from + (is_value * kPageTokens + key) * kDim + col, key < stored);
   }
   __pipeline_commit();
 }
 
 // The grid is [heads][tiles]. Lane (g, t) works for the warp's queries g and g + 8.
 template <int kDim>
-__global__ void __launch_bounds__(kThreads) prefill_attention_kernel(const Attention args) {
+__global__ void __launch_bounds__(Tiling<kDim>::kWarps * 32)
+    prefill_attention_kernel(const Attention args) {
+  using Run = typename Tiling<kDim>::Run;
+  constexpr int kSlice = Tiling<kDim>::kSlice;
+  constexpr int kSlices = Tiling<kDim>::kSlices;
+  constexpr int kKeys = Tiling<kDim>::kKeys;
   extern __shared__ uint4 shared[];
-  auto* pages = reinterpret_cast<SharedPage<kDim>*>(shared);
+  auto* runs = reinterpret_cast<Run*>(shared);
   if (blockIdx.y >= args.batch->tile_count) return;
   const Heads& shape = args.heads;
   const Tile tile = args.batch->tiles[blockIdx.y];
@@ -93,53 +111,57 @@ __global__ void __launch_bounds__(kThreads) prefill_attention_kernel(const Atten
   const int kv_head = head / shape.group();
   const int lane = threadIdx.x % 32;
   const int t = lane % 4;
-  const int mine = threadIdx.x / 32 * 16 + lane / 4;
+  const int mine = threadIdx.x / 32 / kSlices * 16 + lane / 4;
+  const int slice = threadIdx.x / 32 % kSlices * kSlice;
   const int end = row.position + tile.count;
-  const float scale = score_scale(shape.dim);
+  const float scale = args.scale * kLog2E;
 
-  int base = first_visible(row.position, args.window) / kPageTokens * kPageTokens;
-  fetch_page<kDim>(pages[0], key_at(args, row, kv_head, base), end - base);
+  int base = first_visible(row.position, args.window) / kKeys * kKeys;
+  fetch_run<kDim>(runs[0], key_at(args, row, kv_head, base), end - base);
 
-  unsigned query[kDim / 16][4];
+  unsigned query[kSlice / 16][4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const std::size_t index = tile.row + min(mine + i % 2 * 8, tile.count - 1);
     const half* from = static_cast<const half*>(args.queries) + (index * shape.heads + head) * kDim;
 #pragma unroll
-    for (int s = 0; s < kDim / 16; ++s) {
-      query[s][i] = *reinterpret_cast<const unsigned*>(from + s * 16 + i / 2 * 8 + 2 * t);
+    for (int s = 0; s < kSlice / 16; ++s) {
+      query[s][i] = *reinterpret_cast<const unsigned*>(from + slice + s * 16 + i / 2 * 8 + 2 * t);
     }
   }
 
-  float sums[kDim / 8][4] = {};
+  float sums[kSlice / 8][4] = {};
   float largest[2] = {kNoScore, kNoScore};
   float total[2] = {};
-  for (int turn = 0; base < end; base += kPageTokens, turn ^= 1) {
+  for (int turn = 0; base < end; base += kKeys, turn ^= 1) {
     __pipeline_wait_prior(0);
     __syncthreads();
-    if (const int next = base + kPageTokens; next < end) {
-      fetch_page<kDim>(pages[turn ^ 1], key_at(args, row, kv_head, next), end - next);
+    if (const int next = base + kKeys; next < end) {
+      fetch_run<kDim>(runs[turn ^ 1], key_at(args, row, kv_head, next), end - next);
     }
-    const SharedPage<kDim>& page = pages[turn];
+    const Run& run = runs[turn];
 
-    float scores[kPageTokens / 8][4] = {};
+    float scores[kKeys / 8][4] = {};
 #pragma unroll
-    for (int s = 0; s < kDim / 16; s += 2) {
+    for (int s = 0; s < kSlice / 16; s += 2) {
 #pragma unroll
-      for (int j = 0; j < kPageTokens / 8; ++j) {
-        const uint4 k = load_matrices<false>(&page[j * 8 + lane % 8][s * 16 + lane / 8 * 8]);
+      for (int j = 0; j < kKeys / 8; ++j) {
+        const uint4 k = load_matrices<false>(&run[j * 8 + lane % 8][slice + s * 16 + lane / 8 * 8]);
         mma(scores[j], query[s][0], query[s][1], query[s][2], query[s][3], k.x, k.y);
         mma(scores[j], query[s + 1][0], query[s + 1][1], query[s + 1][2], query[s + 1][3], k.z,
             k.w);
       }
     }
 
-    if (base + kPageTokens > row.position + 1 || base < first_visible(end - 1, args.window)) {
+    add_up_slices<kSlices, Tiling<kDim>::kWarps, kKeys / 2>(
+        [&](int i) -> float& { return scores[i / 4][i % 4]; });
+
+    if (base + kKeys > row.position + 1 || base < first_visible(end - 1, args.window)) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int position = row.position + mine + i / 2 * 8;
 #pragma unroll
-        for (int j = 0; j < kPageTokens / 8; ++j) {
+        for (int j = 0; j < kKeys / 8; ++j) {
           const int key = base + j * 8 + 2 * t + i % 2;
           if (key > position || key < first_visible(position, args.window))
             scores[j][i] = -INFINITY;
@@ -147,7 +169,7 @@ __global__ void __launch_bounds__(kThreads) prefill_attention_kernel(const Atten
       }
     }
 
-    unsigned weights[kPageTokens / 8][2];
+    unsigned weights[kKeys / 8][2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float peak = -INFINITY;
@@ -163,7 +185,7 @@ __global__ void __launch_bounds__(kThreads) prefill_attention_kernel(const Atten
         sum[2 * r + 1] *= shrink;
       }
 #pragma unroll
-      for (int j = 0; j < kPageTokens / 8; ++j) {
+      for (int j = 0; j < kKeys / 8; ++j) {
         const float low = exp2f(scores[j][2 * r] * scale - peak);
         const float high = exp2f(scores[j][2 * r + 1] * scale - peak);
         total[r] += low + high;
@@ -172,11 +194,11 @@ __global__ void __launch_bounds__(kThreads) prefill_attention_kernel(const Atten
     }
 
 #pragma unroll
-    for (int j = 0; j < kPageTokens / 8; j += 2) {
+    for (int j = 0; j < kKeys / 8; j += 2) {
 #pragma unroll
-      for (int n = 0; n < kDim / 8; n += 2) {
+      for (int n = 0; n < kSlice / 8; n += 2) {
         const uint4 v =
-            load_matrices<true>(&page[kPageTokens + j * 8 + lane % 16][n * 8 + lane / 16 * 8]);
+            load_matrices<true>(&run[kKeys + j * 8 + lane % 16][slice + n * 8 + lane / 16 * 8]);
         mma(sums[n], weights[j][0], weights[j][1], weights[j + 1][0], weights[j + 1][1], v.x, v.y);
         mma(sums[n + 1], weights[j][0], weights[j][1], weights[j + 1][0], weights[j + 1][1], v.z,
             v.w);
@@ -186,41 +208,31 @@ __global__ void __launch_bounds__(kThreads) prefill_attention_kernel(const Atten
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float share = 1 / row_sum(total[r]);
+    const float share = share_of(args, head, largest[r], row_sum(total[r]));
     if (mine + r * 8 >= tile.count) continue;
-    const std::size_t at =
-        std::size_t{1} * (tile.row + mine + r * 8) * shape.q_width() + head * shape.dim;
 #pragma unroll
-    for (int n = 0; n < kDim / 8; ++n) {
-      const int i = n * 8 + 2 * t;
+    for (int n = 0; n < kSlice / 8; ++n) {
+      const int i = slice + n * 8 + 2 * t;
       if (i < shape.dim)
-        store_pair(args.out_type, args.out, at + i, sums[n][2 * r] * share,
-                   sums[n][2 * r + 1] * share);
+        store_result(args, tile.row + mine + r * 8, head * shape.dim + i, sums[n][2 * r] * share,
+                     sums[n][2 * r + 1] * share);
     }
   }
 }
 
-template <int kDim>
-void start_tiles(const Launch& launch, const Attention& args, int rows, int tiles) {
-  constexpr int kFinishers = 2;
-  const int all_heads = args.heads.heads + 2 * args.heads.kv_heads;
-  start(launch, finish_heads_kernel<kDim>, dim3(rows, ceil_div(all_heads, kFinishers * kWarpHeads)),
-        kFinishers * 32, 0, args);
-  constexpr int kShared = 2 * sizeof(SharedPage<kDim>);
-  check(cudaFuncSetAttribute(prefill_attention_kernel<kDim>,
-                             cudaFuncAttributeMaxDynamicSharedMemorySize, kShared));
-  start(launch, prefill_attention_kernel<kDim>, dim3(args.heads.heads, tiles), kThreads, kShared,
-        args);
-}
-
 }  // namespace
 
-std::size_t tile_shared_bytes(const Heads& heads) {
-  return 2 * (heads.padded_dim() == 64 ? sizeof(SharedPage<64>) : sizeof(SharedPage<128>));
-}
-
 void attend_tiles(const Launch& launch, const Attention& args, int rows, int tiles) {
-  (args.heads.padded_dim() == 64 ? start_tiles<64> : start_tiles<128>)(launch, args, rows, tiles);
+  with_padded_dim(args.heads, [&](auto dim) {
+    using Tiles = Tiling<dim()>;
+    constexpr int kFinishers = 2;
+    const int blocks = ceil_div(heads_to_finish(args), kFinishers * Tiles::kWarpHeads);
+    start(launch, finish_heads_kernel<dim()>, dim3(rows, blocks), kFinishers * 32, 0, args);
+    constexpr int kShared = 2 * sizeof(typename Tiles::Run);
+    const auto kernel = prefill_attention_kernel<dim()>;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared));
+    start(launch, kernel, dim3(args.heads.heads, tiles), Tiles::kWarps * 32, kShared, args);
+  });
 }
 
 }  // namespace pd::cuda

@@ -1,0 +1,150 @@
+#include "backends/cuda/uploader.h"
+
+#include <algorithm>
+
+#include "backends/cuda/packing.h"
+
+namespace pd::cuda {
+namespace {
+
+void copy_rows(const void* from, std::size_t row_bytes, int rows, void* to, std::size_t pitch) {
+  check(cudaMemcpy2DAsync(to, pitch, from, row_bytes, row_bytes, rows, cudaMemcpyHostToDevice,
+                          cudaStreamPerThread));
+  check(cudaStreamSynchronize(cudaStreamPerThread));
+}
+
+void copy_bytes(const void* from, std::size_t bytes, void* to) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, cudaStreamPerThread));
+  check(cudaStreamSynchronize(cudaStreamPerThread));
+}
+
+int rows_of(const Uploader::Matrices& all) {
+  int rows = 0;
+  for (const Matrix* matrix : all) rows += matrix->rows;
+  return rows;
+}
+
+Projection whole(const DeviceMatrix& part) { return {part.rows, part.cols, {part}}; }
+
+}  // namespace
+
+bool stored_alike(const Matrix& a, const Matrix& b) {
+  if (!a.quantised || !b.quantised) return a.quantised == b.quantised;
+  return a.quantised->scheme() == b.quantised->scheme();
+}
+
+DeviceMatrix describe(const Matrix& like, int rows, DType type) {
+  return {.type = type,
+          .rows = rows,
+          .cols = round_up(like.cols, kPad),
+          .packed = like.quantised != nullptr,
+          .scheme = like.quantised ? like.quantised->scheme() : Scheme()};
+}
+
+const float* Uploader::vector(std::span<const float> values) {
+  if (values.empty()) return nullptr;
+  std::byte* data = allocate(values.size_bytes());
+  copy_bytes(values.data(), values.size_bytes(), data);
+  return reinterpret_cast<const float*>(data);
+}
+
+Projection Uploader::stack(const Matrices& all) {
+  Projection result = {round_up(rows_of(all), kPad), round_up(all.front()->cols, kPad)};
+  int done = 0;
+  for (auto first = all.begin(); first != all.end();) {
+    const auto end = std::find_if_not(
+        first, all.end(), [&](const Matrix* next) { return stored_alike(**first, *next); });
+    const Matrices alike(first, end);
+    const int rows = end == all.end() ? result.rows - done : rows_of(alike);
+    result.parts.emplace_back(join({alike}, false, rows, type_)).first_out = done;
+    done += rows;
+    first = end;
+  }
+  return result;
+}
+
+Projection Uploader::in_f32(const Matrix& plain) {
+  return whole(join({{&plain}}, false, round_up(plain.rows, kPad), DType::kF32));
+}
+
+Projection Uploader::of_experts(const Matrices& each) {
+  std::vector<Matrices> experts;
+  for (const Matrix* matrix : each) experts.push_back({matrix});
+  return whole(join(experts, false, round_up(each.front()->rows, kPad), type_));
+}
+
+Projection Uploader::interleave(const Matrices& even, const Matrices& odd) {
+  const int rows = 2 * round_up(even.front()->rows, kPad);
+  if (stored_alike(*even.front(), *odd.front())) {
+    std::vector<Matrices> experts(even.size());
+    for (std::size_t i = 0; i < even.size(); ++i) experts[i] = {even[i], odd[i]};
+    return whole(join(experts, true, rows, type_));
+  }
+  std::vector parts = {of_experts(even).parts.front(), of_experts(odd).parts.front()};
+  parts[0].out_step = parts[1].out_step = 2;
+  parts[1].first_out = 1;
+  return {rows, parts[0].cols, parts};
+}
+
+// The driver rounds every allocation up to 2 MiB, so small tensors share blocks.
+std::byte* Uploader::allocate(std::size_t bytes) {
+  constexpr std::size_t kBlock = std::size_t{2} << 20;
+  bytes = round_up<std::size_t>(bytes, 256);
+  if (bytes > unused_.size()) {
+    const std::size_t size = round_up(bytes, kBlock);
+    unused_ = {memory_.emplace_back(device_zeros(size)).get(), size};
+  }
+  std::byte* memory = unused_.data();
+  unused_ = unused_.subspan(bytes);
+  return memory;
+}
+
+// Each expert's matrices go one below the other or with their rows in turn, and zeros fill up the
+// `rows`.
+DeviceMatrix Uploader::join(const std::vector<Matrices>& experts, bool in_turn, int rows,
+                            DType type) {
+  DeviceMatrix joined = describe(*experts.front().front(), rows, type);
+  joined.expert_bytes = joined.bytes();
+  std::byte* data = allocate(experts.size() * joined.expert_bytes);
+  joined.data = data;
+  for (const Matrices& all : experts) {
+    if (joined.packed) {
+      pack_into(data, all, in_turn);
+    } else {
+      copy_into(data, joined, all, in_turn);
+    }
+    for (const Matrix* matrix : all) matrix->release({0, matrix->rows});
+    data += joined.expert_bytes;
+  }
+  return joined;
+}
+
+void Uploader::pack_into(std::byte* data, const Matrices& all, bool in_turn) {
+  const auto decode = [&](int row, CodedRow& out) {
+    if (in_turn) return all[row % 2]->quantised->decode(row / 2, out);
+    auto matrix = all.begin();
+    for (; row >= (*matrix)->rows; ++matrix) row -= (*matrix)->rows;
+    (*matrix)->quantised->decode(row, out);
+  };
+  const DeviceMatrix real = describe(*all.front(), rows_of(all), type_);
+  pack(real, decode, pool_, staging_.fit<std::byte>(real.bytes()));
+  copy_bytes(staging_.data(), real.bytes(), data);
+}
+
+void Uploader::copy_into(std::byte* data, const DeviceMatrix& joined, const Matrices& all,
+                         bool in_turn) {
+  const std::size_t pitch = joined.cols * size_of(joined.type);
+  for (const Matrix* matrix : all) {
+    const std::size_t row_bytes = matrix->cols * size_of(joined.type);
+    const std::byte* from = matrix->data;
+    if (matrix->type != joined.type) {
+      from = staging_.fit<std::byte>(matrix->rows * row_bytes);
+      convert(matrix->data, matrix->type, staging_.data(), joined.type,
+              static_cast<std::size_t>(matrix->rows) * matrix->cols);
+    }
+    copy_rows(from, row_bytes, matrix->rows, data, in_turn ? 2 * pitch : pitch);
+    data += in_turn ? pitch : matrix->rows * pitch;
+  }
+}
+
+}  // namespace pd::cuda

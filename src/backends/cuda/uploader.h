@@ -1,0 +1,62 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/cuda/kernels/matrix.h"
+#include "backends/cuda/resources.h"
+#include "base/buffer.h"
+#include "base/system.h"
+#include "base/thread_pool.h"
+#include "model/matrix.h"
+
+namespace pd::cuda {
+
+// Matrices with one input, as one. It has several parts only if they are stored differently, and
+// between them they have every row, those of the padding too.
+struct Projection {
+  int rows = 0;  // both are multiples of kPad
+  int cols = 0;
+  std::vector<DeviceMatrix> parts;
+
+  DType type() const { return parts.front().type; }
+};
+
+bool stored_alike(const Matrix& a, const Matrix& b);
+
+// For `rows` rows like those of `like`, and without its data.
+DeviceMatrix describe(const Matrix& like, int rows, DType type);
+
+// Copies weights to the current device, into `memory`. Quantised ones are packed, and the rest
+// become `type`. Everything throws Error.
+class Uploader {
+ public:
+  using Matrices = std::vector<const Matrix*>;
+
+  Uploader(DType type, std::vector<DeviceArray<>>& memory) : type_(type), memory_(memory) {}
+
+  // Null if it is empty. Zeros follow it, to a multiple of kPad.
+  const float* vector(std::span<const float> values);
+
+  // One below the other.
+  Projection stack(const Matrices& all);
+  Projection in_f32(const Matrix& plain);
+
+  // These two take a matrix for each expert, all stored alike, or just one.
+  Projection of_experts(const Matrices& each);
+  Projection interleave(const Matrices& even, const Matrices& odd);
+
+ private:
+  std::byte* allocate(std::size_t bytes);
+  DeviceMatrix join(const std::vector<Matrices>& experts, bool in_turn, int rows, DType type);
+  void pack_into(std::byte* data, const Matrices& all, bool in_turn);
+  void copy_into(std::byte* data, const DeviceMatrix& joined, const Matrices& all, bool in_turn);
+
+  DType type_;
+  std::vector<DeviceArray<>>& memory_;
+  std::span<std::byte> unused_;  // the rest of the newest block
+  Buffer staging_;
+  ThreadPool pool_{usable_cores()};
+};
+
+}  // namespace pd::cuda
