@@ -32,26 +32,24 @@ __device__ inline half* key_at(const Attention& args, const Row& row, int kv_hea
 }
 
 // A head too wide for one warp's registers is cut into slices, for a team of kSlices adjacent
-// warps. Each has its slice's part of the scores, and they all leave with the same whole.
+// warps. Each has its slice's part of the scores, and they all leave with the same whole. The
+// whole block calls it.
 template <int kSlices, int kWarps, int kCount, class Score>
 __device__ void add_up_slices(const Score& score) {
   if constexpr (kSlices > 1) {
     __shared__ float parts[kWarps][kCount][32];
     const int warp = threadIdx.x / 32;
     const int lane = threadIdx.x % 32;
-    const auto meet = [&] {
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + warp / kSlices), "n"(kSlices * 32) : "memory");
-    };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) parts[warp][i][lane] = score(i);
-    meet();
+    __syncthreads();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       score(i) = 0;
 #pragma unroll
       for (int s = 0; s < kSlices; ++s) score(i) += parts[warp / kSlices * kSlices + s][i][lane];
     }
-    meet();
+    __syncthreads();
   }
 }
 

@@ -209,8 +209,12 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
   // Earlier positions are fetched while the projection before this kernel is still running.
   KvChunk<kDim> kv;
   int base = (first / kKeys + blockIdx.x * kTeams + team) * kKeys;
+  // Teams of several warps keep in step, so one that has no keys left goes on with none.
+  const auto goes_on = [&] { return base - (kTeams == kWarps ? 0 : team * kKeys) <= row.position; };
   const auto fetch = [&] {
-    if (base <= row.position) kv.load(key_at(args, row, kv_head, base), row.position - base);
+    if (!goes_on()) return;
+    const int at = kTeams == kWarps ? base : min(base, row.position);
+    kv.load(key_at(args, row, kv_head, at), row.position - base);
   };
   fetch();
   const int is_value = warp % 2;
@@ -238,7 +242,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
   }
   if (threadIdx.x == 64 && blockIdx.x == 0 && blockIdx.y == 0) clear_padding(args, blockIdx.z);
 
-  if (base <= row.position) {
+  if (goes_on()) {
     uint4 query[slice_of(kDim) / 32];
 #pragma unroll
     for (int s = 0; s < slice_of(kDim) / 32; ++s) {
@@ -246,7 +250,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
           *reinterpret_cast<const uint4*>(&queries[g][kv.first() + s * 32 + threadIdx.x % 4 * 8]);
     }
     Running<kDim> running;
-    while (base <= row.position) {
+    while (goes_on()) {
       if (row.position - base < kKeys) kv.insert(row.position - base, key_and_value);
       running.add(kv, query, {first - base, row.position + 1 - base}, args.scale * kLog2E);
       base += splits * kTeams * kKeys;
