@@ -58,15 +58,12 @@ __device__ inline float share_of(const Attention& args, int head, float largest,
   return __frcp_rn(args.sinks ? total + exp2f(args.sinks[head] * kLog2E - largest) : total);
 }
 
-// Stores columns `col` and `col + 1` of a row's result.
-__device__ inline void store_result(const Attention& args, std::size_t row, int col, float low,
-                                    float high) {
-  if (args.gates_at >= 0) {
-    const float* gates = args.projected + row * args.width + args.gates_at + col;
-    low *= sigmoid(gates[0]);
-    high *= sigmoid(gates[1]);
-  }
-  store_pair(args.out_type, args.out, row * args.heads.q_width() + col, low, high);
+// Applies the gates of columns `col` and `col + 1` of a row's result.
+__device__ inline void apply_gates(const Attention& args, std::size_t row, int col, float& low,
+                                   float& high) {
+  const float* gates = args.projected + row * args.width + args.gates_at + col;
+  low *= sigmoid(gates[0]);
+  high *= sigmoid(gates[1]);
 }
 
 // Layers of other shapes may have left anything there. One thread calls it.

@@ -38,8 +38,9 @@ void start_small(const Launch& launch, void (*kernel)(Args...), dim3 grid, int t
 }
 
 // Calls `use` with a value of the C++ type for `type`.
+#pragma nv_exec_check_disable
 template <class Use>
-void with_type(DType type, const Use& use) {
+__host__ __device__ void with_type(DType type, const Use& use) {
   if (type == DType::kF32) use(float());
   if (type == DType::kF16) use(half());
   if (type == DType::kBF16) use(nv_bfloat16());
@@ -101,12 +102,20 @@ __device__ inline float block_sum(float value) {
   return block_reduce(value, 0.0F, [](float a, float b) { return a + b; });
 }
 
-// `index` is even.
+// `to` is at an even index.
+template <class T>
+__device__ void store_pair(T* to, float low, float high) {
+  if constexpr (std::is_same_v<T, float>) {
+    *reinterpret_cast<float2*>(to) = {low, high};
+  } else if constexpr (std::is_same_v<T, half>) {
+    *reinterpret_cast<half2*>(to) = __floats2half2_rn(low, high);
+  } else {
+    *reinterpret_cast<nv_bfloat162*>(to) = __floats2bfloat162_rn(low, high);
+  }
+}
+
 __device__ inline void store_pair(DType type, void* to, std::size_t index, float low, float high) {
-  if (type == DType::kF32) static_cast<float2*>(to)[index / 2] = {low, high};
-  if (type == DType::kF16) static_cast<half2*>(to)[index / 2] = __floats2half2_rn(low, high);
-  if (type == DType::kBF16)
-    static_cast<nv_bfloat162*>(to)[index / 2] = __floats2bfloat162_rn(low, high);
+  with_type(type, [&]<class T>(T) { store_pair(static_cast<T*>(to) + index, low, high); });
 }
 
 // c[16][8] += a[16][16] * b[16][8] on tensor cores, from 16 bits into fp32. With g = lane / 4 and

@@ -264,11 +264,13 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
     for (int at = 2 * threadIdx.x; at < heads * kDim; at += 2 * blockDim.x)
       use(at / kDim, at % kDim);
   };
-  const auto finish = [&](int head, int i, const Joined& joined) {
+  const auto finish = [&](int head, int i, Joined joined) {
     if (i >= shape.dim) return;
     const float share = share_of(args, first_head + head, joined.largest, joined.total);
-    store_result(args, blockIdx.z, (first_head + head) * shape.dim + i, joined.sums.x * share,
-                 joined.sums.y * share);
+    const int col = (first_head + head) * shape.dim + i;
+    if (args.gates_at >= 0) apply_gates(args, blockIdx.z, col, joined.sums.x, joined.sums.y);
+    store_pair(args.out_type, args.out, std::size_t{blockIdx.z} * shape.q_width() + col,
+               joined.sums.x * share, joined.sums.y * share);
   };
   const int group = blockIdx.z * gridDim.y + blockIdx.y;
   const auto partial = [&](int split, int head, int i) {

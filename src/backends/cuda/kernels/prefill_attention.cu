@@ -42,10 +42,10 @@ __global__ void finish_heads_kernel(const Attention args) {
   HeadFinisher<kDim> finishers[kWarpHeads];
   typename HeadFinisher<kDim>::Raw raws[kWarpHeads];
 #pragma unroll
-  for (int i = 0; i < kWarpHeads; ++i) {
+  for (int i = 0; i < kWarpHeads; ++i)
     finishers[i] = HeadFinisher<kDim>(args, index, row.position, min(first + i, last));
-    raws[i] = finishers[i].read();
-  }
+#pragma unroll
+  for (int i = 0; i < kWarpHeads; ++i) raws[i] = finishers[i].read();
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) {
     const int head = first + i;
@@ -210,13 +210,20 @@ __global__ void __launch_bounds__(Tiling<kDim>::kWarps * 32)
   for (int r = 0; r < 2; ++r) {
     const float share = share_of(args, head, largest[r], row_sum(total[r]));
     if (mine + r * 8 >= tile.count) continue;
+    const std::size_t index = tile.row + mine + r * 8;
+    const auto each_pair = [&](const auto& use) {
 #pragma unroll
-    for (int n = 0; n < kSlice / 8; ++n) {
-      const int i = slice + n * 8 + 2 * t;
-      if (i < shape.dim)
-        store_result(args, tile.row + mine + r * 8, head * shape.dim + i, sums[n][2 * r] * share,
-                     sums[n][2 * r + 1] * share);
-    }
+      for (int n = 0; n < kSlice / 8; ++n) {
+        const int i = slice + n * 8 + 2 * t;
+        if (i < shape.dim) use(head * shape.dim + i, sums[n][2 * r], sums[n][2 * r + 1]);
+      }
+    };
+    if (args.gates_at >= 0)
+      each_pair([&](int col, float& low, float& high) { apply_gates(args, index, col, low, high); });
+    with_type(args.out_type, [&]<class T>(T) {
+      T* out = static_cast<T*>(args.out) + index * shape.q_width();
+      each_pair([&](int col, float low, float high) { store_pair(out + col, low * share, high * share); });
+    });
   }
 }
 
