@@ -1,5 +1,6 @@
 """Each architecture's GGUF file against transformers, llama.cpp and the same model's folder."""
 
+import copy
 import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from architectures import GEMMA3, RECIPES, TRAINED_CONTEXT, Recipe, save
+from architectures import GEMMA3, RECIPES, TRAINED_CONTEXT, VOCABULARY, Recipe, save
 from gguf_architectures import convert
 from gguf_files import LLAMA_CPP
 from random_models import save_byte_tokenizer
@@ -124,3 +125,23 @@ def test_a_worker_with_the_folder_prefills_for_the_file(pd, saved):
         result = answer(pd, saved.file, flags)
     assert (result["plan"][0]["device"], result["notes"]) == (worker.url, [])
     assert worst_difference(saved.model, result) < 0.02
+
+
+@for_each(["gemma3_27b"])
+def test_a_file_that_lacks_the_last_rows_of_its_folder(pd, saved, tmp_path):
+    """As Gemma 3's do. A token that only the decoding side has is read there."""
+    longer = copy.deepcopy(saved.model)
+    longer.resize_token_embeddings(VOCABULARY + 64, mean_resizing=False)
+    longer.save_pretrained(tmp_path)
+    save_byte_tokenizer(tmp_path)
+    for there, here, model in ((tmp_path, saved.file, saved.model), (saved.file, tmp_path, longer)):
+        with serving(pd, there, "--role", "prefill", *REFERENCE) as worker:
+            flags = ["--prefill", worker.url, "--decode", "reference", "--peer-key", KEY]
+            result = answer(pd, here, flags)
+            assert (result["plan"][0]["device"], result["notes"]) == (worker.url, [])
+            assert worst_difference(model, result) < 0.02
+            if model is longer:
+                ids = f"5,{VOCABULARY + 9},6,7"
+                result = pd("run", here, "--ids", ids, "-n", 1, "--logprobs", 5, *flags)
+                assert worker.url in result["notes"][0]
+                assert worst_difference(model, result) < 1e-3

@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/remote/weights.h"
+#include "model/config_rules.h"
 #include "model/spec_identity.h"
 
 namespace pd::remote {
@@ -47,6 +48,14 @@ std::string find_other_setting(const Json& ours, const Json& theirs, const std::
   return fmt::format("the model differs ({} is {} there and {} here)", path, there, shown(ours));
 }
 
+// The KV of the tokens that both then have is the same, and a worker refuses any other token.
+bool one_lacks_last_rows(const Json& our_vocab, const Json& their_vocab) {
+  if (!their_vocab.is_number_integer() || their_vocab < 1 || their_vocab > kMaxWidth) return false;
+  const int ours = our_vocab;
+  const int theirs = their_vocab;
+  return std::min(ours, theirs) == rows_that_all_keep(std::max(ours, theirs));
+}
+
 }  // namespace
 
 Json describe_model(const Model& model, int threads) {
@@ -64,7 +73,10 @@ std::string machine_id() {
 
 std::string find_mismatch(const Json& ours, const Json& theirs, bool allow_coarser) {
   try {
-    std::string found = find_other_setting(ours.at("spec"), theirs.at("spec"), "");
+    Json spec = ours.at("spec");
+    const Json& their_vocab = theirs.at("spec").at("vocab");
+    if (one_lacks_last_rows(spec.at("vocab"), their_vocab)) spec["vocab"] = their_vocab;
+    std::string found = find_other_setting(spec, theirs.at("spec"), "");
     if (!found.empty()) return found + "; load the same model on both sides";
     found = find_other_weights(ours.at("weights"), theirs.at("weights"));
     if (!found.empty() || allow_coarser) return found;

@@ -11,9 +11,12 @@
 
 #include "backends/remote/fingerprint.h"
 #include "base/random.h"
+#include "model/row_view.h"
 
 namespace pd::remote {
 namespace {
+
+constexpr const char* kSpareRows = "the last rows of model.embed_tokens.weight";
 
 constexpr int kSampleRows = 16;
 constexpr int kSamplesPerRow = 4;
@@ -232,11 +235,15 @@ std::string weights_differ(const std::string& name, const Json& ours, const Json
 
 }  // namespace
 
+int rows_that_all_keep(int vocab) {
+  constexpr int kMultiple = 128;
+  return vocab < kMultiple ? vocab : vocab - vocab % kMultiple;
+}
+
 Json describe_weights(const Model& model, int threads) {
   std::vector<Matrix> stored;
   stored.reserve(model.stored.size());
   for (const auto& [name, tensor] : model.stored) stored.push_back(tensor);
-  const std::vector<Fingerprint> prints = fingerprints(stored, threads);
 
   // These come in the same order, with vectors between them, which are never rounded.
   std::vector<const Matrix*> matrices = {&model.embedding};
@@ -255,6 +262,23 @@ Json describe_weights(const Model& model, int threads) {
     parts_of[model.stored[i].first].push_back(i);
   }
 
+  Matrix spare = stored.front();
+  std::unique_ptr<Quantised> spare_codes;
+  if (const int kept = rows_that_all_keep(spare.rows); kept < spare.rows) {
+    stored.front().rows = kept;
+    spare.rows -= kept;
+    if (spare.quantised) {
+      spare_codes = make_row_view(*spare.quantised, kept, 1);
+      spare.quantised = spare_codes.get();
+    } else {
+      spare.data = spare.row(kept);
+    }
+    parts_of[kSpareRows] = {stored.size()};
+    stored.push_back(spare);
+    used.push_back(&model.embedding);
+  }
+  const std::vector<Fingerprint> prints = fingerprints(stored, threads);
+
   Json weights = Json::object();
   std::vector<Json*> vectors;
   Precision finest = precision_of(DType::kBF16);  // of the layers' matrices, or that
@@ -266,7 +290,8 @@ Json describe_weights(const Model& model, int threads) {
     Json& tensor = weights[name] =
         describe_tensor(stored[i], used[i] ? *used[i] : stored[i], print, i);
     if (!used[i]) vectors.push_back(&tensor);
-    if (used[i] && i >= tables) finest = std::max(finest, tensor["precision"].get<Precision>());
+    if (used[i] && i >= tables && name != kSpareRows)
+      finest = std::max(finest, tensor["precision"].get<Precision>());
   }
   // A 4-bit file keeps its norms in f32, which must not make a bf16 copy the coarser one.
   for (Json* vector : vectors) {
@@ -284,6 +309,7 @@ std::string find_other_weights(const Json& ours, const Json& theirs) {
   };
   std::map<std::pair<std::string, std::string>, Pool> pools;
   for (const auto& [name, tensor] : ours.items()) {
+    if (name == kSpareRows && !theirs.contains(name)) continue;
     const Json& other = theirs.at(name);
     if (const std::optional<bool> same = same_by_hash(tensor, other)) {
       if (*same) continue;
@@ -304,6 +330,7 @@ std::string find_other_weights(const Json& ours, const Json& theirs) {
 std::string find_coarser_weights(const Json& ours, const Json& theirs) {
   std::optional<std::pair<Precision, std::string>> coarsest;
   for (const auto& [name, tensor] : ours.items()) {
+    if (name == kSpareRows && !theirs.contains(name)) continue;
     const auto there = theirs.at(name).at("precision").get<Precision>();
     if (there < tensor.at("precision").get<Precision>() && (!coarsest || there < coarsest->first))
       coarsest.emplace(there, name);

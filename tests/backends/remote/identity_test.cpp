@@ -34,6 +34,24 @@ TEST(Identity, EachDifferenceIsNamed) {
   EXPECT_EQ(mismatch([](Config& c) { c.spec.context *= 2; }), "");
 }
 
+// Random rows do not depend on how many there are.
+TEST(Identity, OneSideMayLackTheLastRowsOfTheEmbedding) {
+  const auto with = [](int vocab) {
+    Config config = sound_config();
+    config.spec.vocab = vocab;
+    return described(config);
+  };
+  EXPECT_EQ(find_mismatch(with(256), with(320)), "");
+  EXPECT_EQ(find_mismatch(with(320), with(256)), "");
+  // In these, some rows that both have would go uncompared.
+  EXPECT_THAT(find_mismatch(with(257), with(320)), HasSubstr("vocab is 320 there and 257 here"));
+  EXPECT_THAT(find_mismatch(with(256), with(384)), HasSubstr("vocab is"));
+
+  const auto model = load_model({}, sound_config(), {.random = true});
+  *const_cast<std::byte*>(model->embedding.row(255)) ^= std::byte{1};
+  EXPECT_THAT(find_mismatch(with(256), describe_model(*model)), HasSubstr("embed_tokens"));
+}
+
 TEST(Identity, CoversEveryExpert) {
   const auto model =
       load_model({}, read_config(test::fixture("families/gpt_oss")), {.random = true});
