@@ -13,6 +13,11 @@ namespace {
 constexpr std::array kIdleKeys = {"attention.layer_norm_epsilon", "rope.scaling.finetuned",
                                   "tensor_data_layout", "vocab_size"};
 
+// Google's own files of Gemma 3 describe an image encoder that they do not hold.
+bool is_for_other_media(std::string_view key) {
+  return key.starts_with("vision.") || key.starts_with("audio.") || key.starts_with("mm.");
+}
+
 }  // namespace
 
 Settings::Settings(const Parts& parts)
@@ -82,7 +87,8 @@ void Settings::refuse_other_keys() {
   for (const std::string_view name : architecture_.keys) key(name);
   const std::string prefix = fmt::format("{}.", architecture_.name);
   for (const std::string_view name : metadata().keys()) {
-    if (name.starts_with(prefix) && !heeded_.contains(name) && !metadata().is_zero(name)) {
+    if (!name.starts_with(prefix) || is_for_other_media(name.substr(prefix.size()))) continue;
+    if (!heeded_.contains(name) && !metadata().is_zero(name)) {
       metadata().refuse("the key " + excerpt(name), "use another model");
     }
   }

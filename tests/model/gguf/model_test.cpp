@@ -165,6 +165,8 @@ TEST_F(GgufModel, RefusesKeysByName) {
   file.keys["llama.expert_count"] = u32(0);
   file.keys["llama.rope.scaling.finetuned"] = flag(true);
   file.keys["other.expert_count"] = u32(8);
+  file.keys["llama.mm.tokens_per_image"] = u32(256);
+  file.keys["llama.vision.block_count"] = u32(27);
   EXPECT_NO_THROW(load());
   const GgufWriter sound = file;
   const std::vector<std::array<std::string, 3>> cases = {
