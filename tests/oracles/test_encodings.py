@@ -123,6 +123,13 @@ def test_fp8_as_transformers(pd, tmp_path, experts, grid, dtype):
     assert_folder_gives(pd, tmp_path, {"x.weight": codes, "x.weight_scale_inv": scales}, expected)
 
 
+def test_fbgemm_fp8_has_a_scale_for_each_row(pd, tmp_path):
+    codes, scales = random_fp8(ROWS, COLS), random_scales(ROWS, 1)
+    tensors = {"x.weight": codes, "x.weight_scale": scales}
+    settings = {"quant_method": "fbgemm_fp8"}
+    assert_folder_gives(pd, tmp_path, tensors, codes.float() * scales, settings=settings)
+
+
 def test_fp8_whose_last_block_is_short(pd, tmp_path):
     codes, scales = random_fp8(192, 320), random_scales(2, 3)
     expected = codes.float() * scales.kron(torch.ones(128, 128))[:192, :320]

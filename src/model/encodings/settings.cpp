@@ -147,7 +147,7 @@ void read_method(const Section& parent, const char* key, Settings& settings) {
                                   "w4a16_nvfp4", "mixed_precision"});
   } else if (method == "fp8") {
     section.one_of("fmt", {"e4m3"});
-  } else if (method != "mxfp4" && method != "mxfp8") {
+  } else if (method != "fbgemm_fp8" && method != "mxfp4" && method != "mxfp8") {
     section.refuse(fmt::format("quant_method {:?}", method));
   }
 }
