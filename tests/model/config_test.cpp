@@ -120,6 +120,7 @@ TEST(Config, RefusesByName) {
            {R"("rope_scaling": {"type": "longrope"})", "longrope"},
            {R"("rope_scaling": {"type": "linear"})", R"("factor" is missing)"},
            {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
+           {R"("rope_scaling": {"factor": 4})", R"("rope_type" is missing)"},
            {R"("num_key_value_heads": 3)", "divisor"},
            {R"("head_dim": 7)", "even"},
            {R"("hidden_size": "96")", "hidden_size"},
