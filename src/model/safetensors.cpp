@@ -45,10 +45,27 @@ std::vector<std::uint64_t> sizes_in(const Json& entry, const char* key, const fs
   return list->get<std::vector<std::uint64_t>>();
 }
 
+// The start of a name, up to the dot after its layer's number; or "".
+std::string layer_of(const std::string& name) {
+  constexpr std::string_view kLayers = "layers.";
+  const std::size_t at = name.find(kLayers);
+  return at == std::string::npos ? "" : name.substr(0, name.find('.', at + kLayers.size()) + 1);
+}
+
+// Weights, and not their scales or a buffer. A layer that reads another's KV may have been saved
+// with weights for its own, so those are not counted.
+bool must_be_read(std::string_view name) {
+  const std::string_view module = name.substr(0, name.rfind('.'));
+  return (name.ends_with(".weight") || name.ends_with(".qweight") ||
+          name.ends_with(".weight_packed")) &&
+         !module.ends_with(".k_proj") && !module.ends_with(".v_proj") &&
+         !module.ends_with(".k_norm");
+}
+
 class Safetensors : public TensorSource {
  public:
   Safetensors(const fs::path& folder, encodings::Settings settings)
-      : tensors_(folder), settings_(settings) {}
+      : folder_(folder), tensors_(folder), settings_(settings) {}
 
   void add_file(const fs::path& path, const MapFile& map) {
     const MappedFile& file = *files_.emplace_back(map(path));
@@ -71,6 +88,7 @@ class Safetensors : public TensorSource {
       }
       tensors_.add({name, dtype->get<std::string>(), sizes_in(entry, "shape", path),
                     data.subspan(offsets[0], offsets[1] - offsets[0]), &file});
+      if (must_be_read(name) && !layer_of(name).empty()) unread_.insert(name);
     }
   }
 
@@ -80,10 +98,22 @@ class Safetensors : public TensorSource {
 
   Matrix get(const std::string& name, const std::vector<int>& sizes) override {
     const encodings::Shape shape(sizes);
+    if (const auto* codes = encodings::find_codes(tensors_, name)) unread_.erase(codes->name);
+    layers_read_.insert(layer_of(name));
     if (auto decoder = sizes.size() > 1 ? find_decoder(name, shape) : nullptr) {
       return Matrix::of(*decoders_.emplace_back(std::move(decoder)), shape.rows(), shape.cols());
     }
     return tensors_.plain(name, shape);
+  }
+
+  // Whole layers may be of no use to us, as a vision tower's are. Part of one may not.
+  void refuse_unread() const override {
+    for (const std::string& name : unread_) {
+      if (!layers_read_.contains(layer_of(name))) continue;
+      fail(
+          "{} has the tensor {:?}, for which its config.json has no place; use the matching config",
+          folder_.string(), name.substr(0, 200));
+    }
   }
 
   void check_files() const override {
@@ -103,6 +133,9 @@ class Safetensors : public TensorSource {
     return find_mlx_quantised(tensors_, name, shape);
   }
 
+  fs::path folder_;
+  std::set<std::string> unread_;
+  std::set<std::string> layers_read_;
   std::vector<std::unique_ptr<MappedFile>> files_;
   encodings::Tensors tensors_;
   encodings::Settings settings_;

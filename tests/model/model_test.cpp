@@ -95,6 +95,17 @@ TEST_F(ModelFiles, TiedEmbeddingsNeedEitherMatrix) {
   }
 }
 
+TEST_F(ModelFiles, RefusesWeightsThatALayerHasNoPlaceFor) {
+  for (const char* name : {"model.layers.1.mlp.up_proj.weight", "vision.layers.0.fc.weight",
+                           "model.layers.0.self_attn.k_norm.weight"}) {
+    tensors[name] = counting("2", 2);
+  }
+  EXPECT_NO_THROW(load(safetensors(tensors)));
+  tensors["model.layers.0.self_attn.q_norm.weight"] = counting("2", 2);
+  EXPECT_THAT(error(safetensors(tensors)),
+              HasSubstr(R"(q_norm.weight", for which its config.json has no place)"));
+}
+
 TEST_F(ModelFiles, ReadsShards) {
   const auto reload = [&] { return load_model(dir.path(), config); };
   EXPECT_THAT(test::error_of(reload), HasSubstr("no model.safetensors"));
