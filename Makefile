@@ -53,7 +53,8 @@ test-asan test-tsan: test-%:
 	$(CTEST) --preset $*
 
 test-oracles:
-	@$(BUILD) release pd-engine coreml_predict gguf_expand grammar_walk
+	@$(BUILD) release pd-engine coreml_predict describe_config gguf_expand \
+	  grammar_walk safetensors_expand
 	@$(SETUP) oracles
 	$(PYTHON) -m pytest tests/oracles $(PYTEST_FLAGS)
 

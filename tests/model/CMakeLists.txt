@@ -9,3 +9,10 @@ target_link_libraries(safetensors_expand PRIVATE pd_model)
 set_target_properties(safetensors_expand PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_dependencies(tests safetensors_expand)
+
+# For tests/oracles/test_published_configs.py.
+add_executable(describe_config describe.cpp)
+target_link_libraries(describe_config PRIVATE pd_model)
+set_target_properties(describe_config PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+add_dependencies(tests describe_config)
