@@ -76,7 +76,8 @@ QueryGrowth RopeReader::query_growth() const {
 int RopeReader::add(int head_dim, bool windowed) {
   const Fields scaling = settings(windowed);
   std::string type = scaling.text("rope_type", scaling.text("type", "default"));
-  if (!scaling.find("rope_type") && !scaling.find("type") && scaling.find("factor")) {
+  if (!scaling.find("rope_type") && !scaling.find("type") &&
+      scaling.number("factor", 1e-3, 1e6, 1) != 1) {
     scaling.reject("rope_type", "given beside a factor, such as \"yarn\" or \"linear\"");
   }
   // Phi-3's first configs have older names for it.

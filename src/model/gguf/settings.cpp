@@ -13,7 +13,7 @@ namespace {
 constexpr std::array kIdleKeys = {"attention.layer_norm_epsilon", "rope.scaling.finetuned",
                                   "tensor_data_layout", "vocab_size"};
 
-// Google's own files of Gemma 3 describe an image encoder that they do not hold.
+// A multimodal model's file may describe an encoder. If it holds one too, its tensors are refused.
 bool is_for_other_media(std::string_view key) {
   return key.starts_with("vision.") || key.starts_with("audio.") || key.starts_with("mm.");
 }
