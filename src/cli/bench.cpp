@@ -11,17 +11,24 @@ namespace pd::cli {
 namespace {
 
 // How many keys the tokens at `positions` look at, times a width, summed over the layers.
-double keys_seen(const ModelSpec& spec, Range positions, int (AttentionSpec::*width)() const) {
+double keys_seen(const ModelSpec& spec, Range positions,
+                 int (*width)(const ModelSpec&, int layer)) {
   double total = 0;
   for (int layer = 0; layer < spec.layer_count(); ++layer) {
-    const AttentionSpec& attention = spec.attention(layer);
     double keys = 0;
     for (int at = positions.begin; at < positions.end; ++at)
-      keys += at + 1 - attention.first_visible(at);
-    total += keys * (attention.*width)();
+      keys += at + 1 - spec.first_visible(layer, at);
+    total += keys * width(spec, layer);
   }
   return total;
 }
+
+int width_read(const ModelSpec& spec, int layer) {
+  const auto* attention = std::get_if<AttentionSpec>(&spec.layers[layer].mixer);
+  return spec.kv_width(attention ? attention->kv_from.value_or(layer) : layer);
+}
+
+int width_computed(const ModelSpec& spec, int layer) { return spec.attention_work(layer); }
 
 OrderedJson measure_row(Engine& engine, const Arguments& arguments, int length) {
   const BenchArguments& bench = arguments.bench;
@@ -35,10 +42,11 @@ OrderedJson measure_row(Engine& engine, const Arguments& arguments, int length) 
   const int midway = length + bench.output_tokens / 2;
   const double bytes_per_token =
       static_cast<double>(model.bytes_per_token()) / bench.batch +
-      keys_seen(spec, {midway, midway + 1}, &AttentionSpec::kv_dim) * 2 * size_of(DType::kF16);
+      keys_seen(spec, {midway, midway + 1}, width_read) * 2 * size_of(DType::kF16) +
+      2.0 * static_cast<double>(spec.state_bytes());
   const double flops =
       2.0 * static_cast<double>(spec.active_parameters()) * (length - bench.cached) +
-      4 * keys_seen(spec, {bench.cached, length}, &AttentionSpec::q_dim);
+      4 * keys_seen(spec, {bench.cached, length}, width_computed);
   return {{"prefill", engine.prefill_device()},
           {"decode", engine.decode_device()},
           {"weights", model.type_name()},

@@ -9,6 +9,7 @@ template <class Number>
 struct FlatKv {
   std::vector<Number> keys;
   std::vector<Number> values;
+  std::vector<float> state;  // of a recurrent layer, after its last position
 };
 
 }  // namespace pd

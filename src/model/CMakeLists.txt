@@ -7,6 +7,7 @@ pd_library(pd_model
           families.cpp family_config.cpp feature_set.cpp layer_weights.cpp loader.cpp roles.cpp
           rope_config.cpp row_view.cpp spec_identity.cpp tensor_reader.cpp gguf/tensor_names.cpp
           gguf/end_tokens.cpp turn_ends.cpp gguf/architectures.cpp gguf/heads.cpp gguf/settings.cpp
+          family_keys.cpp feed_forward_config.cpp hybrid_config.cpp hybrid_families.cpp
   PUBLIC pd_base
   PRIVATE PkgConfig::xxhash)
 target_sources(pd_model PRIVATE encodings/floats.cpp encodings/gguf_blocks.cpp encodings/integers.cpp

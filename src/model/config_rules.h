@@ -12,6 +12,9 @@ inline constexpr int kMaxExpertWidth = 1 << 18;
 inline constexpr int kMaxLayerInput = 1 << 12;
 inline constexpr int kMaxContext = 1 << 30;
 
+// The mixer of a family's layers that are not plain attention.
+enum class Hybrid { kNone, kDeltaNet, kMamba2, kShortConv, kLatentAttention };
+
 // YaRN's settings, as its paper names them.
 struct Yarn {
   double factor = 1;

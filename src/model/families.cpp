@@ -12,19 +12,6 @@ TensorPlaces sandwich_norms(TensorPlace::Form form) {
           {Role::kFeedForwardOutputNorm, "@post_feedforward_layernorm.weight", form}};
 }
 
-TensorPlaces fused_experts(const std::string& gate_up, const std::string& down) {
-  return {{Role::kExpertGate, gate_up, TensorPlace::kFused},
-          {Role::kExpertUp, gate_up, TensorPlace::kFused},
-          {Role::kExpertDown, down}};
-}
-
-TensorPlaces experts_under(const std::string& module, const char* gate = "gate_proj",
-                           const char* up = "up_proj", const char* down = "down_proj") {
-  return {{Role::kExpertGate, module + gate + ".weight"},
-          {Role::kExpertUp, module + up + ".weight"},
-          {Role::kExpertDown, module + down + ".weight"}};
-}
-
 ModelFamily gemma4(std::string_view model_type, std::string_view wrapper, std::string_view keys) {
   return {
       .model_type = model_type,
@@ -182,13 +169,7 @@ std::vector<ModelFamily> make_families() {
        .keys = R"({"max_position_embeddings": 2048, "embedding_multiplier": 1,
          "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1,
          "num_local_experts": 8, "num_experts_per_tok": 2})",
-       .tensors = usual.with({{{kRouter, "@block_sparse_moe.router.weight"},
-                               {kRouter, "@block_sparse_moe.router.layer.weight"}},
-                              fused_experts("@block_sparse_moe.experts.gate_up_proj",
-                                            "@block_sparse_moe.experts.down_proj"),
-                              fused_experts("@block_sparse_moe.input_linear.weight",
-                                            "@block_sparse_moe.output_linear.weight"),
-                              experts_under("@block_sparse_moe.switch_mlp.")})},
+       .tensors = usual.with({granite_experts()})},
 
       {.model_type = "gpt_oss",
        .keys = R"({"num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 131072,
@@ -215,8 +196,38 @@ std::vector<ModelFamily> make_families() {
 
 }  // namespace
 
+TensorPlaces fused_experts(const std::string& gate_up, const std::string& down) {
+  return {{Role::kExpertGate, gate_up, TensorPlace::kFused},
+          {Role::kExpertUp, gate_up, TensorPlace::kFused},
+          {Role::kExpertDown, down}};
+}
+
+TensorPlaces experts_under(const std::string& module, const char* gate, const char* up,
+                           const char* down) {
+  return {{Role::kExpertGate, module + gate + ".weight"},
+          {Role::kExpertUp, module + up + ".weight"},
+          {Role::kExpertDown, module + down + ".weight"}};
+}
+
+TensorPlaces granite_experts() {
+  const std::string module = "@block_sparse_moe.";
+  TensorPlaces all = {{Role::kRouter, module + "router.weight"},
+                      {Role::kRouter, module + "router.layer.weight"}};
+  for (const TensorPlaces& some :
+       {fused_experts(module + "experts.gate_up_proj", module + "experts.down_proj"),
+        fused_experts(module + "input_linear.weight", module + "output_linear.weight"),
+        experts_under(module + "switch_mlp.")}) {
+    all.insert(all.end(), some.begin(), some.end());
+  }
+  return all;
+}
+
 std::span<const ModelFamily> model_families() {
-  static const std::vector<ModelFamily> families = make_families();
+  static const std::vector<ModelFamily> families = [] {
+    std::vector<ModelFamily> all = make_families();
+    for (ModelFamily& hybrid : make_hybrid_families()) all.push_back(std::move(hybrid));
+    return all;
+  }();
   return families;
 }
 

@@ -3,6 +3,7 @@
 #include <span>
 #include <string_view>
 
+#include "model/config_rules.h"
 #include "model/roles.h"
 
 namespace pd {
@@ -23,6 +24,8 @@ struct ModelFamily {
   // A JSON object: the family's keys beyond the sizes that all have, with transformers' defaults.
   // A feature's key counts only if it is here.
   std::string_view keys;
+  // A JSON object from its own spellings to the keys that they stand for, and override.
+  std::string_view spellings = "{}";
 
   // What it has without saying so.
   Windows windows = Windows::kAll;
@@ -39,10 +42,22 @@ struct ModelFamily {
   bool embedding_norm = false;
   bool embedding_scale = false;  // by the root of the hidden size
   bool expert_bias = false;
+  Hybrid hybrid = Hybrid::kNone;
+  bool half_layers = false;    // each is a mixer or a feed-forward, and none has RoPE
+  bool norm_by_group = false;  // Mamba's; otherwise it is over all the heads
+  bool sigmoid_router = false;
+  bool gated_shared_expert = false;
 
   TensorTable tensors = usual_tensors();
 };
 
 std::span<const ModelFamily> model_families();
+
+// For the tables: those of them with a hybrid, and the usual places of experts.
+std::vector<ModelFamily> make_hybrid_families();
+TensorPlaces fused_experts(const std::string& gate_up, const std::string& down);
+TensorPlaces experts_under(const std::string& module, const char* gate = "gate_proj",
+                           const char* up = "up_proj", const char* down = "down_proj");
+TensorPlaces granite_experts();
 
 }  // namespace pd

@@ -6,24 +6,27 @@
 #include <cmath>
 
 #include "model/config_rules.h"
-#include "model/families.h"
+#include "model/family_keys.h"
+#include "model/feed_forward_config.h"
+#include "model/hybrid_config.h"
 #include "model/rope_config.h"
 
 namespace pd {
 namespace {
-
-constexpr std::string_view kOtherModel = "use another model";
 
 // Keys that change the arithmetic. A family without one refuses it, unless it is null, false or 0,
 constexpr auto kSwitches = std::to_array<const char*>({"attention_bias",
                                                        "attention_k_eq_v",
                                                        "attn_logit_softcapping",
                                                        "clip_qkv",
+                                                       "conv_bias",
                                                        "enable_moe_block",
                                                        "final_logit_softcapping",
                                                        "hidden_size_per_layer_input",
                                                        "layer_rope_theta",
+                                                       "mamba_proj_bias",
                                                        "mlp_bias",
+                                                       "moe_latent_size",
                                                        "n_routed_experts",
                                                        "n_shared_experts",
                                                        "no_rope_layers",
@@ -35,15 +38,12 @@ constexpr auto kSwitches = std::to_array<const char*>({"attention_bias",
                                                        "shared_expert_intermediate_size",
                                                        "shared_intermediate_size",
                                                        "swiglu_limit",
+                                                       "use_bias",
                                                        "attention_multiplier"});
 // or for these, 1.
 constexpr auto kFactors = std::to_array<const char*>(
     {"embedding_multiplier", "logit_scale", "logits_scaling", "output_multiplier",
      "partial_rotary_factor", "qk_scale_factor", "residual_multiplier", "routed_scaling_factor"});
-
-// A null here turns the feature off, where otherwise it stands for the default.
-constexpr std::array<std::string_view, 3> kNullable = {"final_logit_softcapping",
-                                                       "num_key_value_heads", "sliding_window"};
 
 const ModelFamily& family_of(const Fields& file) {
   const auto families = model_families();
@@ -63,27 +63,12 @@ const ModelFamily& family_of(const Fields& file) {
   file.refuse(fmt::format("model_type {:?}", type), "use a model of one of " + known);
 }
 
-// The file's keys, in one spelling, over the family's defaults.
-Json with_defaults(const Fields& text, Json settings, const ModelFamily& family) {
-  if (text.find("rope_scaling") && !family.rope_by_layer_type) settings.erase("rope_parameters");
-  for (const auto& [key, value] : text.json().items()) {
-    if (!value.is_null() || std::ranges::count(kNullable, key) > 0) settings[key] = value;
-  }
-  for (const auto& [other, usual] : {std::pair("num_experts", "num_local_experts"),
-                                     std::pair("top_k_experts", "num_experts_per_tok")}) {
-    if (text.find(other) && !text.find(usual)) settings[usual] = *text.find(other);
-  }
-  return settings;
-}
-
 class ArchitectureReader {
  public:
   ArchitectureReader(const Fields& file, Config& config)
       : file_(file),
         family_(family_of(file)),
-        known_(Json::parse(family_.keys)),
-        settings_(with_defaults(text_fields(file), known_, family_)),
-        keys_(settings_, file.file()),
+        keys_(text_fields(file), family_),
         config_(config),
         spec_(config.spec) {}
 
@@ -97,37 +82,20 @@ class ArchitectureReader {
     read_layers();
     read_embedding();
     read_head();
-    config_.tensors = family_.tensors;
+    config_.tensors = tensors_for(keys_);
   }
 
  private:
-  // Whether the family has the key, and it has a value.
-  bool uses(const char* key) const { return known_.contains(key) && keys_.find(key); }
-  bool flag(const char* key) const { return uses(key) && keys_.flag(key); }
-  int count(const char* key, int most) const { return uses(key) ? keys_.integer(key, 0, most) : 0; }
-  float factor(const char* key) const {
-    return uses(key) ? static_cast<float>(keys_.number(key, 1e-6, 1e6)) : 1;
-  }
-
-  // Null, or a list with an entry for each layer.
-  const Json* by_layer(const char* key) const {
-    const Json* list = keys_.find(key);
-    if (list && (!list->is_array() || list->size() != spec_.layers.size())) {
-      keys_.reject(key, "a list with an entry for each layer");
-    }
-    return list;
-  }
-
   void refuse_other_features() const {
     for (const char* key : kSwitches) {
       const Json* value = keys_.find(key);
-      if (!value || known_.contains(key) || *value == false || *value == 0) continue;
+      if (!value || keys_.knows(key) || *value == false || *value == 0) continue;
       if (family_.qkv_bias && key == std::string_view("attention_bias")) continue;
       keys_.refuse(key, kOtherModel);
     }
     for (const char* key : kFactors) {
       const Json* value = keys_.find(key);
-      if (value && !known_.contains(key) && *value != 1) keys_.refuse(key, kOtherModel);
+      if (value && !keys_.knows(key) && *value != 1) keys_.refuse(key, kOtherModel);
     }
     // "vision" concerns only the tokens of an image.
     const Json* both_ways = keys_.find("use_bidirectional_attention");
@@ -141,14 +109,14 @@ class ArchitectureReader {
   void read_embedding() {
     spec_.embedding_norm = family_.embedding_norm;
     spec_.embedding_scale = family_.embedding_scale ? std::sqrt(static_cast<float>(spec_.hidden))
-                                                    : factor("embedding_multiplier");
-    if (const int width = count("hidden_size_per_layer_input", kMaxLayerInput); width > 0) {
+                                                    : keys_.factor("embedding_multiplier");
+    if (const int width = keys_.count("hidden_size_per_layer_input", kMaxLayerInput); width > 0) {
       if (keys_.integer("vocab_size_per_layer_input", 1, kMaxWidth) != spec_.vocab) {
         keys_.refuse("a vocab_size_per_layer_input other than vocab_size", kOtherModel);
       }
-      add_layer_inputs(spec_, width, activation());
+      add_layer_inputs(spec_, width, read_activation(keys_));
     }
-    fold_branch_scale(spec_, factor("residual_multiplier"));
+    fold_branch_scale(spec_, keys_.factor("residual_multiplier"));
   }
 
   // A multimodal config may say that the head is tied at either level, and the two may disagree.
@@ -158,16 +126,23 @@ class ArchitectureReader {
     spec_.tied_embeddings =
         file_.find(kTied) ? file_.flag(kTied) || text.flag(kTied) : keys_.flag(kTied);
     config_.stored_head_unties = file_.find("text_config") != nullptr;
-    config_.logit_scale = factor("output_multiplier") / factor("logits_scaling");
-    if (uses("final_logit_softcapping")) spec_.logit_cap = factor("final_logit_softcapping");
+    config_.logit_scale = keys_.factor("output_multiplier") / keys_.factor("logits_scaling");
+    if (keys_.uses("final_logit_softcapping"))
+      spec_.logit_cap = keys_.factor("final_logit_softcapping");
   }
 
   void read_layers() {
     const int layers = spec_.layer_count();
-    const int first_shared = layers - count("num_kv_shared_layers", layers - 1);
-    RopeReader ropes(keys_, known_, family_.rope_by_layer_type, config_);
+    const int first_shared = layers - keys_.count("num_kv_shared_layers", layers - 1);
+    RopeReader ropes(keys_, keys_.known(), family_.rope_by_layer_type, config_);
     std::array<std::optional<int>, 2> last_with_kv;  // of the full layers, and of the windowed
     for (int index = 0; index < layers; ++index) {
+      LayerSpec& layer = spec_.layers[index];
+      layer.feed_forward = read_feed_forward(keys_, index, index >= first_shared);
+      if (const std::optional<Mixer> other = read_other_mixer(keys_, index, ropes)) {
+        layer.mixer = *other;
+        continue;
+      }
       const bool windowed = is_windowed(index);
       AttentionSpec attention = read_attention(index, windowed);
       attention.rope =
@@ -178,15 +153,15 @@ class ArchitectureReader {
       } else {
         share_kv(attention, last_with_kv[windowed]);
       }
-      LayerSpec& layer = spec_.layers[index];
-      layer = {attention, read_feed_forward(index, index >= first_shared)};
+      layer.mixer = attention;
       layer.scaled = family_.layer_scale;
       if (family_.output_norms) {
-        layer.output_norm_eps = uses("post_norm_eps")
+        layer.output_norm_eps = keys_.uses("post_norm_eps")
                                     ? static_cast<float>(keys_.number("post_norm_eps", 0, 1))
                                     : spec_.norm_eps;
       }
     }
+    if (spec_.position_bytes() == 0) keys_.refuse("a model without any attention", kOtherModel);
   }
 
   void share_kv(AttentionSpec& attention, std::optional<int> source) const {
@@ -207,8 +182,9 @@ class ArchitectureReader {
   }
 
   bool is_windowed(int layer) const {
+    if (family_.hybrid != Hybrid::kNone) return false;
     if (family_.last_layer_is_full && layer == spec_.layer_count() - 1) return false;
-    if (const Json* types = by_layer("layer_types")) {
+    if (const Json* types = keys_.by_layer("layer_types")) {
       const Json& type = (*types)[layer];
       if (type != "sliding_attention" && type != "full_attention") {
         keys_.reject("layer_types", "a list of full_attention and sliding_attention");
@@ -219,7 +195,7 @@ class ArchitectureReader {
       case ModelFamily::Windows::kAll:
         return true;
       case ModelFamily::Windows::kUpper:
-        return layer >= count("max_window_layers", kMaxCount);
+        return layer >= keys_.count("max_window_layers", kMaxCount);
       case ModelFamily::Windows::kPeriodic:
       case ModelFamily::Windows::kPeriodicFromLast:
         return !ends_period(layer);
@@ -241,9 +217,13 @@ class ArchitectureReader {
   }
 
   bool has_rope(int layer, const RopeReader& ropes) const {
-    if (known_.contains("no_rope_layers")) return !is_listed_without_rope(layer);
-    if (!known_.contains("layer_rope_theta")) return true;
-    const Json* thetas = by_layer("layer_rope_theta");
+    if (family_.half_layers) return false;
+    if (constexpr const char* kType = "position_embedding_type"; keys_.knows(kType)) {
+      return keys_.text(kType) == "rope";
+    }
+    if (keys_.knows("no_rope_layers")) return !is_listed_without_rope(layer);
+    if (!keys_.knows("layer_rope_theta")) return true;
+    const Json* thetas = keys_.by_layer("layer_rope_theta");
     if (!thetas) return !ends_period(layer);
     const Json& theta = (*thetas)[layer];
     if (theta != 0 && theta != ropes.theta(false)) {
@@ -255,10 +235,10 @@ class ArchitectureReader {
   // What a layer has instead of the model's head size and count of KV heads.
   Json overrides(int layer, bool windowed) const {
     Json own = Json::object();
-    if (!uses("per_layer_config")) {
-      if (windowed || !uses("global_head_dim")) return own;
+    if (!keys_.uses("per_layer_config")) {
+      if (windowed || !keys_.uses("global_head_dim")) return own;
       own["head_dim"] = keys_.integer("global_head_dim", 2, ModelSpec::kMaxHeadDim);
-      if (flag("attention_k_eq_v") && uses("num_global_key_value_heads")) {
+      if (keys_.is_on("attention_k_eq_v") && keys_.uses("num_global_key_value_heads")) {
         own["num_key_value_heads"] = keys_.integer("num_global_key_value_heads", 1, kMaxCount);
       }
       return own;
@@ -294,72 +274,30 @@ class ArchitectureReader {
       keys_.reject("head_dim", fmt::format("an even number up to {}", ModelSpec::kMaxHeadDim));
     }
     const bool windows_are_on =
-        !known_.contains("use_sliding_window") || flag("use_sliding_window");
-    if (windowed && windows_are_on && uses("sliding_window")) {
+        !keys_.knows("use_sliding_window") || keys_.is_on("use_sliding_window");
+    if (windowed && windows_are_on && keys_.uses("sliding_window")) {
       a.window = keys_.integer("sliding_window", 1, kMaxContext);
     }
 
     if (family_.unscaled_scores) a.score_scale = 1;
-    if (uses("attention_multiplier")) a.score_scale = factor("attention_multiplier");
-    if (uses("query_pre_attn_scalar")) {
-      a.score_scale = 1 / std::sqrt(factor("query_pre_attn_scalar"));
+    if (keys_.uses("attention_multiplier")) a.score_scale = keys_.factor("attention_multiplier");
+    if (keys_.uses("query_pre_attn_scalar")) {
+      a.score_scale = 1 / std::sqrt(keys_.factor("query_pre_attn_scalar"));
     }
-    if (uses("qk_scale_factor")) a.score_scale = a.scale() * factor("qk_scale_factor");
-    a.out_bias = flag("attention_bias");
+    if (keys_.uses("qk_scale_factor")) a.score_scale = a.scale() * keys_.factor("qk_scale_factor");
+    a.out_bias = keys_.is_on("attention_bias");
     a.qkv_bias = a.out_bias || family_.qkv_bias;
     a.qk_norm = family_.qk_norm;
     a.v_norm = family_.v_norm;
-    a.v_from_k = !windowed && flag("attention_k_eq_v");
+    a.v_from_k = !windowed && keys_.is_on("attention_k_eq_v");
     a.sinks = family_.sinks;
     a.gated = family_.gated_attention;
     return a;
   }
 
-  Activation activation() const {
-    if (uses("swiglu_limit")) {
-      if (factor("swiglu_limit") == kClampedSiluLimit) return Activation::kClampedSilu;
-      keys_.refuse(fmt::format("a swiglu_limit other than {}", kClampedSiluLimit), kOtherModel);
-    }
-    const char* key = uses("hidden_activation") ? "hidden_activation" : "hidden_act";
-    const std::string name = keys_.text(key, "silu");
-    if (name == "silu" || name == "swish") return Activation::kSilu;
-    if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::kGelu;
-    keys_.refuse(fmt::format("{} {:?}", key, name), kOtherModel);
-  }
-
-  bool has_experts(int layer) const {
-    if (known_.contains("enable_moe_block")) return flag("enable_moe_block");
-    if (!uses("mlp_only_layers")) return known_.contains("num_local_experts");
-    const Json& dense = *keys_.find("mlp_only_layers");
-    if (!dense.is_array()) keys_.reject("mlp_only_layers", "a list of layers");
-    return std::count(dense.begin(), dense.end(), layer) == 0 &&
-           count("num_local_experts", kMaxCount) > 0 &&
-           (layer + 1) % keys_.integer("decoder_sparse_step", 1, kMaxCount) == 0;
-  }
-
-  FeedForward read_feed_forward(int layer, bool shares_kv) const {
-    const auto dense = [&] {
-      const int times = shares_kv && flag("use_double_wide_mlp") ? 2 : 1;
-      return MlpSpec{times * keys_.integer("intermediate_size", 1, kMaxWidth), activation()};
-    };
-    if (!has_experts(layer)) return dense();
-    const char* width =
-        known_.contains("moe_intermediate_size") ? "moe_intermediate_size" : "intermediate_size";
-    ExpertsSpec experts;
-    experts.count = keys_.integer("num_local_experts", 1, kMaxCount);
-    experts.chosen = keys_.integer("num_experts_per_tok", 1, experts.count);
-    experts.each = {keys_.integer(width, 1, kMaxExpertWidth), activation()};
-    experts.normalised = !uses("norm_topk_prob") || flag("norm_topk_prob");
-    experts.bias = family_.expert_bias;
-    if (flag("enable_moe_block")) experts.dense = dense();
-    return experts;
-  }
-
   const Fields& file_;
   const ModelFamily& family_;
-  Json known_;
-  Json settings_;
-  Fields keys_;
+  FamilyKeys keys_;
   Config& config_;
   ModelSpec& spec_;
 };

@@ -55,6 +55,26 @@ class Survey {
     note(Feature::kGatedAttention, gated);
   }
 
+  void add(const LatentAttentionSpec& attention) {
+    [[maybe_unused]] const auto& [heads, q_rank, latent, rope_dim, plain_dim, value_dim, rope,
+                                  score_scale] = attention;
+    found_.add(Feature::kLatentAttention);
+  }
+
+  void add(const LinearAttentionSpec& attention) {
+    const auto& [rule, heads, key_heads, key_dim, value_dim, taps, tiled, norm_size, norm_eps] =
+        attention;
+    found_.add(rule == LinearAttentionSpec::Rule::kDelta ? Feature::kDeltaNet : Feature::kMamba2);
+  }
+
+  void add(const ShortConvSpec& mixer) {
+    const auto& [conv] = mixer;
+    [[maybe_unused]] const auto& [channels, taps] = conv;
+    found_.add(Feature::kShortConv);
+  }
+
+  void add(Absent /*half*/) { found_.add(Feature::kHalfLayers); }
+
   void add(const MlpSpec& mlp) {
     const auto& [width, activation] = mlp;
     mlp_widths_.insert(width);
@@ -62,13 +82,18 @@ class Survey {
   }
 
   void add(const ExpertsSpec& experts) {
-    const auto& [count, chosen, each, normalised, bias, dense] = experts;
+    const auto& [count, chosen, each, normalised, bias, dense, sigmoid, scale, shared,
+                 shared_gated] = experts;
     found_.add(Feature::kExperts);
     add(each.activation);
     note(Feature::kUnnormalisedExperts, !normalised);
     note(Feature::kExpertBiases, bias);
     note(Feature::kExpertsBesideMlp, dense.has_value());
     if (dense) add(*dense);
+    note(Feature::kSigmoidRouter, sigmoid);
+    note(Feature::kSharedExpert, shared.has_value());
+    note(Feature::kGatedSharedExpert, shared_gated);
+    if (shared) add(shared->activation);
   }
 
   void add(Activation activation) {
@@ -79,6 +104,8 @@ class Survey {
         return found_.add(Feature::kGelu);
       case Activation::kClampedSilu:
         return found_.add(Feature::kClampedSilu);
+      case Activation::kSquaredRelu:
+        return found_.add(Feature::kSquaredRelu);
     }
   }
 
@@ -136,6 +163,24 @@ std::string_view name_of(Feature feature) {
       return "biases on experts";
     case Feature::kExpertsBesideMlp:
       return "experts beside a dense MLP";
+    case Feature::kSigmoidRouter:
+      return "a sigmoid router";
+    case Feature::kSharedExpert:
+      return "a shared expert";
+    case Feature::kGatedSharedExpert:
+      return "a gate on the shared expert";
+    case Feature::kSquaredRelu:
+      return "squared ReLU";
+    case Feature::kHalfLayers:
+      return "layers with only a mixer or only a feed-forward";
+    case Feature::kShortConv:
+      return "short convolutions";
+    case Feature::kDeltaNet:
+      return "Gated DeltaNet";
+    case Feature::kMamba2:
+      return "Mamba-2";
+    case Feature::kLatentAttention:
+      return "latent attention";
   }
   return "";
 }

@@ -34,8 +34,17 @@ enum class Feature {
   kUnnormalisedExperts,
   kExpertBiases,
   kExpertsBesideMlp,
+  kSigmoidRouter,  // with its choosing bias and its scale
+  kSharedExpert,
+  kGatedSharedExpert,
+  kSquaredRelu,
+  kHalfLayers,  // a layer whose mixer or feed-forward is Absent
+  kShortConv,
+  kDeltaNet,
+  kMamba2,
+  kLatentAttention,
 };
-inline constexpr int kFeatureCount = static_cast<int>(Feature::kExpertsBesideMlp) + 1;
+inline constexpr int kFeatureCount = static_cast<int>(Feature::kLatentAttention) + 1;
 
 std::string_view name_of(Feature feature);  // for users
 

@@ -18,6 +18,34 @@ struct AttentionWeights {
   std::vector<float> out_bias;
 };
 
+// The rows of q_rope and k_rope are in half-split order, as Rope wants them.
+struct LatentAttentionWeights {
+  Matrix q_down;                   // [q_rank, hidden]
+  std::vector<float> q_norm;       // [q_rank]
+  Matrix q_plain, q_rope;          // [heads * plain_dim or rope_dim, q_rank or else hidden]
+  Matrix latent, k_rope;           // [latent or rope_dim, hidden]
+  std::vector<float> latent_norm;  // [latent]
+  std::vector<Matrix> k_up;        // [heads] of [latent, plain_dim]
+  std::vector<Matrix> v_up;        // [heads] of [value_dim, latent]
+  Matrix out;                      // [hidden, heads * value_dim]
+};
+
+struct ConvWeights {
+  std::vector<float> weights;  // [taps][channels]
+  std::vector<float> bias;     // [channels]; zeros if the model has none
+};
+
+// Of a LinearAttentionSpec. A ShortConvSpec has k, v, gate, conv and out, as wide as its channels.
+struct RecurrentWeights {
+  Matrix q, k;            // [k_dim, hidden]
+  Matrix v, gate;         // [v_dim, hidden]
+  Matrix step, strength;  // [heads, hidden]; only the delta rule has a strength
+  ConvWeights conv;
+  std::vector<float> step_bias, rate, skip;  // [heads]; only Mamba-2 has a skip
+  std::vector<float> norm;                   // [v_dim]
+  Matrix out;                                // [hidden, v_dim]
+};
+
 struct MlpWeights {
   Matrix gate, up;                                   // [width, hidden]
   Matrix down;                                       // [hidden, width]
@@ -27,7 +55,9 @@ struct MlpWeights {
 struct ExpertsWeights {
   Matrix router;  // [count, hidden]; never quantised, since rounding changes routes
   std::vector<float> router_bias;
-  std::vector<MlpWeights> each;  // [count]
+  std::vector<float> choice_bias;  // [count], with ExpertsSpec::sigmoid; zeros if there is none
+  std::vector<MlpWeights> each;    // [count]
+  std::vector<float> shared_gate;  // [hidden]
 
   // With ExpertsSpec::dense. The first two norms read the same x as the feed-forward's own.
   std::vector<float> router_norm, norm, output_norm, dense_output_norm;  // [hidden]
@@ -43,8 +73,10 @@ struct LayerInputWeights {
 struct LayerWeights {
   std::vector<float> mixer_norm, mixer_output_norm;  // [hidden]
   AttentionWeights attention;
+  LatentAttentionWeights latent;
+  RecurrentWeights recurrent;
   std::vector<float> feed_forward_norm, feed_forward_output_norm;  // [hidden]
-  MlpWeights mlp;                                                  // alone, or beside the experts
+  MlpWeights mlp;  // alone, or the dense or shared one
   ExpertsWeights experts;
   LayerInputWeights input;
   float scale = 1;

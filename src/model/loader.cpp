@@ -1,5 +1,6 @@
 // Fills a Model with the tensors that its spec calls for.
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <utility>
@@ -56,12 +57,14 @@ class Loader {
   }
 
  private:
+  using Joined = std::map<Role, int>;
+
   void load_layer(LayerWeights& w) {
     const LayerSpec& layer = model_.spec.layers[layer_];
     const auto load_kind = [&](const auto& kind) { this->load(kind, w); };
-    w.mixer_norm = vector(Role::kMixerNorm, hidden_);
+    if (layer.has_mixer()) w.mixer_norm = vector(Role::kMixerNorm, hidden_);
     std::visit(load_kind, layer.mixer);
-    w.feed_forward_norm = vector(Role::kFeedForwardNorm, hidden_);
+    if (layer.has_feed_forward()) w.feed_forward_norm = vector(Role::kFeedForwardNorm, hidden_);
     std::visit(load_kind, layer.feed_forward);
     if (layer.output_norm_eps) {
       w.mixer_output_norm = vector(Role::kMixerOutputNorm, hidden_);
@@ -76,8 +79,14 @@ class Loader {
     const int q_dim = spec.q_dim();
     const int kv_dim = model_.spec.kv_width(layer_);
     const int fused = q_dim + (spec.v_from_k ? 1 : 2) * kv_dim;
+    const Joined joined = {{Role::kQuery, q_dim},
+                           {Role::kAttentionGate, q_dim},
+                           {Role::kKey, kv_dim},
+                           {Role::kValue, kv_dim}};
     const auto part = [&](Role role, int first) {
-      return WantedTensor{role, layer_, first == 0 ? q_dim : kv_dim, hidden_, first, fused};
+      return WantedTensor{
+          role,   layer_,    first == 0 ? q_dim : kv_dim, hidden_, first, fused, 0, 0,
+          joined, spec.heads};
     };
     w.q = matrix(part(Role::kQuery, 0));
     if (kv_dim > 0) {
@@ -98,16 +107,112 @@ class Loader {
     if (spec.qk_norm) w.q_norm = vector(Role::kQueryNorm, spec.head_dim);
     if (spec.qk_norm && kv_dim > 0) w.k_norm = vector(Role::kKeyNorm, spec.head_dim);
     if (spec.sinks) w.sinks = vector(Role::kSinks, spec.heads);
-    if (spec.gated) w.gate = matrix({Role::kAttentionGate, layer_, q_dim, hidden_});
+    if (spec.gated) w.gate = matrix(part(Role::kAttentionGate, 0));
     w.out = matrix({Role::kAttentionOut, layer_, hidden_, q_dim});
     if (spec.out_bias) w.out_bias = vector(Role::kAttentionOutBias, hidden_);
   }
 
-  void load(const MlpSpec& spec, LayerWeights& layer) {
+  void load(const LatentAttentionSpec& spec, LayerWeights& layer) {
+    using enum Role;
+    LatentAttentionWeights& w = layer.latent;
+    const int heads = spec.heads;
+    const Joined joined = {{kQueryPlain, heads * spec.plain_dim},
+                           {kQueryRope, heads * spec.rope_dim},
+                           {kLatent, spec.latent},
+                           {kKeyRope, spec.rope_dim},
+                           {kKeyUp, heads * spec.plain_dim},
+                           {kValueUp, heads * spec.value_dim}};
+    if (spec.q_rank > 0) {
+      w.q_down = matrix({kQueryDown, layer_, spec.q_rank, hidden_});
+      w.q_norm = vector(kQueryDownNorm, spec.q_rank);
+    }
+    const int q_cols = spec.q_rank > 0 ? spec.q_rank : hidden_;
+    w.q_plain = one_of(joined, kQueryPlain, q_cols, heads);
+    w.q_rope = one_of(joined, kQueryRope, q_cols, heads);
+    w.latent = one_of(joined, kLatent, hidden_);
+    w.k_rope = one_of(joined, kKeyRope, hidden_);
+    w.latent_norm = vector(kLatentNorm, spec.latent);
+    const auto for_each_head = [&](Role role, int rows, int cols) {
+      std::vector<Matrix> all(heads);
+      for (int head = 0; head < heads; ++head) {
+        all[head] = matrix({role, layer_, rows, cols, 0, 0, head, heads, joined, heads});
+      }
+      return all;
+    };
+    w.k_up = for_each_head(kKeyUp, spec.latent, spec.plain_dim);
+    w.v_up = for_each_head(kValueUp, spec.value_dim, spec.latent);
+    w.out = matrix({kAttentionOut, layer_, hidden_, heads * spec.value_dim});
+  }
+
+  void load(const LinearAttentionSpec& spec, LayerWeights& layer) {
+    using enum Role;
+    RecurrentWeights& w = layer.recurrent;
+    const bool delta = spec.rule == LinearAttentionSpec::Rule::kDelta;
+    const Joined joined = {{kRecurrentQuery, spec.k_dim()},
+                           {kRecurrentKey, spec.k_dim()},
+                           {kRecurrentValue, spec.v_dim()},
+                           {kRecurrentGate, spec.v_dim()},
+                           {kStep, spec.heads},
+                           {kStrength, spec.heads}};
+    const auto input = [&](Role role) { return one_of(joined, role, hidden_, spec.key_heads); };
+    w = {input(kRecurrentQuery), input(kRecurrentKey), input(kRecurrentValue),
+         input(kRecurrentGate), input(kStep)};
+    if (delta) w.strength = input(kStrength);
+    // Files have Mamba's channels as values, keys and queries.
+    const int k_dim = spec.k_dim();
+    const int v_dim = spec.v_dim();
+    w.conv =
+        delta ? load_conv(spec.conv(), {{0, spec.conv().channels}}, false)
+              : load_conv(spec.conv(),
+                          {{v_dim + k_dim, v_dim + 2 * k_dim}, {v_dim, v_dim + k_dim}, {0, v_dim}},
+                          true);
+    w.step_bias = numbers(kStepBias, {spec.heads});
+    w.rate = numbers(kRate, {spec.heads});
+    if (!delta) w.skip = numbers(kSkip, {spec.heads});
+    const std::vector<float> norm = numbers(kRecurrentNorm, {delta ? spec.value_dim : v_dim});
+    while (std::ssize(w.norm) < v_dim) w.norm.insert(w.norm.end(), norm.begin(), norm.end());
+    w.out = matrix({kRecurrentOut, layer_, hidden_, v_dim});
+  }
+
+  void load(const ShortConvSpec& spec, LayerWeights& layer) {
+    using enum Role;
+    const int width = spec.conv.channels;
+    const Joined joined = {
+        {kRecurrentKey, width}, {kRecurrentValue, width}, {kRecurrentGate, width}};
+    layer.recurrent = {.k = one_of(joined, kRecurrentKey, hidden_),
+                       .v = one_of(joined, kRecurrentValue, hidden_),
+                       .gate = one_of(joined, kRecurrentGate, hidden_),
+                       .conv = load_conv(spec.conv, {{0, width}}, false),
+                       .out = matrix({kRecurrentOut, layer_, hidden_, width})};
+  }
+
+  // `order` has the file's channels as we want them.
+  ConvWeights load_conv(const ConvSpec& spec, const std::vector<Range>& order, bool biased) {
+    const std::vector<float> weights = numbers(Role::kConv, {spec.channels, 1, spec.taps});
+    const std::vector<float> bias =
+        biased ? numbers(Role::kConvBias, {spec.channels}) : std::vector<float>(spec.channels);
+    ConvWeights w;
+    for (int tap = 0; tap < spec.taps; ++tap) {
+      for (const Range& run : order) {
+        for (int channel = run.begin; channel < run.end; ++channel) {
+          w.weights.push_back(weights[channel * spec.taps + tap]);
+          if (tap == 0) w.bias.push_back(bias[channel]);
+        }
+      }
+    }
+    return w;
+  }
+
+  static void load(Absent /*half*/, LayerWeights& /*layer*/) {}
+
+  void load(const MlpSpec& spec, LayerWeights& layer, bool shared = false) {
+    using enum Role;
     const int width = spec.width;
-    layer.mlp = {matrix({Role::kGate, layer_, width, hidden_, 0, 2 * width}),
-                 matrix({Role::kUp, layer_, width, hidden_, width, 2 * width}),
-                 matrix({Role::kDown, layer_, hidden_, width})};
+    MlpWeights& w = layer.mlp;
+    if (spec.has_gate())
+      w.gate = matrix({shared ? kSharedGate : kGate, layer_, width, hidden_, 0, 2 * width});
+    w.up = matrix({shared ? kSharedUp : kUp, layer_, width, hidden_, width, 2 * width});
+    w.down = matrix({shared ? kSharedDown : kDown, layer_, hidden_, width});
   }
 
   void load(const ExpertsSpec& spec, LayerWeights& layer) {
@@ -121,6 +226,9 @@ class Loader {
       w.dense_output_norm = vector(Role::kDenseOutputNorm, hidden_);
       w.scales = vector(Role::kExpertScales, spec.count);
     }
+    if (spec.shared) load(*spec.shared, layer, true);
+    if (spec.shared_gated) w.shared_gate = numbers(Role::kSharedExpertGate, {1, hidden_});
+    if (spec.sigmoid) w.choice_bias = numbers(Role::kChoiceBias, {spec.count});
     w.router = reader_.matrix({Role::kRouter, layer_, spec.count, hidden_});
     if (w.router.quantised && !shapes_only_) w.router = expanded(w.router, DType::kF32);
     if (spec.bias) w.router_bias = vector(Role::kRouterBias, spec.count);
@@ -134,8 +242,8 @@ class Loader {
         return WantedTensor{role, layer_, hidden_, width, 0, 0, expert, spec.count};
       };
       MlpWeights& one = w.each.emplace_back();
-      one = {matrix(in(Role::kExpertGate, 0)), matrix(in(Role::kExpertUp, width)),
-             matrix(out(Role::kExpertDown))};
+      one = {spec.each.has_gate() ? matrix(in(Role::kExpertGate, 0)) : Matrix(),
+             matrix(in(Role::kExpertUp, width)), matrix(out(Role::kExpertDown))};
       if (!spec.bias) continue;
       one.gate_bias = reader_.vector(in(Role::kExpertGateBias, 0));
       one.up_bias = reader_.vector(in(Role::kExpertUpBias, width));
@@ -153,6 +261,19 @@ class Loader {
   }
 
   std::vector<float> vector(Role role, int size) { return reader_.vector({role, layer_, size}); }
+
+  std::vector<float> numbers(Role role, const std::vector<int>& shape) {
+    return reader_.numbers(role, layer_, shape);
+  }
+
+  Matrix one_of(const Joined& joined, Role role, int cols, int heads = 1) {
+    return matrix({.role = role,
+                   .layer = layer_,
+                   .rows = joined.at(role),
+                   .cols = cols,
+                   .joined = joined,
+                   .heads = heads});
+  }
 
   Matrix matrix(const WantedTensor& wanted) {
     return converted(reader_.matrix(wanted), options_.bits);
@@ -206,7 +327,8 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
     const DType type = options.type.value_or(config.dtype);
     require_memory(spec, type);
     // A trained model whose scores are not scaled has small weights in its keys' norm instead.
-    const float key_norm_scale = spec.attention(0).scale() == 1 ? 0.125F : 1;
+    const auto* first = std::get_if<AttentionSpec>(&spec.layers.front().mixer);
+    const float key_norm_scale = first && first->scale() == 1 ? 0.125F : 1;
     model->source = make_random_weights(type, config.initializer_range, key_norm_scale);
   } else if (gguf::is_file(folder)) {
     model->source = gguf::open_tensors(folder, spec, threads);

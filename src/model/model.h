@@ -37,7 +37,7 @@ struct Model {
 
   // The type of the layers' matrices, or of their scales. A file may mix types; this is the first
   // one's.
-  DType type() const { return layers.front().attention.q.type; }
+  DType type() const { return layers.front().matrices().front()->type; }
   // The Matrix::type_name that most of the layers' bytes have.
   std::string type_name() const;
   std::size_t bytes() const;

@@ -31,8 +31,10 @@ class RandomWeights : public TensorSource {
     const std::uint64_t key = XXH64(name.data(), name.size(), 0);
     const bool multiplies =
         name.find("norm") != std::string::npos || name.find("scal") != std::string::npos;
-    const float centre = multiplies ? 1 : 0;
-    const float scale = name.ends_with("k_norm.weight") ? key_norm_scale_ : 1;
+    float centre = multiplies ? 1 : 0;
+    float scale = name.ends_with("k_norm.weight") ? key_norm_scale_ : 1;
+    if (name.ends_with("A_log")) centre = -3;
+    if (name.ends_with("conv1d.weight") || name.ends_with("conv.weight")) scale = 4;
     constexpr std::size_t kBatch = 4096;
     const std::size_t count = matrix.bytes() / size_of(type_);
     pool_.run(static_cast<int>(ceil_div(count, kBatch)), [&](int block, int /*thread*/) {

@@ -45,6 +45,28 @@ const TensorTable& usual_tensors() {
                  {kAttentionGate, "@self_attn.gate_proj.weight"},
                  {kAttentionOut, "@self_attn.o_proj.weight"},
                  {kAttentionOutBias, "@self_attn.o_proj.bias"},
+                 {kQueryDown, "@self_attn.q_a_proj.weight"},
+                 {kQueryDownNorm, "@self_attn.q_a_layernorm.weight"},
+                 {kQueryPlain, "@self_attn.q_plain.weight"},
+                 {kQueryRope, "@self_attn.q_rope.weight"},
+                 {kLatent, "@self_attn.latent.weight"},
+                 {kLatentNorm, "@self_attn.kv_a_layernorm.weight"},
+                 {kKeyRope, "@self_attn.k_rope.weight"},
+                 {kKeyUp, "@self_attn.embed_q.weight"},
+                 {kValueUp, "@self_attn.unembed_out.weight"},
+                 {kRecurrentQuery, "@linear_attn.in_proj_q.weight"},
+                 {kRecurrentKey, "@linear_attn.in_proj_k.weight"},
+                 {kRecurrentValue, "@linear_attn.in_proj_v.weight"},
+                 {kRecurrentGate, "@linear_attn.in_proj_z.weight"},
+                 {kStep, "@linear_attn.in_proj_a.weight"},
+                 {kStrength, "@linear_attn.in_proj_b.weight"},
+                 {kConv, "@linear_attn.conv1d.weight"},
+                 {kConvBias, "@linear_attn.conv1d.bias"},
+                 {kStepBias, "@linear_attn.dt_bias"},
+                 {kRate, "@linear_attn.A_log", TensorPlace::kNegativeExp},
+                 {kSkip, "@linear_attn.D"},
+                 {kRecurrentNorm, "@linear_attn.norm.weight"},
+                 {kRecurrentOut, "@linear_attn.out_proj.weight"},
                  {kGate, "@mlp.gate_proj.weight"},
                  {kUp, "@mlp.up_proj.weight"},
                  {kDown, "@mlp.down_proj.weight"},
@@ -56,6 +78,11 @@ const TensorTable& usual_tensors() {
                  {kExpertGateBias, "@mlp.experts.gate_proj.bias"},
                  {kExpertUpBias, "@mlp.experts.up_proj.bias"},
                  {kExpertDownBias, "@mlp.experts.down_proj.bias"},
+                 {kChoiceBias, "@mlp.gate.e_score_correction_bias"},
+                 {kSharedGate, "@mlp.shared_expert.gate_proj.weight"},
+                 {kSharedUp, "@mlp.shared_expert.up_proj.weight"},
+                 {kSharedDown, "@mlp.shared_expert.down_proj.weight"},
+                 {kSharedExpertGate, "@mlp.shared_expert_gate.weight"},
                  {kRouterNorm, "@router.scale"},
                  {kExpertScales, "@router.per_expert_scale"},
                  {kExpertsNorm, "@pre_feedforward_layernorm_2.weight"},
@@ -68,6 +95,13 @@ const TensorTable& usual_tensors() {
                  {kInputOut, "@per_layer_projection.weight"},
                  {kInputOutNorm, "@post_per_layer_input_norm.weight"}}};
   return table;
+}
+
+TensorPlaces joined_in(const std::string& name, std::initializer_list<Role> roles,
+                       TensorPlace::Form form) {
+  TensorPlaces places;
+  for (const Role role : roles) places.push_back({role, name, form});
+  return places;
 }
 
 std::string usual_name(Role role, int layer) {

@@ -31,6 +31,32 @@ enum class Role {
   kAttentionOut,
   kAttentionOutBias,
 
+  // See LatentAttentionWeights. The output matrix is kAttentionOut.
+  kQueryDown,
+  kQueryDownNorm,
+  kQueryPlain,
+  kQueryRope,
+  kLatent,
+  kLatentNorm,
+  kKeyRope,
+  kKeyUp,
+  kValueUp,
+
+  // See RecurrentWeights.
+  kRecurrentQuery,
+  kRecurrentKey,
+  kRecurrentValue,
+  kRecurrentGate,
+  kStep,
+  kStrength,
+  kConv,
+  kConvBias,
+  kStepBias,
+  kRate,
+  kSkip,
+  kRecurrentNorm,
+  kRecurrentOut,
+
   kGate,
   kUp,
   kDown,
@@ -43,6 +69,11 @@ enum class Role {
   kExpertGateBias,
   kExpertUpBias,
   kExpertDownBias,
+  kChoiceBias,
+  kSharedGate,
+  kSharedUp,
+  kSharedDown,
+  kSharedExpertGate,  // the vector that weighs the shared expert's result
   // With a dense MLP beside the experts.
   kRouterNorm,
   kExpertScales,
@@ -65,8 +96,15 @@ struct TensorPlace {
     kWhole,
     kPlusOne,      // a norm's weight, less 1
     kOnes,         // no tensor: a norm without weights
+    kZeros,        // no tensor: a bias that the model lacks
     kFused,        // the rows of queries, keys and values, or of gate and up, one after the other
     kAlternating,  // the rows of gate and up in turn
+    // The rows of all the roles that have this place's name, in the table's order.
+    kJoined,
+    // The same, for those that come first and take turns: each one's part for head 0, and so on.
+    kByHead,
+    kPlusOneUnlessMlx,  // mlx-lm adds the 1 when it converts the model
+    kNegativeExp,       // the logarithm of minus the value
   };
 
   Role role = Role::kEmbedding;
@@ -75,6 +113,7 @@ struct TensorPlace {
   std::string name;
   Form form = kWhole;
   bool transposed = false;  // [in, out], unless it is stored in quantised blocks
+  bool paired = false;      // in each head's rows, the two of a RoPE pair are neighbours
 };
 
 using TensorPlaces = std::vector<TensorPlace>;
@@ -90,6 +129,10 @@ struct TensorTable {
 
 // Llama's names in a Hugging Face folder, and a name for every other role.
 const TensorTable& usual_tensors();
+
+// The places of roles that share one tensor, in the order of its rows.
+TensorPlaces joined_in(const std::string& name, std::initializer_list<Role> roles,
+                       TensorPlace::Form form = TensorPlace::kJoined);
 
 // What a tensor is called wherever models are compared: its first name in usual_tensors().
 std::string usual_name(Role role, int layer);

@@ -73,6 +73,13 @@ QueryGrowth RopeReader::query_growth() const {
   return gain > 0 ? QueryGrowth{gain, original_context(scaling)} : QueryGrowth();
 }
 
+float RopeReader::score_gain() const {
+  const Fields scaling = settings(false);
+  if (scaling.text("rope_type", scaling.text("type", "default")) == "default") return 1;
+  const Yarn yarn = {scaling.number("factor", 1e-3, 1e6, 1)};
+  return static_cast<float>(std::pow(yarn.gain(scaling.number("mscale_all_dim", 0, 1e3, 0)), 2));
+}
+
 int RopeReader::add(int head_dim, bool windowed) {
   const Fields scaling = settings(windowed);
   std::string type = scaling.text("rope_type", scaling.text("type", "default"));

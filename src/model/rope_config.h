@@ -17,6 +17,8 @@ class RopeReader {
   int add(int head_dim, bool windowed);
   double theta(bool windowed) const;
   QueryGrowth query_growth() const;
+  // What latent attention's scores are multiplied by, when RoPE is stretched.
+  float score_gain() const;
 
  private:
   Json merge(bool windowed) const;

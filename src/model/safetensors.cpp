@@ -78,6 +78,12 @@ class Safetensors : public TensorSource {
     return encodings::find_codes(tensors_, name) != nullptr;
   }
 
+  std::vector<int> stored_shape(const std::string& name) const override {
+    const encodings::Tensor* tensor = tensors_.find(name);
+    return tensor ? std::vector<int>(tensor->shape.begin(), tensor->shape.end())
+                  : std::vector<int>();
+  }
+
   Matrix get(const std::string& name, const std::vector<int>& sizes) override {
     const encodings::Shape shape(sizes);
     if (auto decoder = sizes.size() > 1 ? find_decoder(name, shape) : nullptr) {

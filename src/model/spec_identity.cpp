@@ -14,6 +14,8 @@ Json identity_of(Activation activation) {
       return "gelu";
     case Activation::kClampedSilu:
       return "clamped_silu";
+    case Activation::kSquaredRelu:
+      return "squared_relu";
   }
   return nullptr;
 }
@@ -41,20 +43,55 @@ Json identity_of(const AttentionSpec& attention) {
           {"gated", gated}};
 }
 
+Json identity_of(const LatentAttentionSpec& attention) {
+  const auto& [heads, q_rank, latent, rope_dim, plain_dim, value_dim, rope, score_scale] =
+      attention;
+  return {{"kind", "latent_attention"}, {"heads", heads},       {"q_rank", q_rank},
+          {"latent", latent},           {"rope_dim", rope_dim}, {"plain_dim", plain_dim},
+          {"value_dim", value_dim},     {"rope", rope},         {"score_scale", score_scale}};
+}
+
+Json identity_of(const LinearAttentionSpec& attention) {
+  const auto& [rule, heads, key_heads, key_dim, value_dim, taps, tiled, norm_size, norm_eps] =
+      attention;
+  return {{"kind", rule == LinearAttentionSpec::Rule::kDelta ? "delta_net" : "mamba2"},
+          {"heads", heads},
+          {"key_heads", key_heads},
+          {"key_dim", key_dim},
+          {"value_dim", value_dim},
+          {"taps", taps},
+          {"heads_in_gguf_order", tiled},
+          {"norm_size", norm_size},
+          {"norm_eps", norm_eps}};
+}
+
+Json identity_of(const ShortConvSpec& mixer) {
+  const auto& [conv] = mixer;
+  const auto& [channels, taps] = conv;
+  return {{"kind", "short_conv"}, {"channels", channels}, {"taps", taps}};
+}
+
+Json identity_of(Absent /*half*/) { return {{"kind", "absent"}}; }
+
 Json identity_of(const MlpSpec& mlp) {
   const auto& [width, activation] = mlp;
   return {{"kind", "mlp"}, {"width", width}, {"activation", identity_of(activation)}};
 }
 
 Json identity_of(const ExpertsSpec& experts) {
-  const auto& [count, chosen, each, normalised, bias, dense] = experts;
+  const auto& [count, chosen, each, normalised, bias, dense, sigmoid, scale, shared, shared_gated] =
+      experts;
   return {{"kind", "experts"},
           {"count", count},
           {"chosen", chosen},
           {"each", identity_of(each)},
           {"normalised", normalised},
           {"bias", bias},
-          {"dense", dense ? identity_of(*dense) : Json()}};
+          {"dense", dense ? identity_of(*dense) : Json()},
+          {"sigmoid", sigmoid},
+          {"scale", scale},
+          {"shared", shared ? identity_of(*shared) : Json()},
+          {"shared_gated", shared_gated}};
 }
 
 Json identity_of(const LayerInputSpec& input) {

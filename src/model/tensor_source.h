@@ -20,6 +20,9 @@ class TensorSource {
   virtual ~TensorSource() = default;
 
   virtual bool has(const std::string& name) const = 0;
+  // As it is stored, which for a quantised tensor may not be the shape of its weights. Empty if the
+  // tensor is missing.
+  virtual std::vector<int> stored_shape(const std::string& /*name*/) const { return {}; }
 
   // `shape` has one to three dimensions. A vector comes back as one row, and a stack of matrices
   // with one below the other. The data lives as long as the source. Throws Error if the tensor is

@@ -96,7 +96,7 @@ Rates fit(const Profile& profile, const ModelSpec& spec) {
   if (profile.reads.empty()) return rates;
   // A pair of positions against a token, in operations, each of attention's being twice as dear.
   double q_dims = 0;
-  for (int layer = 0; layer < spec.layer_count(); ++layer) q_dims += spec.attention(layer).q_dim();
+  for (int layer = 0; layer < spec.layer_count(); ++layer) q_dims += spec.attention_work(layer);
   const double attention_share = 4 * q_dims / spec.active_parameters();
   rates.answer = rates.read = fit_cost(profile.reads, profile.capacity, attention_share);
   if (!profile.answers.empty()) {

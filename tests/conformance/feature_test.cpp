@@ -13,14 +13,20 @@
 namespace pd::test {
 namespace {
 
+template <class Kind, class Variant>
+Kind& held_or(Variant& variant, Kind& other) {
+  Kind* held = std::get_if<Kind>(&variant);
+  return held ? *held : other;
+}
+
 // As a device that had never heard of the feature might run the layer.
 void leave_out(Feature feature, ModelSpec& spec, int index, LayerWeights& w) {
   LayerSpec& layer = spec.layers[index];
-  AttentionSpec& attention = spec.attention(index);
-  ExpertsSpec unused;
-  auto* has_experts = std::get_if<ExpertsSpec>(&layer.feed_forward);
-  ExpertsSpec& experts = has_experts ? *has_experts : unused;
-  MlpSpec& mlp = has_experts ? experts.each : std::get<MlpSpec>(layer.feed_forward);
+  AttentionSpec no_attention;
+  ExpertsSpec no_experts;
+  AttentionSpec& attention = held_or(layer.mixer, no_attention);
+  ExpertsSpec& experts = held_or(layer.feed_forward, no_experts);
+  MlpSpec& mlp = held_or(layer.feed_forward, experts.each);
   switch (feature) {
     case Feature::kMixedLayers:
       w.mlp.gate.rows = w.mlp.up.rows = w.mlp.down.cols =
@@ -87,6 +93,33 @@ void leave_out(Feature feature, ModelSpec& spec, int index, LayerWeights& w) {
     case Feature::kExpertsBesideMlp:
       experts.dense.reset();
       break;
+    case Feature::kSigmoidRouter:
+      std::ranges::fill(w.experts.choice_bias, 0);
+      break;
+    case Feature::kSharedExpert:
+      experts.shared.reset();
+      break;
+    case Feature::kGatedSharedExpert:
+      experts.shared_gated = false;
+      break;
+    case Feature::kSquaredRelu:
+      mlp.activation = Activation::kSilu;
+      w.mlp.gate = w.mlp.up;
+      for (MlpWeights& one : w.experts.each) one.gate = one.up;
+      break;
+    case Feature::kHalfLayers:
+      if (!layer.has_mixer()) layer.feed_forward = Absent();
+      break;
+    case Feature::kShortConv:  // the oldest input is forgotten
+      std::fill_n(w.recurrent.conv.weights.begin(), w.recurrent.conv.bias.size(), 0);
+      break;
+    case Feature::kDeltaNet:
+    case Feature::kMamba2:  // and here all but the newest
+      std::ranges::fill(w.recurrent.rate, -1e4F);
+      break;
+    case Feature::kLatentAttention:
+      spec.ropes.front().frequencies.assign(spec.ropes.front().frequencies.size(), 0);
+      break;
   }
 }
 
@@ -94,7 +127,9 @@ class EachFeature : public testing::TestWithParam<int> {
  protected:
   // The first that has the feature.
   std::string family() const {
-    for (const char* name : kFeatureFamilies) {
+    std::vector<const char*> names(kFeatureFamilies.begin(), kFeatureFamilies.end());
+    names.insert(names.end(), kHybridFamilies.begin(), kHybridFamilies.end());
+    for (const char* name : names) {
       if (features_of(read_config(fixture("families") / name).spec).has(feature)) return name;
     }
     return "none has " + std::string(name_of(feature));

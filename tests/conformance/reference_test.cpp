@@ -68,6 +68,8 @@ TEST_P(PlainFamily, RopeLeftOutOfPrefillIsBeyondEveryTolerance) {
 
 INSTANTIATE_TEST_SUITE_P(All, Family, testing::ValuesIn(all_families()),
                          [](const auto& test) { return std::string(test.param); });
+INSTANTIATE_TEST_SUITE_P(Hybrid, Family, testing::ValuesIn(kHybridFamilies),
+                         [](const auto& test) { return std::string(test.param); });
 INSTANTIATE_TEST_SUITE_P(All, PlainFamily, testing::ValuesIn(kFamilies),
                          [](const auto& test) { return std::string(test.param); });
 

@@ -111,8 +111,8 @@ TEST(Config, OnlyAModelThatAsksForItIsGreedy) {
 
 TEST(Config, RefusesByName) {
   for (const auto& [keys, cause] : std::vector<std::pair<std::string, std::string>>{
-           {R"("model_type": "qwen3_5")",
-            R"("qwen3_5" is not supported; use a model of one of llama)"},
+           {R"("model_type": "qwen4_exp")",
+            R"("qwen4_exp" is not supported; use a model of one of llama)"},
            {R"("hidden_act": "gelu")", "gelu"},
            {R"("attention_bias": true)", "attention_bias"},
            {R"("quantization_config": {})", "quantization_config"},
@@ -149,6 +149,7 @@ TEST(Config, MutatedFilesGiveASoundSpecOrAreRefused) {
         const ModelSpec spec = read_config(dir.path()).spec;
         EXPECT_TRUE(spec.context > 0 && spec.position_bytes() > 0) << config;
         for (int layer = 0; layer < spec.layer_count(); ++layer) {
+          if (!std::holds_alternative<AttentionSpec>(spec.layers[layer].mixer)) continue;
           const AttentionSpec& attention = spec.attention(layer);
           const Rope& rope = spec.ropes.at(attention.rope);
           EXPECT_TRUE(attention.heads % attention.kv_heads == 0 && std::isfinite(rope.scale) &&

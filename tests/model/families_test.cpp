@@ -84,7 +84,7 @@ TEST(Families, SmolLm3HasNoRopeWhereItsListHasZero) {
 
 TEST(Families, RefuseByNameWhatWouldChangeTheArithmetic) {
   const std::vector<std::array<std::string, 3>> cases = {
-      {"gemma3", R"({"model_type": "qwen3_5"})", "\"qwen3_5\" is not supported"},
+      {"gemma3", R"({"model_type": "qwen4_exp"})", "\"qwen4_exp\" is not supported"},
       {"gemma3", R"({"text_config": {"model_type": "gemma2"}})", "\"gemma2\" is not supported"},
       {"gemma3", R"({"text_config": {"attn_logit_softcapping": 50}})", "attn_logit_softcapping"},
       {"gemma3", R"({"text_config": {"use_bidirectional_attention": true}})", "not causal"},

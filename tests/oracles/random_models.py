@@ -22,6 +22,7 @@ FAMILIES = [
     for path in CONFIGS
     if json.loads(path.read_text())["model_type"] in ("llama", "mistral", "qwen2", "qwen3")
 ]
+STORED_BUFFERS = ("layer_scalar", "expert_bias", "e_score_correction_bias")
 
 
 def random_bits(key, count):
@@ -47,12 +48,15 @@ def random_model(folder):
     loader = AutoModelForCausalLM if text is config else AutoModelForImageTextToText
     model = loader.from_config(config, dtype=torch.float32, experts_implementation="eager").eval()
     width = 2 * np.float32(3**0.5) * np.float32(text.initializer_range)
-    scalars = [named for named in model.named_buffers() if named[0].endswith("layer_scalar")]
+    scalars = [named for named in model.named_buffers() if named[0].endswith(STORED_BUFFERS)]
     for full_name, parameter in [*model.named_parameters(), *scalars]:
         name = full_name.replace("language_model.", "")
         bits = random_bits(xxhash.xxh64_intdigest(name.encode()), parameter.numel())
         unit = ((bits >> np.uint64(41)).astype(np.float32) + 0.5) * 2.0**-23
-        values = np.float32("norm" in name or "scal" in name) + (unit - 0.5) * width
+        centre = -3 if name.endswith("A_log") else "norm" in name or "scal" in name
+        values = np.float32(centre) + (unit - 0.5) * width
+        if name.endswith(("conv1d.weight", "conv.weight")):
+            values *= 4
         if name.endswith("k_norm.weight") and text.model_type.startswith("gemma4"):
             values /= 8
         parameter.data.copy_(torch.from_numpy(values).view_as(parameter).to(stored_type(folder)))

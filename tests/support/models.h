@@ -16,11 +16,16 @@ namespace pd::test {
 inline constexpr std::array kFamilies = {"llama1", "llama2", "llama3", "mistral",
                                          "qwen2",  "qwen3",  "wide"};
 
-// and these have every Feature between them.
+// and these have a transformer's every Feature between them.
 inline constexpr std::array kFeatureFamilies = {"gemma3",       "gemma4_edge", "gemma4_moe",
                                                 "gpt_oss",      "granitemoe",  "ministral3",
                                                 "muse_glimmer", "phi3",        "qwen3_moe"};
 
+// These have the rest: recurrent layers, latent attention, and their kinds of expert.
+inline constexpr std::array kHybridFamilies = {
+    "lfm2", "qwen3_5", "nemotron_h", "qwen3_next", "granite_hybrid", "lfm2_moe", "glm4_moe_lite"};
+
+// The first two lists.
 std::vector<const char*> all_families();
 
 // With its random weights. A test may change it before giving it to a runner.

@@ -52,6 +52,9 @@ void steady_routes(Model& model, int count) {
   int turn = 0;
   for (LayerWeights& w : model.layers) {
     silence(w.attention.out, w.attention.out_bias);
+    std::vector<float> no_bias;
+    silence(w.latent.out, no_bias);
+    silence(w.recurrent.out, no_bias);
     silence(w.mlp.down, w.mlp.down_bias);
     for (MlpWeights& expert : w.experts.each) silence(expert.down, expert.down_bias);
     edit_rows(model, w.experts.router, [&](int expert, float* row) {
@@ -63,6 +66,8 @@ void steady_routes(Model& model, int count) {
     // A bias that bars one expert shows in the result, and makes no near tie.
     set_first(w.experts.router_bias, 0);
     if (!w.experts.router_bias.empty()) w.experts.router_bias[turn % count] = -30;
+    set_first(w.experts.choice_bias, 0);
+    if (!w.experts.choice_bias.empty()) w.experts.choice_bias[turn % count] = -2;
     ++turn;
   }
 }

@@ -31,16 +31,14 @@ void Forward::run_layer(int layer) {
                                     ? Projector::Output{branch_.reshape(batch_.size(), hidden)}
                                     : Projector::Output{batch_.hidden.data(), true};
 
-  const auto run_attention = [&](const AttentionSpec& kind) {
-    attention_.run(kind, layer, layer >= outputs_only_from_, out);
-  };
-  std::visit(run_attention, spec.mixer);
+  attention_.run(batch_.spec.attention(layer), layer, layer >= outputs_only_from_, out);
   if (batch_.rows.empty()) return;
   if (spec.output_norm_eps) batch_.add_normed(branch_, w.mixer_output_norm, *spec.output_norm_eps);
 
-  std::visit(Overloaded{[&](const MlpSpec& kind) { mlps_.run(kind, layer, out); },
-                        [&](const ExpertsSpec& kind) { experts_.run(kind, layer, out); }},
-             spec.feed_forward);
+  std::visit(
+      Overloaded{[&](const MlpSpec& kind) { mlps_.run(kind, layer, out); },
+                 [&](const ExpertsSpec& kind) { experts_.run(kind, layer, out); }, [](Absent) {}},
+      spec.feed_forward);
   if (spec.output_norm_eps) {
     batch_.add_normed(branch_, w.feed_forward_output_norm, *spec.output_norm_eps);
   }

@@ -232,6 +232,9 @@ HWY_INLINE Vec activated(Activation activation, Vec gate, Vec up) {
       up = hn::Add(clamp(up, -kClampedSiluLimit, kClampedSiluLimit), splat(1));
       z = hn::Mul(gate, splat(kClampedSiluSlope));
       break;
+    case Activation::kSquaredRelu:
+      up = clamp(up, 0, INFINITY);
+      return hn::Mul(up, up);
   }
   return hn::Mul(times_sigmoid(gate, z), up);
 }

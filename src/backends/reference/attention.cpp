@@ -3,26 +3,6 @@
 namespace pd::reference {
 namespace {
 
-// `x` has `heads` heads for each position from `start` on.
-void rotate(Vector& x, int heads, int head_dim, const Rope& rope, int start) {
-  const int half = rope.dim() / 2;
-  Vector angles(rope.dim());
-  float* head = x.data();
-  for (int position = start; head < x.data() + x.size(); ++position) {
-    rope.angles(position, angles);
-    for (int done = 0; done < heads; ++done, head += head_dim) {
-      for (int i = 0; i < half; ++i) {
-        const float cos = angles[i];
-        const float sin = angles[half + i];
-        const float a = head[i];
-        const float b = head[half + i];
-        head[i] = a * cos - b * sin;
-        head[half + i] = b * cos + a * sin;
-      }
-    }
-  }
-}
-
 // Each query head takes a weighted mean of the values that `position` sees.
 void attend(const AttentionSpec& spec, const Vector& sinks, int position, const float* q,
             const LayerKv& kv, float* out) {
@@ -47,6 +27,25 @@ void attend(const AttentionSpec& spec, const Vector& sinks, int position, const 
 }
 
 }  // namespace
+
+void rotate(Vector& x, int heads, int head_dim, const Rope& rope, int start) {
+  const int half = rope.dim() / 2;
+  Vector angles(rope.dim());
+  float* head = x.data();
+  for (int position = start; head < x.data() + x.size(); ++position) {
+    rope.angles(position, angles);
+    for (int done = 0; done < heads; ++done, head += head_dim) {
+      for (int i = 0; i < half; ++i) {
+        const float cos = angles[i];
+        const float sin = angles[half + i];
+        const float a = head[i];
+        const float b = head[half + i];
+        head[i] = a * cos - b * sin;
+        head[half + i] = b * cos + a * sin;
+      }
+    }
+  }
+}
 
 Vector attention(const Model& model, int layer, int start, const Vector& input,
                  std::span<LayerKv> kv) {

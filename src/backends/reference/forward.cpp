@@ -3,7 +3,9 @@
 #include <cmath>
 
 #include "backends/reference/experts.h"
+#include "backends/reference/latent_attention.h"
 #include "backends/reference/mlp.h"
+#include "backends/reference/recurrent.h"
 #include "base/overloaded.h"
 
 namespace pd::reference {
@@ -46,17 +48,28 @@ void run_layer(const Model& model, int layer, const std::vector<Token>& tokens, 
     add(x, spec.output_norm_eps ? rms_norm(result, norm, *spec.output_norm_eps) : result);
   };
 
-  const auto run_attention = [&](const AttentionSpec& /*kind*/) {
-    return attention(model, layer, start, rms_norm(x, w.mixer_norm, eps), kv);
-  };
-  add_branch(std::visit(run_attention, spec.mixer), w.mixer_output_norm);
-
-  const auto run_mlp = [&](const MlpSpec& kind) {
-    return mlp(kind, w.mlp, rms_norm(x, w.feed_forward_norm, eps));
-  };
-  const auto run_experts = [&](const ExpertsSpec& kind) { return experts(kind, w, x, eps); };
-  add_branch(std::visit(Overloaded{run_mlp, run_experts}, spec.feed_forward),
-             w.feed_forward_output_norm);
+  Vector& state = kv[layer].state;
+  if (start == 0) state.assign(model.spec.state_size(layer), 0);
+  const auto mixer_input = [&] { return rms_norm(x, w.mixer_norm, eps); };
+  const Overloaded run = {
+      [&](const AttentionSpec&) { return attention(model, layer, start, mixer_input(), kv); },
+      [&](const LatentAttentionSpec& kind) {
+        return latent_attention(kind, w.latent, model.spec.ropes[kind.rope], eps, start,
+                                mixer_input(), kv[layer]);
+      },
+      [&](const LinearAttentionSpec& kind) {
+        return linear_attention(kind, w.recurrent, mixer_input(), state);
+      },
+      [&](const ShortConvSpec& kind) {
+        return short_conv(kind, w.recurrent, mixer_input(), state);
+      },
+      [&](const MlpSpec& kind) { return mlp(kind, w.mlp, rms_norm(x, w.feed_forward_norm, eps)); },
+      [&](const ExpertsSpec& kind) { return experts(kind, w, x, eps); },
+      [](Absent) { return Vector(); }};
+  if (spec.has_mixer()) add_branch(std::visit(run, spec.mixer), w.mixer_output_norm);
+  if (spec.has_feed_forward()) {
+    add_branch(std::visit(run, spec.feed_forward), w.feed_forward_output_norm);
+  }
 
   if (model.spec.layer_input) {
     const Vector gated = activate(model.spec.layer_input->activation, linear(w.input.gate, x),

@@ -13,7 +13,8 @@ namespace pd::reference {
 Vector embed(const Model& model, const std::vector<Token>& tokens);
 
 // Takes the hidden state `x` of `tokens`, which begin at position `start`, through a layer, and
-// appends their KV. `kv` is that of all the sequence's layers.
+// appends their KV or advances its state, which begins afresh at position 0. `kv` is that of all
+// the sequence's layers.
 void run_layer(const Model& model, int layer, const std::vector<Token>& tokens, int start,
                Vector& x, std::span<LayerKv> kv);
 

@@ -19,6 +19,8 @@ float activate_one(Activation activation, float gate, float up) {
       gate = std::min(gate, kClampedSiluLimit);
       up = std::clamp(up, -kClampedSiluLimit, kClampedSiluLimit);
       return (up + 1) * gate * sigmoid(kClampedSiluSlope * gate);
+    case Activation::kSquaredRelu:
+      return up < 0 ? 0 : up * up;
   }
   return NAN;
 }
@@ -31,8 +33,8 @@ Vector activate(Activation activation, const Vector& gate, Vector up) {
 }
 
 Vector mlp(const MlpSpec& spec, const MlpWeights& w, const Vector& input) {
-  const Vector gate = linear(w.gate, input, w.gate_bias);
   const Vector up = linear(w.up, input, w.up_bias);
+  const Vector gate = spec.has_gate() ? linear(w.gate, input, w.gate_bias) : up;
   return linear(w.down, activate(spec.activation, gate, up), w.down_bias);
 }
 

@@ -18,6 +18,25 @@ float dot(const float* a, const float* b, int size) {
   return std::accumulate(sums.begin(), sums.end(), 0.0F);
 }
 
+Vector join(const Vector& a, const Vector& b, std::size_t rows) {
+  Vector both;
+  for (std::size_t row = 0; row < rows; ++row) {
+    for (const Vector* part : {&a, &b}) {
+      const std::size_t width = part->size() / rows;
+      both.insert(both.end(), part->data() + row * width, part->data() + (row + 1) * width);
+    }
+  }
+  return both;
+}
+
+Vector columns(const Vector& x, int width, int first, int count) {
+  Vector part;
+  for (const float* row = x.data(); row < x.data() + x.size(); row += width) {
+    part.insert(part.end(), row + first, row + first + count);
+  }
+  return part;
+}
+
 Vector linear(const Matrix& weight, const Vector& x, const Vector& bias) {
   const std::size_t tokens = x.size() / weight.cols;
   Vector y(tokens * weight.rows);
@@ -54,6 +73,15 @@ void softmax(Vector& x) {
 }
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+Vector silu(Vector x) {
+  for (float& value : x) value *= sigmoid(value);
+  return x;
+}
+
+void multiply(Vector& x, const Vector& y) {
+  for (std::size_t i = 0; i < x.size(); ++i) x[i] *= y[i];
+}
 
 void add(Vector& x, const Vector& y) {
   for (std::size_t i = 0; i < x.size(); ++i) x[i] += y[i];

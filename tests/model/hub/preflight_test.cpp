@@ -34,7 +34,7 @@ class Preflight : public HubTest {
 
 TEST_F(Preflight, JudgesTheConfig) {
   for (const auto& [keys, cause] : std::map<std::string, std::string>{
-           {R"("model_type": "qwen3_5")", "model_type \"qwen3_5\" is not supported"},
+           {R"("model_type": "qwen4_exp")", "model_type \"qwen4_exp\" is not supported"},
            {R"("quantization_config": {"quant_method": "hqq"})", "quant_method \"hqq\""},
            {R"("rope_scaling": {"type": "dynamic"})", "\"dynamic\" is not supported"}}) {
     model.files["config.json"] = config_with(keys);

@@ -24,6 +24,8 @@ mx::array activate(Activation activation, const mx::array& gate, const mx::array
       return held * mx::sigmoid(kClampedSiluSlope * held) *
              (mx::clip(up, mx::array(-kClampedSiluLimit), limit) + 1.0F);
     }
+    case Activation::kSquaredRelu:
+      break;
   }
   fail("mlx lacks this model's activation; use --device cpu");
 }

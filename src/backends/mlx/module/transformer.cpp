@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/error.h"
 #include "base/overloaded.h"
 
 namespace pd::mlx {
@@ -23,9 +24,6 @@ Transformer::Transformer(const Model& model, DType type, ThreadPool&& loaders)
 Transformer::Layer Transformer::load_layer(const Model& model, int index, Loading& loading) {
   const LayerSpec& spec = model.spec.layers[index];
   const LayerWeights& w = model.layers[index];
-  const auto attention = [&](const AttentionSpec& /*kind*/) -> decltype(Layer::mixer) {
-    return Attention(index, w.attention, loading);
-  };
   // A result that has its own norm is free to be of any size, and Gemma's do outgrow f16.
   const auto mlp = [&](const MlpSpec& kind) -> decltype(Layer::feed_forward) {
     return Mlp(kind, {&w.mlp, 1}, /*unbounded=*/spec.output_norm_eps.has_value(), loading);
@@ -33,10 +31,13 @@ Transformer::Layer Transformer::load_layer(const Model& model, int index, Loadin
   const auto experts = [&](const ExpertsSpec& kind) -> decltype(Layer::feed_forward) {
     return Experts(kind, w, loading);
   };
+  const auto absent = [](Absent) -> decltype(Layer::feed_forward) {
+    fail("mlx lacks layers without a feed-forward; use --device reference");
+  };
   Layer layer = {.mixer_norm = loading.norm(w.mixer_norm),
-                 .mixer = std::visit(attention, spec.mixer),
+                 .mixer = Attention(index, w.attention, loading),
                  .feed_forward_norm = loading.norm(w.feed_forward_norm),
-                 .feed_forward = std::visit(Overloaded{mlp, experts}, spec.feed_forward)};
+                 .feed_forward = std::visit(Overloaded{mlp, experts, absent}, spec.feed_forward)};
   if (const std::optional<float> eps = spec.output_norm_eps) {
     layer.mixer_output_norm = Norm{upload(w.mixer_output_norm), *eps};
     layer.feed_forward_output_norm = Norm{upload(w.feed_forward_output_norm), *eps};
