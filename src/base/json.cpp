@@ -46,6 +46,23 @@ void check_shape(std::string_view text, std::string_view source, bool ordered) {
   }
 }
 
+// Python writes this word, which JSON lacks, and Mamba's configs have it. It becomes a huge number.
+std::string without_infinity(std::string text) {
+  constexpr std::string_view kWord = "Infinity";
+  bool quoted = false;
+  for (std::size_t at = 0, last = text.rfind(kWord); last != std::string::npos && at <= last;
+       ++at) {
+    if (text[at] == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      at += text[at] == '\\';
+    } else if (text[at] == 'I' && text.compare(at, kWord.size(), kWord) == 0) {
+      text.replace(at, kWord.size(), "1.00e308");
+    }
+  }
+  return text;
+}
+
 template <class J>
 J parse(std::string_view text, std::string_view source) {
   check_shape(text, source, std::is_same_v<J, OrderedJson>);
@@ -71,7 +88,7 @@ OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
 }
 
 Json read_json_object(const std::filesystem::path& path) {
-  const std::string text = decode_text(read_file(path), path.string());
+  const std::string text = without_infinity(decode_text(read_file(path), path.string()));
   refuse_lfs_pointer(text, path);
   Json value = parse_json(text, path.string());
   if (!value.is_object()) fail("{} must hold a JSON object; get a fresh copy", path.string());
