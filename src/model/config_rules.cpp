@@ -40,6 +40,20 @@ void add_layer_inputs(ModelSpec& spec, int width, Activation activation) {
                       std::sqrt(static_cast<float>(width) / 2)};
 }
 
+TensorPlaces latent_attention_in(const std::string& q_up, const std::string& q,
+                                 const std::string& kv_down, const std::string& kv_up) {
+  using enum Role;
+  using enum TensorPlace::Form;
+  return {{kQueryPlain, q_up, kByHead},
+          {.role = kQueryRope, .name = q_up, .form = kByHead, .paired = true},
+          {kQueryPlain, q, kByHead},
+          {.role = kQueryRope, .name = q, .form = kByHead, .paired = true},
+          {kLatent, kv_down, kJoined},
+          {.role = kKeyRope, .name = kv_down, .form = kJoined, .paired = true},
+          {.role = kKeyUp, .name = kv_up, .form = kByHead, .transposed = true},
+          {kValueUp, kv_up, kByHead}};
+}
+
 void fold_branch_scale(ModelSpec& spec, float factor) {
   spec.embedding_scale /= factor;
   spec.norm_eps /= factor * factor;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/roles.h"
 #include "model/spec.h"
 
 // What holds for a model's settings, whichever kind of file gives them.
@@ -34,6 +35,11 @@ int add_rope(ModelSpec& spec, const Rope& rope);
 
 // Gives the layers inputs of their own. The spec must have its hidden size and its epsilon.
 void add_layer_inputs(ModelSpec& spec, int width, Activation activation);
+
+// The places of latent attention's joined matrices, as DeepSeek first laid them out. The queries
+// are in `q_up` if they have a rank of their own, and otherwise in `q`.
+TensorPlaces latent_attention_in(const std::string& q_up, const std::string& q,
+                                 const std::string& kv_down, const std::string& kv_up);
 
 // For a model that multiplies each branch by `factor` before adding it. Dividing the whole residual
 // by that instead changes no norm's result, if the epsilon follows. Every norm must be of the

@@ -60,13 +60,13 @@ LinearAttentionSpec read_delta_net(const FamilyKeys& keys) {
   return spec;
 }
 
-// transformers spells the upper one as an object, and read_config_json as a huge number.
+// transformers spells the upper one as an object, or as Infinity, which is read as a huge number.
 void refuse_step_limits(const FamilyKeys& keys) {
   const Json* limits = keys.find("time_step_limit");
   if (!limits) return;
   if (limits->is_array() && limits->size() == 2 && limits->front() == 0) {
     const Json& upper = limits->back();
-    if (!upper.is_number() || upper > 1e30) return;
+    if (!upper.is_number() || upper >= 1e6) return;
   }
   keys.refuse("a time_step_limit other than 0 and infinity", kOtherModel);
 }

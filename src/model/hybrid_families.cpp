@@ -103,17 +103,10 @@ ModelFamily lfm2(std::string_view model_type, std::string_view keys) {
 
 TensorTable glm_tensors() {
   using enum Role;
-  using enum TensorPlace::Form;
   return usual_tensors().with(
-      {{{kQueryPlain, "@self_attn.q_b_proj.weight", kByHead},
-        {kQueryRope, "@self_attn.q_b_proj.weight", kByHead, false, true},
-        {kQueryPlain, "@self_attn.q_proj.weight", kByHead},
-        {kQueryRope, "@self_attn.q_proj.weight", kByHead, false, true},
-        {kLatent, "@self_attn.kv_a_proj_with_mqa.weight", kJoined},
-        {kKeyRope, "@self_attn.kv_a_proj_with_mqa.weight", kJoined, false, true},
-        {kKeyUp, "@self_attn.kv_b_proj.weight", kByHead, true},
-        {kValueUp, "@self_attn.kv_b_proj.weight", kByHead},
-        {kKeyUp, "@self_attn.embed_q.weight"},
+      {latent_attention_in("@self_attn.q_b_proj.weight", "@self_attn.q_proj.weight",
+                           "@self_attn.kv_a_proj_with_mqa.weight", "@self_attn.kv_b_proj.weight"),
+       {{kKeyUp, "@self_attn.embed_q.weight"},
         {kValueUp, "@self_attn.unembed_out.weight"},
         {kSharedGate, "@mlp.shared_experts.gate_proj.weight"},
         {kSharedUp, "@mlp.shared_experts.up_proj.weight"},

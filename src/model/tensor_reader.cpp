@@ -87,7 +87,7 @@ TensorReader::Found TensorReader::find(const WantedTensor& wanted) const {
     } else if (name.starts_with('$')) {
       name = prefix_ + name.substr(1);
     }
-    if (model_.source->has(name)) return {&place, name, true};
+    if (place.form == TensorPlace::kZeros || model_.source->has(name)) return {&place, name, true};
     if (!first.place) first = {&place, name, false};
   }
   if (!first.place) {
@@ -277,7 +277,15 @@ std::vector<float> TensorReader::numbers(Role role, int layer, const std::vector
     tensor.read_row(static_cast<int>(row), &values[row * tensor.cols]);
   }
   finish(values, found.place->form);
-  note(role, layer, values);
+  const auto count = static_cast<int>(values.size());
+  if (role == Role::kRate) {
+    note(role, layer, values, DType::kBF16);  // converters disagree on an exponential's last digit
+  } else if (tensor.quantised) {
+    model_.stored.emplace_back(usual_name(role, layer), tensor);
+  } else {
+    model_.stored.emplace_back(usual_name(role, layer),
+                               Matrix{tensor.type, 1, count, tensor.data, tensor.file});
+  }
   return values;
 }
 
@@ -286,15 +294,15 @@ void TensorReader::finish(std::vector<float>& values, TensorPlace::Form form) co
       form == TensorPlace::kPlusOne || (form == TensorPlace::kPlusOneUnlessMlx && !from_mlx_);
   for (float& value : values) {
     if (plus_one) value += 1;
-    if (form == TensorPlace::kNegativeExp) value = -std::exp(value);
+    if (form == TensorPlace::kNegativeExp) value = static_cast<float>(-std::exp(double{value}));
   }
 }
 
 // Files that keep a vector in different ways must describe it alike.
-void TensorReader::note(Role role, int layer, const std::vector<float>& values) {
-  Matrix stored = {DType::kF32, 1, static_cast<int>(values.size())};
+void TensorReader::note(Role role, int layer, const std::vector<float>& values, DType type) {
+  Matrix stored = {type, 1, static_cast<int>(values.size())};
   std::byte* data = model_.converted.emplace_back(stored.bytes()).data();
-  std::memcpy(data, values.data(), stored.bytes());
+  convert(values.data(), DType::kF32, data, type, values.size());
   stored.data = data;
   model_.stored.emplace_back(usual_name(role, layer), stored);
 }

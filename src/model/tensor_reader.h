@@ -63,7 +63,7 @@ class TensorReader {
   Matrix transpose(const Matrix& matrix);
   std::byte* room_for(const Matrix& copy);
   void finish(std::vector<float>& values, TensorPlace::Form form) const;
-  void note(Role role, int layer, const std::vector<float>& values);
+  void note(Role role, int layer, const std::vector<float>& values, DType type = DType::kF32);
 
   Model& model_;
   const TensorTable& table_;

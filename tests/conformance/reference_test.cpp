@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "backends/reference/reference.h"
 #include "conformance/devices.h"
 #include "device/compare.h"
 #include "support/models.h"
@@ -15,6 +16,7 @@ namespace {
 
 class Family : public testing::TestWithParam<const char*> {};
 class PlainFamily : public Family {};
+class HybridFamily : public Family {};
 
 TEST_P(Family, ReferenceAgreesWithTransformers) {
   const auto model = family_model(GetParam());
@@ -30,6 +32,24 @@ TEST_P(Family, ReferenceAgreesWithTransformers) {
     }
   }
   EXPECT_EQ(lines, 8);
+}
+
+TEST_P(HybridFamily, StepsShorterThanAConvolutionChangeNothing) {
+  const auto model = family_model(GetParam());
+  const std::vector<Token> tokens = random_tokens(1, 21, model->spec.vocab);
+  const Truth truth(model, tokens);
+  const auto runner = make_reference_backend()->load(model, {});
+  runner->open(1, std::nullopt);
+  for (int start = 0, count = 1; start < std::ssize(tokens); start += count++) {
+    const auto first = tokens.begin() + start;
+    const ItemResult result = run_item(*runner, {0, model->spec.layer_count()},
+                                       {.seq = 1,
+                                        .start = start,
+                                        .tokens = {first, first + count},
+                                        .outputs = 1,
+                                        .want_logits = true});
+    EXPECT_EQ(result.logits, truth.logits[start + count - 1]) << "from " << start;
+  }
 }
 
 // Rotating the keys after a prefill without positions repairs the first layer and no other.
@@ -69,6 +89,8 @@ TEST_P(PlainFamily, RopeLeftOutOfPrefillIsBeyondEveryTolerance) {
 INSTANTIATE_TEST_SUITE_P(All, Family, testing::ValuesIn(all_families()),
                          [](const auto& test) { return std::string(test.param); });
 INSTANTIATE_TEST_SUITE_P(Hybrid, Family, testing::ValuesIn(kHybridFamilies),
+                         [](const auto& test) { return std::string(test.param); });
+INSTANTIATE_TEST_SUITE_P(All, HybridFamily, testing::ValuesIn(kHybridFamilies),
                          [](const auto& test) { return std::string(test.param); });
 INSTANTIATE_TEST_SUITE_P(All, PlainFamily, testing::ValuesIn(kFamilies),
                          [](const auto& test) { return std::string(test.param); });

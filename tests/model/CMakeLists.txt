@@ -1,6 +1,6 @@
 pd_test(model_test
-  SOURCES config_test.cpp encodings_test.cpp families_test.cpp mlx_quantised_test.cpp
-          model_test.cpp quantised_test.cpp
+  SOURCES config_test.cpp encodings_test.cpp families_test.cpp hybrid_test.cpp
+          mlx_quantised_test.cpp model_test.cpp quantised_test.cpp
   LIBRARIES pd_model)
 
 # For tests/oracles/test_encodings.py.

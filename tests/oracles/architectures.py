@@ -7,12 +7,13 @@ import copy
 import json
 from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 import transformers
 
 Settings = dict[str, Any]
 VOCABULARY, WINDOW, TRAINED_CONTEXT = 512, 16, 32
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
 
 class Recipe(NamedTuple):
@@ -92,8 +93,110 @@ GRANITE: Settings = dict(
     attention_multiplier=0.125,
     logits_scaling=2.0,
 )
+FINE_EXPERTS: Settings = dict(num_experts_per_tok=2, moe_intermediate_size=64)
+DELTA_NET = DENSE | dict(
+    head_dim=64,
+    layer_types=[LINEAR, LINEAR, LINEAR, FULL],
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+)
+QWEN35 = DELTA_NET | dict(
+    rope_parameters=dict(
+        rope_type="default",
+        rope_theta=1e4,
+        partial_rotary_factor=0.25,
+        mrope_section=[3, 3, 2],
+        mrope_interleaved=True,
+    )
+)
+QWEN_EXPERTS = FINE_EXPERTS | dict(num_experts=8, shared_expert_intermediate_size=96)
+QWEN_WRAPPER: Settings = dict(
+    vision_config=dict(
+        depth=1,
+        hidden_size=32,
+        intermediate_size=32,
+        num_heads=1,
+        out_hidden_size=128,
+        patch_size=4,
+        num_position_embeddings=16,
+    ),
+    image_token_id=508,
+    video_token_id=509,
+)
+NEMOTRON = DENSE | dict(
+    head_dim=64,
+    mamba_num_heads=8,
+    mamba_head_dim=32,
+    ssm_state_size=64,
+    n_groups=2,
+    chunk_size=WINDOW,
+    time_step_limit=[0.0, float("inf")],
+)
+GRANITE4 = (
+    EXPERTS
+    | GRANITE
+    | dict(
+        layer_types=["mamba", "mamba", "attention", "mamba"],
+        position_embedding_type="nope",
+        mamba_n_heads=8,
+        mamba_d_head=32,
+        mamba_d_state=64,
+        mamba_chunk_size=WINDOW,
+        shared_intermediate_size=96,
+    )
+)
+GRANITE4_DENSE = GRANITE4 | dict(num_local_experts=0, num_experts_per_tok=0, intermediate_size=96)
+LFM2 = DENSE | dict(layer_types=["conv", "conv", FULL, "conv"], rope_theta=1e4)
+GLM = (
+    DENSE
+    | FINE_EXPERTS
+    | dict(
+        num_key_value_heads=4,
+        n_routed_experts=8,
+        first_k_dense_replace=1,
+        rope_theta=1e4,
+        q_lora_rank=96,
+        kv_lora_rank=64,
+        qk_nope_head_dim=96,
+        qk_rope_head_dim=32,
+        v_head_dim=64,
+    )
+)
 
-RECIPES = {
+HYBRIDS = {
+    "glm4_moe_lite": Recipe("glm4_moe_lite", GLM),
+    "granite4": Recipe("granitemoehybrid", GRANITE4),
+    "granite4_dense": Recipe("granitemoehybrid", GRANITE4_DENSE),
+    "granite4_without_mamba": Recipe(
+        "granitemoehybrid",
+        GRANITE4_DENSE | dict(layer_types=["attention"] * 4, position_embedding_type="rope"),
+    ),
+    "lfm2": Recipe("lfm2", LFM2 | dict(block_dim=128, block_ff_dim=250, block_multiple_of=64)),
+    "lfm2_moe": Recipe("lfm2_moe", LFM2 | FINE_EXPERTS | dict(num_experts=8, num_dense_layers=1)),
+    "nemotron_h": Recipe(
+        "nemotron_h", NEMOTRON | dict(num_hidden_layers=6, hybrid_override_pattern="M-M*--")
+    ),
+    "nemotron_h_moe": Recipe(
+        "nemotron_h",
+        NEMOTRON
+        | FINE_EXPERTS
+        | dict(
+            num_hidden_layers=6,
+            hybrid_override_pattern="MEM*EM",
+            n_routed_experts=8,
+            moe_shared_expert_intermediate_size=96,
+            routed_scaling_factor=2.5,
+        ),
+    ),
+    "qwen3_5": Recipe("qwen3_5", QWEN35, QWEN_WRAPPER),
+    "qwen3_5_moe": Recipe("qwen3_5_moe", QWEN35 | QWEN_EXPERTS, QWEN_WRAPPER),
+    "qwen3_next": Recipe(
+        "qwen3_next", DELTA_NET | QWEN_EXPERTS | dict(rope_theta=1e4, partial_rotary_factor=0.25)
+    ),
+}
+RECIPES = HYBRIDS | {
     "gemma3": Recipe(
         "gemma3",
         GEMMA3,
@@ -202,6 +305,8 @@ RESPELT = dict(
     global_head_dim="per_layer_config",
     num_experts="num_local_experts",
     sliding_window_pattern="layer_types",
+    hybrid_override_pattern="layers_block_type",
+    mamba_n_heads="time_step_limit",
 )
 
 
@@ -214,6 +319,10 @@ def randomise(model):
         noise = torch.randn(tensor.shape)
         if name.endswith("sinks"):
             values = noise + 1
+        elif name.endswith("A_log"):
+            values = noise - 2  # so that a state lasts for many tokens
+        elif name.endswith("dt_bias"):
+            values = noise / 2 - 1
         elif tensor.dim() < 2 or name.endswith("bias"):
             values = tensor + 0.2 * noise
         elif family == "gpt_oss" and tensor.dim() == 3:
@@ -240,6 +349,14 @@ def build(name):
     return model
 
 
+def keep_experts_stacked(model, path):
+    """Qwen3.5's are published so, and transformers would split them."""
+    saved = safetensors.torch.load(path.read_bytes())
+    tensors = {name: tensor for name, tensor in saved.items() if ".experts." not in name}
+    tensors |= {name: one for name, one in model.state_dict().items() if ".experts." in name}
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+
+
 def save(name, folder, published=True):
     """Returns the model. Unless `published`, keys and tensors are as transformers holds them."""
     model = build(name)
@@ -251,4 +368,6 @@ def save(name, folder, published=True):
             text.pop(RESPELT[key], None)
         text.update(RECIPES[name].text)
         (folder / "config.json").write_text(json.dumps(config))
+        if name == "qwen3_5_moe":
+            keep_experts_stacked(model, folder / "model.safetensors")
     return model

@@ -5,11 +5,12 @@ import re
 from typing import Any
 
 import gguf
+import gguf_hybrids as hybrids
 import numpy as np
 from architectures import RECIPES, SLIDING, VOCABULARY
 from gguf_files import finish, interleave_heads
 
-ARCHITECTURES = dict(
+ARCHITECTURES = hybrids.ARCHITECTURES | dict(
     gemma3_text="gemma3",
     gemma4_text="gemma4",
     gemma4_unified_text="gemma4",
@@ -20,9 +21,9 @@ ARCHITECTURES = dict(
     muse_glimmer_text="muse-glimmer",
     qwen3_moe="qwen3moe",
 )
-INTERLEAVED = ("llama", "mistral3", "smollm3", "muse-glimmer", "granite", "granitemoe")
+INTERLEAVED = ("llama", "mistral3", "smollm3", "muse-glimmer", "granite", "nemotron")
 # From the names of modules in transformers' memory.
-MODULES = {
+MODULES = hybrids.MODULES | {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
     "lm_head": "output",
@@ -93,14 +94,14 @@ def renamed(settings, names):
 
 def describe(architecture, config):
     """The keys, and the tensors that stand for settings."""
-    ropes = config["rope_parameters"]
+    ropes = config["rope_parameters"] or {}
     rope = ropes.get("full_attention", ropes)
     keys = renamed(config, KEYS) | renamed(rope, ROPE_KEYS)
     tensors: dict[str, Any] = {}
     layers = range(config["num_hidden_layers"])
     head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     slides = [kind == SLIDING for kind in config.get("layer_types") or []]
-    if rope["rope_type"] in ("linear", "yarn"):
+    if rope.get("rope_type") in ("linear", "yarn"):
         keys["rope.scaling.type"] = rope["rope_type"]
     if SLIDING in ropes:
         keys["rope.freq_base_swa"] = ropes[SLIDING]["rope_theta"]
@@ -148,26 +149,30 @@ def weights(architecture, config, model):
         layer, module, part = match.groups()
         module = re.sub(r"^\w+\.experts", "experts", module)
         tied = module == "lm_head" and model.lm_head.weight is model.get_input_embeddings().weight
-        if tied or re.search("vision|projector|audio", module):
+        if tied or re.search("vision|visual|projector|audio", module):
             continue
         name, values = MODULES[module], tensor.numpy()
-        if module == "post_attention_layernorm" and (sandwich or architecture == "gpt-oss"):
+        if module == "norm" and layer:
+            name = "attn_norm"
+        if module == "post_attention_layernorm" and (
+            sandwich or architecture in ("gpt-oss", *hybrids.QWEN)
+        ):
             name = "post_attention_norm"
         if module.endswith({"gemma3": "norm", "muse-glimmer": "layernorm"}.get(architecture, ())):
             values = values + 1
-        if architecture in INTERLEAVED and name in ("attn_q", "attn_k"):
+        if architecture.startswith(INTERLEAVED) and name in ("attn_q", "attn_k"):
             heads = config["num_attention_heads" if name == "attn_q" else "num_key_value_heads"]
             values = interleave_heads(values, heads)
         if architecture == "gpt-oss" and values.ndim == 3:
             values = values.swapaxes(1, 2)
 
-        pieces = {name: values}
+        pieces = hybrids.hybrid_pieces(architecture, config, module, name, values)
         if name == "ffn_gate_up_exps" and architecture != "gemma4":
             in_turn = architecture == "gpt-oss"
             gate, up = (values[:, ::2], values[:, 1::2]) if in_turn else np.split(values, 2, 1)
             pieces = dict(ffn_gate_exps=gate, ffn_up_exps=up)
         prefix = f"blk.{layer}." if layer else ""
-        suffix = "" if name.endswith(".scale") else f".{part or 'weight'}"
+        suffix = "" if name.endswith((".scale", "ssm_a", "ssm_d")) else f".{part or 'weight'}"
         yield from ((prefix + name + suffix, values) for name, values in pieces.items())
 
 
@@ -189,15 +194,24 @@ def add_byte_pieces(writer):
     writer.add_token_scores([0.0] * VOCABULARY)
 
 
-def convert(name, model, path, merged=False, store=lambda name, values: (values, None)):
+def convert(
+    name, model, path, merged=False, drafting=False, store=lambda name, values: (values, None)
+):
     """`model` is the recipe `name`. `store` gives a tensor's bytes and type, by default f32."""
     text = model.config.get_text_config()
-    config = text.to_dict() | RECIPES[name].text | {"rope_parameters": text.rope_parameters}
-    architecture = ARCHITECTURES.get(text.model_type, text.model_type)
+    config = text.to_dict() | RECIPES[name].text
+    config["rope_parameters"] = getattr(text, "rope_parameters", None)
+    architecture = hybrids.architecture_of(
+        ARCHITECTURES.get(text.model_type, text.model_type), config
+    )
     keys, tensors = describe(architecture, config)
     tensors |= dict(weights(architecture, config, model))
+    keys |= hybrids.hybrid_keys(architecture, config, tensors)
     if merged:
         merge_qkv(tensors)
+        hybrids.merge_recurrent_inputs(tensors)
+    if drafting:
+        hybrids.add_drafting_layer(keys, tensors)
 
     writer = gguf.GGUFWriter(path, architecture)
     adders = {
@@ -208,7 +222,8 @@ def convert(name, model, path, merged=False, store=lambda name, values: (values,
         list: writer.add_array,
     }
     for key, value in keys.items():
-        adders[type(value)](f"{architecture}.{key}", value)
+        if value is not None:
+            adders[type(value)](f"{architecture}.{key}", value)
     add_byte_pieces(writer)
     for stored_name, values in tensors.items():
         data, kind = store(stored_name, np.ascontiguousarray(values, np.float32))

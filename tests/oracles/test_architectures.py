@@ -1,9 +1,11 @@
 """Each architecture, as transformers saves it and as mlx-lm converts it, through the program."""
 
+from unittest import mock
+
 import pytest
 import safetensors.torch
 import torch
-from architectures import RECIPES, TRAINED_CONTEXT, save
+from architectures import GLM, GRANITE4, QWEN35, RECIPES, TRAINED_CONTEXT, YARN, Recipe, save
 from random_models import random_tokens, save_byte_tokenizer
 from test_models import worst_difference
 from transformers.cache_utils import Cache
@@ -69,6 +71,63 @@ def test_agrees_with_transformers(pd, saved, device):
 @pytest.mark.parametrize("name", RECIPES)
 def test_newer_spellings(pd, tmp_path, name):
     model = save(name, tmp_path, published=False)
+    assert worst_difference(model, answer(pd, tmp_path, DEVICES["reference"][0])) < 1e-3
+
+
+# Settings that no published model of the family has.
+VARIANTS = {
+    "latent_attention": Recipe(
+        "glm4_moe_lite",
+        GLM
+        | dict(
+            q_lora_rank=None,
+            rope_interleave=False,
+            norm_topk_prob=False,
+            rope_scaling=YARN | dict(mscale=1.0, mscale_all_dim=0.7),
+        ),
+    ),
+    "mamba": Recipe(
+        "granitemoehybrid",
+        GRANITE4
+        | dict(
+            mamba_n_groups=2, mamba_conv_bias=False, mamba_d_conv=2, position_embedding_type="rope"
+        ),
+    ),
+    "delta_net": Recipe(
+        "qwen3_5_text", QWEN35 | dict(linear_num_value_heads=2, linear_key_head_dim=48)
+    ),
+    "router": Recipe(
+        "lfm2_moe",
+        RECIPES["lfm2_moe"].text | dict(use_expert_bias=False, routed_scaling_factor=1.5),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_unusual_hybrids(pd, tmp_path, name):
+    with mock.patch.dict(RECIPES, VARIANTS):
+        model = save(name, tmp_path)
+    assert worst_difference(model, answer(pd, tmp_path, DEVICES["reference"][0])) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["glm4_moe_lite", "nemotron_h", "qwen3_next"])
+def test_joined_matrices_in_fp8(pd, tmp_path, name):
+    """Their parts begin inside the tiles that share a scale."""
+    model = save(name, tmp_path)
+    weights = tmp_path / "model.safetensors"
+    tensors = safetensors.torch.load(weights.read_bytes())
+    own = model.state_dict()
+    for key, tensor in list(tensors.items()):
+        held = own.get(key.replace("backbone.", "model."))
+        if "proj" not in key or held is None:
+            continue
+        rows, cols = tensor.shape
+        scales = (1 + torch.rand(-(-rows // 128), -(-cols // 128))) / 256
+        spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :cols]
+        tensors[key] = (tensor / spread).to(torch.float8_e4m3fn)
+        tensors[key + "_scale_inv"] = scales
+        held.copy_(tensors[key].float() * spread)
+    safetensors.torch.save_file(tensors, weights)
     assert worst_difference(model, answer(pd, tmp_path, DEVICES["reference"][0])) < 1e-3
 
 

@@ -68,9 +68,15 @@ def test_agrees_with_transformers(pd, saved):
     assert worst_difference(saved.model, answer(pd, saved.file, REFERENCE)) < 1e-3
 
 
-@for_each(["gemma4_edge", "gpt_oss", "granite", "muse_glimmer"])
+@for_each(["gemma4_edge", "gpt_oss", "granite", "muse_glimmer", "nemotron_h", "qwen3_5"])
 def test_merged_queries_keys_and_values(pd, saved, tmp_path):
     file = saved.convert(tmp_path / "merged.gguf", merged=True)
+    assert worst_difference(saved.model, answer(pd, file, REFERENCE)) < 1e-3
+
+
+@for_each(["glm4_moe_lite", "nemotron_h_moe", "qwen3_5"])
+def test_layers_that_only_draft_are_skipped(pd, saved, tmp_path):
+    file = saved.convert(tmp_path / "drafting.gguf", drafting=True)
     assert worst_difference(saved.model, answer(pd, file, REFERENCE)) < 1e-3
 
 
@@ -80,10 +86,23 @@ def test_longrope_in_a_short_context(pd, saved):
     assert worst_difference(saved.model, result) < 1e-3
 
 
-@for_each(["gemma4_edge", "gemma4_moe", "gpt_oss", "granitemoe", "phi3"])
+@for_each(
+    [
+        "gemma4_edge",
+        "gemma4_moe",
+        "gpt_oss",
+        "granitemoe",
+        "phi3",
+        "glm4_moe_lite",
+        "granite4",
+        "qwen3_next",
+    ]
+)
 def test_quantised_file_agrees_with_its_expansion(pd, saved, tmp_path):
     def packed(name, values):
-        if values.ndim == 1 or name.endswith(("bias", "gate_inp.weight")):
+        if values.ndim == 1 or name.endswith(
+            ("bias", "gate_inp.weight", "conv1d.weight", "norm.weight", "ssm_a", "ssm_d")
+        ):
             return values, None
         kind = gguf.GGMLQuantizationType["MXFP4" if values.ndim == 3 else "Q8_0"]
         return gguf.quantize(values, kind), kind
@@ -116,7 +135,8 @@ def test_agrees_with_llama_cpp(pd, saved, tmp_path):
     assert max(abs(expected[one["id"]] - one["logprob"]) for one in top) < tolerance
 
 
-@for_each(CASES)
+# Qwen3.5's files have their value heads in another order, and so count as another model.
+@for_each([name for name in CASES if not name.startswith("qwen3_5")])
 def test_a_worker_with_the_folder_prefills_for_the_file(pd, saved):
     save_byte_tokenizer(saved.folder)
     with serving(pd, saved.folder, "--role", "prefill", *REFERENCE) as worker:

@@ -13,14 +13,6 @@ float gemma3_score_scale(const ModelSpec& spec, const AttentionSpec& attention) 
   return 1 / std::sqrt(is_27b ? share : static_cast<float>(attention.head_dim));
 }
 
-Architecture granite(std::string_view name) {
-  return {.name = name,
-          .keys = {"attention.scale", "embedding_scale", "residual_scale", "logit_scale",
-                   "rope.scaling.finetuned", "expert_count", "expert_used_count"},
-          .interleaved = true,
-          .logit_scale_divides = true};
-}
-
 // Converters have already added 1 to the norms that a folder stores without it.
 std::vector<Architecture> make_architectures() {
   using enum Role;
@@ -93,10 +85,6 @@ std::vector<Architecture> make_architectures() {
        .embedding_norm = true,
        .tensors = usual.with({{{kQueryNorm, "", kOnes}, {kKeyNorm, "", kOnes}}})},
 
-      granite("granite"),
-
-      granite("granitemoe"),
-
       {.name = "gpt-oss",
        .keys = {"expert_count", "expert_used_count", "expert_feed_forward_length"},
        .window_period = 2,
@@ -113,7 +101,11 @@ std::vector<Architecture> make_architectures() {
 }  // namespace
 
 const Architecture& architecture_of(const Metadata& metadata) {
-  static const std::vector<Architecture> architectures = make_architectures();
+  static const std::vector<Architecture> architectures = [] {
+    std::vector<Architecture> all = make_architectures();
+    for (Architecture& hybrid : make_hybrid_architectures()) all.push_back(std::move(hybrid));
+    return all;
+  }();
   const std::string_view name = metadata.text("general.architecture").value_or("");
   std::string known;
   for (const Architecture& architecture : architectures) {

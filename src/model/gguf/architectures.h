@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "model/config_rules.h"
 #include "model/gguf/gguf.h"
 #include "model/gguf/metadata.h"
 
@@ -42,9 +43,18 @@ struct Architecture {
   bool embedding_norm = false;
   bool embedding_scale = false;  // by the root of the hidden size
   bool logit_scale_divides = false;
+  Hybrid hybrid = Hybrid::kNone;
+  bool tiled_heads = false;    // see LinearAttentionSpec::tiled
+  bool half_layers = false;    // each is a mixer or a feed-forward, and none has RoPE
+  bool norm_by_group = false;  // Mamba's; otherwise it is over all the heads
+  bool sigmoid_router = false;
+  bool gated_shared_expert = false;
 
   TensorTable tensors = tensor_names();
 };
+
+// Those with recurrent layers or latent attention, and Granite's, which may have either.
+std::vector<Architecture> make_hybrid_architectures();
 
 // Throws Error, naming the file's architecture, if it is none of ours.
 const Architecture& architecture_of(const Metadata& metadata);

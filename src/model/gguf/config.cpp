@@ -4,8 +4,10 @@
 
 #include "model/config_rules.h"
 #include "model/gguf/end_tokens.h"
+#include "model/gguf/feed_forwards.h"
 #include "model/gguf/gguf.h"
 #include "model/gguf/heads.h"
+#include "model/gguf/mixers.h"
 #include "model/gguf/settings.h"
 
 namespace pd::gguf {
@@ -23,16 +25,16 @@ class SpecReader {
 
   void read() {
     spec_.hidden = metadata_.integer(key("embedding_length"), 1, kMaxWidth);
-    spec_.layers.resize(metadata_.integer(key("block_count"), 1, kMaxCount));
+    spec_.layers.resize(metadata_.integer(key("block_count"), 1, kMaxCount) -
+                        settings_.drafting_layers());
     spec_.context = metadata_.integer(key("context_length"), 1, kMaxContext);
-    spec_.norm_eps =
-        static_cast<float>(metadata_.number(key("attention.layer_norm_rms_epsilon"), 0, 1));
+    read_epsilon();
     read_vocabulary();
-    read_head_counts();
-    read_positions();
-    share_kv();
-    read_feed_forwards();
-    for (int layer = 0; layer < spec_.layer_count(); ++layer) add_features(layer);
+    read_mixers();
+    if (!attention_layers_.empty()) read_attention();
+    if (spec_.position_bytes() == 0)
+      metadata_.refuse("a model without any attention", "use another model");
+    read_feed_forwards(settings_, spec_);
     read_embedding_and_head();
     settings_.refuse_other_keys();
     config_.tensors = architecture_.tensors;
@@ -40,9 +42,7 @@ class SpecReader {
 
  private:
   const std::string& key(std::string_view name) { return settings_.key(name); }
-  bool has(int layer, std::string_view tensor) const {
-    return settings_.has_tensor(fmt::format("blk.{}.{}", layer, tensor));
-  }
+  bool has(int layer, std::string_view tensor) const { return settings_.has_tensor(layer, tensor); }
 
   // Gemma's files lack the rows that have no token, so no key is to be trusted.
   void read_vocabulary() {
@@ -57,14 +57,42 @@ class SpecReader {
     spec_.vocab = embedding->second.shape[0];
   }
 
+  // Some files of Nemotron have it under the key for another kind of norm.
+  void read_epsilon() {
+    const std::string& usual = key("attention.layer_norm_rms_epsilon");
+    const bool other = architecture_.half_layers && !metadata_.has(usual);
+    spec_.norm_eps = static_cast<float>(
+        metadata_.number(other ? key("attention.layer_norm_epsilon") : usual, 0, 1));
+  }
+
+  void read_mixers() {
+    for (int layer = 0; layer < spec_.layer_count(); ++layer) {
+      if (const std::optional<Mixer> other = read_other_mixer(settings_, layer, spec_)) {
+        spec_.layers[layer].mixer = *other;
+      } else {
+        attention_layers_.push_back(layer);
+      }
+    }
+  }
+
+  void read_attention() {
+    read_head_counts();
+    read_positions();
+    share_kv();
+    for (const int layer : attention_layers_) add_features(layer);
+  }
+
+  // A hybrid's other layers have 0.
   void read_head_counts() {
     const int layers = spec_.layer_count();
+    const int least = architecture_.hybrid == Hybrid::kNone ? 1 : 0;
     constexpr const char* kKvHeads = "attention.head_count_kv";
-    const std::vector<int> heads = settings_.sizes("attention.head_count", layers, kMaxCount);
+    const std::vector<int> heads =
+        settings_.sizes("attention.head_count", layers, kMaxCount, least);
     const std::vector<int> kv_heads =
-        metadata_.has(key(kKvHeads)) ? settings_.sizes(kKvHeads, layers, kMaxCount) : heads;
-    for (int layer = 0; layer < layers; ++layer) {
-      if (heads[layer] % kv_heads[layer] != 0) {
+        metadata_.has(key(kKvHeads)) ? settings_.sizes(kKvHeads, layers, kMaxCount, least) : heads;
+    for (const int layer : attention_layers_) {
+      if (heads[layer] == 0 || kv_heads[layer] == 0 || heads[layer] % kv_heads[layer] != 0) {
         metadata_.reject(key(kKvHeads), "a divisor of head_count");
       }
       spec_.layers[layer].mixer = AttentionSpec{heads[layer], kv_heads[layer]};
@@ -78,10 +106,10 @@ class SpecReader {
     const std::vector<bool> slides =
         settings_.pattern("attention.sliding_window_pattern", layers, architecture_.window_period);
     const std::vector<bool> turns = layers_with_rope(slides);
-    const Heads full =
-        read_heads(settings_, spec_.hidden / spec_.attention(0).heads, spec_.context);
+    const Heads full = read_heads(
+        settings_, spec_.hidden / spec_.attention(attention_layers_.front()).heads, spec_.context);
     const Heads local = architecture_.local_rope ? read_local_heads(settings_, full.size) : full;
-    for (int layer = 0; layer < layers; ++layer) {
+    for (const int layer : attention_layers_) {
       AttentionSpec& attention = spec_.attention(layer);
       attention.window = slides[layer] ? window : 0;
       const Heads& heads = attention.window > 0 ? local : full;
@@ -110,7 +138,7 @@ class SpecReader {
     const int layers = spec_.layer_count();
     const int first_shared = layers - settings_.count(kShared, layers - 1);
     std::array<std::optional<int>, 2> last_with_kv;  // of the full layers, and of the windowed
-    for (int layer = 0; layer < layers; ++layer) {
+    for (const int layer : attention_layers_) {
       AttentionSpec& attention = spec_.attention(layer);
       std::optional<int>& source = last_with_kv[attention.window > 0];
       if (layer < first_shared) {
@@ -120,36 +148,6 @@ class SpecReader {
       } else {
         metadata_.reject(key(kShared), "few enough that each follows a layer of its own kind");
       }
-    }
-  }
-
-  // A layer has experts if it has a router.
-  void read_feed_forwards() {
-    const int layers = spec_.layer_count();
-    const std::vector<int> widths = settings_.sizes("feed_forward_length", layers, kMaxWidth);
-    for (int layer = 0; layer < layers; ++layer) {
-      spec_.layers[layer].feed_forward = MlpSpec{widths[layer], architecture_.activation};
-    }
-    const int count = settings_.count("expert_count", kMaxCount);
-    if (count == 0) return;
-    const int chosen = metadata_.integer(key("expert_used_count"), 1, count);
-    constexpr const char* kOwnWidth = "expert_feed_forward_length";
-    const char* width_name = settings_.knows(kOwnWidth) ? kOwnWidth : "feed_forward_length";
-    const auto [width, widest] =
-        std::ranges::minmax(settings_.sizes(width_name, layers, kMaxExpertWidth));
-    if (width != widest) {
-      metadata_.refuse(fmt::format("a {} that differs between layers of experts", key(width_name)),
-                       "use another model");
-    }
-    for (int layer = 0; layer < layers; ++layer) {
-      if (!has(layer, "ffn_gate_inp.weight")) continue;
-      FeedForward& feed_forward = spec_.layers[layer].feed_forward;
-      ExpertsSpec experts = {.count = count,
-                             .chosen = chosen,
-                             .each = {width, architecture_.activation},
-                             .bias = architecture_.expert_bias};
-      if (architecture_.dense_beside_experts) experts.dense = std::get<MlpSpec>(feed_forward);
-      feed_forward = experts;
     }
   }
 
@@ -211,6 +209,7 @@ class SpecReader {
   const Architecture& architecture_;
   Config& config_;
   ModelSpec& spec_;
+  std::vector<int> attention_layers_;  // of the plain kind
 };
 
 GenerationDefaults read_generation(const Metadata& metadata) {

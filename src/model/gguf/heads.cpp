@@ -22,6 +22,7 @@ Heads read_plain_heads(Settings& settings, const std::string& suffix, int usual_
   };
   require_size(settings.key("attention.value_length" + suffix));
   const std::string& turned_key = settings.key("rope.dimension_count" + suffix);
+  if (settings.architecture().half_layers) return {size};
   if (!settings.architecture().partial_rope) require_size(turned_key);
   const int turned = metadata.integer(turned_key, 2, size, size);
   if (turned % 2 != 0) metadata.reject(turned_key, "an even number");

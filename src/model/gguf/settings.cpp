@@ -35,18 +35,23 @@ int Settings::count(std::string_view name, int most) {
   return knows(name) ? metadata().integer(key(name), 0, most, 0) : 0;
 }
 
-std::vector<int> Settings::sizes(std::string_view name, int layers, int most) {
+int Settings::drafting_layers() {
+  return count("nextn_predict_layers", metadata().integer(key("block_count"), 1, kMaxCount) - 1);
+}
+
+std::vector<int> Settings::sizes(std::string_view name, int layers, int most, int least) {
   std::vector<int> sizes;
   if (!metadata().is_list(key(name))) {
-    sizes.assign(layers, metadata().integer(key(name), 1, most));
+    sizes.assign(layers, metadata().integer(key(name), least, most));
     return sizes;
   }
   const std::vector<float> listed = metadata().numbers(key(name));
   const auto usable = [&](double size) {
-    return size >= 1 && size <= most && size == std::floor(size);
+    return size >= least && size <= most && size == std::floor(size);
   };
-  if (std::ssize(listed) != layers || !std::ranges::all_of(listed, usable)) {
-    metadata().reject(key(name), fmt::format("a whole number from 1 to {} for each layer", most));
+  if (std::ssize(listed) != layers + drafting_layers() || !std::ranges::all_of(listed, usable)) {
+    metadata().reject(key(name),
+                      fmt::format("a whole number from {} to {} for each layer", least, most));
   }
   for (const float size : listed) sizes.push_back(static_cast<int>(size));
   return sizes;
@@ -63,6 +68,22 @@ std::vector<bool> Settings::pattern(std::string_view name, int layers, int usual
     for (int layer = period - 1; layer < layers; layer += period) flags[layer] = false;
   }
   return flags;
+}
+
+bool Settings::has_tensor(int layer, std::string_view name) const {
+  return has_tensor(fmt::format("blk.{}.{}", layer, name));
+}
+
+int Settings::columns(int layer, std::string_view name, int most) const {
+  const std::string whole = fmt::format("blk.{}.{}", layer, name);
+  const auto found = parts_.tensors().find(whole);
+  const bool usable = found != parts_.tensors().end() && found->second.shape.size() > 1;
+  const int cols = usable ? found->second.shape.back() : 0;
+  if (cols < 1 || cols > most) {
+    fail("{} has no {} of 1 to {} columns; get a complete copy or another conversion", file(),
+         whole, most);
+  }
+  return cols;
 }
 
 std::vector<float> Settings::vector(std::string_view name, int size) const {

@@ -29,12 +29,17 @@ class Settings {
   std::optional<float> factor(std::string_view name);
   int count(std::string_view name, int most);
 
-  // From 1 to `most`. The file has one for all layers, or a list.
-  std::vector<int> sizes(std::string_view name, int layers, int most);
+  // block_count includes these, which come last and are not run.
+  int drafting_layers();
+  // From `least` to `most`. The file has one for all layers, or a list.
+  std::vector<int> sizes(std::string_view name, int layers, int most, int least = 1);
   // The file has a list, or a period whose last layer is the one without. A period of 0 never ends.
   std::vector<bool> pattern(std::string_view name, int layers, int usual_period);
 
   bool has_tensor(std::string_view name) const { return parts_.tensors().contains(name); }
+  bool has_tensor(int layer, std::string_view name) const;
+  // The columns of a layer's matrix, which must be there.
+  int columns(int layer, std::string_view name, int most) const;
   // All 1 if the file stands in for one that is not downloaded yet.
   std::vector<float> vector(std::string_view name, int size) const;
   const std::string& file() const { return parts_.first().name(); }

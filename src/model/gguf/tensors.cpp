@@ -8,6 +8,7 @@
 #include "model/gguf/architectures.h"
 #include "model/gguf/file.h"
 #include "model/gguf/gguf.h"
+#include "model/gguf/settings.h"
 
 namespace pd::gguf {
 namespace {
@@ -74,26 +75,33 @@ class Source : public TensorSource {
       read_.insert({"rope_factors_long.weight", "rope_factors_short.weight"});
     }
     for (int layer = 0; layer < spec.layer_count(); ++layer) {
-      describe(fmt::format("blk.{}.attn_", layer), spec.attention(layer));
+      if (const auto* attention = std::get_if<AttentionSpec>(&spec.layers[layer].mixer)) {
+        describe(fmt::format("blk.{}.attn_", layer), *attention);
+      }
     }
+    skip_drafting_layers(spec.layer_count());
     parts_.first().release_header();
   }
 
   bool has(const std::string& name) const override { return parts_.tensors().contains(name); }
 
+  std::vector<int> stored_shape(const std::string& name) const override {
+    return has(name) ? parts_.tensors().at(name).shape : std::vector<int>();
+  }
+
   Matrix get(const std::string& name, const std::vector<int>& shape) override {
     const auto found = orders_.find(name);
     const RowOrder order = found == orders_.end() ? RowOrder() : found->second;
     read_.insert(name);
-    std::vector<int> stored_shape = shape;
+    std::vector<int> in_file = shape;
     if (const auto spare = spare_rows_.find(name); spare != spare_rows_.end()) {
-      stored_shape.front() += spare->second;
+      in_file.front() += spare->second;
     }
-    const Tensor& tensor = parts_.require(name, stored_shape);
+    const Tensor& tensor = parts_.require(name, in_file);
     const int rows = rows_in(shape);
     if (tensor.type->decode) {
       std::vector<float> scales;
-      if (tensor.type->scheme.microscaled()) scales = take_scales(name, stored_shape);
+      if (tensor.type->scheme.microscaled()) scales = take_scales(name, in_file);
       blocks_.push_back(std::make_unique<Blocks>(tensor, order, std::move(scales)));
       return Matrix::of(*blocks_.back(), rows, shape.back());
     }
@@ -115,6 +123,17 @@ class Source : public TensorSource {
   }
 
  private:
+  // Those after the model's own predict further tokens.
+  void skip_drafting_layers(int first) {
+    const int end = first + Settings(parts_).drafting_layers();
+    for (int layer = first; layer < end; ++layer) {
+      const std::string prefix = fmt::format("blk.{}.", layer);
+      for (const auto& [name, tensor] : parts_.tensors()) {
+        if (name.starts_with(prefix)) read_.emplace(name);
+      }
+    }
+  }
+
   // Notes which of a layer's tensors are out of order, and which the model will not ask for.
   void describe(const std::string& prefix, const AttentionSpec& attention) {
     if (architecture_.interleaved) {

@@ -189,11 +189,38 @@ TEST_F(GgufArchitecture, ReadsExpertsThatAreStoredOneByOne) {
   expect_refusal("a number from 1 to 2");
 }
 
+TEST_F(GgufArchitecture, AHybridsTensorsTellWhatEachLayerIs) {
+  start("lfm2");
+  set("shortconv.l_cache", u32(3));
+  set("attention.head_count_kv", list({u32(0), u32(1)}));
+  file.tensors.erase("blk.0.attn_output.weight");
+  EXPECT_EQ(config().spec.state_size(0), 2 * 32);
+  EXPECT_THAT(config().spec.kv_widths(), testing::ElementsAre(0, 16));
+  set("attention.head_count_kv", list({u32(1), u32(0)}));
+  expect_refusal("head_count_kv");
+  file.tensors.erase("blk.1.attn_output.weight");
+  expect_refusal("without any attention");
+}
+
+TEST_F(GgufArchitecture, DeepSeeksOwnRoutersAreRefused) {
+  start("deepseek2");
+  for (const char* key :
+       {"attention.kv_lora_rank", "attention.value_length", "rope.dimension_count", "expert_count",
+        "expert_used_count", "expert_feed_forward_length"}) {
+    set(key, u32(8));
+  }
+  add_to_layers("ffn_gate_inp", {8, 32});
+  expect_refusal("a router other than a sigmoid");
+  file.add("blk.0.exp_probs_b.bias", {8});
+  set("expert_group_count", u32(2));
+  expect_refusal("groups of experts");
+}
+
 TEST_F(GgufArchitecture, RefusesByNameWhatWouldChangeTheArithmetic) {
   const std::vector<std::array<std::string, 2>> cases = {
       {"gemma3", "attn_logit_softcapping"},
       {"gemma3", "attention.shared_kv_layers"},
-      {"granitemoe", "expert_shared_feed_forward_length"},
+      {"qwen3moe", "expert_shared_feed_forward_length"},
       {"qwen3moe", "expert_weights_scale"},
       {"qwen3moe", "expert_gating_func"},
       {"qwen3", "expert_count"},
@@ -204,8 +231,7 @@ TEST_F(GgufArchitecture, RefusesByNameWhatWouldChangeTheArithmetic) {
     set(key, u32(2));
     expect_refusal(key + "\" is not supported");
   }
-  for (const std::string name : {"qwen35", "qwen35moe", "qwen3next", "nemotron_h", "granitehybrid",
-                                 "deepseek2", "lfm2", "gemma2", "gemma3n"}) {
+  for (const std::string name : {"qwen4exp", "inkling2_loop", "deepseek4", "gemma2", "gemma3n"}) {
     start(name);
     expect_refusal("the architecture \"" + name + "\" is not supported");
   }

@@ -168,7 +168,7 @@ TEST_F(GgufModel, RefusesKeysByName) {
   EXPECT_NO_THROW(load());
   const GgufWriter sound = file;
   const std::vector<std::array<std::string, 3>> cases = {
-      {"general.architecture", text("qwen35"), "the architecture \"qwen35\" is not supported"},
+      {"general.architecture", text("qwen4exp"), "the architecture \"qwen4exp\" is not supported"},
       {"llama.expert_count", u32(8), "\"llama.expert_used_count\" is missing"},
       {"llama.expert_shared_count", u32(1), "the key \"llama.expert_shared_count\" is not"},
       {"llama.final_logit_softcapping", f32(30), "llama.final_logit_softcapping"},

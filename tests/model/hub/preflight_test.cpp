@@ -89,8 +89,8 @@ TEST_F(Preflight, JudgesAGgufHeader) {
   gguf.add("blk.0.ffn_gate_inp.weight", {4, 32});
   serve(gguf);
   expect_refusal("the tensor \"blk.0.ffn_gate_inp.weight\" is not supported");
-  serve(GgufWriter::model("qwen35"));
-  expect_refusal("the architecture \"qwen35\" is not supported");
+  serve(GgufWriter::model("qwen4exp"));
+  expect_refusal("the architecture \"qwen4exp\" is not supported");
   EXPECT_EQ(find(ModelFiles::kTokenizer).filename(), "tiny-Q8_0.gguf");
 }
 
