@@ -1,5 +1,7 @@
 // The configs of the families with recurrent layers or latent attention.
 
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
 #include "model/model.h"
