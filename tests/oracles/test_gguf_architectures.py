@@ -1,5 +1,6 @@
 """Each architecture's GGUF file against transformers, llama.cpp and the same model's folder."""
 
+import re
 import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -136,7 +137,10 @@ def test_agrees_with_llama_cpp(pd, saved, tmp_path):
 
 
 # Qwen3.5's files have their value heads in another order, and so count as another model.
-@for_each([name for name in CASES if not name.startswith("qwen3_5")])
+# The other recurrent models need a worker that hands over their state.
+@for_each(
+    [name for name in CASES if not re.match("qwen3_(5|next)|granite4(_dense)?$|lfm|nemo", name)]
+)
 def test_a_worker_with_the_folder_prefills_for_the_file(pd, saved):
     save_byte_tokenizer(saved.folder)
     with serving(pd, saved.folder, "--role", "prefill", *REFERENCE) as worker:
