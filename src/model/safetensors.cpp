@@ -96,6 +96,12 @@ class Safetensors : public TensorSource {
     return encodings::find_codes(tensors_, name) != nullptr;
   }
 
+  std::vector<int> stored_shape(const std::string& name) const override {
+    const encodings::Tensor* tensor = tensors_.find(name);
+    return tensor ? std::vector<int>(tensor->shape.begin(), tensor->shape.end())
+                  : std::vector<int>();
+  }
+
   Matrix get(const std::string& name, const std::vector<int>& sizes) override {
     const encodings::Shape shape(sizes);
     if (const auto* codes = encodings::find_codes(tensors_, name)) unread_.erase(codes->name);

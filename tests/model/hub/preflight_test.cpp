@@ -34,7 +34,7 @@ class Preflight : public HubTest {
 
 TEST_F(Preflight, JudgesTheConfig) {
   for (const auto& [keys, cause] : std::map<std::string, std::string>{
-           {R"("model_type": "qwen3_5")", "model_type \"qwen3_5\" is not supported"},
+           {R"("model_type": "qwen4_exp")", "model_type \"qwen4_exp\" is not supported"},
            {R"("quantization_config": {"quant_method": "hqq"})", "quant_method \"hqq\""},
            {R"("rope_scaling": {"type": "dynamic"})", "\"dynamic\" is not supported"}}) {
     model.files["config.json"] = config_with(keys);
@@ -89,8 +89,8 @@ TEST_F(Preflight, JudgesAGgufHeader) {
   gguf.add("blk.0.ffn_gate_inp.weight", {4, 32});
   serve(gguf);
   expect_refusal("the tensor \"blk.0.ffn_gate_inp.weight\" is not supported");
-  serve(GgufWriter::model("qwen35"));
-  expect_refusal("the architecture \"qwen35\" is not supported");
+  serve(GgufWriter::model("qwen4exp"));
+  expect_refusal("the architecture \"qwen4exp\" is not supported");
   EXPECT_EQ(find(ModelFiles::kTokenizer).filename(), "tiny-Q8_0.gguf");
 }
 
