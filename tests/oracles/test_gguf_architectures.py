@@ -1,7 +1,6 @@
 """Each architecture's GGUF file against transformers, llama.cpp and the same model's folder."""
 
 import copy
-import re
 import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -139,10 +138,7 @@ def test_agrees_with_llama_cpp(pd, saved, tmp_path):
 
 
 # Qwen3.5's files have their value heads in another order, and so count as another model.
-# The other recurrent models need a worker that hands over their state.
-@for_each(
-    [name for name in CASES if not re.match("qwen3_(5|next)|granite4(_dense)?$|lfm|nemo", name)]
-)
+@for_each([name for name in CASES if not name.startswith("qwen3_5")])
 def test_a_worker_with_the_folder_prefills_for_the_file(pd, saved):
     from servers import KEY, serving  # The GPU bundle has none of its clients.
 
