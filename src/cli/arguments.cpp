@@ -196,7 +196,7 @@ void add_server(CLI::App& command, server::ServerOptions& out, Pending& pending)
   command.add_option("--queue", limits.waiting, "Answers that may wait beyond those (256)")
       ->check(between(0, 10000));
   add_size(command, "--cache", limits.cache_bytes,
-           "KV kept for later prompts, as 2GiB (half of KV memory)");
+           "KV and checkpoints for later prompts, as 2GiB (half of KV memory)");
   command.add_option("--role", pending.role, "Its part in a pair or a fleet (both)")
       ->check(CLI::IsMember({"both", "prefill", "decode"}));
   add_size(command, "--hold-bytes", out.hold.bytes,

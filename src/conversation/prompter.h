@@ -20,6 +20,7 @@ struct Prompt {
   std::optional<Grammar> grammar;
   bool text_is_free = true;        // the grammar, if any, holds only calls
   std::vector<std::string> notes;  // a line for each thing that the model will not see
+  std::vector<int> branch_points;  // as Request::checkpoint_hints
 };
 
 // Makes a model's prompts. It reads the tokenizer and the chat template at once, so what happens to

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <random>
 
+#include "conversation/branch_points.h"
 #include "engine/account.h"
 
 namespace pd {
@@ -62,7 +63,16 @@ Responder::Responder(std::shared_ptr<OpenModel> open, Prompter prompter,
     : prompter_(std::move(prompter)),
       engine_(std::move(open), options),
       context_(engine_.model().spec, options, engine_.context()),
-      defaults_(engine_.default_request()) {}
+      defaults_(engine_.default_request()),
+      retention_(engine_.model().spec) {}
+
+Prompt Responder::prompt(const Chat& chat) const {
+  Prompt prompt = prompter_.prompt(chat, context_);
+  if (!retention_.keeps_all(static_cast<int>(prompt.ids.size()))) {
+    prompt.branch_points = find_branch_points(prompter_, chat, prompt.ids);
+  }
+  return prompt;
+}
 
 std::shared_ptr<const TokenIndex> Responder::token_index() {
   const std::lock_guard lock(index_mutex_);
@@ -121,6 +131,7 @@ std::vector<std::unique_ptr<ReplyStream>> Responder::start(std::span<const Promp
   for (const Prompt& prompt : prompts) {
     const ReplyRules rules = rules_for(prompt, settings);
     request.prompt = prompt.ids;
+    request.checkpoint_hints = prompt.branch_points;
     request.eos = rules.end_tokens;
     std::optional<Matcher> matcher;
     if (prompt.grammar) matcher.emplace(*prompt.grammar, token_index());

@@ -43,8 +43,8 @@ class Responder {
   const ContextLimit& context() const { return context_; }
   Engine& engine() { return engine_; }
 
-  // As the prompter's, within this context.
-  Prompt prompt(const Chat& chat) const { return prompter_.prompt(chat, context_); }
+  // As the prompter's, within this context, and with branch points if the model needs them.
+  Prompt prompt(const Chat& chat) const;
   Prompt prompt(std::string text, bool add_special) const {
     return prompter_.prompt(std::move(text), add_special, context_);
   }
@@ -76,6 +76,7 @@ class Responder {
   Engine engine_;
   ContextLimit context_;
   Request defaults_;
+  Retention retention_;
 
   std::mutex index_mutex_;
   std::shared_ptr<const TokenIndex> index_;  // made when first needed

@@ -58,12 +58,21 @@ void open_with_prompt(const std::vector<Runner*>& readers, Runner& decode, SeqId
       std::vector<KvSlab> slabs;
       Item item = {.seq = seq, .start = start, .tokens = {chunk.begin(), chunk.end()}};
       if (split) item.tee = [&](KvSlab slab) { slabs.push_back(std::move(slab)); };
+      item.tee_stops = {end};
       start = item.end();
       run_alone(*reader, layers, std::move(item));
       for (const KvSlab& slab : slabs) import_or_fail(decode, seq, slab);
     }
     if (split) reader->close(seq);
   }
+}
+
+std::vector<KvSlab> kv_at(Runner& runner, SeqId seq, int position) {
+  std::vector<KvSlab> kv;
+  runner.export_kv(seq, {0, position}, [&](KvSlab slab) {
+    if (slab.tokens.end == position) kv.push_back(std::move(slab));
+  });
+  return kv;
 }
 
 Trace trace_prompt(const std::vector<Runner*>& readers, Runner& decode, SeqId seq, int layers,
@@ -77,7 +86,7 @@ Trace trace_prompt(const std::vector<Runner*>& readers, Runner& decode, SeqId se
                .outputs = 1,
                .want_logits = true};
   trace.logits = run_alone(decode, layers, std::move(item)).logits;
-  decode.export_kv(seq, {0, last + 1}, [&](KvSlab slab) { trace.kv.push_back(std::move(slab)); });
+  trace.kv = kv_at(decode, seq, last + 1);
   return trace;
 }
 
@@ -103,7 +112,14 @@ Disagreement compare(const Trace& actual, const Trace& expected) {
   for (std::size_t layer = 0; layer < expected.kv.size(); ++layer) {
     const KvSlab& a = actual.kv.at(layer);
     const KvSlab& e = expected.kv[layer];
-    if (a.tokens != e.tokens || a.width != e.width) fail("the two runs hold different positions");
+    if (a.tokens != e.tokens || a.width != e.width || a.state_size != e.state_size) {
+      fail("the two runs hold different positions");
+    }
+    if (e.state_size > 0) {
+      const double error = relative_error(a.data.get(), a.type, e.data.get(), e.type, e.state_size);
+      result.layers.push_back({error, error});
+      continue;
+    }
     const int first = e.tokens.begin;
     const std::size_t count = static_cast<std::size_t>(e.tokens.size()) * e.width;
     result.layers.push_back(

@@ -9,7 +9,7 @@
 namespace pd {
 
 struct Trace {
-  std::vector<KvSlab> kv;     // [layers]: the whole prompt, as the decode runner holds it
+  std::vector<KvSlab> kv;     // [layers]: what the decode runner holds to go on from the prompt
   std::vector<float> logits;  // after the last token
 };
 
@@ -23,7 +23,10 @@ ItemResult run_alone(Runner& runner, int layers, Item item);
 void open_with_prompt(const std::vector<Runner*>& readers, Runner& decode, SeqId seq, int layers,
                       std::span<const Token> prompt);
 
-// The same, except that `decode` reads the last token.
+// [layers]: what a runner keeps to go on from `position`, which is all KV, a window or a state.
+std::vector<KvSlab> kv_at(Runner& runner, SeqId seq, int position);
+
+// As open_with_prompt, except that `decode` reads the last token.
 Trace trace_prompt(const std::vector<Runner*>& readers, Runner& decode, SeqId seq, int layers,
                    std::span<const Token> prompt);
 
@@ -34,8 +37,8 @@ inline Trace trace_prompt(Runner& prefill, Runner& decode, SeqId seq, int layers
 
 struct Disagreement {
   struct Layer {
-    double keys = 0;  // each |difference| / |expected|, over all positions
-    double values = 0;
+    double keys = 0;    // each |difference| / |expected|, over all positions
+    double values = 0;  // a recurrent state counts as both
   };
   std::vector<Layer> layers;
   double logprob = 0;  // the largest difference among the expected five likeliest tokens

@@ -6,46 +6,76 @@
 #include <vector>
 
 #include "device/runner.h"
+#include "device/snapshots.h"
 
 namespace pd {
 
-// Positions in one page. A page holds them for every layer, in the device's own layout.
-inline constexpr int kPageTokens = 64;
-
-// A device's memory, as KvPages needs it.
-class PageMemory {
+// A device's memory, as KvPages needs it. Blocks come in a few sizes: a page for each group of
+// layers, and a recurrent layer's state. All four functions take effect in order with the steps.
+class KvMemory {
  public:
-  virtual ~PageMemory() = default;
-  virtual std::size_t page_bytes() const = 0;
-  virtual std::byte* allocate() = 0;  // null if the device has no more
-  virtual void free(std::byte* page) = 0;
-  virtual void copy(const std::byte* from, std::byte* to) = 0;
+  virtual ~KvMemory() = default;
+  virtual std::byte* allocate(std::size_t bytes) = 0;  // null if the device has no more
+  virtual void free(std::byte* block, std::size_t bytes) = 0;
+  virtual void copy(const std::byte* from, std::byte* to, std::size_t bytes) = 0;
+  virtual void zero(std::byte* block, std::size_t bytes) = 0;
 };
 
-// The block tables of a runner's sequences. Pages are reference-counted: a sequence shares those
-// of its prefix, and gets a copy of one only when it is about to write there.
+// The pages and recurrent states of a runner's sequences. Both are reference-counted: a sequence
+// shares those of its prefix, and gets a copy of one only when it is about to write there.
 class KvPages {
  public:
-  // `memory` must outlive this.
-  KvPages(PageMemory& memory, std::size_t max_pages) : memory_(memory), free_pages_(max_pages) {}
+  using Block = std::shared_ptr<std::byte>;
+  // A page holds kPageTokens positions for every layer of one Retention::Group, in the device's own
+  // layout. One that no window reaches any more is null.
+  using Table = std::vector<Block>;
+
+  struct Sequence {
+    std::vector<Table> tables;             // [groups]
+    std::vector<Snapshots<Block>> states;  // [layers]
+
+    // What an admitted item reads and then overwrites: ModelSpec::state_size numbers.
+    float* state(int layer) const { return reinterpret_cast<float*>(states[layer].newest().get()); }
+  };
+
+  // `memory` must outlive this. `page_bytes` is [groups].
+  KvPages(KvMemory& memory, Retention retention, std::vector<std::size_t> page_bytes,
+          std::size_t budget);
   KvPages(const KvPages&) = delete;
   KvPages& operator=(const KvPages&) = delete;
 
-  using Table = std::vector<std::shared_ptr<std::byte>>;
-
-  std::size_t free_pages() const { return free_pages_; }
-  const Table& table(SeqId seq) const { return tables_.at(seq); }
+  std::size_t free_bytes() const { return free_bytes_; }
+  // The longest sequence that the free memory would hold alone, in steps of this size.
+  int positions_that_fit(int step_tokens) const;
+  const Sequence& of(SeqId seq) const { return sequences_.at(seq); }
 
   void open(SeqId seq, std::optional<Prefix> from);
-  // Gives the sequence pages of its own for `positions`, or returns false and changes nothing.
-  bool make_writable(SeqId seq, Range positions);
   void truncate(SeqId seq, int length);
-  void close(SeqId seq) { tables_.erase(seq); }
+  void close(SeqId seq);
+
+  // These three return false, and change nothing, if there is no room. The first sets memory aside
+  // for going through `positions`, and the others make writable what an item or a slab will write.
+  bool reserve(SeqId seq, Range positions, const Positions& checkpoints);
+  bool prepare(const Item& item, Range layers, const Positions& checkpoints);
+  bool prepare(SeqId seq, const KvSlab& slab, const Positions& checkpoints);
+  // Frees what the sequence needs neither at `length` and beyond, nor for a checkpoint.
+  void give_back(SeqId seq, int length, const Positions& checkpoints);
 
  private:
-  PageMemory& memory_;
-  std::size_t free_pages_;
-  std::map<SeqId, Table> tables_;
+  using Counts = std::map<std::size_t, std::size_t>;  // of blocks, by their size
+
+  std::size_t state_bytes(int layer) const;
+  bool stock(SeqId seq, const Counts& wanted);
+  Block take(SeqId seq, std::size_t bytes);
+  bool make_writable(SeqId seq, Range positions, Range groups, Range recurrent_layers,
+                     const Positions& checkpoints, bool keeps_contents);
+
+  KvMemory& memory_;
+  Retention retention_;
+  std::vector<std::size_t> page_bytes_;
+  std::size_t free_bytes_;
+  std::map<SeqId, Sequence> sequences_;
+  std::map<SeqId, std::map<std::size_t, std::vector<Block>>> spares_;  // set aside, by their size
 };
 
 }  // namespace pd

@@ -1,6 +1,7 @@
 #include "device/progress.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "base/error.h"
@@ -15,16 +16,63 @@ const Progress::Sequence& Progress::find(SeqId seq) const {
 
 void Progress::open(SeqId seq, std::optional<Prefix> from) {
   if (sequences_.contains(seq)) fail("sequence {} is already open", seq);
-  if (from) check_export(from->seq, {0, from->length});
-  sequences_[seq].filled.assign(spec_.layer_count(), from ? from->length : 0);
+  const int length = from ? from->length : 0;
+  Sequence sequence = {std::vector(spec_.layer_count(), length),
+                       std::vector(spec_.layer_count(), 0)};
+  if (from && from->only_full_attention) {
+    check_held(from->seq, {0, length});
+    sequence.lacks_until = sequence.filled;
+  } else if (from) {
+    check_resumable(from->seq, length);
+    const Positions& all = checkpoints(from->seq);
+    sequence.checkpoints.insert(all.begin(), all.upper_bound(length));
+  }
+  sequences_[seq] = std::move(sequence);
 }
 
 int Progress::length(SeqId seq) const { return std::ranges::min(find(seq).filled); }
 
+// For a layer that has not passed `position`, or that has a window and has kept it.
+bool Progress::can_go_on(const Sequence& sequence, int layer, int position) const {
+  const int gap_end = sequence.lacks_until[layer];
+  if (gap_end == 0) return true;
+  if (retention_.layers()[layer].state_size > 0) return position > gap_end;
+  const int window = retention_.layers()[layer].width > 0 ? retention_.window(layer) : 0;
+  return window == 0 || first_kept(window, position) >= gap_end;
+}
+
+void Progress::set_checkpoints(SeqId seq, const Positions& positions) {
+  const Sequence& sequence = find(seq);
+  for (const int position : positions) {
+    if (sequence.checkpoints.contains(position) || resumable(seq, position) == position) continue;
+    for (int layer = 0; layer < spec_.layer_count(); ++layer) {
+      if (sequence.filled[layer] > position || !can_go_on(sequence, layer, position)) {
+        fail("it is too late for a checkpoint at position {} of sequence {}", position, seq);
+      }
+    }
+  }
+  sequences_.at(seq).checkpoints = positions;
+}
+
+int Progress::resumable(SeqId seq, int wanted) const {
+  const Sequence& sequence = find(seq);
+  const int end = length(seq);
+  Positions held(sequence.checkpoints.begin(), sequence.checkpoints.upper_bound(end));
+  bool holds_end = true;
+  for (int layer = 0; layer < spec_.layer_count(); ++layer) {
+    holds_end &= can_go_on(sequence, layer, end) &&
+                 (retention_.layers()[layer].state_size == 0 || sequence.filled[layer] == end);
+  }
+  if (holds_end) held.insert(end);
+  return retention_.latest(held, std::max(wanted, 0));
+}
+
 void Progress::truncate(SeqId seq, int length) {
-  check_export(seq, {0, length});
+  check_resumable(seq, length);
   Sequence& sequence = sequences_.at(seq);
   std::ranges::fill(sequence.filled, length);
+  std::ranges::fill(sequence.lacks_until, 0);
+  std::erase_if(sequence.checkpoints, [&](int position) { return position > length; });
   sequence.paused.clear();
   sequence.sampled_at = -1;
 }
@@ -37,6 +85,15 @@ std::string Progress::fault(const Item& item, Range layers) const {
     if (sequence.filled[layer] != item.start) {
       return fmt::format("layer {} holds {} positions, but the tokens start at {}", layer,
                          sequence.filled[layer], item.start);
+    }
+    if (!can_go_on(sequence, layer, item.start)) {
+      return fmt::format("layer {} was not handed all that it needs at {}", layer, item.start);
+    }
+  }
+  for (const Positions* stops : {&sequence.checkpoints, &item.tee_stops}) {
+    const auto next = stops->upper_bound(item.start);
+    if (retention_.is_recurrent() && next != stops->end() && *next < item.end()) {
+      return fmt::format("the state at position {} is wanted, so an item must end there", *next);
     }
   }
   if (item.end() > capacity_.context) {
@@ -112,16 +169,38 @@ void Progress::advance(const Item& item, Range layers) {
   if (item.outputs > 0) sequence.sampled_at = item.end();
 }
 
-void Progress::check_export(SeqId seq, Range tokens) const {
+void Progress::check_held(SeqId seq, Range tokens) const {
   if (tokens.begin < 0 || tokens.size() < 0 || tokens.end > length(seq)) {
     fail("positions [{}, {}) are not among the {} that sequence {} holds", tokens.begin, tokens.end,
          length(seq), seq);
   }
 }
 
+void Progress::check_resumable(SeqId seq, int position) const {
+  check_held(seq, {0, position});
+  if (const int latest = resumable(seq, position); latest != position) {
+    fail("sequence {} cannot go on from position {}, but only from {}", seq, position, latest);
+  }
+}
+
+std::vector<KvSlab> Progress::outline_export(SeqId seq, Range tokens) const {
+  check_held(seq, tokens);
+  if (tokens.empty()) return {};
+  check_resumable(seq, tokens.end);
+  std::vector<KvSlab> slabs;
+  for (int layer = 0; layer < spec_.layer_count(); ++layer) {
+    for (KvSlab& slab : retention_.outline(layer, tokens)) slabs.push_back(std::move(slab));
+  }
+  return slabs;
+}
+
+std::vector<KvSlab> Progress::outline_tee(const Item& item, int layer) const {
+  if (!item.tee) return {};
+  return retention_.outline(layer, {item.start, item.end()}, item.tee_stops);
+}
+
 void Progress::check_import(SeqId seq, const KvSlab& slab) const {
-  if (slab.layer < 0 || slab.layer >= spec_.layer_count() ||
-      slab.width != spec_.kv_width(slab.layer) || (slab.width > 0 && !slab.data)) {
+  if (!retention_.fits(slab)) {
     fail("KV of width {} for layer {} does not fit this model", slab.width, slab.layer);
   }
   const int filled = find(seq).filled[slab.layer];
@@ -129,10 +208,20 @@ void Progress::check_import(SeqId seq, const KvSlab& slab) const {
     fail("KV for positions [{}, {}) cannot follow the {} that layer {} holds", slab.tokens.begin,
          slab.tokens.end, filled, slab.layer);
   }
+  if (!retention_.suffices(slab, checkpoints(seq))) {
+    fail("KV for positions [{}, {}) of layer {} leaves out what a checkpoint needs",
+         slab.tokens.begin, slab.tokens.end, slab.layer);
+  }
+  if (!std::all_of(slab.state(), slab.state() + slab.state_size,
+                   [](float number) { return std::isfinite(number); })) {
+    throw Error(ItemResult::not_finite().error);
+  }
 }
 
 void Progress::advance(SeqId seq, const KvSlab& slab) {
-  sequences_.at(seq).filled[slab.layer] = slab.tokens.end;
+  Sequence& sequence = sequences_.at(seq);
+  sequence.filled[slab.layer] = slab.tokens.end;
+  if (slab.width == 0) sequence.lacks_until[slab.layer] = slab.is_blank() ? slab.tokens.end : 0;
 }
 
 }  // namespace pd

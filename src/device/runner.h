@@ -10,6 +10,7 @@
 
 #include "base/types.h"
 #include "device/kv_slab.h"
+#include "device/retention.h"
 #include "device/sampling.h"
 
 namespace pd {
@@ -20,6 +21,8 @@ using SeqId = std::uint64_t;
 struct Prefix {
   SeqId seq = 0;
   int length = 0;
+  // Without the states and windows, so of any length. Imports must then bring those.
+  bool only_full_attention = false;
 };
 
 // Names work that another machine has already begun on a prompt. Dropping the last copy lets it go.
@@ -40,6 +43,9 @@ struct Item {
   LogitEdits edits;  // the same for each output
 
   KvSink tee;  // if set, gets each layer's new KV as that layer finishes
+  // Where the tee's reader must be able to go on from, as for Retention::outline. It gets no more
+  // than that needs. With recurrent layers, none may lie within the item (but see holds_kv).
+  Positions tee_stops;
   // For a runner that holds no KV: work that has begun, whether to finish each layer first, and
   // which part of the other machine's cache the item may use.
   Ticket ticket;
@@ -70,7 +76,7 @@ struct ItemResult {
   enum class Status {
     kOk,
     kOutOfMemory,  // no room for the KV; nothing changed
-    kFailed,       // see `error`; truncate the sequence to the item's start, or close it
+    kFailed,       // see `error`; truncate the sequence to before the item, or close it
   };
   Status status = Status::kOk;
   std::string error;
@@ -94,13 +100,16 @@ struct Capacity {
   // A step's layers start at a multiple of this, and end at one or at the last.
   int layer_group = 1;
   // False if its KV lives on another machine. It then neither imports nor exports, and an item that
-  // has its history may start anywhere.
+  // has its history may start anywhere, and pass its tee's stops.
   bool holds_kv = true;
   int chunk = 1;  // an item costs as much as if it were padded to a multiple of this
   int steps = 2;  // in flight at once
 };
 
 // A model loaded on a device, and the KV of its sequences.
+//
+// A recurrent layer keeps only its latest state, and a windowed one only its window. So a sequence
+// can go on from its end, from its checkpoints, and otherwise only where `resumable` says so.
 //
 // One thread makes, calls and destroys a runner. Calls take effect in the order they are made,
 // whether or not earlier steps have finished. A fault in one item is reported in its result; a
@@ -112,14 +121,20 @@ class Runner {
   virtual Capacity capacity() const = 0;
   virtual std::size_t free_kv_bytes() const = 0;
 
-  // Starts a sequence, empty or with the KV of a prefix. The two are independent afterwards.
+  // Starts a sequence, empty or with the KV and the checkpoints of a prefix, whose length must be
+  // resumable. The two are independent afterwards.
   virtual void open(SeqId seq, std::optional<Prefix> from) = 0;
   // Sets memory aside for `length` positions, or returns false and changes nothing.
   // Optional: submit and import_kv take what they need.
   virtual bool reserve(SeqId seq, int length) = 0;
   // The positions that every layer holds, counting steps in flight.
   virtual int length(SeqId seq) const = 0;
-  // Forgets positions from `length` on, in every layer, and frees what was set aside for them.
+  // Replaces the sequence's checkpoints. Each must be resumable, or not yet passed by any layer.
+  // With recurrent layers, an item or a slab must then end there. They take memory once passed.
+  virtual void set_checkpoints(SeqId seq, const Positions& positions) = 0;
+  // The position, at or before `wanted`, to go back to in order to go on from `wanted`.
+  virtual int resumable(SeqId seq, int wanted) const = 0;
+  // Forgets positions and checkpoints past a resumable `length`, and frees what was set aside.
   virtual void truncate(SeqId seq, int length) = 0;
   // Steps in flight still give their results. Never throws, even for an unknown sequence.
   virtual void close(SeqId seq) = 0;
@@ -135,9 +150,11 @@ class Runner {
   // in order.
   virtual std::vector<ItemResult> collect() = 0;
 
-  // Gives `sink` one slab for each layer before it returns; none for an empty range.
+  // Gives `sink`, before it returns, the slabs that take each layer through `tokens` and let it go
+  // on from their end, which must be resumable. An empty range has none.
   virtual void export_kv(SeqId seq, Range tokens, const KvSink& sink) = 0;
-  // Appends to one layer; the slab must start where that layer's KV ends. Any DType will do.
+  // Appends to one layer; the slab must start where that layer's KV ends. KV may be of any DType.
+  // It may be blank only where no checkpoint needs it.
   // Returns false, and changes nothing, if there is no room.
   virtual bool import_kv(SeqId seq, const KvSlab& slab) = 0;
 };

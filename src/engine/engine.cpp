@@ -64,11 +64,9 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
   if (placements.readers.empty() && !chooses)
     host_threads_ = placements.devices.front().host_threads();
 
-  SchedulerLimits limits = options.limits;
-  limits.position_bytes = spec.position_bytes();
   scheduler_ =
-      std::make_unique<Scheduler>(std::move(hired.workers), std::move(hired.planner), limits,
-                                  [model = open_->model] { model->check_files(); });
+      std::make_unique<Scheduler>(std::move(hired.workers), std::move(hired.planner),
+                                  options.limits, [model = open_->model] { model->check_files(); });
 }
 
 Engine::~Engine() = default;

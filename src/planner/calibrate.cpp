@@ -22,6 +22,7 @@ class Calibrator {
   Calibrator(Runner& runner, const ModelSpec& spec, const Calibration& calibration)
       : runner_(runner),
         spec_(spec),
+        retention_(spec),
         calibration_(calibration),
         capacity_(runner.capacity()),
         longest_(std::min({kLongest, capacity_.step_tokens, capacity_.context})),
@@ -88,7 +89,7 @@ class Calibrator {
   };
 
   double bytes_of(const std::vector<Token>& prompt) const {
-    return 1.0 * prompt.size() * spec_.position_bytes();
+    return static_cast<double>(retention_.bytes({static_cast<int>(prompt.size())}));
   }
   double left_ms() const { return milliseconds(deadline_ - Clock::now()); }
 
@@ -156,6 +157,16 @@ class Calibrator {
     return best * factor;
   }
 
+  std::size_t largest_slab_bytes(int positions) const {
+    std::size_t most = 0;
+    for (int layer = 0; layer < spec_.layer_count(); ++layer) {
+      for (const KvSlab& slab : retention_.outline(layer, {0, positions})) {
+        most = std::max(most, slab.bytes());
+      }
+    }
+    return most;
+  }
+
   // The same number of tokens after KV that is made up, and whose import gives the link's speed.
   void measure_deep(Sample shallow) {
     const int count = shallow.tokens.size();
@@ -163,15 +174,17 @@ class Calibrator {
     const int start = std::min(kDeep, capacity_.context - count - shortest_ - 2);
     if (start < count || 2 * shallow.ms / scale(depth, count) > left_ms()) return;
     reopen();
-    KvSlab slab = KvSlab::allocate(0, {0, start}, DType::kF16, std::ranges::max(spec_.kv_widths()));
-    std::memset(slab.data.get(), 0, slab.bytes());
+    const auto zeros = std::make_shared<Buffer>(largest_slab_bytes(start));
+    std::memset(zeros->data(), 0, zeros->size());
     if (!runner_.reserve(kSeq, start + shortest_ + count + 2)) return;
     const auto began = Clock::now();
     std::size_t bytes = 0;
-    for (; slab.layer < depth; ++slab.layer) {
-      slab.width = spec_.kv_width(slab.layer);
-      runner_.import_kv(kSeq, slab);
-      bytes += slab.bytes();
+    for (int layer = 0; layer < depth; ++layer) {
+      for (KvSlab& slab : retention_.outline(layer, {0, start})) {
+        slab.data = {zeros, zeros->data()};
+        if (!runner_.import_kv(kSeq, slab)) return;
+        bytes += slab.bytes();
+      }
     }
     profile_.link_bytes_a_ms = 1.0 * bytes / milliseconds(Clock::now() - began);
 
@@ -206,6 +219,7 @@ class Calibrator {
 
   Runner& runner_;
   const ModelSpec& spec_;
+  Retention retention_;
   Calibration calibration_;
   Capacity capacity_;
   int longest_;

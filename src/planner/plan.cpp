@@ -44,7 +44,7 @@ class Forecast {
 
  private:
   const Device& device(int index) const { return situation_.devices[index]; }
-  double bytes(int positions) const { return 1.0 * situation_.position_bytes * positions; }
+  double bytes(Range tokens) const { return handed_bytes(situation_, tokens); }
 
   int end_for(int index) const {
     return index == kDecoder ? length_ : std::min(length_ - 1, device(index).capacity.context);
@@ -59,9 +59,10 @@ class Forecast {
   // Until it can begin: loading, other prompts, and the part of the cached prefix that it lacks.
   double wait_ms(int index) const {
     const Device& one = device(index);
-    const int lacking = one.capacity.holds_kv ? std::max(cached_ - one.held, 0) : 0;
+    const double lacking =
+        one.capacity.holds_kv ? 1.0 * situation_.retention.bytes({cached_}, one.held) : 0;
     return one.load_ms + one.rates.read.of({0, one.queued_tokens}, one.capacity) +
-           bytes(lacking) / one.rates.link_bytes_a_ms;
+           lacking / one.rates.link_bytes_a_ms;
   }
 
   // Until the decoder holds the share's KV.
@@ -74,7 +75,7 @@ class Forecast {
       return (share.tokens.size() == 1 ? one.rates.answer : one.rates.read)
           .of(share.tokens, capacity);
     }
-    const double import_ms = bytes(share.tokens.size()) / device(kDecoder).rates.link_bytes_a_ms;
+    const double import_ms = bytes(share.tokens) / device(kDecoder).rates.link_bytes_a_ms;
     if (!capacity.holds_kv) {
       // It goes on from its own cache. Unless it goes layer by layer, nothing crosses until it has
       // read the part of the prefix that it lacks.
@@ -82,7 +83,7 @@ class Forecast {
       const Range silent = {unread.begin, std::max(share.tokens.begin, unread.begin)};
       const double lead_ms =
           by_layer || silent.empty() ? one.rates.read.step_ms : one.rates.read.of(silent, capacity);
-      const double link_ms = bytes(share.tokens.size()) / one.rates.link_bytes_a_ms;
+      const double link_ms = bytes(share.tokens) / one.rates.link_bytes_a_ms;
       return std::max(one.rates.read.of(unread, capacity), lead_ms + std::max(import_ms, link_ms));
     }
     const double read_ms = one.rates.read.of(share.tokens, capacity);
@@ -92,8 +93,7 @@ class Forecast {
   // The second starts one of the first's stages late, and has at least a stage left when that ends.
   double together_ms(Share first, Share second) const {
     const double slower = crowding(situation_, first.device, second.device);
-    const double handed_ms =
-        bytes(first.tokens.size()) / device(second.device).rates.link_bytes_a_ms;
+    const double handed_ms = bytes(first.tokens) / device(second.device).rates.link_bytes_a_ms;
     const double a = slower * busy_ms(first, true);
     const double b = slower * busy_ms(second) + handed_ms;
     const double a_starts = wait_ms(first.device);
@@ -116,19 +116,24 @@ class Forecast {
     const auto correction = situation_.corrections.find(kind_of(plan.readers, length_ - cached_));
     if (correction != situation_.corrections.end()) plan.first_token_ms *= correction->second;
     for (const Share& share : plan.shares) {
-      if (share.device != kDecoder) {
-        if (plan.obstacle.empty()) plan.obstacle = obstacle(share);
-      } else if (share.tokens.size() > 1) {
+      if (plan.obstacle.empty()) plan.obstacle = obstacle(share, plan.readers.size() > 1);
+      if (share.device == kDecoder && share.tokens.size() > 1) {
         plan.delay_ms += situation_.answers * busy_ms(share);
       }
     }
     return plan;
   }
 
-  std::string obstacle(Share share) const {
+  std::string obstacle(Share share, bool by_layer) const {
     const Device& one = device(share.device);
+    const Retention& retention = situation_.retention;
+    // Layer by layer, windows give nothing back until the last layer has been through.
+    const std::size_t lag =
+        by_layer ? retention.lag_bytes(share.tokens.end, share.tokens.size()) : 0;
+    if (share.device == kDecoder) return lag > one.free_bytes ? "no memory for the KV" : "";
     if (!one.obstacle.empty()) return one.obstacle;
-    if (one.capacity.holds_kv && one.weight_bytes + bytes(share.tokens.end) > one.free_bytes) {
+    if (one.capacity.holds_kv &&
+        one.weight_bytes + retention.bytes({share.tokens.end}) + lag > one.free_bytes) {
       return one.weight_bytes > 0 ? "no memory for a second copy of the weights"
                                   : "no memory for the KV";
     }
@@ -224,6 +229,12 @@ Choice choose(const Situation& situation) {
     take_soonest(choice, situation);
   }
   return choice;
+}
+
+double handed_bytes(const Situation& situation, Range tokens) {
+  Positions stops(situation.checkpoints.begin(), situation.checkpoints.lower_bound(tokens.end));
+  stops.insert(tokens.end);
+  return static_cast<double>(situation.retention.bytes(stops, tokens.begin));
 }
 
 double crowding(const Situation& situation, int first, int second) {

@@ -37,11 +37,12 @@ Kind kind_of(const std::vector<int>& readers, int uncached_tokens);
 
 struct Situation {
   int layers = 1;
-  std::size_t position_bytes = 0;
+  Retention retention;
   int cores = 1;
   std::vector<Device> devices;  // the first decodes, and what it holds is the cached prefix
   std::vector<int> named;       // the one or two devices that are to read; none to choose freely
   int prompt_tokens = 1;
+  Positions checkpoints;               // whose states and windows the decoder is to be handed
   int answers = 0;                     // that the decoder is writing
   std::map<Kind, double> corrections;  // real times over those that the rates give
 };
@@ -70,6 +71,9 @@ struct Choice {
 };
 
 Choice choose(const Situation& situation);
+
+// What the decoder is handed of `tokens`, if another device reads them.
+double handed_bytes(const Situation& situation, Range tokens);
 
 // How many times longer two devices take at once than alone, for want of cores.
 double crowding(const Situation& situation, int first, int second);

@@ -27,7 +27,7 @@ Planner::Planner(ModelSpec spec, std::vector<Member> members, std::vector<int> n
     : spec_(std::move(spec)),
       members_(std::move(members)),
       idle_{.layers = spec_.layer_count(),
-            .position_bytes = spec_.position_bytes(),
+            .retention = Retention(spec_),
             .cores = usable_cores(),
             .named = std::move(named)} {
   for (const Member& member : members_) {
@@ -59,14 +59,14 @@ Situation Planner::situation(int prompt_tokens) const {
 void Planner::learn(const Situation& situation, const Plan& plan, const Times& times) {
   Profile* decoder = members_[kDecoder].profile.get();
   if (!decoder) return;
-  double handed_bytes = 0;
+  double all_bytes = 0;
   for (std::size_t i = 0; i < plan.shares.size(); ++i) {
     const auto [index, tokens] = plan.shares[i];
     const Device& device = situation.devices[index];
     Profile& profile = *members_[index].profile;
     Sample sample = {tokens, times.busy_ms[i]};
-    const double bytes = 1.0 * tokens.size() * situation.position_bytes;
-    if (index != kDecoder) handed_bytes += bytes;
+    const double bytes = handed_bytes(situation, tokens);
+    if (index != kDecoder) all_bytes += bytes;
 
     if (!device.capacity.holds_kv) {
       // Without a report, the time for a prompt that it had cached may have been all the link's.
@@ -83,8 +83,8 @@ void Planner::learn(const Situation& situation, const Plan& plan, const Times& t
       profile.add_read(reconcile(sample, profile.reads, device.rates.read, device));
     }
   }
-  if (handed_bytes >= kLinkSampleBytes && times.import_ms > 0) {
-    decoder->link_bytes_a_ms = (decoder->link_bytes_a_ms + handed_bytes / times.import_ms) / 2;
+  if (all_bytes >= kLinkSampleBytes && times.import_ms > 0) {
+    decoder->link_bytes_a_ms = (decoder->link_bytes_a_ms + all_bytes / times.import_ms) / 2;
   }
   refit();
   // A wrong guess at another machine's cache says nothing of the next request.

@@ -13,10 +13,29 @@ namespace {
 
 using Terms = std::array<double, 3>;  // what each field of a Cost is multiplied by
 
-Terms terms_of(Range tokens, const Capacity& capacity) {
+Terms terms_of(Range tokens, const Capacity& capacity, Windowed windowed) {
   const double padded = round_up(tokens.size(), capacity.chunk);
+  // The pairs of a token before `end` and a position that has left its window.
+  const auto unseen = [&](double end) {
+    return std::pow(std::max(end - windowed.window, 0.0), 2) / 2;
+  };
   return {std::ceil(1.0 * tokens.size() / capacity.step_tokens), padded,
-          padded * (tokens.begin + padded / 2)};
+          padded * (tokens.begin + padded / 2) -
+              windowed.share * (unseen(tokens.begin + padded) - unseen(tokens.begin))};
+}
+
+Windowed windowed_part_of(const ModelSpec& spec) {
+  Windowed windowed;
+  double all = 0;
+  for (int layer = 0; layer < spec.layer_count(); ++layer) {
+    all += spec.attention_work(layer);
+    const auto* attention = std::get_if<AttentionSpec>(&spec.layers[layer].mixer);
+    if (!attention || attention->window == 0) continue;
+    windowed.share += spec.attention_work(layer);
+    windowed.window = std::max(windowed.window, attention->window);
+  }
+  if (all > 0) windowed.share /= all;
+  return windowed;
 }
 
 void add(std::vector<Sample>& samples, Sample sample) {
@@ -32,7 +51,8 @@ void add(std::vector<Sample>& samples, Sample sample) {
 }
 
 // Least squares with no negative term, by improving one term at a time.
-Cost fit_cost(std::span<const Sample> samples, const Capacity& capacity, double attention_share) {
+Cost fit_cost(std::span<const Sample> samples, const Capacity& capacity, double attention_share,
+              Windowed windowed) {
   std::array<Terms, 3> products = {};
   Terms targets = {};
   const auto add_row = [&](Terms row, double weight, double target) {
@@ -43,7 +63,7 @@ Cost fit_cost(std::span<const Sample> samples, const Capacity& capacity, double 
   };
   double token_ms = INFINITY;
   for (const Sample& sample : samples) {
-    add_row(terms_of(sample.tokens, capacity), 1 / sample.ms, sample.ms);
+    add_row(terms_of(sample.tokens, capacity, windowed), 1 / sample.ms, sample.ms);
     token_ms = std::min(token_ms, sample.ms / sample.tokens.size());
   }
   // Two faint preferences settle what the samples leave open. Being wrong about attention by its
@@ -59,14 +79,14 @@ Cost fit_cost(std::span<const Sample> samples, const Capacity& capacity, double 
       x[i] = std::max(x[i] + error / products[i][i], 0.0);
     }
   }
-  return {x[0], x[1], x[2]};
+  return {x[0], x[1], x[2], windowed};
 }
 
 }  // namespace
 
 double Cost::of(Range tokens, const Capacity& capacity) const {
   if (tokens.empty()) return 0;
-  const Terms terms = terms_of(tokens, capacity);
+  const Terms terms = terms_of(tokens, capacity, windowed);
   return step_ms * terms[0] + token_ms * terms[1] + position_ms * terms[2];
 }
 
@@ -98,9 +118,10 @@ Rates fit(const Profile& profile, const ModelSpec& spec) {
   double q_dims = 0;
   for (int layer = 0; layer < spec.layer_count(); ++layer) q_dims += spec.attention_work(layer);
   const double attention_share = 4 * q_dims / spec.active_parameters();
-  rates.answer = rates.read = fit_cost(profile.reads, profile.capacity, attention_share);
+  const Windowed windowed = windowed_part_of(spec);
+  rates.answer = rates.read = fit_cost(profile.reads, profile.capacity, attention_share, windowed);
   if (!profile.answers.empty()) {
-    rates.answer = fit_cost(profile.answers, profile.capacity, attention_share);
+    rates.answer = fit_cost(profile.answers, profile.capacity, attention_share, windowed);
   }
   if (profile.link_bytes_a_ms > 0) rates.link_bytes_a_ms = profile.link_bytes_a_ms;
   return rates;

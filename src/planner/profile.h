@@ -10,11 +10,18 @@
 // What has been measured of one device with one model, and the rates that follow from it.
 namespace pd::planner {
 
+// How much of attention's work has a window, and so stops growing with the position.
+struct Windowed {
+  double share = 0;
+  int window = 0;  // the widest
+};
+
 // The time for some positions to go through all layers.
 struct Cost {
   double step_ms = 0;      // for each step, however short
   double token_ms = 1;     // for each token, padding too
-  double position_ms = 0;  // for each token and each position before it
+  double position_ms = 0;  // for each token and each position before it that it sees
+  Windowed windowed;
 
   double of(Range tokens, const Capacity& capacity) const;
 };

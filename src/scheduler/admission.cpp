@@ -1,8 +1,8 @@
 // The part of the scheduler that chooses which waiting requests begin, and from which prefix.
 
 #include <algorithm>
+#include <utility>
 
-#include "device/kv_pages.h"
 #include "scheduler/scheduler.h"
 
 namespace pd {
@@ -41,51 +41,66 @@ void Scheduler::admit() {
       waiting_.push_front(release(youngest_of_largest, keep_kv));
     }
     for (auto& [seq, job] : active_) job.alone = false;
-    admitted.alone = active_.empty();
+    admitted.alone = active_.empty() && ending_.empty();
     const SeqId seq = next_seq_++;
     start(seq, active_[seq] = std::move(admitted));
   }
 }
 
-// The longest start of the job's tokens, short of the last, that the decode runner holds: for a
-// finished request, or for a running one that keeps its KV.
-std::optional<Prefix> Scheduler::longest_held(const Job& job) const {
+// The longest start of the job's tokens, short of the last, that the decode runner can go on
+// from: in a finished request, or in a running one that keeps its KV.
+PrefixCache::Found Scheduler::longest_held(const Job& job) const {
   const auto tokens = std::span(job.tokens).first(job.is_scoring() ? job.scored : job.known() - 1);
-  std::optional<Prefix> best = decode_.cache.find(tokens, job.request.cache_salt);
-  for (const auto& [seq, other] : active_) {
-    if (&other == &job || !other.shares_kv_with(job)) continue;
-    const int length = std::min(common_length(other.tokens, tokens), other.confirmed);
-    if (length > (best ? best->length : 0)) best = {seq, length};
+  const Positions& stops = job.request.tee_stops;
+  PrefixCache::Found best = decode_.cache.find(tokens, job.request.cache_salt, stops);
+  for (const auto* jobs : {&active_, &ending_}) {
+    for (const auto& [seq, other] : *jobs) {
+      if (&other == &job || !other.shares_kv_with(job)) continue;
+      const Positions held = held_by(other);
+      const int length = resume_point(retention_, held, common_length(other.tokens, tokens), stops);
+      if (length > best.length) best = {{seq, length}, held};
+    }
   }
   return best;
 }
 
-// Whether a running request is about to compute a page or more that this one would compute again.
+// Whether a running request is about to compute a page or more that this one would compute again,
+// or one that this goes on from is about to be cached.
 bool Scheduler::should_wait(const Job& job) const {
   if (job.is_scoring()) return false;
+  for (const auto& [seq, other] : ending_) {
+    if (other.shares_kv_with(job) && common_length(other.tokens, job.tokens) == other.known()) {
+      return true;
+    }
+  }
   return std::ranges::any_of(active_, [&](const auto& entry) {
     const Job& other = entry.second;
     if (!other.shares_kv_with(job) || other.confirmed >= other.prompt_length()) return false;
-    const int shared = common_length(other.tokens, job.tokens);
+    Positions planned(other.checkpoints.begin(), other.checkpoints.end());
+    const bool rewinds = retention_.keeps_all(other.known());
+    if (rewinds) planned.insert(other.known());
+    const int shared = retention_.latest(planned, common_length(other.tokens, job.tokens));
     // Some parts are confirmed all at once, which is too long to wait for a little of one.
     if (!other.parts.empty() &&
         (other.by_layer || !other.parts.front().lane->worker->capacity().holds_kv) &&
         2 * shared < other.prompt_length() + other.confirmed) {
       return false;
     }
-    return shared - other.confirmed >= kPageTokens &&
-           shared - longest_held(job).value_or(Prefix()).length >= kPageTokens;
+    return shared - other.confirmed >= (rewinds ? kPageTokens : 1) &&
+           shared - longest_held(job).length >= kPageTokens;
   });
 }
 
 void Scheduler::start(SeqId seq, Job& job) {
-  const std::optional<Prefix> cached = longest_held(job);
-  decode_.worker->open(seq, cached);
+  const PrefixCache::Found cached = longest_held(job);
+  decode_.worker->open(seq, cached.length > 0 ? std::optional<Prefix>(cached) : std::nullopt);
   if (!job.has_answered()) job.outcome.plan.clear();
-  job.confirm(kCache, {0, cached ? cached->length : 0});
-  if (job.request.tee && job.request.tee_from < job.confirmed) {
-    decode_.worker->export_kv(seq, {job.request.tee_from, job.confirmed}, job.request.tee);
+  job.confirm(kCache, {0, cached.length});
+  for (int at = job.request.tee_from; job.request.tee && at < job.confirmed;) {
+    const int stop = chunk_end(at, job.confirmed, job.request.tee_stops);
+    decode_.worker->export_kv(seq, {std::exchange(at, stop), stop}, job.request.tee);
   }
+  plan_checkpoints(seq, job, cached.held);
   assign(seq, job);
 }
 

@@ -96,9 +96,15 @@ bool Scheduler::send_whole_step(Lane& lane) {
     int share = prompt_left > 0 ? room - set_aside : room;
     if (prompt_left > share) share = std::min(share, most_unfinished);
     if (job->is_scoring()) share = std::min({share, 1 + spare_outputs, kMaxScoredAtOnce});
-    const Range tokens = job->parts.empty() ? next_on_decoder(*job, share)
-                                            : job->parts.front().sweep.next_chunk(share);
+    Range tokens = job->parts.empty() ? next_on_decoder(*job, share)
+                                      : job->parts.front().sweep.next_chunk(share);
     if (tokens.empty()) continue;
+    if (job->parts.empty() && retention_.is_recurrent()) {
+      tokens.end = chunk_end(tokens.begin, tokens.end, job->stops);
+    }
+    if (job->is_answering() && tokens.begin >= job->prompt_length()) {
+      roll_checkpoints(seq, *job, tokens.begin);
+    }
     if (job->is_scoring()) spare_outputs -= tokens.size() - 1;
     if (tokens.size() == prompt_left) most_unfinished = quarter;
     from_long_prompt |=

@@ -24,6 +24,7 @@ struct Sent {
 struct Lane {
   std::unique_ptr<Worker> worker;
   PrefixCache cache;
+  std::size_t cache_budget = 0;
   bool on_host = false;     // it computes on this machine's cores
   double full_step_ms = 0;  // at the rate of its last large step
   int steps_in_flight = 0;
@@ -55,6 +56,7 @@ struct Job {
   Clock::time_point arrived;
   std::shared_ptr<Timeline> timeline;
   std::vector<const Lane*> failed;  // these are not tried again
+  bool is_frugal = false;  // for want of memory: with no checkpoints, on the decode runner alone
 
   // The current attempt. The parts come first, and the decode runner goes on where they end.
   planner::Situation situation;
@@ -67,6 +69,9 @@ struct Job {
   int submitted = 0;       // positions that are in parts or in steps; at most tokens.size() + 1
   int confirmed = 0;       // positions whose KV the decode runner is known to hold
   bool alone = false;      // no other sequence has held memory during this attempt
+  std::vector<int> checkpoints;  // on the decode runner, passed or not; the most valuable first
+  std::size_t checkpoint_bytes = 0;
+  Positions stops;  // where some runner needs the prompt's states and windows
 
   int known() const { return static_cast<int>(tokens.size()); }
   int prompt_length() const { return static_cast<int>(request.prompt.size()); }
@@ -82,6 +87,13 @@ struct Job {
   Part* part_on(const Lane& lane) {
     const auto found = std::ranges::find(parts, &lane, &Part::lane);
     return found == parts.end() ? nullptr : &*found;
+  }
+
+  void go_back_to(int position) {
+    confirmed = position;
+    if (has_answered()) return;
+    std::erase_if(outcome.plan, [&](const PlanPart& ran) { return ran.tokens.begin >= position; });
+    if (!outcome.plan.empty()) outcome.plan.back().tokens.end = position;
   }
 
   void confirm(const std::string& device, Range positions) {

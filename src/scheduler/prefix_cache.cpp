@@ -1,73 +1,75 @@
 #include "scheduler/prefix_cache.h"
 
 #include <algorithm>
-#include <climits>
-
-#include "device/kv_pages.h"
 
 namespace pd {
-namespace {
-
-std::size_t cost(std::span<const Token> tokens) {
-  return round_up<std::size_t>(tokens.size(), kPageTokens);
-}
-
-}  // namespace
 
 int common_length(std::span<const Token> a, std::span<const Token> b) {
   return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
 }
 
-int PrefixCache::longest_entry() const {
-  return static_cast<int>(std::min<std::size_t>(budget_, INT_MAX) / kPageTokens * kPageTokens);
+int resume_point(const Retention& retention, const Positions& held, int wanted,
+                 const Positions& stops) {
+  for (const int stop : stops) {
+    if (stop < wanted && retention.latest(held, stop) != stop) wanted = stop;
+  }
+  return retention.latest(held, wanted);
 }
 
-std::optional<Prefix> PrefixCache::find(std::span<const Token> tokens,
-                                        const std::string& salt) const {
+PrefixCache::Found PrefixCache::find(std::span<const Token> tokens, const std::string& salt,
+                                     const Positions& stops) const {
+  Found best;
+  for (const Entry& entry : entries_) {
+    const int shared = entry.salt == salt ? common_length(entry.tokens, tokens) : 0;
+    if (shared <= best.length) continue;
+    const int length = resume_point(retention_, entry.held, shared, stops);
+    if (length > best.length) best = {{entry.seq, length}, entry.held};
+  }
+  return best;
+}
+
+Prefix PrefixCache::find_shared(std::span<const Token> tokens, const std::string& salt) const {
   Prefix best;
   for (const Entry& entry : entries_) {
     const int length = entry.salt == salt ? common_length(entry.tokens, tokens) : 0;
     if (length > best.length) best = {entry.seq, length};
   }
-  if (best.length == 0) return std::nullopt;
   return best;
 }
 
-std::vector<SeqId> PrefixCache::insert(SeqId seq, std::span<const Token> tokens,
-                                       const std::string& salt) {
+std::vector<SeqId> PrefixCache::insert(Entry newest, std::size_t room) {
   std::vector<SeqId> dropped;
-  Entry newest = {seq, {tokens.begin(), tokens.end()}, salt};
+  const SeqId seq = newest.seq;
   for (auto entry = entries_.begin(); entry != entries_.end();) {
-    const std::size_t shared = common_length(entry->tokens, tokens);
-    if (entry->salt != salt || shared < std::min(entry->tokens.size(), tokens.size())) {
+    const std::size_t shared = common_length(entry->tokens, newest.tokens);
+    const bool is_longer = entry->tokens.size() > newest.tokens.size();
+    const auto is_lacking = [&](int at) { return retention_.latest(entry->held, at) != at; };
+    if (entry->salt != newest.salt ||
+        shared < std::min(entry->tokens.size(), newest.tokens.size()) ||
+        (is_longer && std::ranges::any_of(newest.held, is_lacking))) {
       ++entry;
       continue;
     }
     // One is the start of the other, and the longer serves for both.
-    positions_ -= cost(entry->tokens);
-    if (entry->tokens.size() > newest.tokens.size()) std::swap(*entry, newest);
+    bytes_ -= entry->bytes;
+    if (is_longer) std::swap(*entry, newest);
     dropped.push_back(entry->seq);
     entry = entries_.erase(entry);
     if (newest.seq != seq) break;
   }
-  positions_ += cost(newest.tokens);
+  bytes_ += newest.bytes;
   entries_.push_back(std::move(newest));
-  while (entries_.size() > kMaxEntries || positions_ > budget_) dropped.push_back(drop_oldest());
+  for (const SeqId old : shrink_to(room)) dropped.push_back(old);
   return dropped;
 }
 
-std::vector<SeqId> PrefixCache::evict(std::size_t positions) {
+std::vector<SeqId> PrefixCache::shrink_to(std::size_t room) {
   std::vector<SeqId> dropped;
-  const std::size_t before = positions_;
-  while (!entries_.empty() && before - positions_ < positions) dropped.push_back(drop_oldest());
+  for (; entries_.size() > kMaxEntries || bytes_ > room; entries_.pop_front()) {
+    dropped.push_back(entries_.front().seq);
+    bytes_ -= entries_.front().bytes;
+  }
   return dropped;
-}
-
-SeqId PrefixCache::drop_oldest() {
-  const SeqId seq = entries_.front().seq;
-  positions_ -= cost(entries_.front().tokens);
-  entries_.pop_front();
-  return seq;
 }
 
 }  // namespace pd

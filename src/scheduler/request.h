@@ -37,6 +37,8 @@ struct Request {
   int logprobs = 0;        // how many of the likeliest tokens to report with each
   bool keep_kv = false;    // afterwards, as a prefix for later requests
   std::string cache_salt;  // only requests with the same salt share KV
+  // Where later prompts are likely to part from this one, the likeliest first. See checkpoints.h.
+  std::vector<int> checkpoint_hints;
   // Requests with the same group, such as the choices of one answer, are given places as one.
   // 0 is a group of its own.
   std::uint64_t group = 0;
@@ -53,6 +55,7 @@ struct Request {
   // get earlier positions, or some twice.
   KvSink tee;
   int tee_from = 0;
+  Positions tee_stops;    // as in Item: past tee_from, and with the end of the prompt
   bool by_layer = false;  // all of the prompt goes through one layer before any through the next
 
   bool times_answer = false;  // Outcome::spans covers the answer's steps too

@@ -12,12 +12,11 @@ std::vector<Lane> make_lanes(std::vector<std::unique_ptr<Worker>> workers,
   constexpr std::size_t kRemotePositions = 1 << 16;
   std::vector<Lane> lanes;
   for (std::unique_ptr<Worker>& worker : workers) {
-    const std::size_t positions =
-        worker->capacity().holds_kv
-            ? limits.cache_bytes.value_or(worker->kv_bytes() / 2) / limits.position_bytes
-            : kRemotePositions;
-    lanes.push_back(
-        {std::move(worker), PrefixCache(positions), idle.devices[lanes.size()].host_threads > 0});
+    const bool is_here = worker->capacity().holds_kv;
+    const std::size_t budget =
+        is_here ? limits.cache_bytes.value_or(worker->kv_bytes() / 2) : kRemotePositions;
+    lanes.push_back({std::move(worker), PrefixCache(is_here ? idle.retention : Retention()), budget,
+                     idle.devices[lanes.size()].host_threads > 0});
   }
   return lanes;
 }
@@ -33,6 +32,7 @@ Scheduler::Scheduler(std::vector<std::unique_ptr<Worker>> workers, planner::Plan
                      const SchedulerLimits& limits, std::function<void()> check_weights)
     : planner_(std::move(planner)),
       layers_(planner_.situation(1).layers),
+      retention_(planner_.situation(1).retention),
       limits_(limits),
       check_weights_(std::move(check_weights)),
       lanes_(make_lanes(std::move(workers), planner_.situation(1), limits)),
@@ -51,12 +51,10 @@ Scheduler::~Scheduler() {
 SchedulerLoad Scheduler::load() const {
   const Worker& decode = *decode_.worker;
   const int running = running_;
-  return {running,
-          std::max(unfinished_ - running, 0),
-          decode.kv_bytes(),
-          decode.kv_bytes() - std::min(decode.kv_bytes(), decode.free_kv_bytes()),
-          cached_positions_ * limits_.position_bytes,
-          computed_tokens_};
+  return {
+      running,           std::max(unfinished_ - running, 0),
+      decode.kv_bytes(), decode.kv_bytes() - std::min(decode.kv_bytes(), decode.free_kv_bytes()),
+      cache_bytes_,      computed_tokens_};
 }
 
 Scheduler::Events Scheduler::submit(Request request) {
@@ -98,11 +96,12 @@ void Scheduler::serve() {
       }
       for (Job& job : waiting_) report(job, Finish::kCancelled);
       while (!active_.empty()) finish(active_.begin()->first, Finish::kCancelled);
+      for (const auto& [seq, job] : ending_) decode_.worker->close(seq);
       return;
     }
     admit();
     running_ = static_cast<int>(active_.size());
-    cached_positions_ = decode_.cache.positions();
+    cache_bytes_ = decode_.cache.bytes() + running_checkpoint_bytes();
     for (Lane& lane : lanes_) {
       while (lane.steps_in_flight < lane.worker->capacity().steps && send_step(lane)) continue;
     }
@@ -124,8 +123,10 @@ Job* Scheduler::find(const Events& events) {
 
 planner::Situation Scheduler::situation_for(Job& job) {
   planner::Situation now = planner_.situation(job.known());
-  if (job.is_scoring()) {
-    now.named = {planner::kDecoder};  // only it has logits
+  now.checkpoints = job.request.tee_stops;
+  now.checkpoints.insert(job.checkpoints.begin(), job.checkpoints.end());
+  if (job.is_scoring() || job.is_frugal) {
+    now.named = {planner::kDecoder};  // only it has logits, and alone it needs the least memory
   } else if (const std::optional<Handover>& handover = job.request.handover) {
     const auto named = std::ranges::find(lanes_, handover->device, &Lane::name);
     if (named != lanes_.end()) {
@@ -138,11 +139,14 @@ planner::Situation Scheduler::situation_for(Job& job) {
   }
 
   now.devices[planner::kDecoder].held = job.confirmed;
-  for (int i = 1; i < std::ssize(lanes_); ++i) {
+  for (int i = 0; i < std::ssize(lanes_); ++i) {
     const Lane& lane = lanes_[i];
     planner::Device& device = now.devices[i];
-    device.held = lane.cache.find(job.tokens, job.request.cache_salt).value_or(Prefix()).length;
-    device.free_bytes = lane.worker->free_kv_bytes() + lane.cache.positions() * now.position_bytes;
+    device.free_bytes = lane.worker->free_kv_bytes() + lane.cache.bytes();
+    if (&lane == &decode_) continue;
+    device.held = device.capacity.holds_kv
+                      ? held_on(lane, job).length
+                      : lane.cache.find(job.tokens, job.request.cache_salt).length;
     // Two servers that name each other must not pass a prompt back and forth.
     if (std::ranges::count(job.failed, &lane) > 0 ||
         (job.request.tee && !device.capacity.holds_kv)) {
@@ -162,6 +166,21 @@ planner::Situation Scheduler::situation_for(Job& job) {
   return now;
 }
 
+// The most of what is confirmed that another runner has.
+Prefix Scheduler::held_on(const Lane& helper, const Job& job) const {
+  const Retention& retention = helper.cache.retention();
+  const std::span tokens(job.tokens);
+  if (retention.keeps_all(job.confirmed)) {
+    const PrefixCache::Found found =
+        helper.cache.find(tokens.first(job.confirmed), job.request.cache_salt);
+    return {found.seq, found.length};
+  }
+  Prefix start = helper.cache.find_shared(
+      tokens.first(retention.full_attention_before(job.confirmed)), job.request.cache_salt);
+  start.only_full_attention = true;
+  return start;
+}
+
 // Shares out what is not yet confirmed. The decode runner always has the last token, so that it is
 // the only one that samples.
 void Scheduler::assign(SeqId seq, Job& job) {
@@ -171,24 +190,30 @@ void Scheduler::assign(SeqId seq, Job& job) {
   job.plan = planner::choose(job.situation).plan();
   job.times = {std::vector<double>(job.plan.shares.size())};
   job.planned = Clock::now();
-  job.by_layer = job.plan.readers.size() > 1 || job.request.by_layer;
+  job.by_layer = job.plan.readers.size() > 1 || (job.request.by_layer && !job.is_frugal);
   job.submitted = job.confirmed;
   job.parts.clear();
   const std::size_t parts = job.plan.readers.size();
+  job.stops = job.situation.checkpoints;
+  for (const auto [index, tokens] : std::span(job.plan.shares).first(parts)) {
+    if (index != planner::kDecoder || job.by_layer) job.stops.insert(tokens.end);
+  }
   for (const auto [index, tokens] : std::span(job.plan.shares).first(parts)) {
     Lane& lane = lanes_[index];
     if (&lane == &decode_ && !job.by_layer) break;
-    job.parts.push_back({&lane, Sweep(tokens, layers_, lane.worker->capacity())});
+    const Capacity& capacity = lane.worker->capacity();
+    const bool is_cut = retention_.is_recurrent() && capacity.holds_kv;
+    job.parts.push_back(
+        {&lane, Sweep(tokens, layers_, capacity, is_cut ? job.stops : Positions())});
     job.submitted = tokens.end;
     if (&lane == &decode_) continue;
 
     // It needs the cached prefix too. What it lacks, such as the last answer in a conversation, it
     // gets from the decode runner.
-    const std::optional<Prefix> held =
-        lane.cache.find(std::span(job.tokens).first(job.confirmed), job.request.cache_salt);
-    lane.worker->open(seq, held);
-    if (lane.worker->capacity().holds_kv) {
-      decode.export_kv(seq, {held ? held->length : 0, job.confirmed}, sink_into(lane, seq, job));
+    const Prefix held = held_on(lane, job);
+    lane.worker->open(seq, held.length > 0 ? std::optional(held) : std::nullopt);
+    if (capacity.holds_kv) {
+      decode.export_kv(seq, {held.length, job.confirmed}, sink_into(lane, seq, job));
     }
   }
   job.has_room = job.parts.empty();
@@ -200,12 +225,17 @@ void Scheduler::assign(SeqId seq, Job& job) {
               }));
 }
 
-// Goes on from what has landed, under a new id: slabs that are still on their way then go nowhere.
+// Goes on from what has landed, or else from a checkpoint before that. It does so under a new id:
+// slabs that are still on their way then go nowhere.
 Job& Scheduler::retry(SeqId seq, const Lane* culprit) {
   const SeqId fresh = next_seq_++;
-  decode_.worker->open(fresh, Prefix{seq, active_.at(seq).confirmed});
+  const Positions held = held_by(active_.at(seq));
+  const int start = retention_.latest(held, active_.at(seq).confirmed);
+  decode_.worker->open(fresh, Prefix{seq, start});
   Job& job = active_[fresh] = release(seq, false);
   if (culprit) job.failed.push_back(culprit);
+  job.go_back_to(start);
+  plan_checkpoints(fresh, job, held);
   assign(fresh, job);
   return job;
 }
@@ -221,22 +251,28 @@ void Scheduler::replan(SeqId seq, Lane& culprit, const std::string& reason) {
 // can take several rounds. Returns false if the cache was empty.
 bool Scheduler::evict_and_retry(SeqId seq, Lane& lane) {
   const Job& job = active_.at(seq);
-  const std::size_t wanted = job.known() - job.confirmed;
-  const std::size_t free = lane.worker->free_kv_bytes() / limits_.position_bytes;
-  const std::vector<SeqId> dropped = lane.cache.evict(wanted > free ? wanted - free : 1);
+  const std::size_t wanted = retention_.bytes({job.known()}, job.confirmed);
+  const std::size_t free = lane.worker->free_kv_bytes();
+  const std::size_t lacking = std::min(wanted > free ? wanted - free : 1, lane.cache.bytes());
+  const std::vector<SeqId> dropped = lane.cache.shrink_to(lane.cache.bytes() - lacking);
   for (const SeqId entry : dropped) lane.worker->close(entry);
   if (!dropped.empty()) retry(seq);
   return !dropped.empty();
 }
 
 // Out of memory with nothing cached, a request gives its KV back and is recomputed when there is
-// more room. It fails only if it had the runner to itself.
+// more room. It fails only if it had the runner to itself, and has tried with the least memory.
 void Scheduler::on_decode_failure(SeqId seq, const ItemResult& result) {
   if (result.status == ItemResult::Status::kOutOfMemory) {
     if (evict_and_retry(seq, decode_)) return;
     if (!active_.at(seq).alone) {
       waiting_.push_front(release(seq, false));
       max_active_ = std::max<std::size_t>(active_.size(), 1);
+      return;
+    }
+    if (Job& job = active_.at(seq); !job.is_frugal && !retention_.keeps_all(job.limit)) {
+      job.is_frugal = true;
+      retry(seq);
       return;
     }
   }
@@ -255,9 +291,17 @@ void Scheduler::end(const Events& events, Finish reason, const std::string& erro
 }
 
 void Scheduler::finish(SeqId seq, Finish reason, const std::string& error) {
-  Job job = release(seq, active_.at(seq).request.keep_kv && reason != Finish::kFailed);
-  report(job, reason, error);
   max_active_ = SIZE_MAX;
+  Job& running = active_.at(seq);
+  // A step that was queued ahead cannot be undone here, but it is one that the next turn needs.
+  if (reason == Finish::kStop && running.request.keep_kv && running.submitted == running.known() &&
+      !retention_.keeps_all(running.submitted)) {
+    report(running, reason, error);
+    ending_.insert(active_.extract(seq));
+    return;
+  }
+  Job job = release(seq, running.request.keep_kv && reason != Finish::kFailed);
+  report(job, reason, error);
 }
 
 void Scheduler::report(Job& job, Finish reason, const std::string& error) {
@@ -275,18 +319,19 @@ Job Scheduler::release(SeqId seq, bool keep_kv) {
     if (part.lane != &decode_) part.lane->worker->close(seq);
   }
   retire(decode_, seq, job, keep_kv);
+  job.checkpoint_bytes = 0;
   return job;
 }
 
 // What is kept goes under a new id. That drops the steps that are still queued for the old one, and
 // frees the memory past the kept positions.
 void Scheduler::retire(Lane& lane, SeqId seq, const Job& job, bool keep_kv) {
-  const int kept = keep_kv ? std::min(job.confirmed, lane.cache.longest_entry()) : 0;
-  if (kept > 0) {
-    const SeqId entry = next_seq_++;
-    lane.worker->open(entry, Prefix{seq, kept});
-    for (const SeqId old :
-         lane.cache.insert(entry, std::span(job.tokens).first(kept), job.request.cache_salt)) {
+  PrefixCache::Entry entry = keep_kv ? entry_for(lane, job) : PrefixCache::Entry();
+  if (const int kept = static_cast<int>(entry.tokens.size()); kept > 0) {
+    entry.seq = next_seq_++;
+    lane.worker->open(entry.seq, Prefix{seq, kept, entry.held.empty()});
+    if (!retention_.keeps_all(kept)) lane.worker->set_checkpoints(entry.seq, entry.held);
+    for (const SeqId old : lane.cache.insert(std::move(entry), cache_room(lane))) {
       lane.worker->close(old);
     }
   }

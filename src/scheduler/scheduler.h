@@ -43,7 +43,7 @@ struct SchedulerLoad {
   // On the decode runner. What is used includes the cache.
   std::size_t kv_bytes = 0;
   std::size_t used_kv_bytes = 0;
-  std::size_t cache_bytes = 0;
+  std::size_t cache_bytes = 0;        // with the checkpoints of running requests
   std::uint64_t computed_tokens = 0;  // ever, on any runner
 };
 
@@ -86,6 +86,7 @@ class Scheduler {
   Job* find(SeqId seq);
   Job* find(const Events& events);  // waiting or active
   planner::Situation situation_for(Job& job);
+  Prefix held_on(const Lane& helper, const Job& job) const;
   void assign(SeqId seq, Job& job);
   Job& retry(SeqId seq, const Lane* culprit = nullptr);
   void replan(SeqId seq, Lane& culprit, const std::string& reason);
@@ -99,9 +100,18 @@ class Scheduler {
 
   // admission.cpp: who begins.
   void admit();
-  std::optional<Prefix> longest_held(const Job& job) const;
+  PrefixCache::Found longest_held(const Job& job) const;
   bool should_wait(const Job& job) const;
   void start(SeqId seq, Job& job);
+
+  // checkpoints.cpp: where sequences can go back to.
+  Positions held_by(const Job& job) const;
+  void plan_checkpoints(SeqId seq, Job& job, Positions inherited);
+  void roll_checkpoints(SeqId seq, Job& job, int position);
+  void set_checkpoints(SeqId seq, Job& job, const std::vector<int>& wanted);
+  std::size_t running_checkpoint_bytes() const;
+  std::size_t cache_room(const Lane& lane) const;
+  PrefixCache::Entry entry_for(const Lane& lane, const Job& job) const;
 
   // batching.cpp: who is in the next step.
   bool send_step(Lane& lane);
@@ -117,7 +127,7 @@ class Scheduler {
   void submit_step(Lane& lane, const std::vector<Sent>& sent);
   void on_step(Lane& lane, const std::vector<Sent>& sent, const Worker::StepResult& result);
   void time_step(Lane& lane, const std::vector<Sent>& sent, Interval time) const;
-  void on_fault(Lane& lane, SeqId seq, const ItemResult& result);
+  void on_fault(Lane& lane, const Sent& sent, const ItemResult& result);
   void on_landed(Lane& lane, const Sent& sent, Clock::time_point prefilled);
   void on_outputs(const Sent& sent, Job& job, const ItemResult& result);
   void on_token(SeqId seq, Job& job, OutputToken token);
@@ -135,6 +145,7 @@ class Scheduler {
 
   planner::Planner planner_;
   int layers_;
+  Retention retention_;
   SchedulerLimits limits_;
   std::function<void()> check_weights_;
   Channel<std::function<void()>> inbox_;  // an empty function stops the thread
@@ -143,6 +154,8 @@ class Scheduler {
   std::deque<Job> waiting_;
   // Each attempt has a fresh id, so that late results of an abandoned one find no job.
   std::map<SeqId, Job> active_;
+  // Answered, and about to be cached. The step that runs their last token is still in flight.
+  std::map<SeqId, Job> ending_;
   SeqId next_seq_ = 1;
   std::size_t max_active_ = SIZE_MAX;  // lowered when memory runs out, until a request ends
   Clock::time_point asked_for_edits_;  // last
@@ -150,7 +163,7 @@ class Scheduler {
   // For other threads to read.
   std::atomic<int> unfinished_ = 0;
   std::atomic<int> running_ = 0;
-  std::atomic<std::size_t> cached_positions_ = 0;
+  std::atomic<std::size_t> cache_bytes_ = 0;
   std::atomic<std::uint64_t> computed_tokens_ = 0;
 
   Background mask_makers_;  // after inbox_, which they write to

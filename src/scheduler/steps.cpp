@@ -40,6 +40,7 @@ Item Scheduler::make_item(const Sent& sent, Job& job, const Lane& lane) {
   Item item = {.seq = sent.seq, .start = tokens.begin};
   if (tokens.begin < job.known()) item.tokens.assign(first, first + tokens.size());
   item.tee = tee_for(sent.seq, job, lane);
+  if (item.tee) item.tee_stops = job.stops;
   if (!lane.worker->capacity().holds_kv) {
     item.history.assign(job.tokens.begin(), first);
     item.by_layer = job.by_layer;
@@ -86,6 +87,7 @@ KvSink Scheduler::sink_into(const Lane& lane, SeqId seq, const Job& job) {
     Span span = {
         worker->name(), slab.tokens, {slab.layer, slab.layer + 1}, {Clock::now()}, slab.bytes()};
     worker->import_kv(seq, std::move(slab), [timeline, span](Interval import) mutable {
+      if (span.kv_bytes == 0) return;  // it would pass for a step
       span.time.end = import.end;
       span.import_ms = milliseconds(import.end - import.begin);
       timeline->add(std::move(span));
@@ -116,6 +118,10 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
   for (std::size_t i = 0; i < sent.size(); ++i) {
     const SeqId seq = sent[i].seq;
     const auto [tokens, layers] = sent[i].piece;
+    if (const auto ended = ending_.extract(seq)) {
+      if (stale.empty() && result.items[i].ok()) ended.mapped().confirmed = tokens.end;
+      retire(decode_, seq, ended.mapped(), stale.empty());
+    }
     Job* job = find(seq);
     if (!job) continue;
     if (tokens.begin < job->prompt_length() || job->request.times_answer) {
@@ -132,7 +138,7 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
     if (!stale.empty()) {
       finish(seq, Finish::kFailed, stale);
     } else if (!result.items[i].ok()) {
-      on_fault(lane, seq, result.items[i]);
+      on_fault(lane, sent[i], result.items[i]);
     } else if (layers.end < layers_) {
       continue;
     } else if (&lane == &decode_) {
@@ -144,7 +150,10 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
                              time = result.time.end](const ItemResult& state) {
         landed();
         if (!find(one.seq)) return;
-        state.ok() ? on_landed(lane, one, time) : on_fault(lane, one.seq, state);
+        if (state.status == ItemResult::Status::kOutOfMemory) {
+          return on_decode_failure(one.seq, state);
+        }
+        state.ok() ? on_landed(lane, one, time) : on_fault(lane, one, state);
       };
       decode_.worker->sync(seq, tokens.end, here<ItemResult>(received));
     }
@@ -162,14 +171,20 @@ void Scheduler::time_step(Lane& lane, const std::vector<Sent>& sent, Interval ti
 }
 
 // The decode runner also fails when it is handed bad KV, so it gets a try without the others.
-void Scheduler::on_fault(Lane& lane, SeqId seq, const ItemResult& result) {
+void Scheduler::on_fault(Lane& lane, const Sent& sent, const ItemResult& result) {
+  const SeqId seq = sent.seq;
   const bool out_of_memory = result.status == ItemResult::Status::kOutOfMemory;
   if (&lane != &decode_) {
     if (out_of_memory && evict_and_retry(seq, lane)) return;
     return replan(seq, lane, result.error);
   }
-  for (const Part& part : active_.at(seq).parts) {
+  Job& job = active_.at(seq);
+  for (const Part& part : job.parts) {
     if (part.lane != &decode_ && !out_of_memory) return replan(seq, *part.lane, result.error);
+  }
+  // No layer has moved, and the steps behind this one will fail for starting too late.
+  if (out_of_memory && job.parts.empty() && sent.piece.layers.begin == 0) {
+    job.submitted = job.confirmed;
   }
   on_decode_failure(seq, result);
 }

@@ -7,6 +7,12 @@
 
 namespace pd {
 
+// The end of a chunk from `first` that may be as long as `end`, and must not pass any of `cuts`.
+inline int chunk_end(int first, int end, const Positions& cuts) {
+  const auto cut = cuts.upper_bound(first);
+  return cut == cuts.end() ? end : std::min(end, *cut);
+}
+
 // The order in which one runner goes through its part of a prompt.
 //
 // Chunk by chunk, each chunk goes through all layers before the next starts. Layer by layer, all
@@ -18,8 +24,12 @@ class Sweep {
     Range layers;
   };
 
-  Sweep(Range tokens, int layers, const Capacity& capacity)
-      : tokens_(tokens), layers_(layers), capacity_(capacity), next_(tokens.begin) {}
+  Sweep(Range tokens, int layers, const Capacity& capacity, Positions cuts)
+      : tokens_(tokens),
+        layers_(layers),
+        capacity_(capacity),
+        cuts_(std::move(cuts)),
+        next_(tokens.begin) {}
 
   Range tokens() const { return tokens_; }
   int last_group() const { return whole_groups(layers_ - 1); }  // its first layer
@@ -56,13 +66,14 @@ class Sweep {
 
   Range take(int most) {
     const int first = next_;
-    next_ += std::min(most, tokens_.end - next_);
+    next_ = chunk_end(first, first + std::min(most, tokens_.end - first), cuts_);
     return {first, next_};
   }
 
   Range tokens_;
   int layers_;
   Capacity capacity_;
+  Positions cuts_;
   int next_;
   Range pass_;  // the layers that the chunks are going through
 };

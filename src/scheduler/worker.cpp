@@ -104,6 +104,13 @@ void Worker::reserve(SeqId seq, int length) {
   call(seq, [this, seq, length] { return runner_->reserve(seq, length); });
 }
 
+void Worker::set_checkpoints(SeqId seq, Positions positions) {
+  call(seq, [this, seq, all = std::move(positions)] {
+    runner_->set_checkpoints(seq, all);
+    return true;
+  });
+}
+
 void Worker::export_kv(SeqId seq, Range tokens, KvSink sink) {
   call(seq, [this, seq, tokens, to = std::move(sink)] {
     runner_->export_kv(seq, tokens, to);

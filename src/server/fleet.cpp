@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/remote/peer.h"
+#include "scheduler/checkpoints.h"
 #include "server/responses.h"
 
 namespace pd::server {
@@ -16,8 +17,12 @@ OrderedJson begin_prefill(const CompletionRequest& request, const ServedModel& m
                           KvService& service, const std::string& authority) {
   const std::vector<Token>& prompt = request.prompts.front().ids;
   const remote::Address address("http://" + authority);
+  // The server that decodes gets the same request, and so will choose among the same places.
+  const std::vector<int> places =
+      checkpoint_places(static_cast<int>(prompt.size()), request.prompts.front().branch_points);
   const std::string handle =
-      service.hold({prompt.begin(), prompt.end() - 1}, request.settings.cache_salt);
+      service.hold({prompt.begin(), prompt.end() - 1}, request.settings.cache_salt,
+                   {places.begin(), places.end()});
   OrderedJson choice = {{"index", 0}, {"logprobs", nullptr}, {"finish_reason", "length"}};
   if (request.is_chat) {
     choice["message"] = {{"role", "assistant"}, {"content", ""}};

@@ -18,11 +18,21 @@ struct KvService::Transfer {
   std::shared_ptr<void> reservation;
   std::vector<Token> tokens;
   std::string cache_salt;
+  Positions stops;
   std::shared_ptr<Channel<KvSlab>> slabs = std::make_shared<Channel<KvSlab>>();
   std::unique_ptr<Generation> generation;  // none if no KV is wanted
 };
 
 namespace {
+
+constexpr std::size_t kMaxCheckpoints = 256;
+
+// Where the reader of `length` positions from `from` on is to be able to go on from.
+Positions stops_for(const Positions& checkpoints, int from, int length) {
+  Positions stops(checkpoints.upper_bound(from), checkpoints.end());
+  stops.insert(length);
+  return stops;
+}
 
 // Writes one response's frames.
 class Sender {
@@ -32,14 +42,17 @@ class Sender {
     bool q8 = false;
     std::chrono::milliseconds wait_frame_interval;
     std::function<bool()> abandoned;
+    Positions stops;
   };
 
-  Sender(const Terms& terms, std::span<const Token> tokens, int layers, const HttpWrite& write)
+  Sender(const Terms& terms, std::span<const Token> tokens, const Retention& retention,
+         const HttpWrite& write)
       : terms_(terms),
+        retention_(retention),
         write_(write),
         length_(static_cast<int>(tokens.size())),
         prompt_(remote::prompt_hash(tokens)),
-        sent_(layers, terms.from) {}
+        sent_(retention.layers().size(), terms.from) {}
 
   bool send(FrameKind kind, std::string_view text = {}) {
     last_frame_ = Clock::now();
@@ -67,12 +80,7 @@ class Sender {
     while (!answer || !complete()) {
       if (terms_.abandoned()) return std::nullopt;
       if (const std::optional<KvSlab> slab = slabs.pop_within(complete() ? 0ms : 5ms)) {
-        // Positions come twice if the request had to be recomputed.
-        const Range fresh = {sent_[slab->layer], slab->tokens.end};
-        if (slab->tokens.begin > fresh.begin) fail("some KV was lost");
-        if (!remote::write_kv_frames(*slab, fresh, terms_.q8, prompt_, counted))
-          return std::nullopt;
-        sent_[slab->layer] = std::max(fresh.begin, fresh.end);
+        if (!send_needed(*slab, counted)) return std::nullopt;
         continue;
       }
       if (answer) fail("some KV was lost");
@@ -90,7 +98,27 @@ class Sender {
  private:
   bool complete() const { return std::ranges::min(sent_) == length_; }
 
+  // Positions come twice if the request had to be recomputed. States and windows also come for the
+  // worker's own checkpoints, and for those that a reader might have asked for.
+  bool send_needed(const KvSlab& slab, const HttpWrite& write) {
+    int& sent = sent_[slab.layer];
+    if (slab.tokens.begin > sent) fail("some KV was lost");
+    if (slab.tokens.end <= sent) return true;
+    for (const KvSlab& part :
+         retention_.outline(slab.layer, {sent, slab.tokens.end}, terms_.stops)) {
+      const bool is_there = part.width > 0
+                                ? slab.width > 0
+                                : slab.state_size > 0 && part.tokens.end == slab.tokens.end;
+      if (!part.is_blank() && !is_there) fail("some KV was lost");
+      const KvSlab& source = part.is_blank() ? part : slab;
+      if (!remote::write_kv_frames(source, part.tokens, terms_.q8, prompt_, write)) return false;
+    }
+    sent = slab.tokens.end;
+    return true;
+  }
+
   const Terms& terms_;
+  const Retention& retention_;
   const HttpWrite& write_;
   int length_;
   std::uint64_t prompt_;
@@ -103,6 +131,7 @@ class Sender {
 KvService::KvService(const Model& model, int context, int host_threads, Start start,
                      const HoldLimits& limits)
     : model_(model),
+      retention_(model.spec),
       context_(context),
       host_threads_(host_threads),
       start_(std::move(start)),
@@ -134,13 +163,14 @@ void KvService::expire() {
 
 std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens,
                                                       std::string cache_salt, int from,
-                                                      bool by_layer) {
+                                                      const Positions& checkpoints, bool by_layer) {
   auto transfer = std::make_shared<Transfer>();
   transfer->tokens = std::move(tokens);
   transfer->cache_salt = std::move(cache_salt);
   if (from == transfer->tokens.size()) return transfer;
   check_prompt_length(transfer->tokens.size(), context_);
-  const std::size_t bytes = (transfer->tokens.size() - from) * model_.spec.position_bytes();
+  transfer->stops = stops_for(checkpoints, from, static_cast<int>(transfer->tokens.size()));
+  const std::size_t bytes = retention_.bytes(transfer->stops, from);
   const std::size_t total = held_bytes_ += bytes;
   transfer->reservation = {nullptr, [this, bytes](void*) { held_bytes_ -= bytes; }};
   if (total > budget_) {
@@ -152,14 +182,18 @@ std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens,
               .max_tokens = 1,
               .keep_kv = true,
               .cache_salt = transfer->cache_salt,
+              .checkpoint_hints = {checkpoints.rbegin(), checkpoints.rend()},
               .tee = [slabs = transfer->slabs](KvSlab slab) { slabs->push(std::move(slab)); },
               .tee_from = from,
+              .tee_stops = transfer->stops,
               .by_layer = by_layer});
   return transfer;
 }
 
-std::string KvService::hold(std::vector<Token> tokens, std::string cache_salt) {
-  std::shared_ptr<Transfer> transfer = begin(std::move(tokens), std::move(cache_salt), 0, false);
+std::string KvService::hold(std::vector<Token> tokens, std::string cache_salt,
+                            const Positions& checkpoints) {
+  std::shared_ptr<Transfer> transfer =
+      begin(std::move(tokens), std::move(cache_salt), 0, checkpoints, false);
   std::string handle = random_id(24);
   const std::lock_guard lock(mutex_);
   held_[handle] = {std::move(transfer), Clock::now() + hold_time_};
@@ -202,20 +236,28 @@ HttpResponse KvService::pull(const Field& body, std::function<bool()> abandoned,
       body["from"].integer_or(0, 0, static_cast<int>(tokens.size())), body["q8"].flag_or(false),
       std::chrono::milliseconds(body["wait_frame_ms"].integer_or(1000, 1, INT_MAX)),
       std::move(abandoned)};
+  const int length = static_cast<int>(tokens.size());
+  Positions checkpoints;
+  for (const Field& one : body["checkpoints"].elements(kMaxCheckpoints)) {
+    checkpoints.insert(static_cast<int>(one.integer(0, length)));
+  }
+  terms.stops = stops_for(checkpoints, terms.from, length);
   std::string cache_salt = read_cache_salt(body);
   if (log && tokens.empty()) log->set_routine();  // a greeting
   auto start = greeting(body["known_engine_id"] ? body["known_engine_id"].text() : "");
 
   // A handle only saves time. Without a good one, the work begins now.
   std::shared_ptr<Transfer> transfer = body["handle"] ? claim(body["handle"].text()) : nullptr;
-  if (!transfer || transfer->tokens != tokens || transfer->cache_salt != cache_salt) {
+  const auto is_served = [&](int stop) { return retention_.latest(transfer->stops, stop) == stop; };
+  if (!transfer || transfer->tokens != tokens || transfer->cache_salt != cache_salt ||
+      !std::ranges::all_of(terms.stops, is_served)) {
     transfer.reset();
-    transfer = begin(std::move(tokens), std::move(cache_salt), terms.from,
+    transfer = begin(std::move(tokens), std::move(cache_salt), terms.from, checkpoints,
                      body["by_layer"].flag_or(false));
   }
   auto stream = [this, transfer, log = std::move(log), terms = std::move(terms),
                  start = std::move(start)](const HttpWrite& write) {
-    Sender sender(terms, transfer->tokens, model_.spec.layer_count(), write);
+    Sender sender(terms, transfer->tokens, retention_, write);
     if (!sender.send_start(start)) return;
     try {
       if (!transfer->generation) {

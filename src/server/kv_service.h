@@ -36,9 +36,9 @@ class KvService {
   std::size_t held_bytes() const { return held_bytes_; }
   std::uint64_t sent_bytes() const { return sent_bytes_; }
 
-  // Begins on `tokens` at once, and returns a handle to pull their KV by. Throws as Engine::start
-  // does, and Busy if the budget has no room.
-  std::string hold(std::vector<Token> tokens, std::string cache_salt);
+  // Begins on `tokens` at once, and returns a handle to pull their KV by. `checkpoints` are those
+  // that the reader may ask for. Throws as Engine::start does, and Busy if the budget has no room.
+  std::string hold(std::vector<Token> tokens, std::string cache_salt, const Positions& checkpoints);
   // Does nothing if the handle has been pulled or has expired.
   void release(const std::string& handle) { claim(handle); }
 
@@ -54,12 +54,13 @@ class KvService {
   };
 
   std::shared_ptr<Transfer> begin(std::vector<Token> tokens, std::string cache_salt, int from,
-                                  bool by_layer);
+                                  const Positions& checkpoints, bool by_layer);
   std::shared_ptr<Transfer> claim(const std::string& handle);
   std::shared_future<std::string> greeting(const std::string& known_engine_id);
   void expire();
 
   const Model& model_;
+  Retention retention_;
   int context_;
   int host_threads_;
   Start start_;

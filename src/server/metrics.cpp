@@ -74,7 +74,8 @@ std::string Metrics::text(const Engine& engine, const KvService& service) const 
       1.0 * (load.used_kv_bytes - std::min(load.used_kv_bytes, load.cache_bytes)) / load.kv_bytes);
   gauge("pd_kv_capacity_bytes", "KV memory of the decode device.", load.kv_bytes);
   gauge("pd_kv_used_bytes", "KV memory in use, with the cache.", load.used_kv_bytes);
-  gauge("pd_kv_cache_bytes", "KV of finished answers, as if none were shared.", load.cache_bytes);
+  gauge("pd_kv_cache_bytes", "KV of finished answers, and all checkpoints, as if none were shared.",
+        load.cache_bytes);
   counter("pd_computed_tokens_total", "Positions that devices have run.", load.computed_tokens);
 
   gauge("pd_kv_held_bytes", "KV set aside for other machines.", service.held_bytes());

@@ -33,6 +33,7 @@ class Rereader {
         model_(std::move(model)),
         text_(random_tokens(1, length, model_->spec.vocab)),
         runner_(backend.load(model_, {.threads = 1})) {
+    if (model_->spec.state_bytes() == 0) checkpoints_ = every_page(length);
     runner_->open(0, std::nullopt);
     for (int at = 0; at < length; ++at) {
       const ItemResult result = run_alone(*runner_, layers(), item(0, {at, at + 1}, 1));
@@ -47,9 +48,12 @@ class Rereader {
     threads_ = kThreads[below(kThreads.size())];
     std::unique_ptr<Runner> next = backend_.load(model_, {.threads = threads_});
     next->open(0, std::nullopt);
+    next->set_checkpoints(0, checkpoints_);
     const Prefix from = longest();
-    if (from.length > 0) {
-      runner_->export_kv(from.seq, {0, from.length},
+    Positions stops(checkpoints_.begin(), checkpoints_.lower_bound(from.length));
+    stops.insert(from.length);
+    for (const int stop : stops) {
+      runner_->export_kv(from.seq, {next->length(0), stop},
                          [&](const KvSlab& slab) { EXPECT_TRUE(next->import_kv(0, slab)); });
     }
     runner_ = std::move(next);
@@ -64,7 +68,9 @@ class Rereader {
       Prefix from = items.empty() ? longest() : held_[below(held_.size())];
       from.length = std::min(items.empty() ? from.length : below(from.length + 1), length() - size);
       const SeqId seq = held_.size() + items.size();
+      from.length = runner_->resumable(from.seq, from.length);
       runner_->open(seq, from);
+      runner_->set_checkpoints(seq, checkpoints_);
       const int wanted = items.empty() || below(2) ? size : below(size + 1);
       items.push_back(item(seq, {from.length, from.length + size}, std::min(wanted, outputs)));
       outputs -= items.back().outputs;
@@ -120,6 +126,7 @@ class Rereader {
   std::vector<Token> text_;
   std::vector<float> expected_;  // [positions][vocab]
   std::unique_ptr<Runner> runner_;
+  Positions checkpoints_;
   std::vector<Prefix> held_ = {{0, 0}};  // all that runner_ holds
   int threads_ = 1;
   std::uint64_t drawn_ = 0;

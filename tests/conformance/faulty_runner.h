@@ -35,6 +35,10 @@ class FaultyRunner : public Runner {
   void open(SeqId seq, std::optional<Prefix> from) override { real_->open(seq, from); }
   bool reserve(SeqId seq, int length) override { return real_->reserve(seq, length); }
   int length(SeqId seq) const override { return real_->length(seq); }
+  void set_checkpoints(SeqId seq, const Positions& positions) override {
+    real_->set_checkpoints(seq, positions);
+  }
+  int resumable(SeqId seq, int wanted) const override { return real_->resumable(seq, wanted); }
   void truncate(SeqId seq, int length) override { real_->truncate(seq, length); }
   void close(SeqId seq) override { real_->close(seq); }
   bool finished() override { return real_->finished(); }

@@ -14,7 +14,7 @@ struct RunningWorker {
   RunningWorker(const Backend& device, std::shared_ptr<const Model> shared)
       : model(std::move(shared)),
         scheduler(scheduler_of(
-            model->spec, {0}, {.position_bytes = model->spec.position_bytes()},
+            model->spec, {0}, {},
             std::make_unique<Worker>(
                 "worker",
                 [&] { return device.load(model, {.kv_bytes = 64 << 20, .step_tokens = 48}); }))),

@@ -113,7 +113,19 @@ TEST_P(Pair, TruncatesWhatItWasHanded) {
     const auto prefill = prefill_device.load(model);
     const auto decode = decode_device.load(model);
     std::vector<Token> sequence = tokens(2, 90);
-    trace_prompt(*prefill, *decode, 1, layers, sequence);
+    const Positions checkpoints = {9, 64, 70};
+    prefill->open(1, std::nullopt);
+    decode->open(1, std::nullopt);
+    decode->set_checkpoints(1, checkpoints);
+    for (const int end : {9, 64, 70, 90}) {
+      const int start = decode->length(1);
+      const auto hand_over = [&](const KvSlab& slab) { EXPECT_TRUE(decode->import_kv(1, slab)); };
+      run_alone(*prefill, layers,
+                {.seq = 1,
+                 .start = start,
+                 .tokens = {sequence.begin() + start, sequence.begin() + end},
+                 .tee = hand_over});
+    }
     for (const int kept : {70, 64, 9, 0}) {
       decode->truncate(1, kept);
       const std::vector<Token> more = tokens(kept, 5);
@@ -125,8 +137,7 @@ TEST_P(Pair, TruncatesWhatItWasHanded) {
                    {.seq = 1, .start = kept, .tokens = more, .outputs = 1, .want_logits = true})
               .logits;
       ASSERT_EQ(decode->length(1), kept + 5);
-      decode->export_kv(1, {0, kept + 5},
-                        [&](KvSlab slab) { trace.kv.push_back(std::move(slab)); });
+      trace.kv = kv_at(*decode, 1, kept + 5);
       expect_close(trace, Truth(model, sequence), kept + 5);
     }
   });
@@ -184,7 +195,9 @@ TEST_P(Pair, SharesAPromptLayerByLayer) {
                                  .keep_kv = true};
         const Collected answer = collect(scheduler.submit(request));
         expect_close(request.prompt, answer);
-        const auto ran = std::span(answer.outcome.plan).subspan(length == 7 ? 0 : 1);
+        // A state is not worth a checkpoint so near the start.
+        const bool goes_on = length > 7 && model->spec.state_bytes() == 0;
+        const auto ran = std::span(answer.outcome.plan).subspan(goes_on ? 1 : 0);
         ASSERT_GE(ran.size(), 2);
         for (const int i : {0, 1}) EXPECT_EQ(ran[i].device, order[i] == 0 ? "decode" : "prefill");
       }
@@ -227,6 +240,12 @@ TEST_P(Pair, SharesWithADeviceThatOnlyPrefills) {
   }
 }
 
+std::vector<const char*> families_with_features() {
+  std::vector<const char*> all(kFeatureFamilies.begin(), kFeatureFamilies.end());
+  all.insert(all.end(), kHybridFamilies.begin(), kHybridFamilies.end());
+  return all;
+}
+
 std::string case_name(const testing::TestParamInfo<PairCase>& test) {
   const auto& [pair, family] = test.param;
   const auto& [prefill, decode] = pair;
@@ -238,7 +257,7 @@ INSTANTIATE_TEST_SUITE_P(All, Pair,
                          case_name);
 INSTANTIATE_TEST_SUITE_P(Features, Pair,
                          testing::Combine(testing::ValuesIn(feature_pairs()),
-                                          testing::ValuesIn(kFeatureFamilies)),
+                                          testing::ValuesIn(families_with_features())),
                          case_name);
 
 }  // namespace

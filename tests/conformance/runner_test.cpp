@@ -67,7 +67,8 @@ TEST_P(Alone, LongContextInStepsOfItsOwnSize) {
                                  truth.logits[699]),
               device.tolerance.logprob);
     // A long and a short sequence in one step.
-    runner->open(2, Prefix{1, 5});
+    runner->open(2, std::nullopt);
+    run_item(*runner, all, item(2, {0, 5}));
     runner->submit({all, {item(1, {700, 701}), item(2, {5, 6})}});
     const std::vector<ItemResult> results = runner->collect();
     expect_close(results[0], truth, 701);
@@ -111,6 +112,49 @@ TEST_P(Alone, SequencesThatShareAPrefixStayIndependent) {
   runner->close(2);
   runner->close(3);
   EXPECT_EQ(runner->free_kv_bytes(), free);
+}
+
+TEST_P(Alone, GoesBackOnlyToWhatItHasKept) {
+  for (const char* family : {"mistral", "gemma4_edge", "qwen3_5", "nemotron_h"}) {
+    SCOPED_TRACE(family);
+    use(family);
+    if (!device.refusal(*model).empty()) continue;
+    const Truth truth(model, first(401));
+    const auto runner = device.load(model);
+    const std::size_t free = runner->free_kv_bytes();
+    runner->open(1, std::nullopt);
+    runner->set_checkpoints(1, {70, 210});
+    for (const int end : {70, 140, 210, 290, 340, 400}) {
+      ASSERT_EQ(run_item(*runner, all, item(1, {runner->length(1), end}, 0)).error, "");
+    }
+    for (const auto& [wanted, found] : {std::pair{100, 70}, {210, 210}, {300, 210}, {500, 400}}) {
+      EXPECT_EQ(runner->resumable(1, wanted), found);
+    }
+    EXPECT_THAT(error_of([&] { runner->open(2, Prefix{1, 300}); }), HasSubstr("only from 210"));
+    EXPECT_THAT(error_of([&] { runner->truncate(1, 100); }), HasSubstr("only from 70"));
+    EXPECT_THAT(error_of([&] { runner->set_checkpoints(1, {300}); }), HasSubstr("too late"));
+
+    // What the others write leaves a checkpoint as it was.
+    for (const SeqId seq : {2, 3}) {
+      runner->open(seq, Prefix{1, 210});
+      expect_close(run_item(*runner, all, item(seq, {210, 230})), truth, 230);
+    }
+    expect_close(run_item(*runner, all, item(1, {400, 401})), truth, 401);
+    runner->truncate(3, 70);
+    expect_close(run_item(*runner, all, item(3, {70, 71})), truth, 71);
+
+    // One that has only full attention's KV cannot go on until it is handed the rest.
+    const int start = Retention(model->spec).full_attention_before(210);
+    runner->open(4, Prefix{1, start, true});
+    EXPECT_THAT(run_item(*runner, all, item(4, {start, 210})).error, HasSubstr("not handed"));
+    std::vector<KvSlab> rest;
+    runner->export_kv(1, {start, 210}, [&](KvSlab slab) { rest.push_back(std::move(slab)); });
+    for (const KvSlab& slab : rest) ASSERT_TRUE(runner->import_kv(4, slab));
+    expect_close(run_item(*runner, all, item(4, {210, 211})), truth, 211);
+
+    for (const SeqId seq : {1, 2, 3, 4}) runner->close(seq);
+    EXPECT_EQ(runner->free_kv_bytes(), free);
+  }
 }
 
 // With two steps in flight, so that each token is fed back before the host has seen it.

@@ -1,5 +1,6 @@
-"""Prefill on another process, with a real model: as a pair, and behind the real vllm-router."""
+"""Prefill on another process: as a pair, and behind the real vllm-router."""
 
+import json
 import os
 import random
 import shutil
@@ -7,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -29,8 +30,8 @@ def six_free_ports():
             return first
 
 
-@pytest.fixture
-def fleet(pd):
+@contextmanager
+def running_fleet(pd, *arguments):
     """The router's address, then the four workers'."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     if not shutil.which("vllm-router", path=path):
@@ -39,7 +40,7 @@ def fleet(pd):
     urls = [f"http://127.0.0.1:{port + n}" for n in range(5)]
     env = {**os.environ, "PATH": path, "PORT": str(port), "PD_API_KEY": KEY, "PD_ENGINE": pd.path}
     env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-    command = ["bash", ROOT / "examples/fleet.sh", SMOLLM2, "--device", "cpu", "--threads", "1"]
+    command = ["bash", ROOT / "examples/fleet.sh", *arguments, "--threads", "1"]
     with subprocess.Popen(command, env=env) as script:
         try:
             deadline = time.monotonic() + 600
@@ -52,6 +53,12 @@ def fleet(pd):
             yield urls
         finally:
             script.terminate()
+
+
+@pytest.fixture
+def fleet(pd):
+    with running_fleet(pd, SMOLLM2, "--device", "cpu") as urls:
+        yield urls
 
 
 def answers(client):
@@ -76,6 +83,39 @@ def test_fleet_answers_as_one_server_does_and_kv_crosses(pd, fleet):
         assert read_metric(decoder, "pd_fallbacks_total") == 0
     for worker in fleet[1:3]:
         assert read_metric(worker, "pd_kv_sent_bytes_total") > 0
+
+
+def conversation(client):
+    """Each turn's answer, and how much of its prompt was cached."""
+    model = client.models.list().data[0].id
+    messages = [{"role": "system", "content": "You answer briefly. " * 8}]
+    turns = []
+    for question in QUESTIONS:
+        messages.append({"role": "user", "content": question * 3})
+        reply = client.chat.completions.create(
+            model=model, messages=messages, temperature=0, max_tokens=8, logprobs=True
+        )
+        turns.append((reply.choices[0].logprobs, reply.usage.prompt_tokens_details.cached_tokens))
+        messages.append({"role": "assistant", "content": "Yes."})
+    return turns
+
+
+# On `reference` a split changes no bit. With random weights and 256 tokens, tokens are bytes.
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4_moe"])
+def test_states_and_windows_cross_behind_the_router(pd, tmp_path, family):
+    config = json.loads((ROOT / "tests/families" / family / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "vocab_size": 256}))
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+    )
+    model = [tmp_path, "--random-weights", "--device", "reference"]
+    with running_fleet(pd, *model) as fleet, serving(pd, *model, "--cache", 0) as single:
+        split, cached = zip(*conversation(client_for(fleet[0])), strict=True)
+        assert list(split) == [answer for answer, _ in conversation(single.client)]
+        assert min(cached[2:]) > 160  # the two decoders take turns
+        for decoder in fleet[3:]:
+            assert read_metric(decoder, "pd_kv_received_bytes_total") > 0
+            assert read_metric(decoder, "pd_fallbacks_total") == 0
 
 
 def test_run_with_a_worker_at_other_weights_and_after_it_has_gone(pd):

@@ -34,7 +34,7 @@ Device device(const std::string& name, double token_ms, double step_ms = 0, doub
 
 Situation situation_of(std::vector<Device> devices, int prompt_tokens) {
   return {.layers = kTinyLlama.layer_count(),
-          .position_bytes = kTinyLlama.position_bytes(),
+          .retention = Retention(kTinyLlama),
           .cores = 8,
           .devices = std::move(devices),
           .prompt_tokens = prompt_tokens};
@@ -52,6 +52,18 @@ Situation mac(double gpu_tflop_s, int prompt_tokens) {
   ane.capacity = {.context = 2048, .step_tokens = 2048, .layer_group = 4, .chunk = 128};
   return situation_of({device("mlx", 1.94 / gpu_tflop_s, 1e3 / 163, 1e3 / 163), ane},
                       prompt_tokens);
+}
+
+TEST(Plan, CountsStatesAndWindows) {
+  ModelSpec spec = test::plain_spec({.layers = 3, .kv_heads = 1, .head_dim = 2});
+  spec.attention(0).window = 128;
+  spec.layers[1].mixer = ShortConvSpec{{.channels = 1000, .taps = 2}};
+  const Situation now = {.retention = Retention(spec), .checkpoints = {64, 512, 4096}};
+  EXPECT_EQ(handed_bytes(now, {64, 1024}), 960 * 8 + 2 * 128 * 8 + 2 * 4000);
+
+  // Past the window, a token's attention costs no more as it gets further in.
+  const Cost cost = {.token_ms = 0, .position_ms = 1, .windowed = {.share = 1, .window = 128}};
+  EXPECT_NEAR(cost.of({5000, 5100}, kPlain), 100 * 128, 1e-6);
 }
 
 TEST(Plan, WhereTheNeuralEngineIsFaster) {
@@ -146,7 +158,7 @@ TEST(Plan, AWorkerPaysByItsLinkAndItsCache) {
   Device& box = now.devices[1];
   box.capacity.holds_kv = false;
   EXPECT_EQ(chosen(now), "box");
-  box.rates.link_bytes_a_ms = now.position_bytes / 10.0;  // as fast as the CPU reads
+  box.rates.link_bytes_a_ms = now.retention.position_bytes() / 10.0;  // as fast as the CPU reads
   EXPECT_EQ(chosen(now), "box+cpu");
 
   box.rates.link_bytes_a_ms = INFINITY;

@@ -16,6 +16,7 @@ inline constexpr int kFakeLayers = 5;
 inline constexpr int kFakeVocab = 1000;
 inline const ModelSpec kFakeSpec =
     test::plain_spec({.vocab = kFakeVocab, .layers = kFakeLayers, .kv_heads = 1, .head_dim = 2});
+inline const std::size_t kFakePositionBytes = kFakeSpec.position_bytes();
 
 // Shared with the test, which may outlive the runner.
 struct FakeDevice {
@@ -49,11 +50,7 @@ class FakeRunner : public Runner {
   }
 
   Capacity capacity() const override { return progress_.capacity(); }
-  std::size_t free_kv_bytes() const override {
-    int free = device_.positions;
-    for (const auto& [seq, sequence] : sequences_) free -= sequence.reserved;
-    return std::max(free, 0);
-  }
+  std::size_t free_kv_bytes() const override { return free_positions() * kFakePositionBytes; }
 
   void open(SeqId seq, std::optional<Prefix> from) override {
     progress_.open(seq, from);
@@ -63,11 +60,15 @@ class FakeRunner : public Runner {
   }
   bool reserve(SeqId seq, int length) override {
     int& reserved = sequences_.at(seq).reserved;
-    if (length - reserved > static_cast<int>(free_kv_bytes())) return false;
+    if (length - reserved > free_positions()) return false;
     reserved = std::max(reserved, length);
     return true;
   }
   int length(SeqId seq) const override { return progress_.length(seq); }
+  void set_checkpoints(SeqId seq, const Positions& positions) override {
+    progress_.set_checkpoints(seq, positions);
+  }
+  int resumable(SeqId seq, int wanted) const override { return progress_.resumable(seq, wanted); }
   void truncate(SeqId seq, int length) override {
     progress_.truncate(seq, length);
     for (auto& layer : sequences_.at(seq).kv) layer.resize(length);
@@ -97,9 +98,8 @@ class FakeRunner : public Runner {
   }
 
   void export_kv(SeqId seq, Range tokens, const KvSink& sink) override {
-    progress_.check_export(seq, tokens);
-    for (int layer = 0; layer < kFakeLayers && !tokens.empty(); ++layer)
-      send(seq, layer, tokens, sink);
+    for (const KvSlab& one : progress_.outline_export(seq, tokens))
+      send(seq, one.layer, tokens, sink);
   }
   bool import_kv(SeqId seq, const KvSlab& slab) override {
     progress_.check_import(seq, slab);
@@ -119,6 +119,12 @@ class FakeRunner : public Runner {
     int reserved = 0;
     Token sampled = 0;
   };
+
+  int free_positions() const {
+    int free = device_.positions;
+    for (const auto& [seq, sequence] : sequences_) free -= sequence.reserved;
+    return std::max(free, 0);
+  }
 
   void send(SeqId seq, int layer, Range tokens, const KvSink& sink) {
     const KvSlab slab = KvSlab::allocate(layer, tokens, DType::kF32, 2);

@@ -161,7 +161,8 @@ TEST(Scheduler, AGuideSteersEveryToken) {
 
 TEST(Scheduler, TheCacheKeepsTheLatestWithinItsBudget) {
   FakeDevice device;
-  Scheduler scheduler = scheduler_on(device, nullptr, {.cache_bytes = 2 * kPageTokens});
+  Scheduler scheduler =
+      scheduler_on(device, nullptr, {.cache_bytes = 2 * kPageTokens * kFakePositionBytes});
   const auto cached = [&](int variant) {
     Request request = request_of(40, 1, variant);
     request.keep_kv = true;
@@ -322,7 +323,7 @@ TEST(Scheduler, ASlowMaskHoldsUpOnlyItsOwnRequest) {
 
 TEST(Scheduler, RunningOutOfMemoryEvictsOnlyWhatIsNeeded) {
   FakeDevice device = {.positions = 200};
-  Scheduler scheduler = scheduler_on(device, nullptr, {.cache_bytes = 1000});
+  Scheduler scheduler = scheduler_on(device, nullptr, {.cache_bytes = 1000 * kFakePositionBytes});
   const auto cached = [&](int length, int variant) {
     Request request = request_of(length, 1, variant);
     request.keep_kv = true;
@@ -407,7 +408,8 @@ TEST(Scheduler, EveryRequestGetsTheTokensItWouldGetAlone) {
                         .import_fails = now_and_then(seed + 300)};
     const std::vector<std::vector<int>> readers = {{0}, {1}, {1, 0}, {0, 1}, {1, 2}, {2, 1}, {}};
     const bool keep = seed % 2 == 0;
-    const SchedulerLimits limits = {.parallel = 1 + below(20), .cache_bytes = below(300)};
+    const SchedulerLimits limits = {.parallel = 1 + below(20),
+                                    .cache_bytes = below(300) * kFakePositionBytes};
     {
       Scheduler scheduler = scheduler_of(
           kFakeSpec, readers[seed % readers.size()], limits, worker_on("decode", &decode),
@@ -433,7 +435,7 @@ TEST(Scheduler, EveryRequestGetsTheTokensItWouldGetAlone) {
       }
     }
     for (const FakeDevice* device : {&decode, &prefill, &third}) {
-      EXPECT_LE(device->positions_left_held, keep ? *limits.cache_bytes : 0);
+      EXPECT_LE(device->positions_left_held, keep ? *limits.cache_bytes / kFakePositionBytes : 0);
     }
   }
 }

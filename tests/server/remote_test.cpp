@@ -79,9 +79,9 @@ TEST(Remote, OnlyTheMissingKvCrosses) {
 TEST(Remote, AWorkerReportsItsCache) {
   const Served worker;
   const auto end_frame = [&](const std::vector<Token>& tokens) {
-    const Json body = {{"protocol", 2}, {"tokens", tokens}};
+    const Json body = {{"protocol", remote::kProtocol}, {"tokens", tokens}};
     remote::Frame last;
-    remote::FrameReader(std::vector(8, 16), remote::prompt_hash(tokens))
+    remote::FrameReader(std::vector(8, Retention::Layer{16}), remote::prompt_hash(tokens))
         .push(worker.post("/kv/pull", body).body,
               [&](remote::Frame frame) { last = std::move(frame); });
     EXPECT_EQ(last.kind, remote::FrameKind::kEnd);
@@ -104,7 +104,7 @@ TEST(Remote, AMismatchIsRefusedByNameAtTheStart) {
   EXPECT_THAT(refusal(Served([](auto&, Options& o) { o.api_key = "k"; })), HasSubstr("--peer-key"));
   EXPECT_THAT(refusal(Served([](auto&, Options& o) { o.prefills_for_others = false; })),
               HasSubstr("--role decode"));
-  EXPECT_THAT(Served().post("/kv/pull", {{"protocol", 1}}).error(), HasSubstr("version 2, not 1"));
+  EXPECT_THAT(Served().post("/kv/pull", {{"protocol", 2}}).error(), HasSubstr("version 3, not 2"));
 }
 
 TEST(Remote, ACoarserWorkerNeedsTheFlagAndAFinerOneDoesNot) {
@@ -207,17 +207,17 @@ TEST(Remote, SaltsKeepAWorkersCacheApartToo) {
               testing::ElementsAre(99, 99, 1, 99, 1, 99));
 }
 
-TEST(Remote, TwoHundredFaultsCostOnlyTime) {
-  const Served worker(exact);
+void expect_faults_to_cost_only_time(int faults, const Json& config) {
+  const Served worker(exact, config);
   Relay relay(worker.port());
-  const Served hasty(prefilling_on(relay.port(), 200ms));
-  const Served patient(prefilling_on(relay.port()));
+  const Served hasty(prefilling_on(relay.port(), 200ms), config);
+  const Served patient(prefilling_on(relay.port()), config);
   ASSERT_EQ(patient.complete(question()).json()["notes"], Json::array());
   const std::size_t size = relay.response_bytes();
 
   std::mt19937 random(1);
   int fallbacks = 0;
-  for (int i = 0; i < 200; ++i) {
+  for (int i = 0; i < faults; ++i) {
     using Kind = Relay::Fault::Kind;
     const bool cancel = i % 5 == 4;
     // In the HTTP head and the start frame, in the last frames, or anywhere.
@@ -245,8 +245,44 @@ TEST(Remote, TwoHundredFaultsCostOnlyTime) {
     expect_nothing_held(worker);
   }
   // A few fall on bytes that do not matter, or after the end frame.
-  EXPECT_GT(relay.faults_done(), 180);
-  EXPECT_GT(fallbacks, 130);
+  EXPECT_GT(relay.faults_done(), 0.9 * faults);
+  EXPECT_GT(fallbacks, 0.65 * faults);
+}
+
+TEST(Remote, TwoHundredFaultsCostOnlyTime) { expect_faults_to_cost_only_time(200, Json::object()); }
+
+TEST(Remote, FaultsCostOnlyTimeWithStatesAndWindowsToo) {
+  for (const char* name : kStatefulModels)
+    expect_faults_to_cost_only_time(60, stateful_config(name));
+}
+
+TEST(Fleet, AHandleBringsTheCheckpointsThatTheNextTurnNeeds) {
+  const auto caching = [](const Served::Change& change) {
+    return [=](EngineOptions& engine, Options& options) {
+      change(engine, options);
+      engine.limits.cache_bytes.reset();
+    };
+  };
+  for (const char* name : kStatefulModels) {
+    const Json config = stateful_config(name);
+    const Served alone(exact, config);
+    const Served worker(caching(exact), config);
+    const Served decoder(caching(with_peer(worker.port())), config);
+    Json body = {{"messages", {{{"role", "system"}, {"content", std::string(600, 's')}}}}};
+    int length = 0;
+    for (const char letter : {'a', 'b', 'c'}) {
+      body["messages"].push_back({{"role", "user"}, {"content", std::string(100, letter)}});
+      const Json handle =
+          worker.chat(with(body, {{"do_remote_decode", true}})).json().at("kv_transfer_params");
+      const Json reply = decoder.chat(with(body, handle)).json();
+      EXPECT_EQ(reply["choices"], alone.chat(body).json()["choices"]);
+      EXPECT_EQ(reply["notes"], Json::array());
+      EXPECT_GE(reply["usage"]["prompt_tokens_details"]["cached_tokens"], length - 64);
+      length = reply["usage"]["prompt_tokens"];
+      body["messages"].push_back({{"role", "assistant"}, {"content", "Yes."}});
+    }
+    EXPECT_LE(worker.metric("pd_computed_tokens_total"), length + 2 * 64);
+  }
 }
 
 TEST(Fleet, AHandleIsPulledWhateverNameTheRouterHasForTheWorker) {

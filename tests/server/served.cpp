@@ -4,6 +4,17 @@
 
 namespace pd::test {
 
+Json stateful_config(std::string_view name) {
+  if (name == "hybrid") {
+    return R"({"model_type": "qwen3_5_text", "head_dim": 16,
+               "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+               "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+               "linear_key_head_dim": 8, "linear_value_head_dim": 8})"_json;
+  }
+  return R"({"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 20,
+             "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]})"_json;
+}
+
 ByteModel::ByteModel(const Json& changes) {
   Json config = {{"model_type", "llama"},    {"vocab_size", 256},
                  {"hidden_size", 32},        {"intermediate_size", 64},

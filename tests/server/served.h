@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <nlohmann/json.hpp>
 #include <string>
 
@@ -10,6 +11,10 @@
 namespace pd::test {
 
 inline constexpr Token kEos = 3;
+
+// Changes that make a ByteModel one that cannot go back to just any position.
+inline constexpr std::array kStatefulModels = {"hybrid", "windows"};
+Json stateful_config(std::string_view name);
 
 // A folder with a tiny model whose tokens are bytes, and a template that has Qwen's tool calls.
 class ByteModel {

@@ -4,6 +4,7 @@
 
 #include "backends/reference/reference.h"
 #include "base/error.h"
+#include "device/compare.h"
 #include "support/support.h"
 
 namespace pd::test {
@@ -32,11 +33,19 @@ ItemResult run_item(Runner& runner, Range layers, Item item) {
   return runner.collect().front();
 }
 
-Truth::Truth(const std::shared_ptr<const Model>& model, const std::vector<Token>& tokens) {
-  const auto runner = make_reference_backend()->load(model, {});
+Positions every_page(int length) {
+  Positions all;
+  for (int end = kPageTokens; end <= length; end += kPageTokens) all.insert(end);
+  return all;
+}
+
+Truth::Truth(const std::shared_ptr<const Model>& model, const std::vector<Token>& tokens)
+    : model_(model), tokens_(tokens), runner_(make_reference_backend()->load(model, {})) {
+  const std::shared_ptr<Runner>& runner = runner_;
   const int length = static_cast<int>(tokens.size());
   const int vocab = model->spec.vocab;
   runner->open(1, std::nullopt);
+  if (model->spec.state_bytes() == 0) runner->set_checkpoints(1, every_page(length));
   for (int start = 0; start < length; start += runner->capacity().step_outputs) {
     const int count = std::min(length - start, runner->capacity().step_outputs);
     const auto first = tokens.begin() + start;
@@ -51,18 +60,12 @@ Truth::Truth(const std::shared_ptr<const Model>& model, const std::vector<Token>
       logits.emplace_back(row, row + vocab);
     }
   }
-  runner->export_kv(1, {0, length}, [&](KvSlab slab) { kv.push_back(std::move(slab)); });
+  kv = kv_at(*runner, 1, length);
 }
 
 std::vector<KvSlab> Truth::kv_before(int position) const {
-  std::vector<KvSlab> parts;
-  for (const KvSlab& whole : kv) {
-    const KvSlab& part =
-        parts.emplace_back(KvSlab::allocate(whole.layer, {0, position}, whole.type, whole.width));
-    std::copy_n(whole.key(0), part.bytes() / 2, part.key(0));
-    std::copy_n(whole.value(0), part.bytes() / 2, part.value(0));
-  }
-  return parts;
+  if (runner_->resumable(1, position) == position) return kv_at(*runner_, 1, position);
+  return Truth(model_, {tokens_.begin(), tokens_.begin() + position}).kv;
 }
 
 }  // namespace pd::test

@@ -41,14 +41,22 @@ std::vector<Token> random_tokens(std::uint64_t seed, int count, int vocab);
 // Submits a step of one item and collects it.
 ItemResult run_item(Runner& runner, Range layers, Item item);
 
+// Checkpoints up to `length` that let a model with windows, but no states, go back anywhere.
+Positions every_page(int length);
+
 // What `reference` makes of a whole sequence.
 struct Truth {
   Truth(const std::shared_ptr<const Model>& model, const std::vector<Token>& tokens);
 
   std::vector<std::vector<float>> logits;  // [positions]
-  std::vector<KvSlab> kv;                  // [layers]
+  std::vector<KvSlab> kv;                  // as kv_at gives it for the end
 
   std::vector<KvSlab> kv_before(int position) const;
+
+ private:
+  std::shared_ptr<const Model> model_;
+  std::vector<Token> tokens_;
+  std::shared_ptr<Runner> runner_;
 };
 
 }  // namespace pd::test

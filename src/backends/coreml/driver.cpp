@@ -107,9 +107,7 @@ class PrefillRunner : public FlatRunner<Half, DType::kF16> {
       } catch (const Error& error) {
         return ItemResult::failure(error.what());
       }
-      for (int layer = group.begin; item.tee && layer < group.end; ++layer) {
-        item.tee(slab_of(item.seq, layer, {item.start, item.end()}));
-      }
+      for (int layer = group.begin; layer < group.end; ++layer) finish_layer(item, layer);
     }
     progress().advance(item, layers);
     if (layers.end < spec().layer_count()) {

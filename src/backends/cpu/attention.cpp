@@ -106,7 +106,8 @@ void AttentionMixer::rotate_and_store(const AttentionSpec& spec, int layer) {
     for (int at = 0; spec.v_norm && at < spec.kv_dim(); at += dim) {
       kernels.rms_norm(v + at, nullptr, dim, eps, v + at);
     }
-    if (!layout_.store(*batch_.segments[segment].pages, layer, position, k, v, DType::kF32)) {
+    const KvPages::Table& pages = layout_.table(*batch_.segments[segment].memory, layer);
+    if (!layout_.store(pages, layer, position, k, v, DType::kF32)) {
       kv_overflowed_[origin] = 1;
     }
   };
@@ -146,7 +147,7 @@ void AttentionMixer::attend(const AttentionSpec& spec, int layer) {
                           .window = spec.window,
                           .scale = spec.scale(),
                           .sinks = spec.sinks ? &sinks[first] : nullptr,
-                          .pages = batch_.segments[segment].pages,
+                          .pages = &layout_.table(*batch_.segments[segment].memory, layer),
                           .keys_offset = layout_.keys_offset(layer, kv_head),
                           .values_offset = layout_.values_offset(layer, kv_head),
                           .value_stride = layout_.value_stride(layer)});

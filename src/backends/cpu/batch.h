@@ -16,7 +16,7 @@ namespace pd::cpu {
 
 // One sequence's rows of a batch.
 struct Segment {
-  const KvPages::Table* pages = nullptr;
+  const KvPages::Sequence* memory = nullptr;
   Range positions;
   std::span<const Token> tokens;
   int outputs = 0;  // trailing positions that need logits

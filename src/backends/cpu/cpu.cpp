@@ -22,29 +22,30 @@ constexpr int kStepTokens = 256;
 
 // Pages are aligned by hand. glibc's aligned_alloc may not reuse a freed block of the same size,
 // so each page that was copied and dropped would stay as a hole.
-class HostPages : public PageMemory {
+class HostMemory : public KvMemory {
  public:
-  explicit HostPages(std::size_t bytes) : bytes_(bytes) {}
-  std::size_t page_bytes() const override { return bytes_; }
-
-  std::byte* allocate() override {
+  std::byte* allocate(std::size_t bytes) override {
     constexpr std::size_t kAlignment = 64;
-    std::size_t room = bytes_ + kAlignment;
+    std::size_t room = bytes + kAlignment;
     Block block(new (std::nothrow) std::byte[room]);
     if (!block) return nullptr;
     void* start = block.get();
-    auto* page = static_cast<std::byte*>(std::align(kAlignment, bytes_, start, room));
+    auto* page = static_cast<std::byte*>(std::align(kAlignment, bytes, start, room));
     blocks_[page] = std::move(block);
     return page;
   }
 
-  void free(std::byte* page) override { blocks_.erase(page); }
-  void copy(const std::byte* from, std::byte* to) override { std::copy_n(from, bytes_, to); }
+  void free(std::byte* block, std::size_t /*bytes*/) override { blocks_.erase(block); }
+  void copy(const std::byte* from, std::byte* to, std::size_t bytes) override {
+    std::copy_n(from, bytes, to);
+  }
+  void zero(std::byte* block, std::size_t bytes) override {
+    std::fill_n(block, bytes, std::byte());
+  }
 
  private:
   using Block = std::unique_ptr<std::byte[]>;
 
-  std::size_t bytes_;
   std::map<std::byte*, Block> blocks_;  // by the page within
 };
 
@@ -62,18 +63,11 @@ class CpuRunner : public PagedRunner {
  public:
   CpuRunner(const std::shared_ptr<const Model>& model, std::shared_ptr<const Weights> weights,
             const RunnerOptions& options, const Kernels& kernels)
-      : PagedRunner(model, options, std::make_unique<HostPages>(KvLayout(model->spec).page_bytes()),
-                    spare_memory(*weights), kStepTokens),
+      : PagedRunner(model, options, std::make_unique<HostMemory>(),
+                    KvLayout(model->spec).page_bytes(), spare_memory(*weights), kStepTokens),
         spec_(model->spec),
         layout_(spec_),
         forward_(std::move(weights), kernels, options.threads) {}
-
-  void submit(Step step) override {
-    std::vector<ItemResult> results = admit(step);
-    keep_ok_items(step, results);
-    merge_results(results, run(step.items, step.layers));
-    done_.push(std::move(results));
-  }
 
   bool finished() override { return true; }
   std::vector<ItemResult> collect() override { return done_.pop(); }
@@ -84,12 +78,27 @@ class CpuRunner : public PagedRunner {
     std::map<int, std::vector<float>> paused;  // an item's hidden state, by its start
   };
 
-  KvSlab read_kv(SeqId seq, int layer, Range tokens) override {
-    return layout_.load(table(seq), layer, tokens);
+  void launch(Step step, std::vector<ItemResult> results) override {
+    merge_results(results, run(step.items, step.layers));
+    done_.push(std::move(results));
+  }
+
+  KvSlab read_kv(SeqId seq, const KvSlab& outline) override {
+    if (outline.width > 0) {
+      return layout_.load(layout_.table(memory_of(seq), outline.layer), outline.layer,
+                          outline.tokens);
+    }
+    const KvSlab slab = outline.allocated(DType::kF32);
+    std::copy_n(state_for(seq, slab), slab.bytes(), slab.data.get());
+    return slab;
   }
 
   void write_kv(SeqId seq, const KvSlab& slab) override {
-    if (!forward_.store_kv(table(seq), slab)) throw Error(ItemResult::not_finite().error);
+    if (slab.state_size > 0) {
+      std::copy_n(slab.data.get(), slab.bytes(), state_for(seq, slab));
+    } else if (!forward_.store_kv(layout_.table(memory_of(seq), slab.layer), slab)) {
+      throw Error(ItemResult::not_finite().error);
+    }
   }
 
   void forget(SeqId seq) override { sequences_.erase(seq); }
@@ -99,15 +108,14 @@ class CpuRunner : public PagedRunner {
     std::vector<Segment> segments;
     for (Item& item : items) {
       if (item.tokens.empty()) item.tokens = {sequences_[item.seq].sampled};
-      segments.push_back({&table(item.seq), {item.start, item.end()}, item.tokens, item.outputs});
+      segments.push_back(
+          {&memory_of(item.seq), {item.start, item.end()}, item.tokens, item.outputs});
     }
     float* hidden = forward_.begin(segments, layers);
     if (layers.begin > 0) resume(items, hidden);
     for (int layer = layers.begin; layer < layers.end; ++layer) {
       forward_.run_layer(layer);
-      for (const Item& item : items) {
-        if (item.tee) item.tee(slab_of(item.seq, layer, {item.start, item.end()}));
-      }
+      for (const Item& item : items) feed_tee(item, layer);
     }
 
     std::span<const float> logits;

@@ -14,14 +14,17 @@ bool is_finite(std::uint16_t half) { return (half & 0x7C00) != 0x7C00; }
 
 }  // namespace
 
-KvLayout::KvLayout(const ModelSpec& spec) : layers_(spec.layer_count()) {
+KvLayout::KvLayout(const ModelSpec& spec)
+    : retention_(spec), layers_(spec.layer_count()), page_bytes_(retention_.groups().size()) {
   for (int layer = 0; layer < spec.layer_count(); ++layer) {
-    const AttentionSpec& attention = spec.attention(layer);
-    if (attention.kv_from) {
-      layers_[layer] = layers_[*attention.kv_from];
-    } else {
-      layers_[layer] = {page_numbers_, attention.kv_heads, attention.head_dim};
-      page_numbers_ = keys_offset(layer, attention.kv_heads);
+    const auto* attention = std::get_if<AttentionSpec>(&spec.layers[layer].mixer);
+    if (attention && attention->kv_from) {
+      layers_[layer] = layers_[*attention->kv_from];
+    } else if (const int width = spec.kv_width(layer); width > 0) {
+      const int kv_heads = attention ? attention->kv_heads : 1;
+      std::size_t& bytes = page_bytes_[retention_.layers()[layer].group];
+      layers_[layer] = {bytes / sizeof(std::uint16_t), kv_heads, width / kv_heads};
+      bytes = keys_offset(layer, kv_heads) * sizeof(std::uint16_t);
     }
   }
 }

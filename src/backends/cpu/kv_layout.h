@@ -10,16 +10,21 @@
 
 namespace pd::cpu {
 
-// A page is [layer][kv_head] blocks of f16. A block has its keys as [head_dim][kPageTokens], so
-// that a vector holds one number of many keys, then its values as [kPageTokens][value_stride].
-// Each layer has its own sizes. One that reads another's KV takes no room, and has its offsets.
+// A page is [layer of its group][kv_head] blocks of f16. A block has its keys as
+// [head_dim][kPageTokens], so that a vector holds one number of many keys, then its values as
+// [kPageTokens][value_stride]. Each layer has its own sizes. One that reads another's KV takes no
+// room, and has its offsets. A latent row counts as one head, with its halves as the key and the
+// value.
 class KvLayout {
  public:
   explicit KvLayout(const ModelSpec& spec);
 
   // Whole tiles of the widest vectors.
   int value_stride(int layer) const { return round_up(layers_[layer].head_dim, 32); }
-  std::size_t page_bytes() const { return page_numbers_ * sizeof(std::uint16_t); }
+  const std::vector<std::size_t>& page_bytes() const { return page_bytes_; }  // [groups]
+  const KvPages::Table& table(const KvPages::Sequence& sequence, int layer) const {
+    return sequence.tables[retention_.layers()[layer].group];
+  }
 
   // Both count f16 numbers from the start of a page.
   std::size_t keys_offset(int layer, int kv_head) const {
@@ -44,8 +49,9 @@ class KvLayout {
     int head_dim = 0;
   };
 
+  Retention retention_;
   std::vector<Layer> layers_;
-  std::size_t page_numbers_ = 0;
+  std::vector<std::size_t> page_bytes_;
 };
 
 }  // namespace pd::cpu

@@ -51,7 +51,7 @@ class ReferenceRunner : public FlatRunner<float, DType::kF32> {
                                  : std::move(sequence.paused.extract(item.start).mapped());
     for (int layer = layers.begin; layer < layers.end; ++layer) {
       run_layer(*model_, layer, tokens, item.start, x, kv_of(item.seq));
-      if (item.tee) item.tee(slab_of(item.seq, layer, {item.start, item.end()}));
+      finish_layer(item, layer);
     }
     progress().advance(item, layers);
     if (layers.end < spec().layer_count()) sequence.paused[item.start] = x;

@@ -25,8 +25,8 @@ Pull::Pull(Network& network, Peer& peer, Wanted wanted)
     : peer_(peer),
       wanted_(std::move(wanted)),
       known_engine_(peer.status().engine_id),
-      reader_(wanted_.widths, prompt_hash(wanted_.tokens)),
-      filled_(wanted_.widths.size(), wanted_.from),
+      reader_(wanted_.retention.layers(), prompt_hash(wanted_.tokens)),
+      filled_(wanted_.retention.layers().size(), wanted_.from),
       call_(network, peer.address().url + "/kv/pull", request_body(), peer.options(),
             [this](std::string_view bytes) {
               reader_.push(bytes, [this](Frame frame) { take(std::move(frame)); });
@@ -37,6 +37,7 @@ std::string Pull::request_body() const {
                {"known_engine_id", known_engine_},
                {"tokens", wanted_.tokens},
                {"from", wanted_.from},
+               {"checkpoints", wanted_.stops},
                {"by_layer", wanted_.by_layer},
                {"q8", peer_.options().q8},
                {"wait_frame_ms", std::max<std::int64_t>(peer_.options().timeout.count() / 4, 1)}};
@@ -69,9 +70,11 @@ void Pull::take(Frame frame) {
       started_ = true;
       break;
     case FrameKind::kKv:
+    case FrameKind::kState:
       if (slab.tokens.begin != filled_[slab.layer] || slab.tokens.end > length) {
         fail("it sent KV that was not asked for");
       }
+      if (!wanted_.retention.suffices(slab, wanted_.stops)) fail("it left some KV out");
       filled_[slab.layer] = slab.tokens.end;
       last_kv_ = Clock::now();
       peer_.count_received(frame.wire_bytes);

@@ -14,15 +14,17 @@ namespace pd::remote {
 struct Wanted {
   std::vector<Token> tokens;
   int from = 0;
-  std::vector<int> widths;  // [layers]
+  Retention retention;
   Ticket ticket;
   KvSink sink;
   bool by_layer = false;
   std::string cache_salt;
+  Positions stops;  // as Item::tee_stops, with the end of `tokens` as the last
 };
 
 // One request for KV, and the checks on what comes back. The sink gets only slabs that are intact,
-// from a worker with our model, and next in their layer. For one thread at a time.
+// from a worker with our model, next in their layer and enough for the stops.
+// For one thread at a time.
 class Pull {
  public:
   Pull(Network& network, Peer& peer, Wanted wanted);  // The first two must outlive this.

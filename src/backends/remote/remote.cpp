@@ -38,6 +38,8 @@ class RemoteRunner : public Runner {
   }
   bool reserve(SeqId /*seq*/, int /*length*/) override { return true; }
   int length(SeqId seq) const override { return static_cast<int>(tokens_of(seq).size()); }
+  void set_checkpoints(SeqId /*seq*/, const Positions& /*positions*/) override {}
+  int resumable(SeqId seq, int wanted) const override { return std::min(wanted, length(seq)); }
   void truncate(SeqId seq, int length) override { sequences_[seq] = first_tokens(seq, length); }
 
   // The worker stops when its connection closes.
@@ -130,9 +132,10 @@ class RemoteRunner : public Runner {
       fail("the tokens before position {} are not known", item.start);
     tokens.insert(tokens.end(), item.tokens.begin(), item.tokens.end());
     sequences_[item.seq] = tokens;
-    const ModelSpec& spec = model_->spec;
-    return {std::move(tokens),   item.start,    spec.kv_widths(),          std::move(item.ticket),
-            std::move(item.tee), item.by_layer, std::move(item.cache_salt)};
+    Positions stops(item.tee_stops.begin(), item.tee_stops.lower_bound(item.end()));
+    stops.insert(item.end());
+    return {std::move(tokens),   item.start,    Retention(model_->spec),    std::move(item.ticket),
+            std::move(item.tee), item.by_layer, std::move(item.cache_salt), std::move(stops)};
   }
 
   static bool is_done(const std::vector<Fetch>& step) {

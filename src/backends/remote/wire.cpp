@@ -51,6 +51,10 @@ Header header_of(std::string_view frame) {
   return header;
 }
 
+bool has_slab(const Header& header) {
+  return header.kind == FrameKind::kKv || header.kind == FrameKind::kState;
+}
+
 std::uint64_t checksum(std::string_view frame, std::uint64_t prompt) {
   const std::uint64_t of_header =
       XXH3_64bits_withSeed(frame.data(), offsetof(Header, checksum), prompt);
@@ -98,7 +102,6 @@ const char* expand_row(const char* in, std::span<float> row) {
 }
 
 char* encode_rows(const KvSlab& slab, const std::byte* rows, int count, bool q8, char* out) {
-  if (slab.width == 0) return out;
   if (!q8) {
     std::memcpy(out, rows, count * slab.row_bytes());
     return out + count * slab.row_bytes();
@@ -125,14 +128,25 @@ std::string text_frame(FrameKind kind, std::string_view text, std::uint64_t prom
 
 bool write_kv_frames(const KvSlab& slab, Range tokens, bool q8, std::uint64_t prompt,
                      const std::function<bool(std::string_view)>& write) {
+  if (tokens.empty()) return true;
+  std::string frame(sizeof(Header), '\0');
+  if (slab.width == 0) {
+    Header header = {.kind = FrameKind::kKv, .layer = slab.layer, .tokens = tokens};
+    if (slab.state_size > 0) {
+      header.kind = FrameKind::kState;
+      header.numbers = Numbers::kF32;
+      frame.append(reinterpret_cast<const char*>(slab.data.get()), slab.bytes());
+    }
+    seal(header, prompt, frame);
+    return write(frame);
+  }
+
   const Numbers numbers = q8                          ? Numbers::kQ8
                           : slab.type == DType::kF16  ? Numbers::kF16
                           : slab.type == DType::kBF16 ? Numbers::kBF16
                                                       : Numbers::kF32;
   const std::size_t position_bytes = 2 * row_bytes(numbers, slab.width);
-  const int most = slab.width == 0 ? tokens.size()
-                                   : static_cast<int>(ceil_div(kUsualPayloadBytes, position_bytes));
-  std::string frame;
+  const int most = static_cast<int>(ceil_div(kUsualPayloadBytes, position_bytes));
   for (int first = tokens.begin; first < tokens.end; first += most) {
     const Range part = {first, std::min(first + most, tokens.end)};
     frame.resize(sizeof(Header) + part.size() * position_bytes);
@@ -168,14 +182,22 @@ std::size_t FrameReader::payload_size() const {
   }
   bool sound = header.kind >= FrameKind::kStart && header.kind <= FrameKind::kEnd &&
                header.payload_bytes <= kMaxPayloadBytes;
-  if (header.kind == FrameKind::kKv) {
-    if (header.layer < 0 || header.layer >= std::ssize(widths_)) {
+  if (has_slab(header)) {
+    if (header.layer < 0 || header.layer >= std::ssize(layers_)) {
       fail("it sent KV that was not asked for");
     }
-    sound = sound && header.numbers >= Numbers::kF16 && header.numbers <= Numbers::kQ8 &&
-            header.tokens.begin >= 0 && !header.tokens.empty() &&
-            header.payload_bytes ==
-                2 * row_bytes(header.numbers, widths_[header.layer]) * header.tokens.size();
+    const auto [width, state_size, group] = layers_[header.layer];
+    if (header.tokens.begin < 0 || header.tokens.empty()) {
+      sound = false;
+    } else if (header.kind == FrameKind::kState) {
+      sound = header.numbers == Numbers::kF32 && state_size > 0 &&
+              header.payload_bytes == state_size * sizeof(float);
+    } else if (header.numbers == Numbers::kNone) {
+      sound = header.payload_bytes == 0;
+    } else {
+      sound = sound && header.numbers <= Numbers::kQ8 && width > 0 &&
+              header.payload_bytes == 2 * row_bytes(header.numbers, width) * header.tokens.size();
+    }
   }
   if (!sound) fail("a frame's header is damaged");
   return header.payload_bytes;
@@ -185,11 +207,14 @@ Frame FrameReader::decode() const {
   const Header header = header_of(frame_);
   if (header.checksum != checksum(frame_, prompt_)) fail("a frame's checksum is wrong");
   const std::string_view payload = std::string_view(frame_).substr(sizeof header);
-  if (header.kind != FrameKind::kKv) return {header.kind, std::string(payload), {}, frame_.size()};
+  if (!has_slab(header)) return {header.kind, std::string(payload), {}, frame_.size()};
 
-  const int width = widths_[header.layer];
-  const KvSlab slab = KvSlab::allocate(header.layer, header.tokens, type_of(header.numbers), width);
-  if (width == 0) return {header.kind, "", slab, frame_.size()};
+  KvSlab slab = {header.layer, header.tokens};
+  if (header.numbers == Numbers::kNone) return {header.kind, "", slab, frame_.size()};
+  const auto [width, state_size, group] = layers_[header.layer];
+  slab.width = width;
+  slab.state_size = state_size;
+  slab = slab.allocated(type_of(header.numbers));
   if (header.numbers == Numbers::kQ8) {
     const char* in = payload.data();
     auto* out = reinterpret_cast<float*>(slab.data.get());

@@ -196,7 +196,7 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
     KvPages::Table pages;
     for (int position = 0; position < positions.end; ++position) {
       if (position % kPageTokens == 0) {
-        const auto page = std::make_shared<Buffer>(layout.page_bytes());
+        const auto page = std::make_shared<Buffer>(layout.page_bytes()[0]);
         // NaNs, since a fresh page may hold anything.
         std::fill_n(page->data(), page->size(), std::byte{0xFF});
         pages.emplace_back(page, page->data());

@@ -34,6 +34,21 @@ TEST(MlxKvCache, GrowsInStepsAndIsWrittenInPlace) {
   EXPECT_EQ(key_at(cache, 99), 1);
 }
 
+TEST(MlxKvCache, WhatLeavesAWindowTakesNoRoom) {
+  KvCache cache({.kv_heads = 2, .head_dim = 4}, DType::kF32);
+  fill(cache, {0, 10}, 1);
+  fill(cache, {10, 600}, 2);
+  fill(cache, {5000, 5010}, 3);
+  EXPECT_EQ(room(cache), 768);
+  EXPECT_FALSE(cache.keep_only({{0, 10}, {590, 6000}}, 581));
+  EXPECT_TRUE(cache.keep_only({{0, 10}, {590, 6000}}, 580));
+  fill(cache, {5010, 5011}, 4);
+  EXPECT_EQ(room(cache), 256);
+  for (const auto& [position, key] : {std::pair{9, 1}, {590, 2}, {5009, 3}, {5010, 4}}) {
+    EXPECT_EQ(key_at(cache, position), key);
+  }
+}
+
 TEST(MlxKvCache, ACopySharesMemoryUntilItIsWritten) {
   KvCache cache({.kv_heads = 2, .head_dim = 4}, DType::kF32);
   const float* memory = fill(cache, {0, 10}, 1);

@@ -38,7 +38,7 @@ std::string encode(const KvSlab& slab, Range tokens, bool q8) {
 
 std::vector<Frame> decode(std::string_view bytes, std::size_t piece = SIZE_MAX,
                           std::uint64_t prompt = kPrompt) {
-  FrameReader reader({0, 8, kWidth}, prompt);
+  FrameReader reader({{}, {.state_size = 3}, {kWidth}}, prompt);
   std::vector<Frame> frames;
   for (; !bytes.empty(); bytes.remove_prefix(std::min(piece, bytes.size()))) {
     reader.push(bytes.substr(0, piece), [&](Frame frame) { frames.push_back(std::move(frame)); });
@@ -46,11 +46,17 @@ std::vector<Frame> decode(std::string_view bytes, std::size_t piece = SIZE_MAX,
   return frames;
 }
 
+KvSlab state_slab() {
+  const KvSlab slab = KvSlab{.layer = 1, .tokens = {0, 3}, .state_size = 3}.allocated(DType::kF32);
+  std::ranges::copy(std::array{1e-20F, 0.1F, 1e20F}, slab.state());
+  return slab;
+}
+
 std::string small_stream() {
   return text_frame(FrameKind::kStart, "{}", kPrompt) +
          encode(random_slab({0, 2}, DType::kF16), {0, 2}, false) +
          encode(random_slab({2, 3}, DType::kF32), {2, 3}, true) +
-         text_frame(FrameKind::kEnd, "", kPrompt);
+         encode(state_slab(), {1, 3}, true) + text_frame(FrameKind::kEnd, "", kPrompt);
 }
 
 TEST(Wire, KvArrivesExactlyWhereverTheStreamIsCut) {
@@ -86,11 +92,11 @@ TEST(Wire, EightBitsAreWithinHalfAStepAndKeepANan) {
 // A changed length may instead leave the reader waiting.
 TEST(Wire, NoChangedBitGetsThrough) {
   const std::string sound = small_stream();
-  ASSERT_EQ(decode(sound).size(), 4);
+  ASSERT_EQ(decode(sound).size(), 5);
   for (std::size_t bit = 0; bit < 8 * sound.size(); ++bit) {
     std::string bytes = sound;
     bytes[bit / 8] = static_cast<char>(bytes[bit / 8] ^ 1 << bit % 8);
-    test::Mutator().attempt(bytes, [&] { EXPECT_LT(decode(bytes).size(), 4) << bit; });
+    test::Mutator().attempt(bytes, [&] { EXPECT_LT(decode(bytes).size(), 5) << bit; });
   }
 }
 
@@ -98,8 +104,8 @@ TEST(Wire, AnotherPromptOrVersionIsRefused) {
   std::string bytes = small_stream();
   EXPECT_THAT(test::error_of([&] { decode(bytes, 1, kPrompt + 1); }),
               testing::HasSubstr("checksum"));
-  bytes[4] = 1;
-  EXPECT_THAT(test::error_of([&] { decode(bytes); }), testing::HasSubstr("version 1,"));
+  bytes[4] = 2;
+  EXPECT_THAT(test::error_of([&] { decode(bytes); }), testing::HasSubstr("version 2,"));
 }
 
 TEST(Wire, ALayerWithoutKvTakesOneEmptyFrame) {
@@ -110,10 +116,18 @@ TEST(Wire, ALayerWithoutKvTakesOneEmptyFrame) {
     EXPECT_EQ(slab.tokens, (Range{5, 900}));
     EXPECT_EQ(slab.width, 0);
   }
-  EXPECT_THAT(test::error_of([] { decode(encode(KvSlab{1, {0, 1}}, {0, 1}, false)); }),
+  EXPECT_THAT(test::error_of([] {
+                decode(encode(KvSlab::allocate(0, {0, 1}, DType::kF16, 8), {0, 1}, false));
+              }),
               testing::HasSubstr("damaged"));
   EXPECT_THAT(test::error_of([] { decode(encode(KvSlab{3, {0, 1}}, {0, 1}, false)); }),
               testing::HasSubstr("not asked for"));
+}
+
+TEST(Wire, AStateIsNeverRounded) {
+  const KvSlab slab = decode(encode(state_slab(), {1, 3}, true)).at(0).slab;
+  EXPECT_EQ(slab.tokens, (Range{1, 3}));
+  EXPECT_EQ(numbers_of(slab), numbers_of(state_slab()));
 }
 
 TEST(Wire, Fuzz) {

@@ -7,6 +7,7 @@
 #include "backends/mlx/module/kv_cache.h"
 #include "backends/mlx/module/linear.h"
 #include "backends/mlx/module/loading.h"
+#include "device/snapshots.h"
 #include "model/layer_weights.h"
 
 namespace pd::mlx {
@@ -16,6 +17,9 @@ struct Segment {
   Range rows;
   int start = 0;                       // the position of the first row
   std::vector<KvCache>* kv = nullptr;  // [layers]
+  // [layers], each flat and in f32. A recurrent layer starts from the newest, or from zeros if
+  // there is none, and adds its state at the end of the positions.
+  std::vector<Snapshots<mx::array>>* states = nullptr;
 
   Range positions() const { return {start, start + rows.size()}; }
 };

@@ -9,15 +9,16 @@ namespace pd::mlx {
 // One layer's keys and values for one sequence, each [1, kv_heads, positions, head_dim].
 //
 // MLX writes into an array's own memory if nothing else holds it, and into a copy otherwise. So a
-// copy of this object shares the memory until one of the two is written to.
+// copy of this object shares the memory until one of the two is written to. Positions that a
+// window has given back take no room: the runs of those that are held lie one after another.
 class KvCache {
  public:
   static constexpr int kGrowth = 256;  // positions added at a time
 
   KvCache(const AttentionSpec& spec, DType type);
 
-  mx::array keys(Range positions) const { return part(keys_, kPositionAxis, positions); }
-  mx::array values(Range positions) const { return part(values_, kPositionAxis, positions); }
+  mx::array keys(Range positions) const { return part(keys_, kPositionAxis, slots(positions)); }
+  mx::array values(Range positions) const { return part(values_, kPositionAxis, slots(positions)); }
   // What to evaluate for the writes so far to happen.
   std::vector<mx::array> arrays() const { return {keys_, values_}; }
 
@@ -25,6 +26,8 @@ class KvCache {
   void write(const KvSlab& slab);
   // Gives back the memory that `length` positions do not need.
   void shrink(int length);
+  // Drops what lies outside `kept`, if that is at least `least` positions. Returns whether it did.
+  bool keep_only(const std::vector<Range>& kept, int least);
 
   // The positions in a slab's layout, for `unpack` to copy out once it is computed.
   mx::array pack(Range positions) const;
@@ -32,7 +35,11 @@ class KvCache {
  private:
   static constexpr int kPositionAxis = 2;
 
+  Range slots(Range positions) const;  // which must lie in one run
+  int cut_runs(int length);            // returns how many positions are left
+
   DType type_;
+  std::vector<Range> runs_;
   mx::array keys_;
   mx::array values_;
 };

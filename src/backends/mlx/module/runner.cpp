@@ -7,6 +7,7 @@
 #include <mlx/stream.h>
 
 #include <algorithm>
+#include <climits>
 #include <utility>
 
 #include "backends/mlx/module/session.h"
@@ -21,9 +22,11 @@ class MlxRunner : public Runner {
   MlxRunner(std::shared_ptr<const Model> model, const RunnerOptions& options, DType type,
             std::size_t spare_bytes, int step_tokens)
       : model_(std::move(model)),
-        position_bytes_(model_->spec.position_bytes(size_of(type))),
-        free_positions_((options.kv_bytes ? options.kv_bytes : spare_bytes) / position_bytes_),
-        progress_(model_->spec, fit_capacity(model_->spec, options, free_positions_, step_tokens)) {
+        sizes_(model_->spec, size_of(type)),
+        lag_(2 * KvCache::kGrowth + (options.step_tokens > 0 ? options.step_tokens : step_tokens)),
+        free_bytes_(whole_positions(options.kv_bytes ? options.kv_bytes : spare_bytes)),
+        progress_(model_->spec,
+                  fit_capacity(model_->spec, options, positions_that_fit(), step_tokens)) {
     call([&] { session_ = std::make_unique<Session>(*model_, type, options.threads, thread_); });
   }
 
@@ -37,37 +40,50 @@ class MlxRunner : public Runner {
   }
 
   Capacity capacity() const override { return progress_.capacity(); }
-  std::size_t free_kv_bytes() const override {
-    return std::max<std::int64_t>(free_positions_, 0) * position_bytes_;
-  }
+  std::size_t free_kv_bytes() const override { return std::max<std::int64_t>(free_bytes_, 0); }
 
   // A prefix is charged for in full, since the first write copies it. As open cannot fail, that
   // may overdraw the budget; nothing grows until it is paid back.
   void open(SeqId seq, std::optional<Prefix> from) override {
     progress_.open(seq, from);
-    hold(seq, progress_.length(seq));
+    const int length = progress_.length(seq);
+    hold(seq, length);
+    if (from && from->only_full_attention) charge(seq, {0, length * sizes_.full_position_bytes()});
     post([=](Session& session) { session.open(seq, from); });
+    give_back(seq, 1);
   }
 
   bool reserve(SeqId seq, int length) override {
-    if (length <= progress_.length(seq) || length <= held_.at(seq)) return true;
-    const std::int64_t most = held_.at(seq) + free_positions_;
-    if (length > most) return false;
-    hold(seq, std::min(round_up<std::int64_t>(length, KvCache::kGrowth), most));
+    if (length <= progress_.length(seq) || length <= held_.at(seq).positions) return true;
+    const auto fits = [&](int positions) {
+      return std::cmp_less_equal(bytes_for(progress_.checkpoints(seq), positions),
+                                 static_cast<std::int64_t>(held_.at(seq).bytes) + free_bytes_);
+    };
+    if (!fits(length)) return false;
+    hold(seq, most_that_fits({length, round_up(length, KvCache::kGrowth) + 1}, fits));
     return true;
   }
 
   int length(SeqId seq) const override { return progress_.length(seq); }
 
+  // What they need is charged for when the sequence next grows.
+  void set_checkpoints(SeqId seq, const Positions& positions) override {
+    progress_.set_checkpoints(seq, positions);
+    hold(seq, progress_.length(seq));
+    give_back(seq, kPageTokens);
+  }
+  int resumable(SeqId seq, int wanted) const override { return progress_.resumable(seq, wanted); }
+
   void truncate(SeqId seq, int length) override {
     progress_.truncate(seq, length);
-    hold(seq, std::min<std::int64_t>(held_.at(seq), round_up(length, KvCache::kGrowth)));
+    hold(seq, std::min(held_.at(seq).positions, round_up(length, KvCache::kGrowth)));
     post([=](Session& session) { session.truncate(seq, length); });
+    give_back(seq, 1);
   }
 
   void close(SeqId seq) override {
     progress_.close(seq);
-    hold(seq, 0);
+    charge(seq, {});
     held_.erase(seq);
     thread_.post([this, seq] { session_->close(seq); });
   }
@@ -86,6 +102,8 @@ class MlxRunner : public Runner {
     }
     keep_ok_items(step, results);
     checked_.push_back(std::move(results));
+    std::vector<SeqId> admitted(step.items.size());
+    std::ranges::transform(step.items, admitted.begin(), &Item::seq);
     thread_.post([this, work = std::move(step)] {
       session_->submit(work, [this](std::vector<ItemResult> computed, std::string fault) {
         inbox_.push([this, outcome = Outcome{std::move(computed), std::move(fault)}]() mutable {
@@ -93,6 +111,7 @@ class MlxRunner : public Runner {
         });
       });
     });
+    for (const SeqId seq : admitted) give_back(seq, KvCache::kGrowth);
   }
 
   bool finished() override {
@@ -113,11 +132,9 @@ class MlxRunner : public Runner {
   }
 
   void export_kv(SeqId seq, Range tokens, const KvSink& sink) override {
-    progress_.check_export(seq, tokens);
-    if (tokens.empty()) return;
-    for (int layer = 0; layer < model_->spec.layer_count(); ++layer) {
+    for (const KvSlab& outline : progress_.outline_export(seq, tokens)) {
       KvSlab slab;
-      call([&] { slab = session_->read_kv(seq, layer, tokens); });
+      call([&] { slab = session_->read_kv(seq, outline); });
       sink(std::move(slab));
     }
   }
@@ -127,6 +144,7 @@ class MlxRunner : public Runner {
     if (!reserve(seq, slab.tokens.end)) return false;
     progress_.advance(seq, slab);
     post([=](Session& session) { session.write_kv(seq, slab); });
+    give_back(seq, KvCache::kGrowth);
     return true;
   }
 
@@ -136,8 +154,38 @@ class MlxRunner : public Runner {
     std::string fault;
   };
 
-  void hold(SeqId seq, std::int64_t positions) {
-    free_positions_ += std::exchange(held_[seq], positions) - positions;
+  struct Held {
+    int positions = 0;  // that it may grow to
+    std::size_t bytes = 0;
+  };
+
+  std::int64_t whole_positions(std::size_t bytes) const {
+    return static_cast<std::int64_t>(bytes - bytes % sizes_.position_bytes());
+  }
+  int positions_that_fit() const {
+    return most_that_fits({0, INT_MAX}, [&](int positions) {
+      return std::cmp_less_equal(bytes_for({}, positions), free_bytes_);
+    });
+  }
+  std::size_t bytes_for(Positions held, int positions) const {
+    held.erase(held.upper_bound(positions), held.end());
+    held.insert(positions);
+    return sizes_.bytes(held) + sizes_.lag_bytes(positions, lag_);
+  }
+
+  void charge(SeqId seq, Held held) {
+    free_bytes_ += static_cast<std::int64_t>(std::exchange(held_[seq], held).bytes - held.bytes);
+  }
+  void hold(SeqId seq, int positions) {
+    charge(seq, {positions, bytes_for(progress_.checkpoints(seq), positions)});
+  }
+
+  void give_back(SeqId seq, int least) {
+    const int length = progress_.length(seq);
+    if (!sizes_.is_recurrent() && sizes_.keeps_all(length)) return;
+    post([=, checkpoints = progress_.checkpoints(seq)](Session& session) {
+      session.give_back(seq, length, checkpoints, least);
+    });
   }
 
   void post(std::function<void(Session&)> action) {
@@ -162,9 +210,10 @@ class MlxRunner : public Runner {
   }
 
   std::shared_ptr<const Model> model_;
-  std::size_t position_bytes_;
-  std::int64_t free_positions_;
-  std::map<SeqId, std::int64_t> held_;  // positions charged to each sequence
+  Retention sizes_;  // with this device's numbers
+  int lag_;          // the most positions that a window holds beyond its need
+  std::int64_t free_bytes_;
+  std::map<SeqId, Held> held_;
   Progress progress_;
 
   std::deque<std::vector<ItemResult>> checked_;  // for each step in flight

@@ -4,6 +4,7 @@
 #include <mlx/transforms.h>
 
 #include <algorithm>
+#include <climits>
 
 #include "base/error.h"
 
@@ -18,6 +19,7 @@ std::string describe_fault(const std::exception& error) {
 Session::Session(const Model& model, DType type, int load_threads, MlxThread& thread)
     : model_(model),
       spec_(model.spec),
+      retention_(spec_),
       kv_type_(inner_type(type)),
       thread_(thread),
       transformer_(model, type, ThreadPool(load_threads)) {}
@@ -32,15 +34,20 @@ void Session::guard(const std::function<void()>& action) {
 }
 
 void Session::open(SeqId seq, std::optional<Prefix> from) {
-  std::vector<KvCache>& kv = sequences_[seq].kv;
-  if (from) {
-    kv = sequences_.at(from->seq).kv;
-    truncate(seq, from->length);
-    return;
-  }
+  Sequence& sequence = sequences_[seq];
+  sequence.states.resize(spec_.layer_count());
   for (int layer = 0; layer < spec_.layer_count(); ++layer) {
-    kv.emplace_back(spec_.attention(layer), kv_type_);
+    // A latent row counts as one head, with its halves as the key and the value.
+    const AttentionSpec row = {.kv_heads = 1, .head_dim = spec_.kv_width(layer)};
+    const auto* attention = std::get_if<AttentionSpec>(&spec_.layers[layer].mixer);
+    sequence.kv.emplace_back(attention ? *attention : row, kv_type_);
+    if (!from) continue;
+    const Sequence& source = sequences_.at(from->seq);
+    const bool all = !from->only_full_attention;
+    if (all || retention_.window(layer) == 0) sequence.kv.back() = source.kv[layer];
+    if (all) sequence.states[layer] = source.states[layer];
   }
+  if (from) truncate(seq, from->length);
 }
 
 void Session::truncate(SeqId seq, int length) {
@@ -51,15 +58,46 @@ void Session::truncate(SeqId seq, int length) {
     kv.shrink(length);
     mx::async_eval(kv.arrays());
   }
+  for (Snapshots<mx::array>& states : sequence.states) states.truncate(length);
 }
 
-KvSlab Session::read_kv(SeqId seq, int layer, Range tokens) const {
+void Session::give_back(SeqId seq, int length, Positions checkpoints, int least) {
+  Sequence& sequence = sequences_.at(seq);
+  for (Snapshots<mx::array>& states : sequence.states) states.thin(checkpoints);
+  checkpoints.erase(checkpoints.upper_bound(length), checkpoints.end());
+  checkpoints.insert(length);
+  for (int layer = 0; layer < spec_.layer_count(); ++layer) {
+    if (spec_.kv_width(layer) == 0 || retention_.window(layer) == 0) continue;
+    std::vector<Range> kept = kept_ranges(retention_.window(layer), checkpoints);
+    kept.back().end = INT_MAX;
+    if (sequence.kv[layer].keep_only(kept, least)) mx::async_eval(sequence.kv[layer].arrays());
+  }
+}
+
+mx::array Session::pack(SeqId seq, const KvSlab& outline) const {
+  const Sequence& sequence = sequences_.at(seq);
+  if (outline.width > 0) return sequence.kv[outline.layer].pack(outline.tokens);
+  return mx::contiguous(sequence.states[outline.layer].at(outline.tokens.end));
+}
+
+KvSlab Session::filled(const KvSlab& outline, const mx::array& packed) const {
+  if (outline.width > 0) return unpack(packed, outline.layer, outline.tokens, kv_type_);
+  mx::eval(packed);
+  const KvSlab slab = outline.allocated(DType::kF32);
+  std::copy_n(packed.data<float>(), slab.state_size, slab.state());
+  return slab;
+}
+
+KvSlab Session::read_kv(SeqId seq, const KvSlab& outline) const {
   if (!fault_.empty()) throw Error(fault_);
-  if (spec_.kv_width(layer) == 0) return empty_slab(layer, tokens);
-  return unpack(sequences_.at(seq).kv[layer].pack(tokens), layer, tokens, kv_type_);
+  return outline.is_blank() ? outline : filled(outline, pack(seq, outline));
 }
 
 void Session::write_kv(SeqId seq, const KvSlab& slab) {
+  if (slab.state_size > 0) {
+    sequences_.at(seq).states[slab.layer].add(
+        slab.tokens.end, mx::array(slab.state(), {static_cast<int>(slab.state_size)}));
+  }
   if (slab.width == 0) return;
   KvCache& kv = sequences_.at(seq).kv[slab.layer];
   kv.write(slab);
@@ -89,7 +127,7 @@ Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted
   int rows = 0;
   for (const Item& item : step.items) {
     Sequence& sequence = sequences_.at(item.seq);
-    segments.push_back({{rows, rows + item.size()}, item.start, &sequence.kv});
+    segments.push_back({{rows, rows + item.size()}, item.start, &sequence.kv, &sequence.states});
     rows += item.size();
     tokens.push_back(item.tokens.empty() ? sequence.sampled.value()
                                          : mx::array(item.tokens.begin(), {item.size()}));
@@ -108,8 +146,11 @@ Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted
                 : batch.tokens   ? batch.tokens->embedded
                                  : transformer_.embed(mx::concatenate(tokens));
   for (int layer = step.layers.begin; layer < step.layers.end; ++layer) {
-    if (layer <= last) x = queue_layer(step, layer, layer == last, x, batch, wanted);
-    if (spec_.kv_width(layer) == 0) tee_empty_slabs(step, layer);
+    if (layer <= last) {
+      x = queue_layer(step, layer, layer == last, x, batch, wanted);
+    } else {
+      queue_tees(step, layer, {});
+    }
   }
   if (to_the_end) return sample(step, x, segments, tokens, wanted);
 
@@ -131,11 +172,27 @@ TokenRows Session::read_tokens(const Step& step, const std::vector<mx::array>& t
   return {transformer_.embed(mx::concatenate(tokens)), look_up_table(model_, all)};
 }
 
-void Session::tee_empty_slabs(const Step& step, int layer) {
+// Starts computing what the layer's tees are to get, along with `due`.
+void Session::queue_tees(const Step& step, int layer, std::vector<mx::array> due) {
+  struct Delivery {
+    const KvSink* tee = nullptr;
+    KvSlab outline;
+    std::vector<mx::array> packed;  // none for a blank slab
+  };
+  std::vector<Delivery> deliveries;
   for (const Item& item : step.items) {
     if (!item.tee) continue;
-    thread_.when_done({}, [this, slab = empty_slab(layer, {item.start, item.end()}),
-                           tee = item.tee] { guard([&] { tee(slab); }); });
+    for (const KvSlab& one : retention_.outline(layer, {item.start, item.end()}, item.tee_stops)) {
+      deliveries.push_back({&item.tee, one});
+      if (!one.is_blank()) deliveries.back().packed = {due.emplace_back(pack(item.seq, one))};
+    }
+  }
+  if (!due.empty()) mx::async_eval(std::move(due));
+  for (const Delivery& one : deliveries) {
+    thread_.when_done(
+        one.packed, [this, tee = *one.tee, outline = one.outline, packed = one.packed] {
+          guard([&] { tee(packed.empty() ? outline : filled(outline, packed.front())); });
+        });
   }
 }
 
@@ -144,38 +201,20 @@ void Session::tee_empty_slabs(const Step& step, int layer) {
 mx::array Session::queue_layer(const Step& step, int layer, bool last, const mx::array& x,
                                const Batch& batch, std::vector<mx::array>& wanted) {
   mx::array next = transformer_.run_layer(layer, x, batch);
-  if (spec_.kv_width(layer) == 0) {
-    wanted = {next};
-    mx::async_eval(wanted);
-    thread_.poll();
-    return next;
-  }
-
-  const std::vector<Segment>& segments = batch.segments;
+  const bool has_kv = spec_.kv_width(layer) > 0;
   std::vector<mx::array> written;
-  std::vector<mx::array> teed;
-  for (std::size_t i = 0; i < segments.size(); ++i) {
-    const KvCache& kv = (*segments[i].kv)[layer];
-    for (mx::array& array : kv.arrays()) written.push_back(std::move(array));
-    if (step.items[i].tee) teed.push_back(kv.pack(segments[i].positions()));
+  for (const Segment& segment : batch.segments) {
+    if (spec_.state_size(layer) > 0) written.push_back((*segment.states)[layer].newest());
+    if (!has_kv) continue;
+    for (mx::array& array : (*segment.kv)[layer].arrays()) written.push_back(std::move(array));
   }
 
   // Without outputs the last layer is needed only for its KV. A small array stands for that KV,
   // because holding the cache itself would make the next step copy it.
-  wanted = {last ? (*segments[0].kv)[layer].pack({0, 1}) : next};
-  for (const auto* more : {&teed, &wanted})
-    written.insert(written.end(), more->begin(), more->end());
-  mx::async_eval(std::move(written));
-
-  auto packed = teed.begin();
-  for (std::size_t i = 0; i < segments.size(); ++i) {
-    if (!step.items[i].tee) continue;
-    const mx::array& kv = *packed++;
-    thread_.when_done({kv},
-                      [this, kv, layer, at = segments[i].positions(), tee = step.items[i].tee] {
-                        guard([&] { tee(unpack(kv, layer, at, kv_type_)); });
-                      });
-  }
+  const Segment& first = batch.segments.front();
+  wanted = {last && has_kv ? (*first.kv)[layer].pack({first.start, first.start + 1}) : next};
+  written.push_back(wanted.front());
+  queue_tees(step, layer, std::move(written));
   thread_.poll();
   return next;
 }

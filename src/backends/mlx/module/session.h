@@ -28,12 +28,15 @@ class Session {
 
   void open(SeqId seq, std::optional<Prefix> from);
   void truncate(SeqId seq, int length);
+  // Frees what the sequence needs neither at `length` and beyond, nor for a checkpoint. Windows are
+  // copied to do that, so they wait until `least` positions can go.
+  void give_back(SeqId seq, int length, Positions checkpoints, int least);
   void close(SeqId seq) { sequences_.erase(seq); }
 
   // Queues the step. Its tees, and then `done`, are called as the device gets there. Never throws.
   void submit(const Step& step, Done done);
 
-  KvSlab read_kv(SeqId seq, int layer, Range tokens) const;
+  KvSlab read_kv(SeqId seq, const KvSlab& outline) const;
   void write_kv(SeqId seq, const KvSlab& slab);
 
   // Runs `action` unless there has been a fault. One that it throws is kept, and fails every later
@@ -42,8 +45,9 @@ class Session {
 
  private:
   struct Sequence {
-    std::vector<KvCache> kv;          // [layers]
-    std::map<int, mx::array> paused;  // an item's hidden state, by its start
+    std::vector<KvCache> kv;                   // [layers]
+    std::vector<Snapshots<mx::array>> states;  // [layers]
+    std::map<int, mx::array> paused;           // an item's hidden state, by its start
     std::optional<mx::array> sampled;
   };
   struct Output {
@@ -60,12 +64,15 @@ class Session {
                  std::span<const mx::array> tokens, std::vector<mx::array>& wanted);
 
   TokenRows read_tokens(const Step& step, const std::vector<mx::array>& tokens);
-  KvSlab empty_slab(int layer, Range tokens) const { return {layer, tokens, kv_type_}; }
-  void tee_empty_slabs(const Step& step, int layer);
+  // A slab's numbers, and the slab with them once they have been computed.
+  mx::array pack(SeqId seq, const KvSlab& outline) const;
+  KvSlab filled(const KvSlab& outline, const mx::array& packed) const;
+  void queue_tees(const Step& step, int layer, std::vector<mx::array> due);
   static ItemResult read(const Output& output);
 
   const Model& model_;
   const ModelSpec& spec_;
+  Retention retention_;
   DType kv_type_;
   MlxThread& thread_;
   Transformer transformer_;
