@@ -66,8 +66,9 @@ class TableReader {
   static constexpr int kBits = looked_up_bits(kCodeBits, kFactors);
   using Chunk = PanelChunk<Sums, kBits, false>;
   static constexpr int kVectors = Sums::code_vectors(kBits);
-  using ForOneToken =
-      TableReader<std::conditional_t<kVectors == 16, LateSums<Sums>, Sums>, kCodeBits, kFactors>;
+  template <class Other>
+  using With = TableReader<Other, kCodeBits, kFactors>;
+  using ForOneToken = With<std::conditional_t<Chunk::kSplit, LateSums<Sums>, Sums>>;
 
   HWY_INLINE void open(const Int8Product& p, int panel) {
     cursor_.open(p, panel);
@@ -102,7 +103,7 @@ class TableReader {
     if constexpr (kVectors == 10) {
       codes[8] = high;
       codes[9] = low;
-    } else if constexpr (kVectors == 16) {  // each half of a value has its own table
+    } else if constexpr (Chunk::kSplit) {  // each half of a value has its own table
       HWY_UNROLL(8)
       for (int j = 0; j < 8; ++j) {
         codes[8 + j] = look_up(low, codes[j]);
@@ -122,6 +123,7 @@ class TableReader {
 
 // No byte holds the values of FP8 codes, so they are multiplied as floats.
 struct Fp8Chunk {
+  static constexpr bool kSplit = false;
   static constexpr int kTokensTogether = 2;
   static constexpr int kPanelsTogether = 2;
 

@@ -12,6 +12,7 @@
 
 #include "backends/cpu/codebook-inl.h"
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/mirror-inl.h"
 #include "backends/cpu/panel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -80,7 +81,7 @@ HWY_INLINE void multiply_panels(const Int8Product& p, int first, Range tokens) {
 template <class Reader>
 HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
   constexpr int kTogether = Reader::Chunk::kPanelsTogether;
-  const Range panels = {p.rows.begin / kLanes, ceil_div(p.rows.end, kLanes)};
+  Range panels = {p.rows.begin / kLanes, ceil_div(p.rows.end, kLanes)};
   if (p.tokens == 1) {
     const int each = ceil_div(panels.size(), streams());
     const int ahead = ahead_bytes(streams());
@@ -93,6 +94,9 @@ HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
       stream_panels<typename Reader::ForOneToken>(p, {panels.begin + i, panels.end}, each, ahead);
     return;
   }
+#if HWY_TARGET == HWY_AVX2
+  if constexpr (Reader::Chunk::kSplit) panels = mirror::multiply<Reader>(p, panels);
+#endif
   for (int token = 0; token < p.tokens; token += kInt8Tile) {
     const Range tile = {token, std::min(token + kInt8Tile, p.tokens)};
     int panel = panels.begin;

@@ -40,6 +40,8 @@ struct PanelChunk {
     }
   };
 
+  static constexpr bool kSplit = Sums::code_vectors(kBits) == 16;  // each value, in two
+
   // How many panels and tokens are multiplied at once, when there are many tokens.
   static constexpr int kTokensTogether = Sums::kTokensTogether;
   static constexpr bool kTwoFit = 2 * Sums::code_vectors(kBits) <= kVectorRegisters / 2;
@@ -171,6 +173,8 @@ class PanelReader {
   static constexpr bool kSmallFactors = kGrouped && kBits == 2;
   using Chunk = PanelChunk<Sums, kBits, kAffine, kSmallFactors>;
   using ForOneToken = PanelReader;
+  template <class Other>
+  using With = PanelReader<Other, kBits, kAffine, kGrouped>;
 
   HWY_INLINE void open(const Int8Product& p, int panel) {
     cursor_.open(p, panel);

@@ -31,6 +31,8 @@ namespace {
 // Far above fp32's rounding of a sum whose terms are of size 1, far below one term of it.
 constexpr double kTolerance = 2e-4;
 
+constexpr int kSetPanels = 6;  // the most that any kernel multiplies at once
+
 // Between -1 and 1, and exact in `type`.
 std::vector<float> random_numbers(std::uint64_t seed, std::size_t count, DType type = DType::kF32) {
   std::vector<float> numbers(count);
@@ -332,10 +334,14 @@ TEST_P(CpuKernels, Int8TakesEverySchemeAndSize) {
                                       {lanes + 1, 2},
                                       {3, kInt8Tile + 1},
                                       {lanes + 1, kMatrixTokens},
+                                      {(3 * kSetPanels + 1) * lanes + 1, 9},
                                       {2 * lanes + 1, 4 * kInt8Tile + 17}}) {
       check_int8(*test::random_quantised(scheme, rows, cols, 0.1F, 1), rows, cols,
                  random_numbers(2, tokens * cols));
     }
+    const int rows = kSetPanels * lanes - 1;
+    check_int8(*test::random_quantised(scheme, rows, scheme.block, 0.1F, 1), rows, scheme.block,
+               random_numbers(2, (4 * kInt8Tile + 3) * scheme.block));
   }
 }
 
@@ -343,7 +349,7 @@ TEST_P(CpuKernels, Int8TakesEverySchemeAndSize) {
 TEST_P(CpuKernels, AnOutlierCostsItsNeighboursNoPrecision) {
   constexpr int kCols = 256;
   for (const Scheme& scheme : test::sample_schemes()) {
-    const int rows = kStreams * GetParam().lanes + 1;
+    const int rows = kSetPanels * GetParam().lanes + 1;
     for (const int tokens : {1, kInt8Tile + 2}) {
       std::vector<float> input = random_numbers(2, tokens * kCols);
       for (int token = 0; token < tokens; token += 3) input[token * kCols + 7 * token] = -20;
@@ -374,10 +380,15 @@ class ExtremeCodes : public Quantised {
 
 TEST_P(CpuKernels, Int8SumsNeverOverflow) {
   for (const Scheme& scheme : test::sample_schemes()) {
-    const ExtremeCodes coded(test::random_quantised(scheme, 2, scheme.block, 0.1F, 1));
-    for (const float input : {1.0F, -1.0F, 0.0F}) {
-      for (const int tokens : {1, kMatrixTokens})
-        check_int8(coded, 2, scheme.block, std::vector(tokens * scheme.block, input));
+    const int rows = kSetPanels * GetParam().lanes + 2;
+    const ExtremeCodes coded(test::random_quantised(scheme, rows, scheme.block, 0.1F, 1));
+    for (const auto [even, odd] :
+         {std::pair(1.0F, 1.0F), {-1.0F, -1.0F}, {1.0F, -1.0F}, {0.0F, 0.0F}}) {
+      for (const int tokens : {1, kMatrixTokens}) {
+        std::vector<float> input(tokens * scheme.block, even);
+        for (std::size_t i = 1; i < input.size(); i += 2) input[i] = odd;
+        check_int8(coded, rows, scheme.block, input);
+      }
     }
   }
 }
