@@ -41,6 +41,7 @@ kernels=($tests/cuda_test --gtest_filter='CudaKernels.*')
 mixed='*MixedInOneModel/cuda'
 models="$mixed:*ObeysBiases*/cuda:*LongContext*/cuda:*MixesChunks*/cuda:*LayerByLayer/cuda_to_cuda"
 models+=':*WithEachFeature/cuda:*GateAndUpDiffer/cuda:*LayerByLayer/cuda_to_cuda_on_gemma4*'
+models+=':*LayerByLayer/cuda_to_cuda_on_qwen3_5:*LayerByLayer/cuda_to_cuda_on_glm4*'
 timed=
 for check in "$@"; do
   case $check in
@@ -54,7 +55,7 @@ for check in "$@"; do
       ;;
     memcheck)
       sharded memcheck 2 "${sanitizer[@]}" memcheck $tests/conformance_test --gtest_filter="$models"
-      sharded memcheck-kernels 1 "${sanitizer[@]}" memcheck "${kernels[@]}"
+      sharded memcheck-kernels 1 "${sanitizer[@]}" memcheck $tests/cuda_test --gtest_filter='CudaKernels.*:*LargestMixers*'
       ;;
     racecheck)
       # Few models: in others it reports hazards inside cuBLASLt, and it crashes if told to skip that.

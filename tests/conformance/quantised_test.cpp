@@ -72,7 +72,9 @@ TEST_P(QuantisedWeights, QuantisedWhileLoading) {
 
 TEST_P(QuantisedWeights, WithEachFeature) {
   std::string refused;
-  for (const char* family : kFeatureFamilies) {
+  std::vector families(kFeatureFamilies.begin(), kFeatureFamilies.end());
+  families.insert(families.end(), kHybridFamilies.begin(), kHybridFamilies.end());
+  for (const char* family : families) {
     SCOPED_TRACE(family);
     const auto model = steady_model(family, 4);
     if (device.refusal(*model).empty()) {

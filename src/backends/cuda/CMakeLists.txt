@@ -4,12 +4,13 @@ if(NOT PD_HAVE_CUDA)
 endif()
 
 pd_library(pd_cuda
-  SOURCES attention.cpp batch_writer.cpp blas.cpp card.cpp cuda.cpp experts.cpp forward.cpp
-          layer_input.cpp packing.cpp pass.cpp products.cpp resources.cpp runner.cpp uploader.cpp
-          weights.cpp kernels/decode_attention.cu kernels/elementwise.cu
-          kernels/grouped_product.cu kernels/lookup.cu kernels/matvec.cu kernels/packed_matvec.cu
-          kernels/packed_products.cu kernels/prefill_attention.cu kernels/routing.cu
-          kernels/sampling.cu
+  SOURCES attention.cpp batch_writer.cpp blas.cpp block_pool.cpp card.cpp cuda.cpp experts.cpp
+          forward.cpp kv_layout.cpp latent_attention.cpp layer_input.cpp packing.cpp pass.cpp
+          products.cpp recurrent.cpp resources.cpp runner.cpp uploader.cpp visits.cpp weights.cpp
+          kernels/chunked_recurrence.cu kernels/convolution.cu kernels/decode_attention.cu
+          kernels/elementwise.cu kernels/grouped_product.cu kernels/latent_attention.cu
+          kernels/lookup.cu kernels/matvec.cu kernels/packed_matvec.cu kernels/packed_products.cu
+          kernels/prefill_attention.cu kernels/recurrence.cu kernels/routing.cu kernels/sampling.cu
   PUBLIC pd_device
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 # Each kernel file has constants of its own, under the same plain names.

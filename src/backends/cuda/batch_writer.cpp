@@ -55,6 +55,22 @@ void add_outputs(const Placed& placed, int vocab, Writer& writer, std::vector<Ou
   }
 }
 
+std::vector<std::byte*> pages_of(const KvPages::Sequence& memory, int positions) {
+  const std::size_t groups = memory.tables.size();
+  std::vector<std::byte*> pages(ceil_div(positions, kPageTokens) * groups);
+  for (std::size_t i = 0; i < pages.size(); ++i)
+    pages[i] = memory.tables[i % groups][i / groups].get();
+  return pages;
+}
+
+std::vector<float*> states_of(const KvPages::Sequence& memory) {
+  std::vector<float*> states(memory.states.size());
+  for (int layer = 0; layer < std::ssize(states); ++layer) {
+    if (!memory.states[layer].empty()) states[layer] = memory.state(layer);
+  }
+  return states;
+}
+
 int longest_of(std::span<const Row> rows) {
   return rows.empty() ? 0 : std::ranges::max(rows, {}, &Row::position).position + 1;
 }
@@ -67,7 +83,10 @@ std::size_t batch_bytes(std::span<const Placed> items) {
     const Item& item = *placed.item;
     bytes += item.size() * (sizeof(Row) + sizeof(Tile) + sizeof(Token)) +
              item.outputs * (sizeof(Output) + sizeof(Row)) + item.history.size() * sizeof(Token) +
-             placed.pages->size() * sizeof(std::byte*) + std::span(item.edits.biases).size_bytes() +
+             (ceil_div(item.end(), kPageTokens) * placed.memory->tables.size() +
+              placed.memory->states.size()) *
+                 sizeof(std::byte*) +
+             std::span(item.edits.biases).size_bytes() +
              std::span(item.edits.allowed).size_bytes() + 2 * kAlignment;
   }
   return bytes;
@@ -80,16 +99,17 @@ std::size_t write_batch(std::span<Placed> items, int vocab, std::byte* host, std
   std::vector<Output> outputs;
   const auto add = [&](Placed& placed) {
     const Item& item = *placed.item;
-    std::vector<std::byte*> table(ceil_div(item.end(), kPageTokens));
-    for (std::size_t i = 0; i < table.size(); ++i) table[i] = (*placed.pages)[i].get();
-    std::byte* const* pages = writer.append(table);
+    std::byte* const* pages = writer.append(pages_of(*placed.memory, item.end()));
+    float* const* states = writer.append(states_of(*placed.memory));
 
     placed.first_row = static_cast<int>(rows.size());
-    if (item.tokens.empty()) rows.push_back({0, item.start, placed.last_sample, pages});
+    if (item.tokens.empty()) rows.push_back({0, item.start, placed.last_sample, pages, states});
     int position = item.start;
-    for (const Token token : item.tokens) rows.push_back({token, position++, nullptr, pages});
+    for (const Token token : item.tokens)
+      rows.push_back({token, position++, nullptr, pages, states});
     for (int i = 0; item.size() > 1 && i < item.size(); i += kTileTokens) {
-      tiles.push_back({placed.first_row + i, std::min(kTileTokens, item.size() - i)});
+      tiles.push_back(
+          {placed.first_row + i, std::min(kTileTokens, item.size() - i), i == 0 ? item.size() : 0});
     }
     add_outputs(placed, vocab, writer, outputs);
   };

@@ -12,7 +12,7 @@ namespace pd::cuda {
 // An item, and where its things are.
 struct Placed {
   const Item* item = nullptr;
-  const KvPages::Table* pages = nullptr;
+  const KvPages::Sequence* memory = nullptr;
   Token* last_sample = nullptr;  // on the device
   Token* tokens = nullptr;       // [outputs], in pinned memory
   float* logits = nullptr;       // [outputs][vocab], likewise; null if not wanted

@@ -2,7 +2,8 @@
 
 #include "backends/cuda/blas.h"
 #include "backends/cuda/card.h"
-#include "backends/cuda/kernels/kernels.h"
+#include "backends/cuda/kernels/latent.h"
+#include "backends/cuda/pass.h"
 #include "backends/cuda/resources.h"
 #include "backends/cuda/runner.h"
 #include "backends/cuda/weights.h"
@@ -53,12 +54,37 @@ class CudaBackend : public Backend {
   bool uses_host_threads() const override { return false; }
   Features features() const override {
     using enum Feature;
-    return {kMixedLayers,   kSeveralRopes,    kPartialRope, kScoreScale,
-            kQueryGrowth,   kSharedKv,        kValueNorm,   kOutputBias,
-            kSinks,         kGatedAttention,  kOutputNorms, kLayerScale,
-            kEmbeddingNorm, kEmbeddingScale,  kLayerInputs, kLogitCap,
-            kGelu,          kClampedSilu,     kExperts,     kUnnormalisedExperts,
-            kExpertBiases,  kExpertsBesideMlp};
+    return {kMixedLayers,
+            kSeveralRopes,
+            kPartialRope,
+            kScoreScale,
+            kQueryGrowth,
+            kSharedKv,
+            kValueNorm,
+            kOutputBias,
+            kSinks,
+            kGatedAttention,
+            kOutputNorms,
+            kLayerScale,
+            kEmbeddingNorm,
+            kEmbeddingScale,
+            kLayerInputs,
+            kLogitCap,
+            kGelu,
+            kClampedSilu,
+            kExperts,
+            kUnnormalisedExperts,
+            kExpertBiases,
+            kExpertsBesideMlp,
+            kSigmoidRouter,
+            kSharedExpert,
+            kGatedSharedExpert,
+            kSquaredRelu,
+            kHalfLayers,
+            kShortConv,
+            kDeltaNet,
+            kMamba2,
+            kLatentAttention};
   }
 
   std::vector<DeviceInfo> devices() const override {
@@ -73,10 +99,13 @@ class CudaBackend : public Backend {
   }
 
   std::string limit(const Model& model, int index) const override {
-    for (int layer = 0; layer < model.spec.layer_count(); ++layer) {
-      if (const int dim = model.spec.attention(layer).head_dim; dim > Heads::kMaxDim)
-        return fmt::format("its head size is {}, and the kernels go up to {}", dim, Heads::kMaxDim);
-    }
+    if (const int dim = most<AttentionSpec>(model.spec, &AttentionSpec::head_dim);
+        dim > Heads::kMaxDim)
+      return fmt::format("its head size is {}, and the kernels go up to {}", dim, Heads::kMaxDim);
+    if (const int dim = most<LatentAttentionSpec>(model.spec, &LatentAttentionSpec::row_dim);
+        dim > kMaxLatentRow)
+      return fmt::format("its latent has {} numbers, and the kernels go up to {}", dim,
+                         kMaxLatentRow);
     if (std::string why = DeviceWeights::obstacle(model); !why.empty()) return why;
     std::size_t free = 0;
     std::size_t total = 0;

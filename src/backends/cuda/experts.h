@@ -1,12 +1,11 @@
 #pragma once
 
-#include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/pass.h"
+#include "backends/cuda/visits.h"
 
 namespace pd::cuda {
 
-// Queues a layer of experts. A single token reads just those that it chose; more tokens are grouped
-// by expert, so that each is read once for every kGroupVisits of them.
+// Queues a layer of experts, with any MLP beside them.
 class ExpertsLayers {
  public:
   explicit ExpertsLayers(Pass& pass);
@@ -15,14 +14,11 @@ class ExpertsLayers {
 
  private:
   // Leaves each visit's result in results_.
-  void visit_experts(const ExpertsSpec& spec, const DeviceWeights::Experts& w,
-                     const Routing& routing);
+  void visit_experts(const ExpertsSpec& spec, const DeviceWeights::Experts& w);
 
   Pass& pass_;
-  DeviceArray<float> logits_, results_, sum_, both_;
-  DeviceArray<Choice> choices_;
-  DeviceArray<int> visits_;
-  DeviceArray<VisitGroup> groups_;
+  Visits visits_;
+  DeviceArray<float> logits_, results_, sum_, beside_;
   DeviceArray<> gate_up_, activated_;  // [visits], of the pass's type
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 
 #include "base/overloaded.h"
 
@@ -24,6 +25,8 @@ Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOp
       weights_(model),
       pass_(spec_, weights_, bucket(max_rows), bucket(max_outputs), stream(), options),
       attention_(pass_),
+      latent_(pass_),
+      recurrent_(pass_),
       experts_(pass_),
       layer_inputs_(pass_) {
   const std::size_t logits = static_cast<std::size_t>(bucket(max_outputs)) * weights_.head.rows;
@@ -32,30 +35,31 @@ Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOp
 
   // cuBLASLt takes a fifth of a second to wake, which belongs to loading and not to a request.
   const DeviceArray<Batch> empty = device_zeros<Batch>(2);
-  begin({.batch = empty.get(), .rows = std::min(bucket(max_rows), 128)}, {0, 1});
+  begin({.batch = empty.get(), .rows = std::min(bucket(max_rows), 128), .singles = 1}, {0, 1});
   run_layer(0);
   check(cudaStreamSynchronize(stream()));
 }
 
 std::size_t Forward::working_bytes(const ModelSpec& spec, int max_rows, int max_outputs) {
   const std::size_t hidden = spec.hidden;
-  std::size_t widest = 0;  // of a layer's rows, in numbers
-  std::size_t largest_matrix = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    const auto of_mlp = [&](const MlpSpec& mlp) {
-      largest_matrix = std::max(largest_matrix, 2 * hidden * mlp.width);
-      return std::size_t{3} * mlp.width;
-    };
-    const auto of_experts = [&](const ExpertsSpec& experts) {
-      return experts.chosen * (std::size_t{3} * experts.each.width + hidden) +
-             (experts.dense ? of_mlp(*experts.dense) : 0);
-    };
-    widest = std::max(widest, std::visit(Overloaded{of_mlp, of_experts}, layer.feed_forward));
-  }
+  const auto of_mlp = [](const MlpSpec& mlp) { return mlp.width; };
+  const auto beside = [](const ExpertsSpec& experts) {
+    return experts.dense.value_or(experts.shared.value_or(MlpSpec())).width;
+  };
+  const std::size_t mlp = std::max(most<MlpSpec>(spec, of_mlp), most<ExpertsSpec>(spec, beside));
+  // The numbers that each kind of layer holds for a row.
+  const Overloaded held = {
+      [](const AttentionSpec& one) { return 3 * one.q_dim() + 2 * one.kv_dim(); },
+      [](const LatentAttentionSpec& one) { return 4 * one.heads * kMaxLatentRow; },
+      [](const LinearAttentionSpec& one) { return 2 * mixed_width(one) + 3 * one.v_dim(); },
+      [&](const ExpertsSpec& one) { return one.chosen * (3 * one.each.width + spec.hidden); }};
+  const std::size_t rest = most<AttentionSpec>(spec, held) + most<LatentAttentionSpec>(spec, held) +
+                           most<LinearAttentionSpec>(spec, held) + most<ExpertsSpec>(spec, held);
+  const std::size_t expanded_matrix = 2 * hidden * std::max(mlp, 4 * hidden);
   const std::size_t inputs = spec.layer_table_parameters() / spec.vocab;
-  return sizeof(float) * (max_rows * (8 * hidden + widest + inputs) +
+  return sizeof(float) * (max_rows * (8 * hidden + 3 * mlp + rest + inputs) +
                           std::size_t{2} * max_outputs * spec.vocab) +
-         largest_matrix * size_of(DType::kF16);
+         expanded_matrix * size_of(DType::kF16);
 }
 
 std::byte* Forward::hidden(int row) const {
@@ -66,12 +70,28 @@ Grids Forward::grids_for(const Batch* batch, const Batch* counts) const {
   const Batch& all = counts[0];
   Grids grids = {batch, bucket(all.row_count), bucket(all.single_count), bucket(all.tile_count),
                  bucket(all.output_count)};
-  grids.context = attention_.context_for(grids.singles, all.longest_single);
-  if (spec_.last_kv_layer() < spec_.layer_count() - 1) {
-    grids.context =
-        std::max(grids.context, attention_.context_for(grids.outputs, counts[1].longest_single));
+  grids.context = context_for(grids.singles, all.longest_single);
+  if (most<AttentionSpec>(spec_, [](const AttentionSpec& one) { return one.kv_from ? 1 : 0; }) >
+      0) {
+    grids.context = std::max(grids.context, context_for(grids.outputs, counts[1].longest_single));
   }
   return grids;
+}
+
+int Forward::context_for(int singles, int longest) const {
+  if (singles == 0) return 0;
+  const Gpu& gpu = pass_.in_order().gpu;
+  int least = INT_MAX;
+  int greatest = 0;
+  for (const auto& [heads, place, latent] : layout().parts()) {
+    if (heads.heads == 0) continue;
+    const int each = latent ? kLatentsPerSplit : positions_per_split(heads);
+    const int splits = latent ? LatentLayers::most_splits(heads.heads, gpu, singles)
+                              : AttentionLayers::most_splits(heads, gpu, singles);
+    least = std::min(least, each);
+    greatest = std::max(greatest, each * splits);
+  }
+  return std::clamp(static_cast<int>(std::bit_ceil<unsigned>(longest)), least, greatest);
 }
 
 void Forward::run_whole(const Grids& grids) {
@@ -106,7 +126,9 @@ void Forward::look_up(float* embedded) {
                       .eps = spec_.embedding_norm ? spec_.norm_eps : -1,
                       .norm_size = spec_.hidden};
   layer_inputs_.look_up(embedding);
-  attention_.want_angles(embedding);
+  embedding.pairs = weights_.first_pair.back();
+  embedding.turns = reinterpret_cast<const float2*>(weights_.turns);
+  embedding.angles = pass_.angles(0);
   pass_.look_up(weights_.embedding, embedding);
 }
 
@@ -116,22 +138,33 @@ void Forward::run_layer(int layer) {
   const DeviceWeights::Layer& w = weights_.layers[layer];
   const float eps = spec.output_norm_eps.value_or(0);
 
-  const auto run_attention = [&](const AttentionSpec& kind) { return attention_.run(kind, layer); };
-  const void* mixed = std::visit(run_attention, spec.mixer);
+  const Overloaded mix = {[&](const AttentionSpec& kind) { attention_.run(kind, layer); },
+                          [&](const LatentAttentionSpec& kind) { latent_.run(kind, layer); },
+                          [&](const LinearAttentionSpec& kind) { recurrent_.run(kind, layer); },
+                          [&](const ShortConvSpec& kind) { recurrent_.run(kind, layer); },
+                          [](Absent) {}};
+  std::visit(mix, spec.mixer);
+  const void* mixed = pass_.mixed();
   if (layer == last_for_all_) {
-    mixed = pass_.keep_outputs(mixed, w.attention.out.cols);
+    mixed = pass_.keep_outputs(w.mixer_out.cols);
     if (pass_.rows() == 0) return;
     if (layer < spec_.layer_count() - 1 || spec_.layer_input) look_up(pass_.spare());
   }
-  pass_.add(w.attention.out, {mixed}, {w.attention.out_bias, w.mixer_output_norm, eps});
+  // The layer's last branch brings its scale.
+  const float scale = spec_.layer_input ? 1 : w.scale;
+  if (spec.has_mixer()) {
+    pass_.add(w.mixer_out, {mixed},
+              {w.mixer_out_bias, w.mixer_output_norm, eps, spec.has_feed_forward() ? 1 : scale});
+  }
 
-  const Joining how = {nullptr, w.feed_forward_output_norm, eps, spec_.layer_input ? 1 : w.scale};
-  const auto run_mlp = [&](const MlpSpec& kind) {
-    const Pass::Input input = pass_.normed(w.feed_forward_norm);
-    pass_.add(w.mlp.down, pass_.activate(w.mlp.gate_up, kind.activation, input), how);
-  };
-  const auto run_experts = [&](const ExpertsSpec& kind) { experts_.run(kind, layer, how); };
-  std::visit(Overloaded{run_mlp, run_experts}, spec.feed_forward);
+  const Joining how = {nullptr, w.feed_forward_output_norm, eps, scale};
+  const Overloaded feed_forward = {
+      [&](const MlpSpec& kind) {
+        const Pass::Input input = pass_.normed(w.feed_forward_norm);
+        pass_.add(w.mlp.down, pass_.activate(w.mlp.gate_up, kind.activation, input), how);
+      },
+      [&](const ExpertsSpec& kind) { experts_.run(kind, layer, how); }, [](Absent) {}};
+  std::visit(feed_forward, spec.feed_forward);
 
   if (spec_.layer_input) layer_inputs_.run(*spec_.layer_input, layer);
 }

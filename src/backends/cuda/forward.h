@@ -4,8 +4,10 @@
 
 #include "backends/cuda/attention.h"
 #include "backends/cuda/experts.h"
+#include "backends/cuda/latent_attention.h"
 #include "backends/cuda/layer_input.h"
 #include "backends/cuda/pass.h"
+#include "backends/cuda/recurrent.h"
 
 namespace pd::cuda {
 
@@ -18,7 +20,7 @@ class Forward {
   static std::size_t working_bytes(const ModelSpec& spec, int max_rows, int max_outputs);
 
   cudaStream_t stream() const { return stream_.get(); }
-  const KvLayout& layout() const { return attention_.layout(); }
+  const KvLayout& layout() const { return pass_.layout; }
   // One row of the hidden state, before the last layer; they lie hidden_row_bytes() apart.
   std::byte* hidden(int row) const;
   std::size_t hidden_row_bytes() const { return pass_.hidden_width * sizeof(float); }
@@ -34,6 +36,8 @@ class Forward {
   void sample();
 
  private:
+  // The Grids::context for `singles` rows of up to `longest` positions.
+  int context_for(int singles, int longest) const;
   // All that depends only on the rows' tokens and positions.
   void look_up(float* embedded);
 
@@ -43,6 +47,8 @@ class Forward {
   DeviceWeights weights_;
   Pass pass_;
   AttentionLayers attention_;
+  LatentLayers latent_;
+  RecurrentLayers recurrent_;
   ExpertsLayers experts_;
   LayerInputs layer_inputs_;
   DeviceArray<float> logits_, scratch_;

@@ -7,29 +7,23 @@
 
 namespace pd::cuda {
 
-// Where each layer's KV is in a page. A layer that reads another's has that one's place.
+// Where each layer's KV is in its group's pages. A layer that reads another's has that one's place.
 class KvLayout {
  public:
   struct Part {
-    Heads heads;
-    std::size_t offset = 0;  // in numbers
+    Heads heads;  // all 0 without attention; for a latent row, `dim` is its size
+    KvPlace place;
+    bool latent = false;
   };
 
-  explicit KvLayout(const ModelSpec& spec) {
-    for (int layer = 0; layer < spec.layer_count(); ++layer) {
-      const AttentionSpec& attention = spec.attention(layer);
-      const Heads heads = {attention.heads, attention.kv_heads, attention.head_dim};
-      parts_.push_back({heads, attention.kv_from ? parts_[*attention.kv_from].offset : numbers_});
-      if (!attention.kv_from) numbers_ += heads.keys_offset(heads.kv_heads);
-    }
-  }
+  explicit KvLayout(const ModelSpec& spec);
 
-  const std::vector<Part>& parts() const { return parts_; }  // [layers]
-  std::size_t page_bytes() const { return numbers_ * size_of(DType::kF16); }
+  const std::vector<Part>& parts() const { return parts_; }                   // [layers]
+  const std::vector<std::size_t>& page_bytes() const { return page_bytes_; }  // [groups]
 
  private:
   std::vector<Part> parts_;
-  std::size_t numbers_ = 0;
+  std::vector<std::size_t> page_bytes_;
 };
 
 }  // namespace pd::cuda

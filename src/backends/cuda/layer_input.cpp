@@ -21,8 +21,8 @@ void LayerInputs::look_up(Lookup embedding) {
 
 void LayerInputs::run(const LayerInputSpec& spec, int layer) {
   const DeviceWeights::Layer& w = pass_.weights.layers[layer];
-  pass_.project(w.input.projection, {embedded_.get(), true}, projected_.get());
-  pass_.project(w.input.gate, {pass_.hidden(), true}, gate_.get());
+  pass_.project(w.input.projection, {embedded_.get(), pass_.spec.hidden}, projected_.get());
+  pass_.project(w.input.gate, pass_.normed(nullptr), gate_.get());
   mix_layer_input(pass_.next_launch(),
                   {spec, projected_.get(), gate_.get(), pass_.weights.input_norm,
                    looked_up_.get() + layer * spec.width, pass_.weights.input_table.cols,

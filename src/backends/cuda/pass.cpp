@@ -23,23 +23,30 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
            int most_outputs, cudaStream_t stream, const CudaOptions& options)
     : spec(model_spec),
       weights(model_weights),
+      layout(spec),
       max_rows(most_rows),
       hidden_width(weights.embedding.cols),
       in_order_(make_launch(stream, options, false, kMostlyCache)),
       overlapped_(
           make_launch(stream, options, true, weights.any_packed ? kAllShared : kMostlyCache)),
       products_(make_launch(stream, options, true, kMostlyCache), weights) {
-  std::size_t widest_mixer = 0;
-  std::size_t widest_mlp = 0;
-  for (const DeviceWeights::Layer& w : weights.layers) {
-    widest_mixer = std::max<std::size_t>(widest_mixer, w.attention.out.cols);
-    widest_mlp = std::max<std::size_t>(widest_mlp, w.mlp.down.cols);
-  }
+  const auto widest = [&](const auto& size_of_layer) -> std::size_t {
+    return size_of_layer(std::ranges::max(weights.layers, {}, size_of_layer));
+  };
+  using Layer = DeviceWeights::Layer;
+  const std::size_t widest_mixer = widest([](const Layer& w) { return w.mixer_out.cols; });
+  const std::size_t widest_mlp = widest([](const Layer& w) { return w.mlp.down.cols; });
+  const std::size_t widest_normed =
+      widest([&](const Layer& w) { return std::max(hidden_width, w.latent.q.cols); });
   const std::size_t outputs = most_outputs;
   all_hidden_ = device_zeros<float>(max_rows * hidden_width);
   output_hidden_ = device_zeros<float>(outputs * hidden_width);
   result_ = device_zeros<float>(max_rows * hidden_width);
-  narrowed_ = device_zeros(max_rows * hidden_width * sizeof(float));
+  projected_ =
+      device_zeros<float>(max_rows * widest([](const Layer& w) { return w.mixer_in.rows; }));
+  angles_ = device_zeros<float2>(max_rows * weights.first_pair.back());
+  narrowed_ = device_zeros(max_rows * widest_normed * sizeof(float));
+  mixed_ = allocate_rows(widest_mixer);
   kept_ = device_zeros(outputs * widest_mixer * size_of(weights.type));
   gate_up_ = allocate_rows(2 * widest_mlp);
   activated_ = allocate_rows(widest_mlp);
@@ -56,12 +63,12 @@ void Pass::begin(const Grids& grids) {
   hidden_ = all_hidden_.get();
 }
 
-const void* Pass::keep_outputs(const void* rows, int width) {
+const void* Pass::keep_outputs(int width) {
   const int outputs = grids_.outputs;
   if (outputs > 0) {
     pick_outputs(in_order_, grids_.batch,
                  {hidden_, output_hidden_.get(), hidden_width * sizeof(float)},
-                 {rows, kept_.get(), width * size_of(type())}, outputs);
+                 {mixed(), kept_.get(), width * size_of(type())}, outputs);
   }
   grids_ = {grids_.batch + 1, outputs, outputs, 0, outputs, grids_.context};
   hidden_ = output_hidden_.get();
@@ -86,7 +93,7 @@ void Pass::matvec(const Projection& weight, const Input& input, Matvec args) {
   args.x = static_cast<const float*>(input.rows);
   args.norm = input.norm;
   args.eps = spec.norm_eps;
-  args.norm_size = spec.hidden;
+  args.norm_size = input.wide;
   for (const DeviceMatrix& part : weight.parts) {
     args.weight = part;
     (part.packed ? packed_matvec : plain_matvec)(next_launch(), args);
@@ -94,9 +101,9 @@ void Pass::matvec(const Projection& weight, const Input& input, Matvec args) {
 }
 
 const void* Pass::narrow(const Input& input, DType type) {
-  if (!input.wide) return input.rows;
+  if (input.wide == 0) return input.rows;
   rms_norm(in_order_,
-           {static_cast<const float*>(input.rows), input.norm, spec.norm_eps, spec.hidden,
+           {static_cast<const float*>(input.rows), input.norm, spec.norm_eps, input.wide,
             narrowed_.get(), type},
            rows());
   return narrowed_.get();
@@ -120,7 +127,7 @@ Pass::Input Pass::activate(const Projection& gate_up, Activation activation, con
     products_.multiply(gate_up, narrow(input, type()), rows(), gate_up_.get(), type(), false);
   }
   cuda::activate(next_launch(), activation, gate_up_.get(), activated_.get(), type(),
-                 static_cast<std::size_t>(rows()) * gate_up.rows / 2);
+                 static_cast<std::size_t>(rows()) * gate_up.rows / inputs_of(activation));
   return {activated_.get()};
 }
 

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <compare>
+#include <functional>
 
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/kernels/kernels.h"
+#include "backends/cuda/kv_layout.h"
 #include "backends/cuda/products.h"
 #include "backends/cuda/resources.h"
 #include "backends/cuda/weights.h"
@@ -22,6 +25,20 @@ struct Grids {
   auto operator<=>(const Grids&) const = default;
 };
 
+// For sizing scratch: the largest `size_of` among the mixers or feed-forwards of a kind, or 0.
+template <class Kind, class SizeOf>
+int most(const ModelSpec& spec, const SizeOf& size_of) {
+  int largest = 0;
+  const auto look = [&]<class One>(const One& one) {
+    if constexpr (std::is_same_v<One, Kind>) largest = std::max(largest, std::invoke(size_of, one));
+  };
+  for (const LayerSpec& layer : spec.layers) {
+    std::visit(look, layer.mixer);
+    std::visit(look, layer.feed_forward);
+  }
+  return largest;
+}
+
 // The rows of the step that is being queued, and the products that every kind of layer needs.
 //
 // A single token is fused: it stays in fp32, norms and activations are part of its products, and
@@ -31,7 +48,7 @@ class Pass {
  public:
   struct Input {
     const void* rows = nullptr;
-    bool wide = false;  // whether they are f32, and as wide as the hidden state; if not, type()
+    int wide = 0;                 // the size of a row, if they are f32; if 0, they have type()
     const float* norm = nullptr;  // for wide rows; may be null
   };
 
@@ -40,18 +57,24 @@ class Pass {
 
   const ModelSpec& spec;
   const DeviceWeights& weights;
+  const KvLayout layout;
   const std::size_t max_rows;
   const int hidden_width;  // with its padding
 
   void begin(const Grids& grids);
-  // Goes on with only the rows that need logits, in the hidden state and in `rows`, which have
-  // type(). Returns where those are now. The Batch is then the one for outputs.
-  const void* keep_outputs(const void* rows, int width);
+  // Goes on with only the rows that need logits, in the hidden state and in the `width` columns of
+  // mixed(). Returns where the latter are now. The Batch is then the one for outputs.
+  const void* keep_outputs(int width);
 
   const Grids& grids() const { return grids_; }
   int rows() const { return grids_.rows; }
   float* hidden() const { return hidden_; }
   float* spare() const { return result_.get(); }  // as large, and free until the next add
+  // For any mixer: its first projection, and what goes into its output matrix, in type().
+  float* projected() const { return projected_.get(); }
+  void* mixed() const { return mixed_.get(); }
+  // As Lookup writes them, from the first pair of a RoPE.
+  float2* angles(int rope) const { return angles_.get() + weights.first_pair[rope]; }
   bool fused() const { return fused_; }
   DType type() const { return fused_ ? DType::kF32 : weights.type; }
   const Launch& in_order() const { return in_order_; }
@@ -61,7 +84,7 @@ class Pass {
   // Room for rows of type(), in a step of any size.
   DeviceArray<> allocate_rows(std::size_t width) const;
 
-  Input normed(const float* norm) const { return {hidden_, true, norm}; }
+  Input normed(const float* norm) const { return {hidden_, spec.hidden, norm}; }
   void look_up(const Projection& table, Lookup args) const;
 
   // out[rows][weight.rows] = weight * input
@@ -86,8 +109,9 @@ class Pass {
   bool launched_ = false;
   float* hidden_ = nullptr;
 
-  DeviceArray<float> all_hidden_, output_hidden_, result_;
-  DeviceArray<> narrowed_, kept_, gate_up_, activated_;
+  DeviceArray<float> all_hidden_, output_hidden_, result_, projected_;
+  DeviceArray<float2> angles_;
+  DeviceArray<> narrowed_, mixed_, kept_, gate_up_, activated_;
 };
 
 }  // namespace pd::cuda

@@ -97,37 +97,4 @@ std::shared_ptr<std::byte> PinnedPool::take(std::size_t bytes) {
           }};
 }
 
-DevicePages::DevicePages(int device, cudaStream_t stream, std::size_t page_bytes,
-                         std::size_t chunk_bytes)
-    : device_(device),
-      stream_(stream),
-      page_bytes_(page_bytes),
-      chunk_pages_(ceil_div(chunk_bytes, page_bytes)) {
-  grow(chunk_pages_);  // now, so that the first request does not wait for it
-}
-
-bool DevicePages::grow(std::size_t pages) {
-  void* memory = nullptr;
-  check(cudaSetDevice(device_));
-  if (cudaMalloc(&memory, pages * page_bytes_) != cudaSuccess) {
-    cudaGetLastError();
-    return false;
-  }
-  std::byte* chunk = chunks_.emplace_back(static_cast<std::byte*>(memory)).get();
-  while (pages-- > 0) free_.push_back(chunk + pages * page_bytes_);
-  return true;
-}
-
-std::byte* DevicePages::allocate() {
-  if (free_.empty() && !grow(chunk_pages_) && !grow(1)) return nullptr;
-  std::byte* page = free_.back();
-  free_.pop_back();
-  return page;
-}
-
-void DevicePages::copy(const std::byte* from, std::byte* to) {
-  check(cudaSetDevice(device_));
-  check(cudaMemcpyAsync(to, from, page_bytes_, cudaMemcpyDeviceToDevice, stream_));
-}
-
 }  // namespace pd::cuda

@@ -8,9 +8,6 @@
 #include <memory>
 #include <mutex>
 #include <type_traits>
-#include <vector>
-
-#include "device/kv_pages.h"
 
 // Owners of CUDA's resources. Whatever makes one throws Error, and uses the thread's current
 // device.
@@ -65,28 +62,6 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   std::mutex mutex_;
   std::multimap<std::size_t, Pinned> idle_;  // by size
   std::size_t idle_bytes_ = 0;
-};
-
-// Equal pieces of device memory, taken from the driver a chunk at a time as they are needed.
-// A freed piece may be reused at once, because all that writes to one is queued on `stream`.
-class DevicePages : public PageMemory {
- public:
-  DevicePages(int device, cudaStream_t stream, std::size_t page_bytes, std::size_t chunk_bytes);
-
-  std::size_t page_bytes() const override { return page_bytes_; }
-  std::byte* allocate() override;
-  void free(std::byte* page) override { free_.push_back(page); }
-  void copy(const std::byte* from, std::byte* to) override;
-
- private:
-  bool grow(std::size_t pages);
-
-  int device_;
-  cudaStream_t stream_;
-  std::size_t page_bytes_;
-  std::size_t chunk_pages_;
-  std::vector<DeviceArray<>> chunks_;
-  std::vector<std::byte*> free_;
 };
 
 }  // namespace pd::cuda

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "backends/cuda/batch_writer.h"
+#include "backends/cuda/block_pool.h"
 #include "backends/cuda/forward.h"
 #include "base/error.h"
 #include "device/paged_runner.h"
@@ -13,12 +14,6 @@ namespace pd::cuda {
 namespace {
 
 constexpr int kStepTokens = 2048;
-constexpr std::size_t kChunkBytes = std::size_t{128} << 20;
-
-std::unique_ptr<PageMemory> make_pages(const Forward& forward, int device) {
-  return std::make_unique<DevicePages>(device, forward.stream(), forward.layout().page_bytes(),
-                                       kChunkBytes);
-}
 
 // Graphs and cuBLASLt's kernels are loaded as they are needed, and want room too.
 std::size_t spare_memory() {
@@ -34,27 +29,20 @@ class CudaRunner : public PagedRunner {
  public:
   CudaRunner(const std::shared_ptr<const Model>& model, const RunnerOptions& options,
              std::unique_ptr<Forward> forward, std::size_t spare_bytes)
-      : PagedRunner(model, options, make_pages(*forward, options.index), spare_bytes, kStepTokens),
+      : PagedRunner(model, options,
+                    std::make_unique<BlockPool>(options.index, forward->stream(),
+                                                forward->layout().page_bytes()),
+                    forward->layout().page_bytes(), spare_bytes, kStepTokens),
         spec_(model->spec),
         device_(options.index),
         forward_(std::move(forward)),
         stream_(forward_->stream()),
-        sample_slots_(device_, stream_, sizeof(Token), 4096) {}
+        sample_slots_(device_, stream_, {sizeof(Token)}) {}
 
   ~CudaRunner() override {
     cudaSetDevice(device_);
     cudaStreamSynchronize(copy_stream_.get());
     cudaStreamSynchronize(stream_);
-  }
-
-  void submit(Step step) override {
-    check(cudaSetDevice(device_));
-    InFlight flight = {.results = admit(step)};
-    keep_ok_items(step, flight.results);
-    flight.items = std::move(step.items);
-    if (!flight.items.empty()) enqueue(flight, step.layers);
-    flight.done = record(stream_);
-    in_flight_.push_back(std::move(flight));
   }
 
   bool finished() override {
@@ -105,6 +93,14 @@ class CudaRunner : public PagedRunner {
     Event done;
   };
 
+  void launch(Step step, std::vector<ItemResult> results) override {
+    check(cudaSetDevice(device_));
+    InFlight flight = {.results = std::move(results), .items = std::move(step.items)};
+    if (!flight.items.empty()) enqueue(flight, step.layers);
+    flight.done = record(stream_);
+    in_flight_.push_back(std::move(flight));
+  }
+
   void enqueue(InFlight& flight, Range layers) {
     const Grids grids = upload_batch(flight);
     const bool tees =
@@ -119,8 +115,9 @@ class CudaRunner : public PagedRunner {
     }
     if (layers.end < spec_.layer_count()) move_hidden(flight.placed, true);
     forward_->sample();
-    // Later steps may reuse these pages.
-    if (tees) check(cudaStreamWaitEvent(stream_, flight.copies.back().done.get()));
+    // Later steps may reuse these pages, and overwrite these states.
+    if (!flight.copies.empty())
+      check(cudaStreamWaitEvent(stream_, flight.copies.back().done.get()));
   }
 
   Grids upload_batch(InFlight& flight) {
@@ -130,11 +127,11 @@ class CudaRunner : public PagedRunner {
     auto* tokens = reinterpret_cast<Token*>(take(capacity().step_outputs * sizeof(Token)));
     for (const Item& item : flight.items) {
       std::byte*& slot = sequences_[item.seq].last_sample;
-      if (!slot) slot = sample_slots_.allocate();
+      if (!slot) slot = sample_slots_.allocate(sizeof(Token));
       if (!slot) check(cudaErrorMemoryAllocation);
       std::byte* logits =
           item.want_logits ? take(sizeof(float) * item.outputs * spec_.vocab) : nullptr;
-      flight.placed.push_back({&item, &table(item.seq), reinterpret_cast<Token*>(slot), tokens,
+      flight.placed.push_back({&item, &memory_of(item.seq), reinterpret_cast<Token*>(slot), tokens,
                                reinterpret_cast<float*>(logits)});
       tokens += item.outputs;
     }
@@ -169,13 +166,13 @@ class CudaRunner : public PagedRunner {
   void start_tees(InFlight& flight, int layer) {
     check(cudaStreamWaitEvent(copy_stream_.get(), record(stream_).get()));
     for (const Item& item : flight.items) {
-      if (!item.tee) continue;
-      const Range tokens = {item.start, item.end()};
-      Copy copy = spec_.kv_width(layer) > 0
-                      ? start_copy(item.seq, pinned_slab(layer, tokens), copy_stream_.get(), false)
-                      : Copy{{layer, tokens}, record(copy_stream_.get())};
-      copy.sink = &item.tee;
-      flight.copies.push_back(std::move(copy));
+      for (const KvSlab& outline : outline_tee(item, layer)) {
+        Copy copy = outline.is_blank()
+                        ? Copy{outline, record(copy_stream_.get())}
+                        : start_copy(item.seq, pinned_slab(outline), copy_stream_.get(), false);
+        copy.sink = &item.tee;
+        flight.copies.push_back(std::move(copy));
+      }
     }
   }
 
@@ -186,27 +183,39 @@ class CudaRunner : public PagedRunner {
     (*copy.sink)(std::move(copy.slab));
   }
 
-  // With room after its data for the list of pages that the copy kernel needs.
-  KvSlab pinned_slab(int layer, Range tokens) {
-    KvSlab slab = {layer, tokens, DType::kF16, spec_.kv_width(layer)};
-    slab.data =
-        pinned_->take(slab.bytes() + (tokens.size() / kPageTokens + 2) * sizeof(std::byte*));
+  // After a pinned slab's data comes the list of pages that the copy kernel needs.
+  static std::size_t page_list_at(const KvSlab& slab) {
+    return round_up(slab.bytes(), sizeof(std::byte*));
+  }
+
+  KvSlab pinned_slab(KvSlab slab) {
+    slab.type = slab.state_size > 0 ? DType::kF32 : DType::kF16;
+    slab.data = pinned_->take(page_list_at(slab) +
+                              (slab.tokens.size() / kPageTokens + 2) * sizeof(std::byte*));
     return slab;
   }
 
-  Copy start_copy(SeqId seq, KvSlab slab, cudaStream_t stream, bool into_pages) {
-    auto* pages = reinterpret_cast<std::byte**>(slab.data.get() + slab.bytes());
+  Copy start_copy(SeqId seq, KvSlab slab, cudaStream_t stream, bool inwards) {
+    std::byte* host = slab.data.get();
+    if (slab.state_size > 0) {
+      std::byte* state = state_for(seq, slab);
+      check(cudaMemcpyAsync(inwards ? state : host, inwards ? host : state, slab.bytes(),
+                            cudaMemcpyDefault, stream));
+      return {std::move(slab), record(stream)};
+    }
+    const auto& [heads, place, latent] = forward_->layout().parts()[slab.layer];
+    auto* pages = reinterpret_cast<std::byte**>(host + page_list_at(slab));
     const int first = slab.tokens.begin / kPageTokens;
     for (int page = first; page * kPageTokens < slab.tokens.end; ++page)
-      pages[page - first] = table(seq)[page].get();
-    const auto& [heads, offset] = forward_->layout().parts()[slab.layer];
-    copy_kv({stream}, {heads, offset, slab.tokens, pages, slab.data.get(), into_pages});
+      pages[page - first] = memory_of(seq).tables[place.group][page].get();
+    (latent ? copy_latents : copy_kv)({stream},
+                                      {heads, place.offset, slab.tokens, pages, host, inwards});
     return {std::move(slab), record(stream)};
   }
 
-  KvSlab read_kv(SeqId seq, int layer, Range tokens) override {
+  KvSlab read_kv(SeqId seq, const KvSlab& outline) override {
     check(cudaSetDevice(device_));
-    const Copy copy = start_copy(seq, pinned_slab(layer, tokens), stream_, false);
+    const Copy copy = start_copy(seq, pinned_slab(outline), stream_, false);
     check(cudaEventSynchronize(copy.done.get()));
     return copy.slab;
   }
@@ -214,7 +223,7 @@ class CudaRunner : public PagedRunner {
   void write_kv(SeqId seq, const KvSlab& slab) override {
     check(cudaSetDevice(device_));
     drop_finished_imports();
-    KvSlab pinned = pinned_slab(slab.layer, slab.tokens);
+    KvSlab pinned = pinned_slab(slab);
     convert(slab.data.get(), slab.type, pinned.data.get(), pinned.type,
             slab.bytes() / size_of(slab.type));
     imports_.push_back(start_copy(seq, std::move(pinned), stream_, true));
@@ -227,7 +236,7 @@ class CudaRunner : public PagedRunner {
   void forget(SeqId seq) override {
     const auto sequence = sequences_.extract(seq);
     if (sequence && sequence.mapped().last_sample)
-      sample_slots_.free(sequence.mapped().last_sample);
+      sample_slots_.free(sequence.mapped().last_sample, sizeof(Token));
   }
 
   const ModelSpec& spec_;
@@ -236,7 +245,7 @@ class CudaRunner : public PagedRunner {
   cudaStream_t stream_;
   Stream copy_stream_ = make_stream();
   std::shared_ptr<PinnedPool> pinned_ = std::make_shared<PinnedPool>();
-  DevicePages sample_slots_;
+  BlockPool sample_slots_;
   // Graphs hold this address, so growing it means capturing them anew.
   std::size_t batch_room_ = std::size_t{1} << 20;
   DeviceArray<> batch_ = device_zeros(batch_room_);
@@ -249,7 +258,7 @@ class CudaRunner : public PagedRunner {
 
 std::size_t runner_bytes(const Model& model) {
   const Capacity most = fit_capacity(model.spec, {}, SIZE_MAX, kStepTokens);
-  return DeviceWeights::bytes_for(model) + 2 * kChunkBytes +
+  return DeviceWeights::bytes_for(model) + 2 * BlockPool::kChunkBytes + model.spec.state_bytes() +
          Forward::working_bytes(model.spec, most.step_tokens, most.step_outputs);
 }
 

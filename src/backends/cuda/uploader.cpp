@@ -63,8 +63,8 @@ Projection Uploader::stack(const Matrices& all) {
   return result;
 }
 
-Projection Uploader::in_f32(const Matrix& plain) {
-  return whole(join({{&plain}}, false, round_up(plain.rows, kPad), DType::kF32));
+Projection Uploader::stack_in_f32(const Matrices& plain) {
+  return whole(join({plain}, false, round_up(rows_of(plain), kPad), DType::kF32));
 }
 
 Projection Uploader::of_experts(const Matrices& each) {

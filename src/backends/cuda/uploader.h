@@ -40,7 +40,7 @@ class Uploader {
 
   // One below the other.
   Projection stack(const Matrices& all);
-  Projection in_f32(const Matrix& plain);
+  Projection stack_in_f32(const Matrices& plain);
 
   // These two take a matrix for each expert, all stored alike, or just one.
   Projection of_experts(const Matrices& each);

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/overloaded.h"
+#include "model/feature_set.h"
 
 namespace pd::cuda {
 namespace {
@@ -22,28 +24,65 @@ bool has_quantised(const Model& model) {
 
 DType plain_type(const Model& model) {
   if (!has_quantised(model)) return model.type();
-  // Training puts no bound on what a norm follows, and Gemma's activations outgrow f16.
-  const bool unbounded = std::ranges::any_of(
-      model.spec.layers, [](const LayerSpec& layer) { return layer.output_norm_eps.has_value(); });
+  // Training puts no bound on what a norm follows, and a square soon outgrows f16 too.
+  const bool unbounded = features_of(model.spec).has(Feature::kOutputNorms) ||
+                         features_of(model.spec).has(Feature::kSquaredRelu);
   return unbounded || model.type() == DType::kBF16 ? DType::kBF16 : DType::kF16;
 }
 
-DeviceWeights::Attention upload_attention(Uploader& upload, const AttentionSpec& spec,
-                                          const AttentionWeights& w) {
-  Uploader::Matrices in = {&w.q};
-  if (!spec.kv_from) in.push_back(&w.k);
-  if (!spec.kv_from && !spec.v_from_k) in.push_back(&w.v);
-  if (spec.gated) in.push_back(&w.gate);
+using Layer = DeviceWeights::Layer;
+
+Uploader::Matrices present(Uploader::Matrices all) {
+  std::erase_if(all, [](const Matrix* matrix) { return matrix->rows == 0; });
+  return all;
+}
+
+void upload_attention(Uploader& upload, const AttentionSpec& spec, const AttentionWeights& w,
+                      Layer& layer) {
+  layer.mixer_in =
+      upload.stack(present(spec.v_from_k ? Uploader::Matrices{&w.q, &w.k, &w.gate}
+                                         : Uploader::Matrices{&w.q, &w.k, &w.v, &w.gate}));
   std::vector<float> bias = w.q_bias;
   bias.insert(bias.end(), w.k_bias.begin(), w.k_bias.end());
   bias.insert(bias.end(), w.v_bias.begin(), w.v_bias.end());
-  return {.in = upload.stack(in),
-          .bias = upload.vector(bias),
-          .q_norm = upload.vector(w.q_norm),
-          .k_norm = upload.vector(w.k_norm),
-          .sinks = upload.vector(w.sinks),
-          .out = upload.stack({&w.out}),
-          .out_bias = upload.vector(w.out_bias)};
+  layer.attention = {upload.vector(bias), upload.vector(w.q_norm), upload.vector(w.k_norm),
+                     upload.vector(w.sinks)};
+  layer.mixer_out = upload.stack({&w.out});
+  layer.mixer_out_bias = upload.vector(w.out_bias);
+}
+
+void upload_latent(Uploader& upload, const LatentAttentionWeights& w, Layer& layer) {
+  const auto of_heads = [&](const std::vector<Matrix>& each) {
+    Uploader::Matrices all;
+    for (const Matrix& one : each) all.push_back(&one);
+    return upload.of_experts(all);
+  };
+  layer.mixer_in = upload.stack({&w.latent, &w.k_rope});
+  layer.latent = {.q_down = w.q_down.rows > 0 ? upload.stack({&w.q_down}) : Projection(),
+                  .q_norm = upload.vector(w.q_norm),
+                  .q = upload.stack({&w.q_plain, &w.q_rope}),
+                  .latent_norm = upload.vector(w.latent_norm),
+                  .k_up = of_heads(w.k_up),
+                  .v_up = of_heads(w.v_up)};
+  layer.mixer_out = upload.stack({&w.out});
+}
+
+// Files often leave the few rows of the steps plain, and a mixture would have to be expanded.
+void upload_recurrent(Uploader& upload, const RecurrentWeights& w, Layer& layer) {
+  Uploader::Matrices in = present({&w.q, &w.k, &w.v, &w.gate});
+  const Uploader::Matrices steps = present({&w.step, &w.strength});
+  const bool together =
+      std::ranges::all_of(steps, [&](const Matrix* one) { return stored_alike(*one, w.gate); });
+  if (together) in.insert(in.end(), steps.begin(), steps.end());
+  layer.mixer_in = upload.stack(in);
+  layer.recurrent = {.steps = together ? Projection() : upload.stack(steps),
+                     .conv = upload.vector(w.conv.weights),
+                     .conv_bias = upload.vector(w.conv.bias),
+                     .step_bias = upload.vector(w.step_bias),
+                     .rate = upload.vector(w.rate),
+                     .skip = upload.vector(w.skip),
+                     .norm = upload.vector(w.norm)};
+  layer.mixer_out = upload.stack({&w.out});
 }
 
 DeviceWeights::Mlp upload_mlps(Uploader& upload, std::span<const MlpWeights> each) {
@@ -52,7 +91,9 @@ DeviceWeights::Mlp upload_mlps(Uploader& upload, std::span<const MlpWeights> eac
     for (const MlpWeights& one : each) matrices.push_back(&(one.*matrix));
     return matrices;
   };
-  DeviceWeights::Mlp mlps = {upload.interleave(all(&MlpWeights::gate), all(&MlpWeights::up)),
+  DeviceWeights::Mlp mlps = {each.front().gate.rows > 0
+                                 ? upload.interleave(all(&MlpWeights::gate), all(&MlpWeights::up))
+                                 : upload.of_experts(all(&MlpWeights::up)),
                              upload.of_experts(all(&MlpWeights::down))};
   if (each.front().down_bias.empty()) return mlps;
 
@@ -72,8 +113,11 @@ DeviceWeights::Mlp upload_mlps(Uploader& upload, std::span<const MlpWeights> eac
 
 DeviceWeights::Experts upload_experts(Uploader& upload, const ExpertsWeights& w,
                                       const float* usual_norm) {
-  return {.router = upload.in_f32(w.router),
+  const Matrix shared_gate = {DType::kF32, w.shared_gate.empty() ? 0 : 1, w.router.cols,
+                              std::as_bytes(std::span(w.shared_gate)).data()};
+  return {.router = upload.stack_in_f32(present({&w.router, &shared_gate})),
           .router_bias = upload.vector(w.router_bias),
+          .choice_bias = upload.vector(w.choice_bias),
           .each = upload_mlps(upload, w.each),
           .router_norm = w.router_norm.empty() ? usual_norm : upload.vector(w.router_norm),
           .norm = w.norm.empty() ? usual_norm : upload.vector(w.norm),
@@ -82,18 +126,18 @@ DeviceWeights::Experts upload_experts(Uploader& upload, const ExpertsWeights& w,
           .scales = upload.vector(w.scales)};
 }
 
-DeviceWeights::Layer upload_layer(Uploader& upload, const LayerSpec& spec, const LayerWeights& w) {
-  DeviceWeights::Layer layer = {
-      .mixer_norm = upload.vector(w.mixer_norm),
-      .mixer_output_norm = upload.vector(w.mixer_output_norm),
-      .feed_forward_norm = upload.vector(w.feed_forward_norm),
-      .feed_forward_output_norm = upload.vector(w.feed_forward_output_norm),
-      .scale = spec.scaled ? w.scale : 1};
-  std::visit(
-      [&](const AttentionSpec& kind) {
-        layer.attention = upload_attention(upload, kind, w.attention);
-      },
-      spec.mixer);
+Layer upload_layer(Uploader& upload, const LayerSpec& spec, const LayerWeights& w) {
+  Layer layer = {.mixer_norm = upload.vector(w.mixer_norm),
+                 .mixer_output_norm = upload.vector(w.mixer_output_norm),
+                 .feed_forward_norm = upload.vector(w.feed_forward_norm),
+                 .feed_forward_output_norm = upload.vector(w.feed_forward_output_norm),
+                 .scale = spec.scaled ? w.scale : 1};
+  const Overloaded upload_mixer = {
+      [&](const AttentionSpec& kind) { upload_attention(upload, kind, w.attention, layer); },
+      [&](const LatentAttentionSpec&) { upload_latent(upload, w.latent, layer); },
+      [&](const LinearAttentionSpec&) { upload_recurrent(upload, w.recurrent, layer); },
+      [&](const ShortConvSpec&) { upload_recurrent(upload, w.recurrent, layer); }, [](Absent) {}};
+  std::visit(upload_mixer, spec.mixer);
   if (w.mlp.down.rows > 0) layer.mlp = upload_mlps(upload, {&w.mlp, 1});
   if (!w.experts.each.empty())
     layer.experts = upload_experts(upload, w.experts, layer.feed_forward_norm);
@@ -107,8 +151,8 @@ DeviceWeights::Layer upload_layer(Uploader& upload, const LayerSpec& spec, const
 }  // namespace
 
 std::vector<const Projection*> DeviceWeights::Layer::projections() const {
-  return {&attention.in,   &attention.out,    &mlp.gate_up, &mlp.down,
-          &experts.router, &input.projection, &input.gate,  &input.out};
+  return {&mixer_in, &latent.q_down,  &latent.q,         &recurrent.steps, &mixer_out, &mlp.gate_up,
+          &mlp.down, &experts.router, &input.projection, &input.gate,      &input.out};
 }
 
 DeviceWeights::DeviceWeights(const Model& model)

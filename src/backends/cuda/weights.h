@@ -13,26 +13,42 @@ namespace pd::cuda {
 class DeviceWeights {
  public:
   struct Attention {
-    Projection in;                // queries, keys, values and gates, without any that are repeats
-    const float* bias = nullptr;  // of the first three
+    const float* bias = nullptr;  // of the queries, keys and values
     const float* q_norm = nullptr;
     const float* k_norm = nullptr;
     const float* sinks = nullptr;
-    Projection out;
-    const float* out_bias = nullptr;
+  };
+
+  struct Latent {
+    Projection q_down;
+    const float* q_norm = nullptr;
+    Projection q;  // q_plain, then q_rope
+    const float* latent_norm = nullptr;
+    Projection k_up, v_up;  // with a head as an expert
+  };
+
+  struct Recurrent {
+    Projection steps;  // step and strength, unless they are stored like the rest and follow that
+    const float* conv = nullptr;
+    const float* conv_bias = nullptr;
+    const float* step_bias = nullptr;
+    const float* rate = nullptr;
+    const float* skip = nullptr;
+    const float* norm = nullptr;
   };
 
   // One MLP, or all of a layer's experts.
   struct Mlp {
-    Projection gate_up;  // a row of gate, a row of up, and so on
+    Projection gate_up;  // a row of any gate, a row of up, and so on
     Projection down;
     const float* gate_up_bias = nullptr;  // both are [experts][the projection's rows]
     const float* down_bias = nullptr;
   };
 
   struct Experts {
-    Projection router;  // in f32
+    Projection router;  // in f32, with any shared_gate as one more row
     const float* router_bias = nullptr;
+    const float* choice_bias = nullptr;
     Mlp each;
     const float* router_norm = nullptr;  // these two are never null
     const float* norm = nullptr;
@@ -49,7 +65,13 @@ class DeviceWeights {
   struct Layer {
     const float* mixer_norm = nullptr;
     const float* mixer_output_norm = nullptr;
+    // Whichever of q, k, v and gate the mixer has, without repeats; or else latent and k_rope.
+    Projection mixer_in;
     Attention attention;
+    Latent latent;
+    Recurrent recurrent;
+    Projection mixer_out;
+    const float* mixer_out_bias = nullptr;
     const float* feed_forward_norm = nullptr;
     const float* feed_forward_output_norm = nullptr;
     Mlp mlp;

@@ -1,8 +1,10 @@
 // What the cuda device promises beyond the contract of Runner.
 
+#include "backends/cuda/block_pool.h"
 #include "backends/cuda/kernels/matrix.h"
 #include "backends/cuda/on_gpu.h"
 #include "backends/cuda/resources.h"
+#include "device/compare.h"
 #include "support/models.h"
 #include "support/quantised_models.h"
 #include "support/support.h"
@@ -54,12 +56,66 @@ TEST_F(Cuda, RequestsJoinAndLeaveWithoutACaptureEach) {
 TEST_F(Cuda, ASeededRunRepeatsExactly) {
   for (const auto& model :
        {family_model("qwen3"), family_model("gemma4_moe"), steady_model("gpt_oss", 4),
+        family_model("qwen3_5"), family_model("glm4_moe_lite"),
         quantised_model("whole_blocks", sample_schemes())}) {
     const auto run = [&] {
       return serve(*make_cuda_backend()->load(model, {}), model->spec, 12, 6);
     };
     EXPECT_TRUE(run() == run());
   }
+}
+
+// In f32, with every expert chosen, and with each mixer of a kind changed by `resize`.
+template <class Kind, class Resize>
+std::shared_ptr<const Model> resized(const std::string& family, const Resize& resize) {
+  Config config = read_config(fixture("families/" + family));
+  for (LayerSpec& layer : config.spec.layers) {
+    if (auto* kind = std::get_if<Kind>(&layer.mixer)) resize(*kind);
+    if (auto* experts = std::get_if<ExpertsSpec>(&layer.feed_forward))
+      experts->chosen = experts->count;
+  }
+  return load_model({}, config, {.type = DType::kF32, .random = true});
+}
+
+// One step of many tiles, and then a token whose context is split over blocks.
+TEST_F(Cuda, TheLargestMixersReadALongPrompt) {
+  const auto widen = [](int key_dim) {
+    return [key_dim](LinearAttentionSpec& spec) { spec.key_dim = key_dim; };
+  };
+  const auto widen_latent = [](LatentAttentionSpec& spec) {
+    spec.heads = 35;
+    spec.latent = 576 - spec.rope_dim;
+  };
+  for (const auto& model : {resized<LinearAttentionSpec>("qwen3_next", widen(128)),
+                            resized<LinearAttentionSpec>("qwen3_5", widen(256)),
+                            resized<LinearAttentionSpec>("granite_hybrid", widen(200)),
+                            resized<LatentAttentionSpec>("glm4_moe_lite", widen_latent),
+                            resized<AttentionSpec>("gemma4_moe", [](AttentionSpec&) {}),
+                            resized<AttentionSpec>("gemma4_edge", [](AttentionSpec&) {})}) {
+    std::vector<Token> prompt = random_tokens(1, 420, model->spec.vocab);
+    std::fill_n(&prompt[100], 70, prompt[0]);  // equal keys are the delta rule's hardest case
+    const Truth truth(model, prompt);
+    const auto runner = make_cuda_backend()->load(model, {});
+    const Disagreement found =
+        compare(trace_prompt(*runner, *runner, 1, model->spec.layer_count(), prompt),
+                {truth.kv_before(420), truth.logits.back()});
+    EXPECT_LT(found.worst_kv(), 0.005) << model->spec.vocab;
+    EXPECT_LT(found.logprob, 0.02) << model->spec.vocab;
+  }
+}
+
+TEST_F(Cuda, FreedBlocksOfOneSizeServeAnother) {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  cuda::check(cudaMemGetInfo(&free, &total));
+  if (free < std::size_t{40} << 30) GTEST_SKIP() << "it would crowd out other tests on this GPU";
+  const std::size_t most = free / 10 * 6;
+  cuda::BlockPool pool(0, nullptr, {});
+  std::byte* first = pool.allocate(most);
+  ASSERT_NE(first, nullptr);
+  EXPECT_EQ(pool.allocate(most + 1), nullptr);
+  pool.free(first, most);
+  EXPECT_NE(pool.allocate(most + 1), nullptr);
 }
 
 TEST_F(Cuda, RunningOutOfMemoryIsOneClearLine) {

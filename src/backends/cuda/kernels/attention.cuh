@@ -1,6 +1,6 @@
 #pragma once
 
-// What the two attention kernels share.
+// What the attention kernels share.
 
 #include "backends/cuda/kernels/common.cuh"
 
@@ -25,11 +25,20 @@ __device__ inline int first_visible(int position, int window) {
   return window > 0 ? max(position - window + 1, 0) : 0;
 }
 
+// The layer's part of the page that has `position`.
+__device__ inline half* page_part(const KvPlace& place, const Row& row, int position) {
+  return reinterpret_cast<half*>(row.pages[position / kPageTokens * place.groups + place.group]) +
+         place.offset;
+}
+
 // The key at `position`; its value is kPageTokens * padded_dim further on.
 __device__ inline half* key_at(const Attention& args, const Row& row, int kv_head, int position) {
-  return reinterpret_cast<half*>(row.pages[position / kPageTokens]) + args.kv_offset +
-         args.heads.keys_offset(kv_head) + position % kPageTokens * args.heads.padded_dim();
+  return page_part(args.place, row, position) + args.heads.keys_offset(kv_head) +
+         position % kPageTokens * args.heads.padded_dim();
 }
+
+// An overflow becomes NaN, which reaches the logits; an infinite key might just be ignored.
+__device__ inline half to_checked_half(float value) { return fabsf(value) < 65520 ? value : NAN; }
 
 // A head too wide for one warp's registers is cut into slices, for a team of kSlices adjacent
 // warps. Each has its slice's part of the scores, and they all leave with the same whole. The
@@ -52,6 +61,41 @@ __device__ void add_up_slices(const Score& score) {
     __syncthreads();
   }
 }
+
+// Two adjacent numbers of one head, joined over partial results.
+struct Joined {
+  float2 sums = {0, 0};
+  float largest = kNoScore;
+  float total = 0;
+
+  // `read(part, i)` gives numbers i and i + 1 of that partial result.
+  template <int kDim, class Read>
+  __device__ static Joined of(int parts, int i, const Read& read) {
+    Joined joined;
+    constexpr int kAtOnce = 8;  // loads in flight
+    for (int first = 0; first < parts; first += kAtOnce) {
+      float2 stats[kAtOnce];
+      float2 values[kAtOnce];
+      float peak = joined.largest;
+#pragma unroll
+      for (int p = 0; p < kAtOnce; ++p) {
+        stats[p] = first + p < parts ? read(first + p, kDim) : float2{kNoScore, 0};
+        values[p] = first + p < parts ? read(first + p, i) : float2{0, 0};
+        peak = fmaxf(peak, stats[p].x);
+      }
+      const float shrink = exp2f(joined.largest - peak);
+      joined = {{joined.sums.x * shrink, joined.sums.y * shrink}, peak, joined.total * shrink};
+#pragma unroll
+      for (int p = 0; p < kAtOnce; ++p) {
+        const float weight = exp2f(stats[p].x - peak);
+        joined.sums.x += weight * values[p].x;
+        joined.sums.y += weight * values[p].y;
+        joined.total += weight * stats[p].y;
+      }
+    }
+    return joined;
+  }
+};
 
 // What a head's weighted sums are multiplied by, given its largest score and its total weight.
 __device__ inline float share_of(const Attention& args, int head, float largest, float total) {
@@ -136,8 +180,8 @@ class HeadFinisher {
     for (int p = 0; p < kPairs; ++p) {
       const float a = x[p][0] * scale * gain_[p][0];
       const float b = x[p][1] * scale * gain_[p][1];
-      out[index(p, 0)] = narrow(a * turn_[p].x - b * turn_[p].y);
-      out[index(p, 1)] = narrow(b * turn_[p].x + a * turn_[p].y);
+      out[index(p, 0)] = to_checked_half(a * turn_[p].x - b * turn_[p].y);
+      out[index(p, 1)] = to_checked_half(b * turn_[p].x + a * turn_[p].y);
     }
   }
 
@@ -147,8 +191,6 @@ class HeadFinisher {
   __device__ int index(int p, int side) const {
     return pair(p) < turned_ ? pair(p) + side * turned_ : 2 * pair(p) + side;
   }
-  // An overflow becomes NaN, which reaches the logits; an infinite key might just be ignored.
-  __device__ static half narrow(float value) { return fabsf(value) < 65520 ? value : NAN; }
 
   const float* raw_;
   int dim_;

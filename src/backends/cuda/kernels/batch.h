@@ -34,17 +34,26 @@ struct Heads {
   }
 };
 
+// Where a layer's KV is. Layers whose windows differ have pages of their own, in groups.
+struct KvPlace {
+  int group = 0;
+  int groups = 1;
+  std::size_t offset = 0;  // within a page, in numbers
+};
+
 struct Row {
   Token token = 0;
   int position = 0;
-  const Token* fed_from = nullptr;  // if set, embed fetches `token` from here
-  std::byte* const* pages = nullptr;
+  const Token* fed_from = nullptr;    // if set, the lookup fetches `token` from here
+  std::byte* const* pages = nullptr;  // [pages][groups]
+  float* const* states = nullptr;     // [layers]
 };
 
 // Consecutive rows of one sequence.
 struct Tile {
   int row = 0;
   int count = 0;
+  int run = 0;  // in the sequence's first tile, how many rows all of them have
 };
 
 struct Output {

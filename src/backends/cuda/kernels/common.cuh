@@ -172,6 +172,7 @@ __device__ inline float sigmoid(float x) { return __frcp_rn(1 + __expf(-x)); }
 
 // The clamps keep a NaN, which fminf would drop.
 __device__ inline float activated(Activation activation, float gate, float up) {
+  if (activation == Activation::kSquaredRelu) return up < 0 ? 0 : up * up;
   float slope = 1;
   if (activation == Activation::kGelu) slope = 1.595769122F * (1 + 0.044715F * gate * gate);
   if (activation == Activation::kClampedSilu) {

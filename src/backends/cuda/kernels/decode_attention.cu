@@ -143,41 +143,6 @@ struct Running {
   }
 };
 
-// Two adjacent numbers of one head, joined over partial results.
-struct Joined {
-  float2 sums = {0, 0};
-  float largest = kNoScore;
-  float total = 0;
-
-  // `read(part, i)` gives numbers i and i + 1 of that partial result.
-  template <int kDim, class Read>
-  __device__ static Joined of(int parts, int i, const Read& read) {
-    Joined joined;
-    constexpr int kAtOnce = kWarps;  // loads in flight
-    for (int first = 0; first < parts; first += kAtOnce) {
-      float2 stats[kAtOnce];
-      float2 values[kAtOnce];
-      float peak = joined.largest;
-#pragma unroll
-      for (int p = 0; p < kAtOnce; ++p) {
-        stats[p] = first + p < parts ? read(first + p, kDim) : float2{kNoScore, 0};
-        values[p] = first + p < parts ? read(first + p, i) : float2{0, 0};
-        peak = fmaxf(peak, stats[p].x);
-      }
-      const float shrink = exp2f(joined.largest - peak);
-      joined = {{joined.sums.x * shrink, joined.sums.y * shrink}, peak, joined.total * shrink};
-#pragma unroll
-      for (int p = 0; p < kAtOnce; ++p) {
-        const float weight = exp2f(stats[p].x - peak);
-        joined.sums.x += weight * values[p].x;
-        joined.sums.y += weight * values[p].y;
-        joined.total += weight * stats[p].y;
-      }
-    }
-    return joined;
-  }
-};
-
 // The grid is [splits][head blocks][rows].
 template <int kDim>
 __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const Attention args) {

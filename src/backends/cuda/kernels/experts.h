@@ -15,9 +15,12 @@ struct Routing {
 
 // As ExpertsSpec says.
 struct Route {
-  const float* logits = nullptr;  // [rows][experts, padded]
-  const float* bias = nullptr;    // [experts]; both may be null
+  const float* logits = nullptr;  // [rows][width]
+  int width = 0;
+  const float* bias = nullptr;  // [experts]; these three may be null
   const float* scales = nullptr;
+  const float* choice_bias = nullptr;  // only for a sigmoid router
+  float scale = 1;
   bool normalised = true;
 };
 void route(const Launch& launch, const Routing& routing, const Route& args, int rows);
@@ -50,9 +53,9 @@ struct GroupedProduct {
   int visits_per_row = 1;
   const float* bias = nullptr;  // [experts][width]; may be null
   int width = 0;
-  void* out = nullptr;  // [visits][width], or half as wide if it activates
+  void* out = nullptr;  // [visits][width], over inputs_of(activation) if it activates
   DType out_type = DType::kF32;
-  bool activates = false;  // rows alternate gate and up
+  bool activates = false;
   Activation activation = Activation::kSilu;
 };
 void grouped_product(const Launch& launch, const GroupedProduct& args);
@@ -63,6 +66,10 @@ struct Combine {
   int width = 0;
   float* out = nullptr;
   bool accumulate = false;
+  // Both may be null. The first is added too, times the sigmoid of the second.
+  const float* shared = nullptr;       // [rows][width]
+  const float* shared_gate = nullptr;  // rows lie `gate_pitch` apart
+  int gate_pitch = 0;
 };
 void combine(const Launch& launch, const Routing& routing, const Combine& args, int rows);
 

@@ -74,7 +74,10 @@ __device__ void store_rows(const GroupedProduct& args, int expert, std::size_t v
     sums.x += args.bias[expert * args.width + first];
     sums.y += args.bias[expert * args.width + second];
   }
-  if (args.activates) {
+  if (args.activates && inputs_of(args.activation) == 1) {
+    store_pair(args.out_type, args.out, visit * args.width + row,
+               activated(args.activation, 0, sums.x), activated(args.activation, 0, sums.y));
+  } else if (args.activates) {
     store((visit * args.width + row) / 2, activated(args.activation, sums.x, sums.y));
   } else if (args.weight.out_step == 1) {
     store_pair(args.out_type, args.out, visit * args.width + first, sums.x, sums.y);

@@ -42,6 +42,10 @@ struct Lookup {
 };
 void look_up(const Launch& launch, const Lookup& args, int rows);
 
+constexpr int inputs_of(Activation activation) {
+  return activation == Activation::kSquaredRelu ? 1 : 2;
+}
+
 // An expert that a token visits, and how much of its result the token takes.
 struct Choice {
   int expert = 0;
@@ -56,7 +60,7 @@ struct Matvec {
   float eps = 0;
   int norm_size = 0;  // cols without the padding
   float* out = nullptr;
-  // kAdd is never with a norm. For kActivate, rows alternate gate and up.
+  // kAdd is never with a norm. For kActivate, rows are as for `activate`.
   enum Then { kStore, kAdd, kActivate } then = kStore;
   Activation activation = Activation::kSilu;
   const float* bias = nullptr;  // may be null; [experts][bias_step] with choices
@@ -123,8 +127,9 @@ struct Joining {
 void join(const Launch& launch, const float* result, const Joining& how, int size, float* x,
           int rows);
 
-// out[i] = activation(pairs[2i], pairs[2i + 1]), for a multiple of kPad numbers.
-void activate(const Launch& launch, Activation activation, const void* pairs, void* out, DType type,
+// Makes `count` numbers, a multiple of kPad. Each is from a gate and the up that follows it, or
+// from just an up.
+void activate(const Launch& launch, Activation activation, const void* in, void* out, DType type,
               std::size_t count);
 
 // out = activation(gate, norm(projected) + spec.table_scale * looked_up), as in LayerInputSpec.
@@ -147,8 +152,8 @@ void soft_cap(const Launch& launch, float cap, float* x, std::size_t count);
 struct Attention {
   const Batch* batch = nullptr;
   Heads heads;
-  std::size_t kv_offset = 0;  // of the layer's part of a page, in numbers
-  bool shares_kv = false;     // an earlier layer has written that part
+  KvPlace place;
+  bool shares_kv = false;  // an earlier layer has written there
   int window = 0;
   float scale = 1;
   QueryGrowth growth;

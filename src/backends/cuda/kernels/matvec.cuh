@@ -44,7 +44,9 @@ __device__ inline void finish_row(const Matvec& args, int row, float total, floa
   if (args.norm) total *= rsqrtf(squares / args.norm_size + args.eps);
   total += addend;
   float* out = args.out + blockIdx.y * args.chosen.out_step;
-  if (args.then == Matvec::kActivate) {
+  if (args.then == Matvec::kActivate && inputs_of(args.activation) == 1) {
+    if (row >= 0) out[row] = activated(args.activation, 0, total);
+  } else if (args.then == Matvec::kActivate) {
     const float up = __shfl_xor_sync(kAllLanes, total, 1);
     if (row >= 0 && row % 2 == 0) out[row / 2] = activated(args.activation, total, up);
   } else if (row >= 0) {

@@ -15,25 +15,28 @@ __global__ void route_kernel(const Routing routing, const Route args) {
   const int expert = threadIdx.x;
   const bool real = expert < routing.experts;
   const float bias = real && args.bias ? args.bias[expert] : 0;
-  const float scale = real && args.scales ? args.scales[expert] : 1;
-  const int width = round_up(routing.experts, +kPad);
+  const float scale = args.scale * (real && args.scales ? args.scales[expert] : 1);
+  const float choice_bias = real && args.choice_bias ? args.choice_bias[expert] : 0;
   follow_previous();
 
-  float score = real ? args.logits[blockIdx.x * width + expert] + bias : -INFINITY;
-  // It then has a rank, and still spoils every weight.
-  if (isnan(score)) score = INFINITY;
+  const float logit = real ? args.logits[blockIdx.x * args.width + expert] + bias : -INFINITY;
+  float score = real && args.choice_bias ? sigmoid(logit) + choice_bias : logit;
+  // It is then chosen, and spoils the result.
+  const bool spoilt = isnan(score);
+  if (spoilt) score = INFINITY;
   scores[expert] = score;
   __syncthreads();
   int rank = 0;
   float best = score;
 #pragma unroll 8
-  for (int other = 0; other < width; ++other) {
+  for (int other = 0; other < round_up(routing.experts, 8); ++other) {
     rank += scores[other] > score || (scores[other] == score && other < expert);
     best = fmaxf(best, scores[other]);
   }
   const bool chosen = rank < routing.chosen;
-  const float share = __expf(score - best);
-  const float total = block_sum(chosen || !args.normalised ? share : 0);
+  const float share = spoilt ? NAN : args.choice_bias ? sigmoid(logit) : __expf(score - best);
+  float total = block_sum(chosen || !args.normalised ? share : 0);
+  if (args.choice_bias) total = args.normalised ? total + ExpertsSpec::kLeastSum : 1;
   if (chosen) routing.choices[blockIdx.x * routing.chosen + rank] = {expert, scale * share / total};
 }
 
@@ -79,13 +82,19 @@ __global__ void combine_kernel(const Routing routing, const Combine args) {
   auto* out = reinterpret_cast<float4*>(args.out + std::size_t{blockIdx.x} * args.width + col);
   const float4 before = args.accumulate ? *out : float4();
   float4 sum = {};
+  const auto add = [&](float weight, const float* row) {
+    const float4 more = *reinterpret_cast<const float4*>(row + col);
+    sum = {sum.x + weight * more.x, sum.y + weight * more.y, sum.z + weight * more.z,
+           sum.w + weight * more.w};
+  };
 #pragma unroll 4
   for (int k = 0; k < routing.chosen; ++k) {
     const std::size_t visit = std::size_t{blockIdx.x} * routing.chosen + k;
-    const float weight = routing.choices[visit].weight;
-    const float4 result = *reinterpret_cast<const float4*>(args.results + visit * args.width + col);
-    sum = {sum.x + weight * result.x, sum.y + weight * result.y, sum.z + weight * result.z,
-           sum.w + weight * result.w};
+    add(routing.choices[visit].weight, args.results + visit * args.width);
+  }
+  if (args.shared) {
+    add(args.shared_gate ? sigmoid(args.shared_gate[blockIdx.x * args.gate_pitch]) : 1,
+        args.shared + std::size_t{blockIdx.x} * args.width);
   }
   *out = {before.x + sum.x, before.y + sum.y, before.z + sum.z, before.w + sum.w};
 }
