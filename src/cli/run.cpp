@@ -22,6 +22,7 @@ int run_command(const Arguments& arguments, Console& console) {
   Prompt prompt = make_prompt(std::move(text), arguments.prompt, prompter,
                               {open->config.spec, engine_options}, console);
   engine_options.only_prompt = std::max(static_cast<int>(prompt.ids.size()), 1);
+  engine_options.limits.cache_bytes = 0;  // no prompt follows, so none is worth a checkpoint
   Responder responder(open, std::move(prompter), engine_options);
   meter.take();  // what loading ran
   const double load_ms = milliseconds(Clock::now() - start);

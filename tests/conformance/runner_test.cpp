@@ -146,7 +146,7 @@ TEST_P(Alone, GoesBackOnlyToWhatItHasKept) {
     // One that has only full attention's KV cannot go on until it is handed the rest.
     const int start = Retention(model->spec).full_attention_before(210);
     runner->open(4, Prefix{1, start, true});
-    EXPECT_THAT(run_item(*runner, all, item(4, {start, 210})).error, HasSubstr("not handed"));
+    EXPECT_THAT(run_item(*runner, all, item(4, {start, start + 1})).error, HasSubstr("not handed"));
     std::vector<KvSlab> rest;
     runner->export_kv(1, {start, 210}, [&](KvSlab slab) { rest.push_back(std::move(slab)); });
     for (const KvSlab& slab : rest) ASSERT_TRUE(runner->import_kv(4, slab));

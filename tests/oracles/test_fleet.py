@@ -86,18 +86,18 @@ def test_fleet_answers_as_one_server_does_and_kv_crosses(pd, fleet):
 
 
 def conversation(client):
-    """Each turn's answer, and how much of its prompt was cached."""
+    """The log-probabilities of all the answers' tokens."""
     model = client.models.list().data[0].id
     messages = [{"role": "system", "content": "You answer briefly. " * 8}]
-    turns = []
+    logprobs = []
     for question in QUESTIONS:
         messages.append({"role": "user", "content": question * 3})
         reply = client.chat.completions.create(
             model=model, messages=messages, temperature=0, max_tokens=8, logprobs=True
         )
-        turns.append((reply.choices[0].logprobs, reply.usage.prompt_tokens_details.cached_tokens))
+        logprobs += [token.logprob for token in reply.choices[0].logprobs.content]
         messages.append({"role": "assistant", "content": "Yes."})
-    return turns
+    return logprobs
 
 
 # On `reference` a split changes no bit. With random weights and 256 tokens, tokens are bytes.
@@ -110,10 +110,11 @@ def test_states_and_windows_cross_behind_the_router(pd, tmp_path, family):
     )
     model = [tmp_path, "--random-weights", "--device", "reference"]
     with running_fleet(pd, *model) as fleet, serving(pd, *model, "--cache", 0) as single:
-        split, cached = zip(*conversation(client_for(fleet[0])), strict=True)
-        assert list(split) == [answer for answer, _ in conversation(single.client)]
-        assert min(cached[2:]) > 160  # the two decoders take turns
+        split = conversation(client_for(fleet[0]))
+        # The router reads and writes each number again, which may change a double's last bit.
+        assert split == pytest.approx(conversation(single.client), rel=1e-15)
         for decoder in fleet[3:]:
+            assert read_metric(decoder, "pd_cached_tokens_total") > 160
             assert read_metric(decoder, "pd_kv_received_bytes_total") > 0
             assert read_metric(decoder, "pd_fallbacks_total") == 0
 

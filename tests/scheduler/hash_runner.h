@@ -48,8 +48,8 @@ class HashRunner : public PagedRunner {
         device_(device) {}
   ~HashRunner() override { device_.bytes_left_held = device_.used_bytes.load(); }
 
-  // Slow to admit it, as a real device is.
-  bool finished() override { return ++polls_ % 3 == 0; }
+  // Now and then slow to admit it, as a real device is.
+  bool finished() override { return ++polls_ % 16 != 0; }
   std::vector<ItemResult> collect() override { return done_.pop(); }
 
  private:

@@ -177,7 +177,9 @@ class MlxRunner : public Runner {
     free_bytes_ += static_cast<std::int64_t>(std::exchange(held_[seq], held).bytes - held.bytes);
   }
   void hold(SeqId seq, int positions) {
-    charge(seq, {positions, bytes_for(progress_.checkpoints(seq), positions)});
+    // Only a sequence that grows has windows that lag, and most in the cache never will.
+    const std::size_t spared = positions > length(seq) ? 0 : sizes_.lag_bytes(positions, lag_);
+    charge(seq, {positions, bytes_for(progress_.checkpoints(seq), positions) - spared});
   }
 
   void give_back(SeqId seq, int least) {
