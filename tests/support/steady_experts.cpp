@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/random.h"
+#include "model/feature_set.h"
 #include "model/quantiser.h"
 #include "support/models.h"
 #include "support/support.h"
@@ -84,8 +85,13 @@ void reach_the_clamps(MlpWeights& expert) {
 
 std::shared_ptr<Model> steady_model(const std::string& name, int bits) {
   const std::filesystem::path folder = fixture("families/" + name);
-  auto model = std::const_pointer_cast<Model>(
-      load_model(folder, read_config(folder), {.bits = bits, .random = true}));
+  const Config config = read_config(folder);
+  WeightOptions options = {.bits = bits, .random = true};
+  // A random query is often nearly orthogonal to the keys, and the delta rule's norm then magnifies
+  // any rounding. With its products' inputs in bf16, `reference` itself moves by up to 0.37.
+  if (config.dtype == DType::kBF16 && features_of(config.spec).has(Feature::kDeltaNet))
+    options.type = DType::kF16;
+  auto model = std::const_pointer_cast<Model>(load_model(folder, config, options));
   int experts = 0;
   for (LayerWeights& w : model->layers) {
     experts = std::max(experts, w.experts.router.rows);
