@@ -7,10 +7,12 @@ endif()
 # All that touches MLX is in a module, so that the program starts where MLX is missing. Symbols keep
 # their default visibility: that is what lets the program catch the module's Error by its type.
 pd_library(pd_mlx_device
-  SOURCES module/attention.cpp module/elementwise.cpp module/experts.cpp module/kv_cache.cpp
-          module/layer_input.cpp module/linear.cpp module/mlp.cpp module/mlx_thread.cpp
-          module/packed.cpp module/products.cpp module/runner.cpp module/sampler.cpp
-          module/session.cpp module/small_floats.cpp module/transformer.cpp
+  SOURCES module/attention.cpp module/convolution.cpp module/elementwise.cpp module/experts.cpp
+          module/kv_cache.cpp module/latent_attention.cpp module/layer_input.cpp module/linear.cpp
+          module/linear_attention.cpp module/mlp.cpp module/mlx_thread.cpp module/packed.cpp
+          module/products.cpp module/recurrence.cpp module/rotation.cpp module/runner.cpp
+          module/sampler.cpp module/session.cpp module/short_conv.cpp module/small_floats.cpp
+          module/transformer.cpp
   PUBLIC pd_device mlx)
 add_library(pd_mlx_module MODULE module/backend.cpp)
 target_link_libraries(pd_mlx_module PRIVATE pd_mlx_device)

@@ -9,7 +9,7 @@ namespace {
 // Writes `value` at the positions, and gives the address of the keys.
 const float* fill(KvCache& cache, Range positions, float value) {
   const mx::array fresh = mx::full({1, 2, positions.size(), 4}, value);
-  cache.write(positions.begin, fresh, fresh);
+  cache.write(positions.begin, {fresh, fresh});
   mx::eval(cache.arrays());
   mx::synchronize();
   return cache.arrays()[0].data<float>();

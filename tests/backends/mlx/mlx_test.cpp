@@ -84,6 +84,27 @@ TEST_F(Mlx, GemmasLargeNumbersSurviveAGpusTypes) {
   }
 }
 
+// Each layer that is enlarged has a last product that takes numbers far beyond f16.
+TEST_F(Mlx, ConvolutionsAndSquaresSurviveAGpusTypes) {
+  const auto narrow = make_mlx_backend({.narrow_on_cpu = true});
+  for (const char* family : {"lfm2", "nemotron_h"}) {
+    const auto large = steady_model(family);
+    for (int layer = 0; layer < large->spec.layer_count(); ++layer) {
+      const LayerSpec& spec = large->spec.layers[layer];
+      LayerWeights& w = large->layers[layer];
+      if (std::holds_alternative<ShortConvSpec>(spec.mixer)) {
+        for (float& gain : w.mixer_norm) gain *= 500;
+      } else if (!spec.has_mixer() && w.experts.each.empty()) {
+        for (float& gain : w.feed_forward_norm) gain *= 500;
+      }
+    }
+    const std::vector<Token> tokens = random_tokens(1, 30, large->spec.vocab);
+    const auto runner = narrow->load(large, {});
+    const Trace trace = trace_prompt(*runner, *runner, 1, large->spec.layer_count(), tokens);
+    EXPECT_LT(logprob_difference(trace.logits, Truth(large, tokens).logits.back()), 0.04) << family;
+  }
+}
+
 TEST_F(Mlx, AFedBackTokenGetsItsOwnLayerInputs) {
   const auto edge = family_model("gemma4_edge");
   const Range layers = {0, edge->spec.layer_count()};
@@ -117,12 +138,16 @@ TEST_F(Mlx, OfExpertsWithEqualScoresTheFirstAreChosen) {
 }
 
 TEST_F(Mlx, ANanScoreForAnyExpertIsAnError) {
-  const auto spoilt = family_model("gpt_oss");
-  spoilt->layers[0].experts.router_bias.back() = NAN;
-  const auto runner = backend->load(spoilt, {});
-  runner->open(1, std::nullopt);
-  const Item item = {.seq = 1, .tokens = {1, 2}, .outputs = 1};
-  EXPECT_THAT(run_item(*runner, {0, spoilt->spec.layer_count()}, item).error, HasSubstr("NaN"));
+  for (const char* family : {"gpt_oss", "glm4_moe_lite"}) {  // a softmax, and a sigmoid
+    const auto spoilt = family_model(family);
+    ExpertsWeights& w = spoilt->layers[1].experts;
+    w.router_bias.resize(w.each.size());
+    w.router_bias.back() = NAN;
+    const auto runner = backend->load(spoilt, {});
+    runner->open(1, std::nullopt);
+    const Item item = {.seq = 1, .tokens = {1, 2}, .outputs = 1};
+    EXPECT_THAT(run_item(*runner, {0, spoilt->spec.layer_count()}, item).error, HasSubstr("NaN"));
+  }
 }
 
 TEST_F(Mlx, RefusesExpertsThatDifferInTheirEncodings) {

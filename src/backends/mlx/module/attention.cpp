@@ -1,6 +1,6 @@
 #include "backends/mlx/module/attention.h"
 
-#include <algorithm>
+#include <vector>
 
 namespace pd::mlx {
 namespace {
@@ -31,9 +31,10 @@ Attention::Attention(int layer, const AttentionWeights& w, Loading& loading)
     : layer_(layer),
       spec_(loading.spec.attention(layer)),
       inner_(dtype_of(loading.inner())),
-      unbounded_(loading.spec.layers[layer].output_norm_eps.has_value()),
+      unbounded_(loading.has_output_norms(layer)),
       qkv_(input_matrices(spec_, w), loading.inner(), loading.pool),
-      out_({w.out}, loading.inner(), loading.pool) {
+      out_({w.out}, loading.inner(), loading.pool),
+      rotate_(loading.spec.ropes[spec_.rope], spec_.head_dim) {
   const DType inner = loading.inner();
   const float eps = loading.spec.norm_eps;
   if (spec_.gated) gate_ = Linear({w.gate}, inner, loading.pool);
@@ -48,22 +49,6 @@ Attention::Attention(int layer, const AttentionWeights& w, Loading& loading)
   if (spec_.qk_norm) q_norm_ = Norm{upload(w.q_norm, inner), eps};
   if (spec_.qk_norm && !spec_.kv_from) k_norm_ = Norm{upload(w.k_norm, inner), eps};
   if (spec_.v_norm) v_norm_ = Norm{std::nullopt, eps};
-
-  const Rope& rope = loading.spec.ropes[spec_.rope];
-  if (rope.dim() == 0) return;
-  std::vector<float> periods = rope.frequencies;
-  for (float& value : periods) value = 1 / value;  // infinite for a pair that does not turn
-  periods_ = upload(periods);
-  if (rope.scale == 1) return;
-  std::vector<float> scale(spec_.head_dim, 1);
-  std::fill_n(scale.begin(), rope.dim(), rope.scale);
-  rope_scale_ = upload(scale);
-}
-
-mx::array Attention::rotate(const mx::array& heads, int start) const {
-  if (!periods_) return heads;
-  return mx::fast::rope(rope_scale_ ? heads * *rope_scale_ : heads, 2 * periods_->shape(0),
-                        /*traditional=*/false, /*base=*/std::nullopt, /*scale=*/1, start, periods_);
 }
 
 mx::array Attention::grow(const mx::array& queries, Range positions) const {
@@ -82,7 +67,7 @@ mx::array Attention::attend(const mx::array& qkv, const Segment& segment) const 
       mx::swapaxes(mx::reshape(part(qkv, 0, segment.rows), {1, rows, -1, spec_.head_dim}), 1, 2);
   const auto prepare = [&](Range which, const std::optional<Norm>& norm) {
     const mx::array own = mx::astype(part(heads, 1, which), type);
-    return rotate(norm ? (*norm)(own) : own, segment.start);
+    return rotate_(norm ? (*norm)(own) : own, segment.start);
   };
 
   KvCache& kv = (*segment.kv)[spec_.kv_from.value_or(layer_)];
@@ -90,7 +75,7 @@ mx::array Attention::attend(const mx::array& qkv, const Segment& segment) const 
     const mx::array k = prepare({spec_.heads, spec_.heads + spec_.kv_heads}, k_norm_);
     // The last heads, which are the keys' own if one product serves both.
     const mx::array v = part(heads, 1, {heads.shape(1) - spec_.kv_heads, heads.shape(1)});
-    kv.write(segment.start, mx::astype(k, inner_), v_norm_ ? (*v_norm_)(v) : v);
+    kv.write(segment.start, {mx::astype(k, inner_), v_norm_ ? (*v_norm_)(v) : v});
   }
 
   const Range queries = segment.positions();
@@ -109,10 +94,8 @@ mx::array Attention::attend(const mx::array& qkv, const Segment& segment) const 
 
 mx::array Attention::operator()(const mx::array& x, std::span<const Segment> segments) const {
   const mx::array qkv = mx::astype(qkv_(x, qkv_bias_), inner_);
-  std::vector<mx::array> each;
-  each.reserve(segments.size());
-  for (const Segment& segment : segments) each.push_back(attend(qkv, segment));
-  mx::array attended = mx::concatenate(std::move(each), 0);
+  mx::array attended =
+      map_segments(segments, [&](const Segment& segment) { return attend(qkv, segment); });
   if (gate_) attended = attended * mx::sigmoid(mx::astype((*gate_)(x), mx::float32));
   const mx::array result = unbounded_ ? out_.unbounded(attended) : out_(attended);
   return out_bias_ ? result + *out_bias_ : result;

@@ -52,12 +52,37 @@ class MlxBackend : public Backend {
   bool uses_host_threads() const override { return false; }
   Features features() const override {
     using enum Feature;
-    return {kMixedLayers,   kSeveralRopes,    kPartialRope, kScoreScale,
-            kQueryGrowth,   kSharedKv,        kValueNorm,   kOutputBias,
-            kSinks,         kGatedAttention,  kOutputNorms, kLayerScale,
-            kEmbeddingNorm, kEmbeddingScale,  kLayerInputs, kLogitCap,
-            kGelu,          kClampedSilu,     kExperts,     kUnnormalisedExperts,
-            kExpertBiases,  kExpertsBesideMlp};
+    return {kMixedLayers,
+            kSeveralRopes,
+            kPartialRope,
+            kScoreScale,
+            kQueryGrowth,
+            kSharedKv,
+            kValueNorm,
+            kOutputBias,
+            kSinks,
+            kGatedAttention,
+            kOutputNorms,
+            kLayerScale,
+            kEmbeddingNorm,
+            kEmbeddingScale,
+            kLayerInputs,
+            kLogitCap,
+            kGelu,
+            kClampedSilu,
+            kExperts,
+            kUnnormalisedExperts,
+            kExpertBiases,
+            kExpertsBesideMlp,
+            kSigmoidRouter,
+            kSharedExpert,
+            kGatedSharedExpert,
+            kSquaredRelu,
+            kHalfLayers,
+            kShortConv,
+            kDeltaNet,
+            kMamba2,
+            kLatentAttention};
   }
 
   std::vector<DeviceInfo> devices() const override {

@@ -4,15 +4,13 @@
 
 #include <numbers>
 
-#include "base/error.h"
-
 namespace pd::mlx {
 namespace {
 
 mx::array activate(Activation activation, const mx::array& gate, const mx::array& up) {
   switch (activation) {
     case Activation::kSilu:
-      return gate * mx::sigmoid(gate) * up;
+      return silu(gate) * up;
     case Activation::kGelu: {
       // (1 + tanh(y)) / 2 is sigmoid(2 y).
       constexpr float kSlope = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
@@ -27,19 +25,25 @@ mx::array activate(Activation activation, const mx::array& gate, const mx::array
     case Activation::kSquaredRelu:
       break;
   }
-  fail("mlx lacks this model's activation; use --device cpu");
+  return mx::square(mx::maximum(mx::astype(up, mx::float32), mx::array(0.0F)));
 }
 
 }  // namespace
 
-Elementwise fuse(Elementwise function) {
+Kernel fuse(Kernel function) {
   if (mx::default_device() == mx::Device::cpu) return function;
-  const std::function graph = [run = std::move(function)](const std::vector<mx::array>& in) {
-    return std::vector{run(in[0], in[1])};
+  const std::function graph = [run = std::move(function)](const Operands& in) {
+    return Operands{run(in)};
   };
-  return [kernel = mx::compile(graph, /*shapeless=*/true)](const mx::array& a, const mx::array& b) {
-    return kernel({a, b})[0];
+  return [kernel = mx::compile(graph, /*shapeless=*/true)](const Operands& in) {
+    return kernel(in)[0];
   };
+}
+
+Elementwise fuse(Elementwise function) {
+  Kernel kernel =
+      fuse([run = std::move(function)](const Operands& in) { return run(in[0], in[1]); });
+  return [run = std::move(kernel)](const mx::array& a, const mx::array& b) { return run({a, b}); };
 }
 
 Elementwise gating(Activation activation, mx::Dtype result) {

@@ -1,6 +1,7 @@
 #include "backends/mlx/module/experts.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace pd::mlx {
 
@@ -9,6 +10,9 @@ Experts::Experts(const ExpertsSpec& spec, const LayerWeights& w, Loading& loadin
       router_({w.experts.router}, DType::kF32, loading.pool),
       each_(spec.each, w.experts.each, /*unbounded=*/true, loading) {
   if (!w.experts.router_bias.empty()) router_bias_ = upload(w.experts.router_bias);
+  if (spec.sigmoid) choice_bias_ = upload(w.experts.choice_bias);
+  if (spec.shared) shared_ = Mlp(*spec.shared, {&w.mlp, 1}, /*unbounded=*/true, loading);
+  if (spec.shared_gated) shared_gate_ = upload(w.experts.shared_gate);
   if (!spec.dense) return;
   dense_ = Dense{.mlp = Mlp(*spec.dense, {&w.mlp, 1}, /*unbounded=*/true, loading),
                  .output_norm = loading.norm(w.experts.dense_output_norm),
@@ -41,18 +45,37 @@ mx::array Experts::visit(const mx::array& input, const mx::array& chosen) const 
   return mx::take(each_(mx::take(input, rows, 0), &picks), mx::argsort(order), 0);
 }
 
-mx::array Experts::routed_sum(const mx::array& router_input, const mx::array& input) const {
+// The sort is stable, so the lower index wins a tie. One NaN spoils every share.
+Experts::Routes Experts::route(const mx::array& router_input) const {
   const mx::array scores = router_(router_input, router_bias_);
-  // The sort is stable, so the lower index wins a tie. One NaN spoils every share.
-  const mx::array chosen = part(mx::argsort(-scores, 1), 1, {0, spec_.chosen});
-  mx::array shares = mx::take_along_axis(mx::softmax(scores, 1), chosen, 1);
-  if (spec_.normalised) shares = shares / mx::sum(shares, 1, /*keepdims=*/true);
+  const mx::array all = spec_.sigmoid ? mx::sigmoid(scores) : mx::softmax(scores, 1);
+  const mx::array ranks = spec_.sigmoid ? all + *choice_bias_ : scores;
+  const mx::array chosen = part(mx::argsort(-ranks, 1), 1, {0, spec_.chosen});
+  mx::array shares = mx::take_along_axis(all, chosen, 1);
+  if (spec_.normalised) {
+    const mx::array sum = mx::sum(shares, 1, /*keepdims=*/true);
+    shares = shares / (spec_.sigmoid ? sum + ExpertsSpec::kLeastSum : sum);
+  }
+  if (!spec_.sigmoid) return {chosen, shares};
+  const mx::array spoilt = mx::any(mx::isnan(ranks), 1, /*keepdims=*/true);
+  return {chosen, shares * mx::where(spoilt, mx::array(NAN), mx::array(spec_.scale))};
+}
+
+mx::array Experts::shared_result(const mx::array& input) const {
+  mx::array result = (*shared_)(input);
+  if (!shared_gate_) return result;
+  return result * mx::sigmoid(mx::matmul(input, mx::expand_dims(*shared_gate_, 1)));
+}
+
+mx::array Experts::routed_sum(const mx::array& router_input, const mx::array& input) const {
+  auto [chosen, shares] = route(router_input);
   if (dense_) shares = shares * mx::take(dense_->scales, chosen);
   const mx::array results = mx::unflatten(visit(input, chosen), 0, chosen.shape());
   return mx::sum(results * mx::expand_dims(shares, 2), 1);
 }
 
 mx::array Experts::operator()(const mx::array& x, const mx::array& input) const {
+  if (shared_) return routed_sum(input, input) + shared_result(input);
   if (!dense_) return routed_sum(input, input);
   const mx::array sum = routed_sum(dense_->router_norm(x), dense_->experts_norm(x));
   return dense_->output_norm(dense_->mlp(input)) + dense_->experts_output_norm(sum);

@@ -25,15 +25,24 @@ class Experts {
     mx::array scales;  // [count]
   };
 
+  // Each [rows, chosen].
+  struct Routes {
+    mx::array experts, shares;
+  };
+
+  Routes route(const mx::array& router_input) const;
+  mx::array shared_result(const mx::array& input) const;
   mx::array routed_sum(const mx::array& router_input, const mx::array& input) const;
   // [rows, hidden] and [rows, chosen] to [rows * chosen, hidden].
   mx::array visit(const mx::array& input, const mx::array& chosen) const;
 
   const ExpertsSpec& spec_;
   Linear router_;  // in f32, since rounding changes routes
-  std::optional<mx::array> router_bias_;
+  std::optional<mx::array> router_bias_, choice_bias_;
   Mlp each_;
   std::optional<Dense> dense_;
+  std::optional<Mlp> shared_;
+  std::optional<mx::array> shared_gate_;  // [hidden]
 };
 
 }  // namespace pd::mlx

@@ -10,9 +10,10 @@
 namespace pd::mlx {
 
 KvCache::KvCache(const AttentionSpec& spec, DType type)
-    : type_(type),
-      keys_(mx::zeros({1, spec.kv_heads, 0, spec.head_dim}, dtype_of(type))),
-      values_(keys_) {}
+    : type_(type), arrays_(2, mx::zeros({1, spec.kv_heads, 0, spec.head_dim}, dtype_of(type))) {}
+
+KvCache::KvCache(const LatentAttentionSpec& spec, DType type)
+    : type_(type), arrays_(1, mx::zeros({1, 1, 0, spec.row_dim()}, dtype_of(type))) {}
 
 Range KvCache::slots(Range positions) const {
   int first = 0;
@@ -32,12 +33,13 @@ int KvCache::cut_runs(int length) {
   return slots(runs_.back()).end;
 }
 
-void KvCache::write(int start, const mx::array& keys, const mx::array& values) {
+void KvCache::write(int start, const std::vector<mx::array>& fresh) {
   const int first = cut_runs(start);
-  const int end = first + keys.shape(kPositionAxis);
+  const int end = first + fresh.front().shape(kPositionAxis);
   if (runs_.empty() || runs_.back().end < start) runs_.push_back({start, start});
   runs_.back().end += end - first;
-  const auto put = [&](mx::array& whole, const mx::array& fresh) {
+  for (std::size_t i = 0; i < arrays_.size(); ++i) {
+    mx::array& whole = arrays_[i];
     mx::Shape shape = whole.shape();
     if (const int room = shape[kPositionAxis]; room < end) {
       shape[kPositionAxis] = round_up(end, kGrowth) - room;
@@ -45,24 +47,27 @@ void KvCache::write(int start, const mx::array& keys, const mx::array& values) {
       whole = room == 0 ? more : mx::concatenate({whole, more}, kPositionAxis);
     }
     shape[kPositionAxis] = end;
-    whole = mx::slice_update(whole, fresh, {0, 0, first, 0}, shape);
-  };
-  put(keys_, keys);
-  put(values_, values);
+    whole = mx::slice_update(whole, fresh[i], {0, 0, first, 0}, shape);
+  }
 }
 
 void KvCache::write(const KvSlab& slab) {
-  mx::array packed = allocate({2, slab.tokens.size(), keys_.shape(1), keys_.shape(3)}, type_);
+  const int count = slab.tokens.size();
+  const int heads = arrays_.front().shape(1);
+  mx::array packed = allocate({2, count, heads, slab.width / heads}, type_);
   convert(slab.data.get(), slab.type, packed.data<void>(), type_, packed.size());
-  packed = mx::swapaxes(packed, 1, 2);
-  write(slab.tokens.begin, part(packed, 0, {0, 1}), part(packed, 0, {1, 2}));
+  if (is_latent()) {
+    write(slab.tokens.begin, {mx::reshape(mx::swapaxes(packed, 0, 1), {1, 1, count, -1})});
+  } else {
+    packed = mx::swapaxes(packed, 1, 2);
+    write(slab.tokens.begin, {part(packed, 0, {0, 1}), part(packed, 0, {1, 2})});
+  }
 }
 
 void KvCache::shrink(int length) {
   const Range kept = {0, round_up(cut_runs(length), kGrowth)};
-  if (kept.end >= keys_.shape(kPositionAxis)) return;
-  keys_ = mx::contiguous(part(keys_, kPositionAxis, kept));
-  values_ = mx::contiguous(part(values_, kPositionAxis, kept));
+  if (kept.end >= arrays_.front().shape(kPositionAxis)) return;
+  for (mx::array& whole : arrays_) whole = mx::contiguous(part(whole, kPositionAxis, kept));
 }
 
 bool KvCache::keep_only(const std::vector<Range>& kept, int least) {
@@ -76,18 +81,22 @@ bool KvCache::keep_only(const std::vector<Range>& kept, int least) {
     }
   }
   if (dropped < least) return false;
-  for (mx::array* whole : {&keys_, &values_}) {
-    mx::Shape shape = whole->shape();
+  for (mx::array& whole : arrays_) {
+    mx::Shape shape = whole.shape();
     shape[kPositionAxis] = 0;
-    std::vector<mx::array> parts = {mx::zeros(shape, whole->dtype())};
-    for (const Range run : runs) parts.push_back(part(*whole, kPositionAxis, slots(run)));
-    *whole = mx::concatenate(std::move(parts), kPositionAxis);
+    std::vector<mx::array> parts = {mx::zeros(shape, whole.dtype())};
+    for (const Range run : runs) parts.push_back(held(whole, run));
+    whole = mx::concatenate(std::move(parts), kPositionAxis);
   }
   runs_ = std::move(runs);
   return true;
 }
 
 mx::array KvCache::pack(Range positions) const {
+  if (is_latent()) {
+    // Joining the halves copies them. A view of one position would hold on to the whole cache.
+    return mx::concatenate(mx::split(mx::swapaxes(keys(positions), 1, 2), 2, 3), 0);
+  }
   return mx::contiguous(mx::concatenate(
       {mx::swapaxes(keys(positions), 1, 2), mx::swapaxes(values(positions), 1, 2)}, 0));
 }

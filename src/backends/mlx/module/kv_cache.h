@@ -6,7 +6,8 @@
 
 namespace pd::mlx {
 
-// One layer's keys and values for one sequence, each [1, kv_heads, positions, head_dim].
+// One layer's keys and values for one sequence, each [1, kv_heads, positions, head_dim]. Latent
+// attention has only keys: its rows, as one head.
 //
 // MLX writes into an array's own memory if nothing else holds it, and into a copy otherwise. So a
 // copy of this object shares the memory until one of the two is written to. Positions that a
@@ -16,13 +17,15 @@ class KvCache {
   static constexpr int kGrowth = 256;  // positions added at a time
 
   KvCache(const AttentionSpec& spec, DType type);
+  KvCache(const LatentAttentionSpec& spec, DType type);
 
-  mx::array keys(Range positions) const { return part(keys_, kPositionAxis, slots(positions)); }
-  mx::array values(Range positions) const { return part(values_, kPositionAxis, slots(positions)); }
+  mx::array keys(Range positions) const { return held(arrays_.front(), positions); }
+  mx::array values(Range positions) const { return held(arrays_.back(), positions); }
   // What to evaluate for the writes so far to happen.
-  std::vector<mx::array> arrays() const { return {keys_, values_}; }
+  std::vector<mx::array> arrays() const { return arrays_; }
 
-  void write(int start, const mx::array& keys, const mx::array& values);
+  // `fresh` are the keys, and any values.
+  void write(int start, const std::vector<mx::array>& fresh);
   void write(const KvSlab& slab);
   // Gives back the memory that `length` positions do not need.
   void shrink(int length);
@@ -35,13 +38,16 @@ class KvCache {
  private:
   static constexpr int kPositionAxis = 2;
 
+  bool is_latent() const { return arrays_.size() == 1; }
+  mx::array held(const mx::array& whole, Range positions) const {
+    return part(whole, kPositionAxis, slots(positions));
+  }
   Range slots(Range positions) const;  // which must lie in one run
   int cut_runs(int length);            // returns how many positions are left
 
   DType type_;
   std::vector<Range> runs_;
-  mx::array keys_;
-  mx::array values_;
+  std::vector<mx::array> arrays_;  // the keys, and any values
 };
 
 KvSlab unpack(const mx::array& packed, int layer, Range positions, DType type);

@@ -38,6 +38,8 @@ struct Loading {
   std::map<std::pair<Activation, mx::Dtype::Val>, Elementwise> kernels;
 
   DType inner() const { return inner_type(type); }
+  // A result that has its own norm is free to be of any size, and Gemma's do outgrow f16.
+  bool has_output_norms(int layer) const { return spec.layers[layer].output_norm_eps.has_value(); }
   Norm norm(std::span<const float> weight) const { return {upload(weight), spec.norm_eps}; }
   // Layers that are alike get the same kernel.
   Elementwise shared_gating(Activation activation, mx::Dtype result) {

@@ -10,7 +10,9 @@ Linear stack_matrices(std::span<const MlpWeights> each, std::initializer_list<Ml
                       DType type, ThreadPool& pool) {
   std::vector<Matrix> all;
   for (const MlpWeights& one : each) {
-    for (const MlpMatrix member : members) all.push_back(one.*member);
+    for (const MlpMatrix member : members) {
+      if ((one.*member).rows > 0) all.push_back(one.*member);
+    }
   }
   return {all, type, pool, static_cast<int>(each.size())};
 }
@@ -34,13 +36,14 @@ DType Mlp::down_type(const Matrix& down, DType type) {
 }
 
 Mlp::Mlp(const MlpSpec& spec, std::span<const MlpWeights> each, bool unbounded, Loading& loading)
-    : unbounded_(unbounded),
+    : unbounded_(unbounded || spec.activation == Activation::kSquaredRelu),
+      has_gate_(spec.has_gate()),
       gate_up_(stack_matrices(each, {&MlpWeights::gate, &MlpWeights::up}, loading.inner(),
                               loading.pool)),
       down_(stack_matrices(each, {&MlpWeights::down}, down_type(each.front().down, loading.type),
                            loading.pool)),
       gating_(loading.shared_gating(
-          spec.activation, unbounded && down_.type() == mx::float16 ? mx::float32 : down_.type())),
+          spec.activation, unbounded_ && down_.type() == mx::float16 ? mx::float32 : down_.type())),
       gate_up_bias_(stack_biases(each, {&MlpWeights::gate_bias, &MlpWeights::up_bias})),
       down_bias_(stack_biases(each, {&MlpWeights::down_bias})) {}
 
@@ -48,8 +51,9 @@ mx::array Mlp::operator()(const mx::array& x, const Picks* picks) const {
   const auto biased = [&](const mx::array& product, const std::optional<mx::array>& bias) {
     return !bias ? product : product + (picks ? picks->take(*bias) : *bias);
   };
-  const auto gate_up = mx::split(biased(gate_up_.multiply(x, picks), gate_up_bias_), 2, 1);
-  const mx::array gated = gating_(gate_up[0], gate_up[1]);
+  const mx::array product = biased(gate_up_.multiply(x, picks), gate_up_bias_);
+  const Operands gate_up = has_gate_ ? mx::split(product, 2, 1) : Operands{product};
+  const mx::array gated = gating_(gate_up.front(), gate_up.back());
   return biased(unbounded_ ? down_.unbounded(gated, picks) : down_.multiply(gated, picks),
                 down_bias_);
 }

@@ -9,11 +9,11 @@
 
 namespace pd::mlx {
 
-// A gated MLP; or those of a layer's experts, of which each row picks one.
+// An MLP; or those of a layer's experts, of which each row picks one.
 class Mlp {
  public:
   // With `unbounded`, what goes into and comes out of the down product may outgrow f16 even if the
-  // weights are f16.
+  // weights are f16. A squared ReLU's always may.
   Mlp(const MlpSpec& spec, std::span<const MlpWeights> each, bool unbounded, Loading& loading);
 
   // The type that a down matrix is kept in, in a model that computes in `type`.
@@ -24,6 +24,7 @@ class Mlp {
 
  private:
   bool unbounded_;
+  bool has_gate_;
   Linear gate_up_;
   Linear down_;
   Elementwise gating_;                                 // gives what `down_` takes

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <climits>
+#include <iterator>
 
 #include "base/error.h"
+#include "base/overloaded.h"
 
 namespace pd::mlx {
 
@@ -37,10 +39,11 @@ void Session::open(SeqId seq, std::optional<Prefix> from) {
   Sequence& sequence = sequences_[seq];
   sequence.states.resize(spec_.layer_count());
   for (int layer = 0; layer < spec_.layer_count(); ++layer) {
-    // A latent row counts as one head, with its halves as the key and the value.
-    const AttentionSpec row = {.kv_heads = 1, .head_dim = spec_.kv_width(layer)};
-    const auto* attention = std::get_if<AttentionSpec>(&spec_.layers[layer].mixer);
-    sequence.kv.emplace_back(attention ? *attention : row, kv_type_);
+    const Overloaded cache = {
+        [&](const AttentionSpec& kind) { return KvCache(kind, kv_type_); },
+        [&](const LatentAttentionSpec& kind) { return KvCache(kind, kv_type_); },
+        [&](const auto& /*without KV*/) { return KvCache(AttentionSpec(), kv_type_); }};
+    sequence.kv.push_back(std::visit(cache, spec_.layers[layer].mixer));
     if (!from) continue;
     const Sequence& source = sequences_.at(from->seq);
     const bool all = !from->only_full_attention;
@@ -58,12 +61,12 @@ void Session::truncate(SeqId seq, int length) {
     kv.shrink(length);
     mx::async_eval(kv.arrays());
   }
-  for (Snapshots<mx::array>& states : sequence.states) states.truncate(length);
+  for (Snapshots<State>& states : sequence.states) states.truncate(length);
 }
 
 void Session::give_back(SeqId seq, int length, Positions checkpoints, int least) {
   Sequence& sequence = sequences_.at(seq);
-  for (Snapshots<mx::array>& states : sequence.states) states.thin(checkpoints);
+  for (Snapshots<State>& states : sequence.states) states.thin(checkpoints);
   checkpoints.erase(checkpoints.upper_bound(length), checkpoints.end());
   checkpoints.insert(length);
   for (int layer = 0; layer < spec_.layer_count(); ++layer) {
@@ -77,7 +80,7 @@ void Session::give_back(SeqId seq, int length, Positions checkpoints, int least)
 mx::array Session::pack(SeqId seq, const KvSlab& outline) const {
   const Sequence& sequence = sequences_.at(seq);
   if (outline.width > 0) return sequence.kv[outline.layer].pack(outline.tokens);
-  return mx::contiguous(sequence.states[outline.layer].at(outline.tokens.end));
+  return mx::contiguous(mx::concatenate(sequence.states[outline.layer].at(outline.tokens.end), 0));
 }
 
 KvSlab Session::filled(const KvSlab& outline, const mx::array& packed) const {
@@ -96,7 +99,7 @@ KvSlab Session::read_kv(SeqId seq, const KvSlab& outline) const {
 void Session::write_kv(SeqId seq, const KvSlab& slab) {
   if (slab.state_size > 0) {
     sequences_.at(seq).states[slab.layer].add(
-        slab.tokens.end, mx::array(slab.state(), {static_cast<int>(slab.state_size)}));
+        slab.tokens.end, {mx::array(slab.state(), {static_cast<int>(slab.state_size)})});
   }
   if (slab.width == 0) return;
   KvCache& kv = sequences_.at(seq).kv[slab.layer];
@@ -202,18 +205,24 @@ mx::array Session::queue_layer(const Step& step, int layer, bool last, const mx:
                                const Batch& batch, std::vector<mx::array>& wanted) {
   mx::array next = transformer_.run_layer(layer, x, batch);
   const bool has_kv = spec_.kv_width(layer) > 0;
+  const bool has_state = spec_.state_size(layer) > 0;
+  const auto kept = [&](const Segment& segment) {
+    return has_state ? (*segment.states)[layer].newest() : (*segment.kv)[layer].arrays();
+  };
   std::vector<mx::array> written;
   for (const Segment& segment : batch.segments) {
-    if (spec_.state_size(layer) > 0) written.push_back((*segment.states)[layer].newest());
-    if (!has_kv) continue;
-    for (mx::array& array : (*segment.kv)[layer].arrays()) written.push_back(std::move(array));
+    if (has_kv || has_state) std::ranges::move(kept(segment), std::back_inserter(written));
   }
 
-  // Without outputs the last layer is needed only for its KV. A small array stands for that KV,
+  // Without outputs the last layer is needed only for what it keeps. A small array stands for KV,
   // because holding the cache itself would make the next step copy it.
   const Segment& first = batch.segments.front();
-  wanted = {last && has_kv ? (*first.kv)[layer].pack({first.start, first.start + 1}) : next};
-  written.push_back(wanted.front());
+  if (last && has_state) {
+    wanted = written;
+  } else {
+    wanted = {last && has_kv ? (*first.kv)[layer].pack({first.start, first.start + 1}) : next};
+    written.push_back(wanted.front());
+  }
   queue_tees(step, layer, std::move(written));
   thread_.poll();
   return next;

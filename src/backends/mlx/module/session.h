@@ -45,9 +45,9 @@ class Session {
 
  private:
   struct Sequence {
-    std::vector<KvCache> kv;                   // [layers]
-    std::vector<Snapshots<mx::array>> states;  // [layers]
-    std::map<int, mx::array> paused;           // an item's hidden state, by its start
+    std::vector<KvCache> kv;               // [layers]
+    std::vector<Snapshots<State>> states;  // [layers]
+    std::map<int, mx::array> paused;       // an item's hidden state, by its start
     std::optional<mx::array> sampled;
   };
   struct Output {

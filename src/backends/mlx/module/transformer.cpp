@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "base/error.h"
 #include "base/overloaded.h"
 
 namespace pd::mlx {
@@ -24,24 +23,35 @@ Transformer::Transformer(const Model& model, DType type, ThreadPool&& loaders)
 Transformer::Layer Transformer::load_layer(const Model& model, int index, Loading& loading) {
   const LayerSpec& spec = model.spec.layers[index];
   const LayerWeights& w = model.layers[index];
-  // A result that has its own norm is free to be of any size, and Gemma's do outgrow f16.
-  const auto mlp = [&](const MlpSpec& kind) -> decltype(Layer::feed_forward) {
-    return Mlp(kind, {&w.mlp, 1}, /*unbounded=*/spec.output_norm_eps.has_value(), loading);
+  Layer layer;
+  const auto output_norm = [&](const std::vector<float>& weight) -> std::optional<Norm> {
+    if (!spec.output_norm_eps) return std::nullopt;
+    return Norm{upload(weight), *spec.output_norm_eps};
   };
-  const auto experts = [&](const ExpertsSpec& kind) -> decltype(Layer::feed_forward) {
-    return Experts(kind, w, loading);
+  const auto mix = [&](Mixing::Kind kind) {
+    layer.mixer.emplace(
+        Mixing{loading.norm(w.mixer_norm), std::move(kind), output_norm(w.mixer_output_norm)});
   };
-  const auto absent = [](Absent) -> decltype(Layer::feed_forward) {
-    fail("mlx lacks layers without a feed-forward; use --device reference");
+  const auto feed = [&](Feeding::Kind kind) {
+    layer.feed_forward.emplace(Feeding{loading.norm(w.feed_forward_norm), std::move(kind),
+                                       output_norm(w.feed_forward_output_norm)});
   };
-  Layer layer = {.mixer_norm = loading.norm(w.mixer_norm),
-                 .mixer = Attention(index, w.attention, loading),
-                 .feed_forward_norm = loading.norm(w.feed_forward_norm),
-                 .feed_forward = std::visit(Overloaded{mlp, experts, absent}, spec.feed_forward)};
-  if (const std::optional<float> eps = spec.output_norm_eps) {
-    layer.mixer_output_norm = Norm{upload(w.mixer_output_norm), *eps};
-    layer.feed_forward_output_norm = Norm{upload(w.feed_forward_output_norm), *eps};
-  }
+  const Overloaded load = {
+      [&](const AttentionSpec&) { mix(Attention(index, w.attention, loading)); },
+      [&](const LatentAttentionSpec& kind) {
+        mix(LatentAttention(index, kind, w.latent, loading));
+      },
+      [&](const LinearAttentionSpec& kind) {
+        mix(LinearAttention(index, kind, w.recurrent, loading));
+      },
+      [&](const ShortConvSpec& kind) { mix(ShortConv(index, kind, w.recurrent, loading)); },
+      [&](const MlpSpec& kind) {
+        feed(Mlp(kind, {&w.mlp, 1}, /*unbounded=*/loading.has_output_norms(index), loading));
+      },
+      [&](const ExpertsSpec& kind) { feed(Experts(kind, w, loading)); },
+      [](Absent) {}};
+  std::visit(load, spec.mixer);
+  std::visit(load, spec.feed_forward);
   if (model.spec.layer_input) layer.input.emplace(index, model, loading);
   if (spec.scaled) layer.scale = w.scale;
   return layer;
@@ -79,14 +89,16 @@ mx::array Transformer::run_layer(int layer, mx::array x, const Batch& batch) con
     x = add_(x, norm ? (*norm)(result) : result);
   };
 
-  const auto mix = [&](const auto& mixer) { return mixer(w.mixer_norm(x), batch.segments); };
-  add_branch(std::visit(mix, w.mixer), w.mixer_output_norm);
-
-  const mx::array input = w.feed_forward_norm(x);
-  const Overloaded feed = {[&](const Mlp& mlp) { return mlp(input); },
-                           [&](const Experts& experts) { return experts(x, input); }};
-  add_branch(std::visit(feed, w.feed_forward), w.feed_forward_output_norm);
-
+  if (const auto& half = w.mixer) {
+    const auto mix = [&](const auto& mixer) { return mixer(half->norm(x), batch.segments); };
+    add_branch(std::visit(mix, half->kind), half->output_norm);
+  }
+  if (const auto& half = w.feed_forward) {
+    const mx::array input = half->norm(x);
+    const Overloaded feed = {[&](const Mlp& mlp) { return mlp(input); },
+                             [&](const Experts& experts) { return experts(x, input); }};
+    add_branch(std::visit(feed, half->kind), half->output_norm);
+  }
   if (w.input) x = add_(x, (*w.input)(x, *batch.tokens));
   return w.scale ? x * *w.scale : x;
 }

@@ -7,8 +7,11 @@
 
 #include "backends/mlx/module/attention.h"
 #include "backends/mlx/module/experts.h"
+#include "backends/mlx/module/latent_attention.h"
 #include "backends/mlx/module/layer_input.h"
+#include "backends/mlx/module/linear_attention.h"
 #include "backends/mlx/module/mlp.h"
+#include "backends/mlx/module/short_conv.h"
 #include "model/model.h"
 
 namespace pd::mlx {
@@ -31,18 +34,26 @@ class Transformer {
   static std::size_t most_bytes(const Model& model, DType type);
 
   mx::array embed(const mx::array& tokens) const;
-  // Also appends to each segment's KV.
+  // Also appends to each segment's KV or states.
   mx::array run_layer(int layer, mx::array x, const Batch& batch) const;
   // [rows, vocab], in f32.
   mx::array logits(const mx::array& x) const;
 
  private:
+  template <class... Kinds>
+  struct Half {
+    using Kind = std::variant<Kinds...>;
+
+    Norm norm;
+    Kind kind;
+    std::optional<Norm> output_norm;
+  };
+  using Mixing = Half<Attention, LatentAttention, LinearAttention, ShortConv>;
+  using Feeding = Half<Mlp, Experts>;
+
   struct Layer {
-    Norm mixer_norm;
-    std::variant<Attention> mixer;
-    Norm feed_forward_norm;
-    std::variant<Mlp, Experts> feed_forward;
-    std::optional<Norm> mixer_output_norm, feed_forward_output_norm;
+    std::optional<Mixing> mixer;
+    std::optional<Feeding> feed_forward;
     std::optional<LayerInput> input;
     std::optional<float> scale;
   };

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/mlx/module/kv_cache.h"
+#include "device/snapshots.h"
+
+namespace pd::mlx {
+
+// A recurrent layer's state: flat arrays in f32, which one after another have the spec's layout.
+// The convolution's numbers begin the first array, and the heads' matrices end the last. Steps keep
+// those two apart, as joining them would copy both for each token.
+using State = std::vector<mx::array>;
+
+// One sequence's rows in a ragged batch.
+struct Segment {
+  Range rows;
+  int start = 0;                       // the position of the first row
+  std::vector<KvCache>* kv = nullptr;  // [layers]
+  // [layers]. A recurrent layer starts from the newest, or from zeros if there is none, and adds
+  // its state at the end of the positions.
+  std::vector<Snapshots<State>>* states = nullptr;
+
+  Range positions() const { return {start, start + rows.size()}; }
+};
+
+// The rows that `run` gives for each segment, one on top of the next.
+template <class Run>
+mx::array map_segments(std::span<const Segment> segments, const Run& run) {
+  std::vector<mx::array> each;
+  each.reserve(segments.size());
+  for (const Segment& segment : segments) each.push_back(run(segment));
+  return mx::concatenate(std::move(each), 0);
+}
+
+}  // namespace pd::mlx
