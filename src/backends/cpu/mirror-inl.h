@@ -24,12 +24,8 @@ namespace pd::cpu::HWY_NAMESPACE::mirror {
 
 #if HWY_TARGET == HWY_AVX2  // the only one that this is tuned for
 
-constexpr int kLeastTokens = 8;  // that pay for laying the weights out
-constexpr int kPanels = 6;       // that are multiplied at once
-// Each input is prepared once for so many panels, and each weight for so many tokens.
-constexpr int kGroupPanels = kProductRows / kLanes;
-constexpr int kGroupTokens = 4 * kInt8Tile;
-static_assert(kGroupPanels % kPanels == 0);
+constexpr int kLeastTokens = 8;              // that pay for laying the weights out
+constexpr int kGroupTokens = 8 * kInt8Tile;  // the most that share that work
 
 // Stands in for a way of summing, so that a reader leaves its values whole.
 struct WholeBytes {
@@ -38,156 +34,160 @@ struct WholeBytes {
   static HWY_INLINE void prepare_bytes(Bytes* /*codes*/) {}
 };
 
+// One token's chunk.
+struct Input {
+  // For each four columns:
+  alignas(Ints) std::int32_t magnitudes[8];
+  std::int32_t signs[8];  // of each pair's first, as 1 or -1 in 16 bits
+  std::int32_t ways[8];   // the offset of the way that they need
+  // Throughout each half, what makes up for the -1 in its mirrored weights.
+  std::int32_t starts[8];
+
+  template <int kHalves>
+  HWY_INLINE void set(const Int8Chunk& input, std::int16_t way_bytes) {
+    const auto put = [](auto vector, std::int32_t* to)
+                         HWY_ATTR { hn::Store(hn::BitCast(kInts, vector), kInts, to); };
+    const SignedBytes values = hn::LoadU(kSignedBytes, input.values);
+    const Shorts second = hn::BitCast(kShorts, values);  // each in the high byte
+    const Shorts first = hn::ShiftLeft<8>(second);
+    const Shorts mirrored = hn::BroadcastSignBit(hn::Xor(first, second));
+    const Shorts step = hn::Neg(hn::Set(kShorts, way_bytes));
+    put(hn::Abs(values), magnitudes);
+    put(hn::Or(hn::BroadcastSignBit(first), hn::Set(kShorts, 1)), signs);
+    put(hn::WidenMulPairwiseAdd(kInts, mirrored, hn::OddEven(hn::Add(step, step), step)), ways);
+
+    Ints sums = hn::WidenMulPairwiseAdd(kInts, mirrored, hn::ShiftRight<8>(second));
+    sums = hn::Add(sums, hn::Shuffle1032(sums));
+    sums = hn::Add(sums, hn::Shuffle2301(sums));
+    put(kHalves == 1 ? hn::Add(sums, hn::SwapAdjacentBlocks(sums)) : sums, starts);
+  }
+};
+
 // One chunk of kPanels panels.
-template <class Chunk>
-struct Ways {
-  SignedBytes values[8][4][kPanels];  // [vector][the mirrored pairs, as bits][panel]
-  typename Chunk::Factors factors[kPanels];
+template <class Chunk, int kPanels>
+class Ways {
+ public:
+  static constexpr std::int16_t kWayBytes = kPanels * sizeof(Bytes);
 
   HWY_INLINE void set(int panel, const Chunk& chunk) {
     HWY_UNROLL(32)
     for (int i = 0; i < 32; ++i) {
       const auto mask = static_cast<int>((i & 1 ? 0xFF00U : 0) | (i & 2 ? 0xFF000000U : 0));
       const Bytes centred = hn::Sub(chunk.codes[i / 4], hn::Set(kBytes, Chunk::kCentre));
-      values[i / 4][i % 4][panel] = hn::Xor(hn::BitCast(kSignedBytes, centred),
-                                            hn::BitCast(kSignedBytes, hn::Set(kInts, mask)));
+      values_[i / 4][i % 4][panel] =
+          hn::BitCast(kSignedBytes, hn::Xor(hn::BitCast(kInts, centred), hn::Set(kInts, mask)));
     }
-    factors[panel] = chunk.factors;
+    factors_[panel] = chunk.factors;
   }
-};
 
-// One token's chunk.
-template <class Chunk>
-struct Input {
-  // For each four columns:
-  alignas(Ints) std::int32_t magnitudes[8];
-  std::int32_t signs[8];                // of each pair's first, as 1 or -1 in 16 bits
-  std::int32_t ways[8];                 // the offset in bytes of the way that they need
-  std::int32_t starts[Chunk::kHalves];  // these make up for the -1 in mirrored weights
-  float scale, sum;
-  std::size_t token;
-
-  HWY_INLINE void set(const Int8Chunk& input, int index) {
-    constexpr int kWayBytes = kPanels * sizeof(Bytes);
-    const SignedBytes values = hn::LoadU(kSignedBytes, input.values);
-    const Shorts second = hn::BitCast(kShorts, values);
-    const Shorts first = hn::ShiftLeft<8>(second);
-    const Shorts mirrored = hn::BroadcastSignBit(hn::Xor(first, second));
-    const Shorts steps =
-        hn::OddEven(hn::Set(kShorts, -2 * kWayBytes), hn::Set(kShorts, -kWayBytes));
-    hn::Store(hn::BitCast(kInts, hn::Abs(values)), kInts, magnitudes);
-    hn::Store(hn::BitCast(kInts, hn::Or(hn::BroadcastSignBit(first), hn::Set(kShorts, 1))), kInts,
-              signs);
-    hn::Store(hn::WidenMulPairwiseAdd(kInts, mirrored, steps), kInts, ways);
-
-    Ints sums = hn::WidenMulPairwiseAdd(kInts, mirrored, hn::ShiftRight<8>(second));
-    sums = hn::Add(sums, hn::Shuffle1032(sums));
-    sums = hn::Add(sums, hn::Shuffle2301(sums));
-    const auto lower = hn::LowerHalf(sums);
-    const auto upper = hn::UpperHalf(hn::Half<decltype(kInts)>(), sums);
-    starts[Chunk::kHalves - 1] = hn::GetLane(upper);
-    starts[0] = hn::GetLane(Chunk::kHalves == 1 ? hn::Add(lower, upper) : lower);
-    scale = input.scale;
-    sum = input.sum;
-    token = index;
-  }
-};
-
-// Adds a chunk of each panel, times one input, to that panel's sum.
-template <class Chunk>
-HWY_INLINE void add(const Ways<Chunk>& weights, const Input<Chunk>& input, Vec* sums) {
-  Vec stepped[kPanels];
-  HWY_UNROLL(2)
-  for (int half = 0; half < Chunk::kHalves; ++half) {
-    Ints partial[kPanels];
-    HWY_UNROLL(6)
-    for (Ints& sum : partial) sum = hn::Set(kInts, input.starts[half]);
-    HWY_UNROLL(8)
-    for (int j = half * 4; j < (half + 1) * 8 / Chunk::kHalves; ++j) {
-      const auto* way = reinterpret_cast<const SignedBytes*>(
-          reinterpret_cast<const std::byte*>(weights.values[j]) +
-          static_cast<unsigned>(input.ways[j]));
-      const Bytes magnitudes = hn::BitCast(kBytes, hn::Set(kInts, input.magnitudes[j]));
-      const Shorts signs = hn::BitCast(kShorts, hn::Set(kInts, input.signs[j]));
-      HWY_UNROLL(6)
+  // Adds each panel's chunk, times `input`, to that panel's sum. `ready` was set from `input`.
+  HWY_INLINE void add(const Int8Chunk& input, const Input& ready, Vec* sums) const {
+    Vec stepped[kPanels];
+    HWY_UNROLL(2)
+    for (int half = 0; half < Chunk::kHalves; ++half) {
+      Ints partial[kPanels];
+      HWY_UNROLL(12)
+      for (Ints& sum : partial) sum = hn::Set(kInts, ready.starts[4 * half]);
+      HWY_UNROLL(8)
+      for (int j = half * 4; j < (half + 1) * 8 / Chunk::kHalves; ++j) {
+        const auto* way = reinterpret_cast<const SignedBytes*>(
+            reinterpret_cast<const std::byte*>(values_[j]) + ready.ways[j]);
+        const Bytes magnitudes = hn::BitCast(kBytes, hn::Set(kInts, ready.magnitudes[j]));
+        const Shorts signs = hn::BitCast(kShorts, hn::Set(kInts, ready.signs[j]));
+        HWY_UNROLL(12)
+        for (int s = 0; s < kPanels; ++s) {
+          const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, magnitudes, way[s]);
+          partial[s] = hn::Add(partial[s], hn::WidenMulPairwiseAdd(kInts, pairs, signs));
+          hold(partial[s]);
+        }
+      }
+      HWY_UNROLL(12)
       for (int s = 0; s < kPanels; ++s) {
-        const Shorts pairs = hn::SatWidenMulPairwiseAdd(kShorts, magnitudes, way[s]);
-        partial[s] = hn::Add(partial[s], hn::WidenMulPairwiseAdd(kInts, pairs, signs));
-        hold(partial[s]);
+        const Vec total = hn::ConvertTo(kFloats, partial[s]);
+        const Vec step = factors_[s].steps[half];
+        stepped[s] = half == 0 ? hn::Mul(total, step) : hn::MulAdd(total, step, stepped[s]);
       }
     }
-    HWY_UNROLL(6)
-    for (int s = 0; s < kPanels; ++s) {
-      const Vec total = hn::ConvertTo(kFloats, partial[s]);
-      const Vec step = weights.factors[s].steps[half];
-      stepped[s] = half == 0 ? hn::Mul(total, step) : hn::MulAdd(total, step, stepped[s]);
-    }
+    const Int8Chunk kept = {.scale = input.scale, .sum = input.sum};  // across the stores
+    HWY_UNROLL(12)
+    for (int s = 0; s < kPanels; ++s) sums[s] = factors_[s].add(stepped[s], kept, sums[s]);
   }
-  const Int8Chunk numbers = {.scale = input.scale, .sum = input.sum};
-  HWY_UNROLL(6)
-  for (int s = 0; s < kPanels; ++s) sums[s] = weights.factors[s].add(stepped[s], numbers, sums[s]);
-}
 
-// Up to kGroupPanels panels, times up to kGroupTokens tokens.
-template <class Reader>
-HWY_NOINLINE HWY_FLATTEN void multiply_group(const Int8Product& p, Range panels, Range tokens) {
+ private:
+  SignedBytes values_[8][4][kPanels];  // [vector][the mirrored pairs, as bits][panel]
+  typename Chunk::Factors factors_[kPanels];
+};
+
+// kPanels panels, times up to kGroupTokens tokens.
+template <class Reader, int kPanels>
+HWY_NOINLINE HWY_FLATTEN void multiply_group(const Int8Product& p, int first, Range tokens) {
   using Chunk = Reader::Chunk;
+  struct Term {
+    const Int8Chunk* input;
+    Vec* sums;
+  };
   const Scheme scheme = p.scheme;
   const int chunks = p.cols / kChunk;
   const std::size_t rest_offset = p.tokens * static_cast<std::size_t>(chunks);
-  const int sets = panels.size() / kPanels;
-  const int set_sums = tokens.size() * kPanels;
-  Reader readers[kGroupPanels];
-  for (int s = 0; s < panels.size(); ++s) readers[s].open(p, panels.begin + s);
-  Vec sums[kGroupPanels * kGroupTokens];  // [set][token][kPanels]
-  std::fill_n(sums, sets * set_sums, splat(0));
+  Reader readers[kPanels];
+  for (int s = 0; s < kPanels; ++s) readers[s].open(p, first + s);
+  Vec sums[kGroupTokens * kPanels];
+  std::fill_n(sums, tokens.size() * kPanels, splat(0));
+
   for (int i = 0; i < chunks; ++i) {
-    Input<Chunk> inputs[2 * kGroupTokens];  // each token's first chunk, then any second
-    Input<Chunk>* end = inputs;
+    Ways<Chunk, kPanels> weights;
+    HWY_UNROLL(1)
+    for (int s = 0; s < kPanels; ++s) {
+      Chunk chunk;
+      readers[s].next(scheme, i, chunk, ahead_bytes(kPanels));
+      weights.set(s, chunk);
+    }
+
+    Term terms[2 * kGroupTokens + 1];  // each token's first chunk, then any second
+    int count = 0;
     for (int tile = tokens.begin; tile < tokens.end; tile += kInt8Tile) {
-      const int count = std::min(kInt8Tile, tokens.end - tile);
-      const Int8Chunk* input = p.input + static_cast<std::size_t>(tile) * chunks + i * count;
-      for (int t = 0; t < count; ++t) {
-        const int token = tile - tokens.begin + t;
-        prefetch_for_later(input + count + t);
-        end++->set(input[t], token);
-        if (HWY_UNLIKELY(input[t].has_rest())) end++->set(input[t + rest_offset], token);
+      const int width = std::min(kInt8Tile, tokens.end - tile);
+      const Int8Chunk* input = p.input + static_cast<std::size_t>(tile) * chunks + i * width;
+      for (int t = 0; t < width; ++t) {
+        Vec* own = sums + (tile - tokens.begin + t) * kPanels;
+        terms[count++] = {input + t, own};
+        if (HWY_UNLIKELY(input[t].has_rest())) terms[count++] = {input + t + rest_offset, own};
       }
     }
-    for (int set = 0; set < sets; ++set) {
-      Ways<Chunk> weights;
-      HWY_UNROLL(1)
-      for (int s = 0; s < kPanels; ++s) {
-        Chunk chunk;
-        readers[set * kPanels + s].next(scheme, i, chunk, ahead_bytes(kGroupPanels));
-        weights.set(s, chunk);
-      }
-      for (const Input<Chunk>* input = inputs; input < end; ++input) {
-        add(weights, *input, sums + set * set_sums + input->token * kPanels);
-      }
+    terms[count] = terms[0];
+
+    // The next input is set meanwhile, by the units that the products leave idle.
+    Input ready[2];
+    ready[0].set<Chunk::kHalves>(*terms[0].input, weights.kWayBytes);
+    for (int at = 0; at < count; ++at) {
+      prefetch_for_later(terms[at].input + kInt8Tile);
+      ready[~at & 1].set<Chunk::kHalves>(*terms[at + 1].input, weights.kWayBytes);
+      weights.add(*terms[at].input, ready[at & 1], terms[at].sums);
     }
   }
   for (int t = 0; t < tokens.size(); ++t) {
-    for (int s = 0; s < panels.size(); ++s) {
-      store_panel(p, panels.begin + s, tokens.begin + t,
-                  sums[s / kPanels * set_sums + t * kPanels + s % kPanels]);
-    }
+    for (int s = 0; s < kPanels; ++s)
+      store_panel(p, first + s, tokens.begin + t, sums[t * kPanels + s]);
   }
 }
 
-// Takes whole sets of kPanels, if there are enough tokens, and returns the panels that are left.
-template <class Reader>
-Range multiply(const Int8Product& p, Range all) {
-  if (p.tokens < kLeastTokens) return all;
-  const Range panels = {all.begin, all.end - all.size() % kPanels};
-  for (int token = 0; token < p.tokens; token += kGroupTokens) {
-    for (int first = panels.begin; first < panels.end; first += kGroupPanels) {
-      multiply_group<typename Reader::template With<WholeBytes>>(
-          p, {first, std::min(first + kGroupPanels, panels.end)},
-          {token, std::min(token + kGroupTokens, p.tokens)});
+// Takes whole sets of kPanels, and returns the panels that are left.
+template <class Reader, int kPanels>
+Range multiply_sets(const Int8Product& p, Range panels) {
+  for (; panels.size() >= kPanels; panels.begin += kPanels) {
+    for (int token = 0; token < p.tokens; token += kGroupTokens) {
+      multiply_group<typename Reader::template With<WholeBytes>, kPanels>(
+          p, panels.begin, {token, std::min(token + kGroupTokens, p.tokens)});
     }
   }
-  return {panels.end, all.end};
+  return panels;
+}
+
+// Likewise. A task's rows are most often one large set.
+template <class Reader>
+Range multiply(const Int8Product& p, Range panels) {
+  if (p.tokens < kLeastTokens) return panels;
+  return multiply_sets<Reader, 4>(p, multiply_sets<Reader, kProductRows / kLanes>(p, panels));
 }
 
 #endif

@@ -31,7 +31,7 @@ namespace {
 // Far above fp32's rounding of a sum whose terms are of size 1, far below one term of it.
 constexpr double kTolerance = 2e-4;
 
-constexpr int kSetPanels = 6;  // the most that any kernel multiplies at once
+constexpr int kSetPanels = 12;  // the most that any kernel multiplies at once
 
 // Between -1 and 1, and exact in `type`.
 std::vector<float> random_numbers(std::uint64_t seed, std::size_t count, DType type = DType::kF32) {
@@ -334,14 +334,14 @@ TEST_P(CpuKernels, Int8TakesEverySchemeAndSize) {
                                       {lanes + 1, 2},
                                       {3, kInt8Tile + 1},
                                       {lanes + 1, kMatrixTokens},
-                                      {(3 * kSetPanels + 1) * lanes + 1, 9},
+                                      {(2 * kSetPanels + 5) * lanes + 1, 9},
                                       {2 * lanes + 1, 4 * kInt8Tile + 17}}) {
       check_int8(*test::random_quantised(scheme, rows, cols, 0.1F, 1), rows, cols,
                  random_numbers(2, tokens * cols));
     }
     const int rows = kSetPanels * lanes - 1;
     check_int8(*test::random_quantised(scheme, rows, scheme.block, 0.1F, 1), rows, scheme.block,
-               random_numbers(2, (4 * kInt8Tile + 3) * scheme.block));
+               random_numbers(2, (8 * kInt8Tile + 3) * scheme.block));
   }
 }
 
