@@ -3,11 +3,21 @@
 namespace pd::cpu {
 namespace {
 
-void embed_rows(const Batch& batch, float* out) {
+// A row of a tied embedding brings up to 2 MiB of the file back in, beside the head's packed copy.
+void release_embedding(Batch& batch) {
+  constexpr int kKeptRows = 32;
+  if (!batch.spec.tied_embeddings || !batch.weights->head().panels) return;
+  if (++batch.unreleased < kKeptRows) return;
+  batch.unreleased = 0;
+  batch.model.embedding.release({0, batch.model.embedding.rows});
+}
+
+void embed_rows(Batch& batch, float* out) {
   const ModelSpec& spec = batch.spec;
   for (const Segment& segment : batch.segments) {
     for (const Token token : segment.tokens) {
       batch.model.embedding.read_row(token, out);
+      release_embedding(batch);
       if (spec.embedding_norm)
         batch.kernels.rms_norm(out, nullptr, spec.hidden, spec.norm_eps, out);
       scale(out, spec.embedding_scale, spec.hidden);

@@ -82,6 +82,7 @@ struct Batch {
   std::vector<Row> rows;
   Activations hidden;
   Activations embedded;  // kept only for the layers' own inputs
+  int unreleased = 0;    // rows of the embedding that were read since its pages were given back
 };
 
 }  // namespace pd::cpu

@@ -78,12 +78,15 @@ Weights::Weights(std::shared_ptr<const Model> model, int lanes, int threads)
     weight->panels = next;
     next += bytes_of(matrix);
   }
+  // Reading a page brings its neighbours back in, and they add up among many small matrices. So
+  // rows are given back again once the tasks around them have ended, and all once more at the end.
+  const int lag = 16 + 4 * threads;
   ThreadPool(threads).run(static_cast<int>(tasks.size()), [&](int index, int /*thread*/) {
     const Task& task = tasks[index];
     pack_panels(*task.matrix, task.rows, lanes, task.panels);
     task.matrix->release(task.rows);
+    if (index >= lag) tasks[index - lag].matrix->release(tasks[index - lag].rows);
   });
-  // Reading a page brings its neighbours back in.
   for (const Weight* weight : packed) weight->matrix.release({0, weight->matrix.rows});
 }
 
