@@ -22,22 +22,39 @@ class Shape:
     vocab: int
     theta: float
     tied: bool
+    family: str
+    window: int  # 0 for none
+    experts: int  # likewise; with experts, `intermediate` is the width of each
+    chosen: int
 
     @staticmethod
     def named(name: str) -> "Shape":
         folder = HERE / "shapes" / name
         config = json.loads((folder / "config.json").read_text())
-        if config["model_type"] != "llama":
-            raise SystemExit(f"the peers here run only Llama shapes, and {name} is not one")
+        if "moe_intermediate_size" in config:
+            config["intermediate_size"] = config["moe_intermediate_size"]
         keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
-        keys += " num_key_value_heads head_dim vocab_size rope_theta tie_word_embeddings"
-        return Shape(folder, *(config[key] for key in keys.split()))
+        keys += " num_key_value_heads head_dim vocab_size rope_theta tie_word_embeddings model_type"
+        optional = ("sliding_window", "num_local_experts", "num_experts_per_tok")
+        return Shape(
+            folder,
+            *(config[key] for key in keys.split()),
+            *(config.get(key, 0) for key in optional),
+        )
 
 
-def make_parser(description: str | None) -> argparse.ArgumentParser:
+def llama_shape(name: str) -> Shape:
+    shape = Shape.named(name)
+    if shape.family != "llama":
+        raise SystemExit(f"this script runs only Llama shapes, and {name} is not one")
+    return shape
+
+
+def make_parser(description: str | None, any_family: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--engine", type=Path, default=HERE.parent / "build/bin/pd-engine")
-    parser.add_argument("--shape", type=Shape.named, default="tinyllama", help="in bench/shapes")
+    shape = Shape.named if any_family else llama_shape
+    parser.add_argument("--shape", type=shape, default="tinyllama", help="in bench/shapes")
     return parser
 
 

@@ -1,10 +1,13 @@
 """Writes a GGUF file of seeded random weights, with the mix of types that llama-quantize gives.
 
-It needs only numpy. The file has no tokenizer, so prompts are token ids.
+It needs only numpy. The file's words are made up, so prompts are best given as token ids.
 """
 
+import argparse
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +16,8 @@ from common import Shape
 
 DEVIATION = 0.02
 ALIGNMENT = 32
+PIECE = 1 << 26  # weights that are drawn at once
+ARCHITECTURES = {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss"}
 
 
 class BlockType(NamedTuple):
@@ -38,48 +43,80 @@ LABELS = ["F16", "Q8_0", "Q4_0", "Q4_K_M"]
 OTHER_LABELS = ["IQ4_XS", "Q3_K", "MXFP4"]
 
 
-def tensors(s: Shape, label: str) -> Iterator[tuple[str, tuple[int, ...], str]]:
-    """Each tensor's name, shape and type."""
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    kind: str = "F32"
+    deviation: float = DEVIATION
+    mean: float = 0
+
+
+def matrix(name: str, kind: str, *shape: int, bias: bool = False) -> Iterator[Tensor]:
+    narrow = {"Q4_K": "Q5_0", "Q6_K": "Q8_0", "Q3_K": "Q4_0", "IQ4_XS": "Q4_0"}
+    yield Tensor(f"{name}.weight", shape, narrow.get(kind, kind) if shape[-1] % 256 else kind)
+    if bias:
+        yield Tensor(f"{name}.bias", shape[:-1])
+
+
+def norms(size: int, *names: str) -> Iterator[Tensor]:
+    return (Tensor(f"{name}_norm.weight", (size,), deviation=0, mean=1) for name in names)
+
+
+def layer(s: Shape, usual: str, sensitive: str) -> Iterator[Tensor]:
+    """gpt-oss is published with only its experts in MXFP4, and the rest in Q8_0."""
+    oss = s.family == "gpt_oss"
+    q, kv = s.heads * s.head_dim, s.kv_heads * s.head_dim
+    attention, values = ("Q8_0", "Q8_0") if oss and usual == "MXFP4" else (usual, sensitive)
+    yield from norms(s.hidden, "attn", "post_attention" if oss else "ffn")
+    yield from matrix("attn_q", attention, q, s.hidden, bias=oss)
+    yield from matrix("attn_k", attention, kv, s.hidden, bias=oss)
+    yield from matrix("attn_v", values, kv, s.hidden, bias=oss)
+    yield from matrix("attn_output", attention, s.hidden, q, bias=oss)
+    if oss:
+        yield Tensor("attn_sinks.weight", (s.heads,))
+    elif s.family != "llama":
+        yield from norms(s.head_dim, "attn_q", "attn_k")
+    if s.family == "gemma3_text":
+        yield from norms(s.hidden, "post_attention", "post_ffw")
+    each, suffix = ([s.experts], "_exps") if s.experts else ([], "")
+    if s.experts:
+        yield from matrix("ffn_gate_inp", "F32", s.experts, s.hidden, bias=oss)
+    yield from matrix(f"ffn_gate{suffix}", usual, *each, s.intermediate, s.hidden, bias=oss)
+    yield from matrix(f"ffn_up{suffix}", usual, *each, s.intermediate, s.hidden, bias=oss)
+    yield from matrix(f"ffn_down{suffix}", sensitive, *each, s.hidden, s.intermediate, bias=oss)
+
+
+def tensors(s: Shape, label: str) -> Iterator[Tensor]:
     usual = label.removesuffix("_M")
     finer = usual if usual in ("F16", "Q8_0") else "Q6_K"
-
-    def matrix(name: str, rows: int, cols: int, kind: str) -> tuple[str, tuple[int, ...], str]:
-        narrow = {"Q4_K": "Q5_0", "Q6_K": "Q8_0", "Q3_K": "Q4_0", "IQ4_XS": "Q4_0"}
-        return name, (rows, cols), narrow.get(kind, kind) if cols % 256 else kind
-
-    q, kv, eighth = s.heads * s.head_dim, s.kv_heads * s.head_dim, s.layers // 8
-    yield matrix("token_embd", s.vocab, s.hidden, finer if s.tied else usual)
+    rest = "Q8_0" if s.family == "gpt_oss" and usual == "MXFP4" else usual
+    [embedding] = matrix("token_embd", finer if s.tied else rest, s.vocab, s.hidden)
+    # If it outweighs what the layers add, routers spread the tokens evenly over their experts.
+    yield embedding._replace(deviation=4) if s.experts else embedding
+    eighth = s.layers // 8
     for i in range(s.layers):
         favoured = i < eighth or i >= 7 * s.layers // 8 or (i - eighth) % 3 == 2
-        sensitive = finer if favoured and label == "Q4_K_M" else usual
-        yield f"blk.{i}.attn_norm", (s.hidden,), "F32"
-        yield matrix(f"blk.{i}.attn_q", q, s.hidden, usual)
-        yield matrix(f"blk.{i}.attn_k", kv, s.hidden, usual)
-        yield matrix(f"blk.{i}.attn_v", kv, s.hidden, sensitive)
-        yield matrix(f"blk.{i}.attn_output", s.hidden, q, usual)
-        yield f"blk.{i}.ffn_norm", (s.hidden,), "F32"
-        yield matrix(f"blk.{i}.ffn_gate", s.intermediate, s.hidden, usual)
-        yield matrix(f"blk.{i}.ffn_up", s.intermediate, s.hidden, usual)
-        yield matrix(f"blk.{i}.ffn_down", s.hidden, s.intermediate, sensitive)
-    yield "output_norm", (s.hidden,), "F32"
+        for tensor in layer(s, usual, finer if favoured and label == "Q4_K_M" else usual):
+            yield tensor._replace(name=f"blk.{i}.{tensor.name}")
+    yield from norms(s.hidden, "output")
     if not s.tied:
-        yield matrix("output", s.vocab, s.hidden, finer)
+        yield from matrix("output", finer, s.vocab, s.hidden)
 
 
-def random_data(random: np.random.Generator, count: int, kind: str) -> bytes:
-    if kind == "F32":
-        return bytes(np.ones(count, np.float32).data)
-    if kind == "F16":
-        values = (random.standard_normal(1 << 16) * DEVIATION).astype(np.float16)
+def random_data(random: np.random.Generator, count: int, tensor: Tensor) -> bytes:
+    kind, deviation = tensor.kind, tensor.deviation
+    if kind in ("F32", "F16"):
+        values = random.normal(tensor.mean, deviation, 1 << 16)
+        values = values.astype(np.float32 if kind == "F32" else np.float16)
         return bytes(values[random.integers(1 << 16, size=count, dtype=np.uint16)].data)
     block = TYPES[kind]
     if kind == "MXFP4":
         blocks = random.integers(256, size=(count // block.weights, block.bytes), dtype=np.uint8)
-        blocks[:, 0] = 127 + round(np.log2(DEVIATION / 2.9))
+        blocks[:, 0] = 127 + round(np.log2(deviation / 2.9))
         return bytes(blocks.data)
     shape = (count // block.weights, block.bytes // 2)
     data = random.integers(1 << 16, size=shape, dtype=np.uint16)
-    signs = random.choice([-DEVIATION, DEVIATION], len(data))
+    signs = random.choice([-deviation, deviation], len(data))
     for offset, scale in block.scales.items():
         data[:, offset // 2] = (signs * scale).astype(np.float16).view(np.uint16)
     return bytes(data.data)
@@ -114,35 +151,61 @@ def vocabulary(size: int) -> list[bytes]:
     ]
 
 
+def metadata(s: Shape) -> list[bytes]:
+    architecture = ARCHITECTURES.get(s.family, s.family)
+    own: dict[str, int | float] = {
+        "context_length": 2048,
+        "embedding_length": s.hidden,
+        "block_count": s.layers,
+        "feed_forward_length": s.intermediate,
+        "attention.head_count": s.heads,
+        "attention.head_count_kv": s.kv_heads,
+        "attention.key_length": s.head_dim,
+        "attention.value_length": s.head_dim,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": float(s.theta),
+        "vocab_size": s.vocab,
+    }
+    if s.window:
+        own["attention.sliding_window"] = s.window
+    if s.experts:
+        own["expert_count"], own["expert_used_count"] = s.experts, s.chosen
+        own["expert_feed_forward_length"] = s.intermediate
+    keys = [key(f"{architecture}.{name}", value) for name, value in own.items()]
+    return [key("general.architecture", architecture), *keys, *vocabulary(s.vocab)]
+
+
 def write_gguf(path: Path, s: Shape, label: str) -> None:
-    keys = [
-        key("general.architecture", "llama"),
-        key("llama.context_length", 2048),
-        key("llama.embedding_length", s.hidden),
-        key("llama.block_count", s.layers),
-        key("llama.feed_forward_length", s.intermediate),
-        key("llama.attention.head_count", s.heads),
-        key("llama.attention.head_count_kv", s.kv_heads),
-        key("llama.attention.layer_norm_rms_epsilon", 1e-5),
-        key("llama.rope.freq_base", float(s.theta)),
-        key("llama.vocab_size", s.vocab),
-        *vocabulary(s.vocab),
-    ]
-    listed = list(tensors(s, label))
+    keys, listed = metadata(s), list(tensors(s, label))
     header = b"GGUF" + struct.pack("<IQQ", 3, len(listed), len(keys)) + b"".join(keys)
     offset = 0
-    for name, shape, kind in listed:
+    for name, shape, kind, *_ in listed:
         block = TYPES[kind]
-        header += text(name + ".weight")
+        header += text(name)
         header += struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], block.id, offset)
-        offset += int(np.prod(shape)) // block.weights * block.bytes
+        offset += prod(shape) // block.weights * block.bytes
         offset += -offset % ALIGNMENT
 
     random = np.random.default_rng(1)
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         file.write(header)
-        for _, shape, kind in listed:
+        for tensor in listed:
             file.write(bytes(-file.tell() % ALIGNMENT))
-            file.write(random_data(random, int(np.prod(shape)), kind))
+            for left in range(prod(tensor.shape), 0, -PIECE):
+                file.write(random_data(random, min(left, PIECE), tensor))
     partial.rename(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", type=Shape.named, help="in bench/shapes")
+    parser.add_argument("type", choices=LABELS + OTHER_LABELS)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--layers", type=int, help="instead of the shape's own number")
+    args = parser.parse_args()
+    write_gguf(args.file, replace(args.shape, layers=args.layers or args.shape.layers), args.type)
+
+
+if __name__ == "__main__":
+    main()
