@@ -19,10 +19,9 @@
 
 #include "backends/cpu/panel-inl.h"
 
+#if HWY_TARGET == HWY_AVX2  // the only one that this is tuned for
 HWY_BEFORE_NAMESPACE();
 namespace pd::cpu::HWY_NAMESPACE::mirror {
-
-#if HWY_TARGET == HWY_AVX2  // the only one that this is tuned for
 
 constexpr int kLeastTokens = 8;              // that pay for laying the weights out
 constexpr int kGroupTokens = 8 * kInt8Tile;  // the most that share that work
@@ -190,9 +189,8 @@ Range multiply(const Int8Product& p, Range panels) {
   return multiply_sets<Reader, 4>(p, multiply_sets<Reader, kProductRows / kLanes>(p, panels));
 }
 
-#endif
-
 }  // namespace pd::cpu::HWY_NAMESPACE::mirror
 HWY_AFTER_NAMESPACE();
+#endif
 
 #endif
