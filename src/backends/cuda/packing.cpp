@@ -42,7 +42,10 @@ void pack_codes(const CodedRow& from, int row, int group, std::byte* patch) {
       add(4 * j + quarter, packing == Packing::kFp8 ? stored : codes);
     } else if (packing != Packing::kWhole) {
       const std::uint32_t pairs = (stored | stored >> 4) & 0x00FF00FF;
-      add(2 * j + quarter % 2, ((pairs | pairs >> 8) & 0xFFFF) << quarter / 2 * 16);
+      const std::uint32_t nibbles = ((pairs | pairs >> 8) & 0xFFFF) << quarter / 2 * 16;
+      if (width == 4) add(2 * j + quarter % 2, nibbles);
+      if (width < 4) add(j, (nibbles & 0x33333333) << quarter % 2 * 2);
+      if (width == 3) add(8 + j / 2, (nibbles >> 2 & 0x11111111) << (j % 2 * 2 + quarter % 2));
     } else {
       add(2 * j + quarter % 2, (codes >> (width - 4) & 15 * kEachByte) << (quarter < 2 ? 4 : 0));
     }

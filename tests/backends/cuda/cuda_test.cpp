@@ -130,7 +130,7 @@ TEST_F(Cuda, RunningOutOfMemoryIsOneClearLine) {
   serve(*make_cuda_backend()->load(model, {}), model->spec, 1, 2);
 }
 
-// Codes are widened to 4, 6 or 8 bits, and a block's factors are repeated for each 32 columns.
+// Codes of 5 bits are widened to 6, and a block's factors are repeated for each 32 columns.
 TEST(CudaWeights, StayPacked) {
   const auto bits_of = [](const Scheme& scheme) {
     return cuda::DeviceMatrix{nullptr, DType::kF16, 64, 1024, true, scheme}.bytes() * 8.0 / 65536;
@@ -139,7 +139,8 @@ TEST(CudaWeights, StayPacked) {
   EXPECT_EQ(bits_of(symmetric_scheme(8)), 8.5);
   EXPECT_EQ(bits_of(grouped_scheme(4)), 4.625);
   EXPECT_EQ(bits_of(grouped_scheme(6)), 6.625);
-  EXPECT_EQ(bits_of(grouped_scheme(3)), 4.625);
+  EXPECT_EQ(bits_of(grouped_scheme(3)), 3.625);
+  EXPECT_EQ(bits_of(grouped_scheme(2)), 2.625);
   EXPECT_EQ(bits_of(fp4_scheme(FactorType::kE4M3)), 4.625);
   EXPECT_EQ(bits_of(mxfp8_scheme()), 8.625);
   EXPECT_EQ(bits_of(fp8_scheme(128)), 9);

@@ -131,7 +131,7 @@ struct SharedChunk {
   __device__ void fetch(const Recurrence& args, int first_row, int count, int head) {
     const int key_head = key_head_of(args.spec, head);
     const int lane = threadIdx.x % 32;
-    for (int i = threadIdx.x / 32; i < kChunkTokens; i += kWarps) {
+    for (int i = threadIdx.x / 32 % kWarps; i < kChunkTokens; i += kWarps) {
       const std::size_t row = first_row + min(i, count - 1);
       const MixedRow from(args, row, key_head);
 #pragma unroll
@@ -148,9 +148,10 @@ struct SharedChunk {
 
 // The grid is [columns of S, 16 for each warp][heads][tiles], and a run's first tile does it all.
 // A warp holds everything transposed, with its columns as the rows of its products. So each result
-// is the next operand as it lies, and S stays in its registers, in fp32.
+// is the next operand as it lies, and S stays in its registers, in fp32. As many warps again do
+// nothing but fetch, since each instruction of the others adds to the run's time.
 template <int kDim>
-__global__ void __launch_bounds__(kWarps * 32) walk_kernel(const Recurrence args) {
+__global__ void __launch_bounds__(2 * kWarps * 32, 1) walk_kernel(const Recurrence args) {
   using Shared = SharedChunk<kDim>;
   using Tokens = float[kEighths][4];
   extern __shared__ uint4 shared[];
@@ -176,14 +177,21 @@ __global__ void __launch_bounds__(kWarps * 32) walk_kernel(const Recurrence args
   const auto chunk_at = [&](int done) -> Shared& {
     return reinterpret_cast<Shared*>(shared)[done / kChunkTokens % Shared::kCopies];
   };
-  const auto fetch = [&](int done) {
-    if (done < tile.run) chunk_at(done).fetch(args, tile.row + done, tile.run - done, head);
-  };
   const auto pair_at = [&](const float& first) {
     return reinterpret_cast<const float2*>(&first)[t];
   };
 
-  fetch(0);
+  const auto meet = [] { asm volatile("barrier.sync 0;" ::: "memory"); };
+  if (threadIdx.x >= kWarps * 32) {
+    for (int done = 0; done < tile.run; done += kChunkTokens) {
+      chunk_at(done).fetch(args, tile.row + done, tile.run - done, head);
+      __pipeline_wait_prior(0);
+      meet();
+      if (Shared::kCopies == 1) meet();
+    }
+    return;
+  }
+
   float* state = state_of(args, tile.row, head);
   float s[kDim / 8][4] = {};
   each(s, spec.key_dim, [&](float& one, int i, int j) { one = state[i * spec.value_dim + j]; });
@@ -192,19 +200,22 @@ __global__ void __launch_bounds__(kWarps * 32) walk_kernel(const Recurrence args
   for (int done = 0; done < tile.run; done += kChunkTokens) {
     const std::size_t first_row = tile.row + done;
     const float* values = MixedRow(args, first_row, 0).values + head * spec.value_dim;
-    Tokens v = {};
-    each(v, tile.run - done,
-         [&](float& one, int i, int j) { one = values[i * mixed_width(spec) + j]; });
-    __pipeline_wait_prior(0);
-    __syncthreads();
-    if (Shared::kCopies > 1) fetch(done + kChunkTokens);
+    // What lies past the run or the head is a repeat, and reaches nothing that is stored.
+    Tokens v;
+#pragma unroll
+    for (int at = 0; at < 4 * kEighths; ++at) {
+      const int i = min(along(at / 4, at % 4), tile.run - done - 1);
+      v[at / 4][at % 4] = values[i * mixed_width(spec) + min(col(at % 4), spec.value_dim - 1)];
+    }
+    meet();
     const Shared& chunk = chunk_at(done);
 
     Tokens recalled = {};
     Tokens y = {};
 #pragma unroll
     for (int d = 0; d < kDim / 8; ++d) {
-      const float a[4] = {to_tf32(s[d][0]), to_tf32(s[d][1]), to_tf32(s[d][2]), to_tf32(s[d][3])};
+      const float a[4] = {for_tf32(s[d][0]), for_tf32(s[d][1]), for_tf32(s[d][2]),
+                          for_tf32(s[d][3])};
 #pragma unroll
       for (int n = 0; n < kEighths; ++n) {
         mma_tf32(y[n], a, pair_at(chunk.queries[n * 8 + g][d * 8]));
@@ -215,8 +226,8 @@ __global__ void __launch_bounds__(kWarps * 32) walk_kernel(const Recurrence args
     const auto add_product = [&](Tokens& to, const Tokens& from, int which) {
 #pragma unroll
       for (int j = 0; j < kEighths; ++j) {
-        const float a[4] = {to_tf32(from[j][0]), to_tf32(from[j][1]), to_tf32(from[j][2]),
-                            to_tf32(from[j][3])};
+        const float a[4] = {for_tf32(from[j][0]), for_tf32(from[j][1]), for_tf32(from[j][2]),
+                            for_tf32(from[j][3])};
 #pragma unroll
         for (int n = j; n < kEighths; ++n)
           mma_tf32(to[n], a, pair_at(chunk.terms[n * 8 + g][which + j * 8]));
@@ -241,7 +252,7 @@ __global__ void __launch_bounds__(kWarps * 32) walk_kernel(const Recurrence args
     for (int j = 0; j < kEighths; ++j) {
       float a[4];
 #pragma unroll
-      for (int e = 0; e < 4; ++e) a[e] = to_tf32(written[j][e] * chunk.terms[along(j, e)][kKeep]);
+      for (int e = 0; e < 4; ++e) a[e] = for_tf32(written[j][e] * chunk.terms[along(j, e)][kKeep]);
 #pragma unroll
       for (int d = 0; d < kDim / 8; ++d) {
         mma_tf32(s[d], a, {chunk.keys[along(j, 0)][d * 8 + g], chunk.keys[along(j, 1)][d * 8 + g]});
@@ -250,10 +261,7 @@ __global__ void __launch_bounds__(kWarps * 32) walk_kernel(const Recurrence args
     float* out = args.y + (first_row * spec.heads + head) * spec.value_dim;
     each(y, tile.run - done,
          [&](float one, int i, int j) { out[i * spec.heads * spec.value_dim + j] = one; });
-    if (Shared::kCopies == 1) {
-      __syncthreads();
-      fetch(done + kChunkTokens);
-    }
+    if (Shared::kCopies == 1) meet();
   }
   each(s, spec.key_dim, [&](float one, int i, int j) { state[i * spec.value_dim + j] = one; });
 }
@@ -264,7 +272,7 @@ void start_walk(const Launch& launch, const Recurrence& args, int tiles) {
   check(cudaFuncSetAttribute(walk_kernel<kDim>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              kShared));
   start(launch, walk_kernel<kDim>,
-        dim3(ceil_div(args.spec.value_dim, 16 * kWarps), args.spec.heads, tiles), kWarps * 32,
+        dim3(ceil_div(args.spec.value_dim, 16 * kWarps), args.spec.heads, tiles), 2 * kWarps * 32,
         kShared, args);
 }
 

@@ -16,11 +16,12 @@ __device__ inline float2 small_e4m3(unsigned bytes) {
 template <Packing kPacking>
 class TableCodes {
  public:
-  __device__ TableCodes(const std::byte* patch, const Scheme& scheme) : nibbles_(patch) {
+  __device__ TableCodes(const std::byte* patch, const Scheme& scheme) : codes_(patch) {
+    if (kNarrow && scheme.bits == 3) thirds_ = Codes<1>(patch + code_bytes(2));
     const auto* book = reinterpret_cast<const unsigned*>(&scheme.book.values);
 #pragma unroll
     for (int i = 0; i < 4; ++i) table_[i] = book[i];
-    if (kPacking == Packing::kTable8 && scheme.whole()) {
+    if (kNarrow && scheme.whole()) {
       table_[0] = scheme.affine ? 0x03020100 : 0xFFFEFDFC;
       table_[1] = 0x03020100;
     }
@@ -28,15 +29,25 @@ class TableCodes {
 
   // Four values, as signed bytes.
   __device__ unsigned operator()(int group, int quarter) const {
-    const unsigned four = nibbles_.word(2 * group + quarter % 2) >> quarter / 2 * 16;
+    const int half = quarter / 2 * 16;
+    if (kNarrow) {
+      const unsigned low = codes_.word(group) >> (half + quarter % 2 * 2) & 0x3333;
+      const int bit = half + group % 2 * 2 + quarter % 2;
+      const unsigned third =
+          __funnelshift_r(thirds_.word(group / 2), thirds_.word(group / 2), bit + 30);
+      return __byte_perm(table_[0], table_[1], low | (third & 0x4444));
+    }
+    const unsigned four = codes_.word(2 * group + quarter % 2) >> half;
     const unsigned first = __byte_perm(table_[0], table_[1], four & 0x7777);
-    if constexpr (kPacking == Packing::kTable8) return first;
     const unsigned second = __byte_perm(table_[2], table_[3], four & 0x7777);
     return __byte_perm(first, second, 0x3210 | (four >> 1 & 0x4444));
   }
 
  private:
-  Codes<4> nibbles_;
+  static constexpr bool kNarrow = kPacking == Packing::kTable8;
+
+  Codes<kNarrow ? 2 : 4> codes_;
+  Codes<1> thirds_;
   unsigned table_[4];
 };
 
@@ -51,7 +62,9 @@ class CodedFactors {
 
   __device__ CodedFactors(const std::byte* patch, const Scheme& scheme) {
     constexpr bool kFp8 = kPacking == Packing::kFp8;
-    const auto* planes = reinterpret_cast<const uint2*>(patch + code_bytes(kFp8 ? 8 : 4));
+    const auto* planes = reinterpret_cast<const uint2*>(patch + code_bytes(kFp8    ? 8
+                                                                           : kMins ? scheme.bits
+                                                                                   : 4));
     const int lane = threadIdx.x % 32;
     const uint2 first = planes[lane];
     const float unit = kFp8 ? kE4M3Gain : scheme.book.unit;

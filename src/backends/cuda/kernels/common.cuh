@@ -168,7 +168,7 @@ __device__ uint4 narrowed(const Chunk<float>& wide) {
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
-__device__ inline float sigmoid(float x) { return __frcp_rn(1 + __expf(-x)); }
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 // The clamps keep a NaN, which fminf would drop.
 __device__ inline float activated(Activation activation, float gate, float up) {

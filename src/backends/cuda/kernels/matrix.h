@@ -25,7 +25,9 @@ inline constexpr int kPad = 8;
 //   4 bits: it is the upper (q < 2) or lower nibbles of word 2j + q % 2.
 //   6 bits: its upper four likewise, and the other two are bits 2q and 2q + 1 of word 16 + j.
 // FP8 codes lie as 8-bit ones do, but unchanged. So do a table's, which are nibbles: quarter q is
-// the lower (q < 2) or upper half of word 2j + q % 2.
+// the lower (q < 2) or upper half of word 2j + q % 2. In a table of up to eight values, that half
+// of word j has two bits of each code, from bit 2 (q % 2) of its nibble, and that of word 8 + j / 2
+// has any third, in bit 2 (j % 2) + q % 2.
 //
 // Then come planes of factors, of 16 bits each, as [lane][group % 2][row / 8]:
 //   ungrouped: the scales, then any mins. For f32 these are the upper halves; the lower follow.
@@ -47,7 +49,10 @@ constexpr Packing packing_of(const Scheme& scheme) {
   return scheme.whole() ? Packing::kWhole : Packing::kTable16;
 }
 
-constexpr int code_width(const Scheme& scheme) { return std::max(round_up(scheme.bits, 2), 4); }
+constexpr int code_width(const Scheme& scheme) {
+  if (packing_of(scheme) == Packing::kTable8) return scheme.bits;
+  return std::max(round_up(scheme.bits, 2), 4);
+}
 constexpr int code_bytes(int width) { return kStripRows * kPatchCols * width / 8; }
 constexpr bool has_half_groups(const Scheme& scheme) { return scheme.group < kGroupCols; }
 

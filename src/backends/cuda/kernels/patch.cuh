@@ -32,6 +32,7 @@ __device__ inline Chunk<float> scaled_bytes(unsigned first, unsigned second, flo
 template <int kWidth>
 class Codes {
  public:
+  Codes() = default;
   __device__ explicit Codes(const std::byte* patch) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -57,7 +58,7 @@ class Codes {
   }
 
  private:
-  unsigned words_[4 * kWidth];
+  unsigned words_[4 * kWidth] = {};
 };
 
 template <int kWidth>

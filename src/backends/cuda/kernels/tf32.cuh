@@ -13,6 +13,9 @@ __device__ inline float to_tf32(float value) {
   return __uint_as_float(bits);
 }
 
+// Nearly as good, in one instruction: it adds what the cut takes on average.
+__device__ inline float for_tf32(float value) { return value * (1 + 0x1.7p-12F); }
+
 // c[16][8] += a[16][8] * b[8][8]. Both `a` and `c` lie as mma's `c` does, so one product's result
 // can go straight into the next. In `b` a lane has rows 2t and 2t + 1 of column g.
 __device__ inline void mma_tf32(float (&c)[4], const float (&a)[4], float2 b) {
