@@ -176,6 +176,16 @@ TEST_P(Exact, EachFamily) {
   }
 }
 
+TEST_P(Exact, EachHybridPlainAndQuantised) {
+  for (const char* family : kHybridFamilies) {
+    SCOPED_TRACE(family);
+    const Config config = read_config(fixture(std::string("families/") + family));
+    const DType type = amx ? DType::kF32 : config.dtype;
+    check(load_model({}, config, {.type = type, .random = true}), 140, kStepSizes);
+    check(load_model({}, config, {DType::kF32, 4, true}), 70, std::array{2, 9, 17, 35, 100});
+  }
+}
+
 // Their routers stay as they are, and so do matrices that are no whole number of blocks wide.
 TEST_P(Exact, EachFeatureQuantised) {
   for (const char* family : kFeatureFamilies) {

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "conformance/devices.h"
@@ -72,9 +73,16 @@ TEST_P(QuantisedWeights, QuantisedWhileLoading) {
 
 TEST_P(QuantisedWeights, WithEachFeature) {
   std::string refused;
-  for (const char* family : kFeatureFamilies) {
+  std::vector families(kFeatureFamilies.begin(), kFeatureFamilies.end());
+  families.insert(families.end(), kHybridFamilies.begin(), kHybridFamilies.end());
+  for (const char* family : families) {
     SCOPED_TRACE(family);
     const auto model = steady_model(family, 4);
+    // Beside a small embedding, each random branch replaces the residual, and a state, which is a
+    // product of three inputs, multiplies their rounding. So the embedding is made a branch's size.
+    if (device.int8.kv > 0 && model->spec.state_bytes() > 0) {
+      model->spec.embedding_scale = std::max(model->spec.embedding_scale, 8.0F);
+    }
     if (device.refusal(*model).empty()) {
       check(model);
     } else {

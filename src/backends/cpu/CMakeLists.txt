@@ -1,6 +1,7 @@
 pd_library(pd_cpu
   SOURCES attention.cpp batch.cpp cpu.cpp experts.cpp forward.cpp kernels.cpp kv_layout.cpp
-          layer_input.cpp mlp.cpp panels.cpp projector.cpp weights.cpp
+          latent_attention.cpp layer_input.cpp linear_attention.cpp mlp.cpp panels.cpp projector.cpp
+          short_conv.cpp weights.cpp
   PUBLIC pd_device
   PRIVATE hwy::hwy)
 # Sanitizer builds would crawl with the register tiles left in memory. And with checks on those tiles,

@@ -15,6 +15,7 @@
 #include <cmath>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/transpose-inl.h"
 #include "backends/cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -60,6 +61,25 @@ HWY_NOINLINE HWY_FLATTEN inline void multiply_rows(Tile tile, int rows) {
   }
 }
 
+// keys[dim][kTileWidth] = rows[count][stride], in f16. Two numbers move as one, and are parted
+// last.
+HWY_NOINLINE HWY_FLATTEN inline void keys_of_rows(const std::uint16_t* rows, std::size_t stride,
+                                                  int count, int dim, std::uint16_t* keys) {
+  const hn::Rebind<std::uint16_t, Floats> halves;
+  for (int i = 0; i < dim; i += 2 * kLanes) {
+    for (int t = 0; t < kTileWidth; t += kLanes) {
+      for_each_column(reinterpret_cast<const float*>(rows + t * stride + i), stride / 2, count - t,
+                      kLanes, [&](int pair, Vec column) HWY_ATTR {
+                        const auto bits = hn::BitCast(hn::RebindToUnsigned<Floats>(), column);
+                        std::uint16_t* to = keys + (i + 2 * pair) * kTileWidth + t;
+                        hn::StoreU(hn::TruncateTo(halves, bits), halves, to);
+                        hn::StoreU(hn::TruncateTo(halves, hn::ShiftRight<16>(bits)), halves,
+                                   to + kTileWidth);
+                      });
+    }
+  }
+}
+
 struct RunningSoftmax {
   float largest = -0x1p127F;  // finite, so that a row with nothing visible yet stays clear of NaN
   float total = 0;
@@ -96,6 +116,8 @@ inline void attend(const Attention& a, float* scratch) {
   float* queries = scratch;                    // [rows][width]
   float* sums = scratch + rows * width;        // [rows][width]
   float* scores = scratch + 2 * width * rows;  // [rows][kPageTokens]
+  auto* latent_keys = reinterpret_cast<std::uint16_t*>(scores + rows * kPageTokens);
+  const int value_dim = a.latent > 0 ? a.latent : a.head_dim;
   const auto offset_of = [&](int row) {
     return row / a.heads * a.stride + row % a.heads * a.head_dim;
   };
@@ -125,9 +147,16 @@ inline void attend(const Attention& a, float* scratch) {
     for (std::size_t i = 0; i < used.size() * width; i += 32) prefetch(values + i);
 
     for (int t = used.begin / kTileWidth * kTileWidth; t < used.end; t += kTileWidth) {
-      multiply_rows({queries, width, page + a.keys_offset + t, kPageTokens, scores + t, kPageTokens,
-                     a.head_dim, false},
-                    rows);
+      Tile tile = {queries,     width,      page + a.keys_offset + t,
+                   kPageTokens, scores + t, kPageTokens,
+                   a.head_dim,  false};
+      if (a.latent > 0) {
+        keys_of_rows(page + a.values_offset + t * width, width, used.end - t, a.head_dim,
+                     latent_keys);
+        tile.b = latent_keys;
+        tile.b_stride = kTileWidth;
+      }
+      multiply_rows(tile, rows);
     }
     if (base + kPageTokens < a.positions.end) {
       const std::byte* next = (*a.pages)[base / kPageTokens + 1].get() + 2 * a.keys_offset;
@@ -139,7 +168,7 @@ inline void attend(const Attention& a, float* scratch) {
                              std::min(position + 1 - base, kPageTokens)};
       softmax[row].add(scores + row * kPageTokens, visible, sums + row * width, a.value_stride);
     }
-    for (int i = 0; i < a.head_dim; i += kTileWidth) {
+    for (int i = 0; i < value_dim; i += kTileWidth) {
       multiply_rows(
           {scores + used.begin, kPageTokens, values + i, width, sums + i, width, used.size(), true},
           rows);
@@ -148,9 +177,9 @@ inline void attend(const Attention& a, float* scratch) {
 
   for (int row = 0; row < rows; ++row) {
     const Vec share = splat(1 / softmax[row].total);
-    for (int i = 0; i < a.head_dim; i += kLanes) {
+    for (int i = 0; i < value_dim; i += kLanes) {
       store(hn::Mul(load(sums + row * width + i), share), a.out + offset_of(row) + i,
-            std::min(kLanes, a.head_dim - i));
+            std::min(kLanes, value_dim - i));
     }
   }
 }

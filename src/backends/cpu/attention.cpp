@@ -29,7 +29,7 @@ void AttentionMixer::run(const AttentionSpec& spec, int layer, bool outputs_only
   rotate_and_store(spec, layer);
   if (outputs_only) batch_.keep_output_rows({&q_, &gate_});
   if (batch_.rows.empty()) return;
-  attend(spec, layer);
+  attend(spec, layer, q_, attended_);
   if (spec.gated) {
     batch_.for_each_row([&](int row) {
       batch_.kernels.gate_by_sigmoid(attended_.row(row), gate_.row(row), spec.q_dim());
@@ -85,17 +85,15 @@ void AttentionMixer::rotate_and_store(const AttentionSpec& spec, int layer) {
   const int dim = spec.head_dim;
   const int turned = batch_.spec.ropes[spec.rope].dim();
   const auto run_row = [&](int row) {
-    const auto [segment, position, origin] = batch_.rows[row];
-    const float* angles = angles_[spec.rope].row(origin);
     const auto rotate = [&](float* heads, int count, const std::vector<float>& norm) {
       for (float* head = heads; head < heads + count * dim; head += dim) {
         if (spec.qk_norm) kernels.rms_norm(head, norm.data(), dim, eps, head);
-        kernels.rotate(head, angles, turned);
+        kernels.rotate(head, angles(spec.rope, row), turned);
       }
     };
     rotate(q_.row(row), spec.heads, w.q_norm);
     if (spec.query_growth.gain != 0) {
-      scale(q_.row(row), spec.query_growth.at(position), spec.q_dim());
+      scale(q_.row(row), spec.query_growth.at(batch_.rows[row].position), spec.q_dim());
     }
     if (spec.kv_from) return;
 
@@ -106,21 +104,25 @@ void AttentionMixer::rotate_and_store(const AttentionSpec& spec, int layer) {
     for (int at = 0; spec.v_norm && at < spec.kv_dim(); at += dim) {
       kernels.rms_norm(v + at, nullptr, dim, eps, v + at);
     }
-    const KvPages::Table& pages = layout_.table(*batch_.segments[segment].memory, layer);
-    if (!layout_.store(pages, layer, position, k, v, DType::kF32)) {
-      kv_overflowed_[origin] = 1;
-    }
+    store(layer, row, k, v);
   };
   constexpr int kStep = 32;  // positions whose keys share a cache line
   batch_.for_each_row(run_row, kStep);
 }
 
-void AttentionMixer::attend(const AttentionSpec& spec, int layer) {
+void AttentionMixer::store(int layer, int row, const float* key, const float* value) {
+  const auto [segment, position, origin] = batch_.rows[row];
+  const KvPages::Table& pages = layout_.table(*batch_.segments[segment].memory, layer);
+  if (!layout_.store(pages, layer, position, key, value, DType::kF32)) kv_overflowed_[origin] = 1;
+}
+
+void AttentionMixer::attend(const AttentionSpec& spec, int layer, const Activations& queries,
+                            Activations& out, int latent) {
   const std::vector<Batch::Row>& rows = batch_.rows;
   const std::vector<float>& sinks = batch_.model.layers[layer].attention.sinks;
-  attended_.reshape(rows.size(), spec.q_dim());
+  out.reshape(rows.size(), spec.q_dim());
   for (Buffer& scratch : scratch_) {
-    scratch.fit<float>(kAttentionRows * (2 * layout_.value_stride(layer) + kPageTokens));
+    scratch.fit<float>(attention_scratch_floats(layout_.value_stride(layer)));
   }
   // A KV head's queries go together unless that would leave threads without work.
   const int group = spec.group();
@@ -138,8 +140,8 @@ void AttentionMixer::attend(const AttentionSpec& spec, int layer) {
     for (int kv_head = 0; kv_head < spec.kv_heads; ++kv_head) {
       for (int head = 0; head < group; head += heads) {
         const int first = kv_head * group + head;
-        tasks_.push_back({.queries = q_.row(row) + first * spec.head_dim,
-                          .out = attended_.row(row) + first * spec.head_dim,
+        tasks_.push_back({.queries = queries.row(row) + first * spec.head_dim,
+                          .out = out.row(row) + first * spec.head_dim,
                           .stride = static_cast<std::size_t>(spec.q_dim()),
                           .positions = {rows[row].position, rows[end - 1].position + 1},
                           .heads = std::min(heads, group - head),
@@ -150,7 +152,8 @@ void AttentionMixer::attend(const AttentionSpec& spec, int layer) {
                           .pages = &layout_.table(*batch_.segments[segment].memory, layer),
                           .keys_offset = layout_.keys_offset(layer, kv_head),
                           .values_offset = layout_.values_offset(layer, kv_head),
-                          .value_stride = layout_.value_stride(layer)});
+                          .value_stride = layout_.value_stride(layer),
+                          .latent = latent});
       }
     }
     end = row;

@@ -21,10 +21,18 @@ class AttentionMixer {
   // Writes KV that another device computed. Returns false if a number is not finite in f16.
   bool store_kv(const KvPages::Table& pages, const KvSlab& slab);
 
+  // The stages that latent attention shares. Threads may store different rows at once.
+  const float* angles(int rope, int row) const {
+    return angles_[rope].row(batch_.rows[row].origin);
+  }
+  void store(int layer, int row, const float* key, const float* value);
+  // `out` takes the shape of `queries`. For `latent`, see Attention.
+  void attend(const AttentionSpec& spec, int layer, const Activations& queries, Activations& out,
+              int latent = 0);
+
  private:
   void project(const AttentionSpec& spec, int layer);
   void rotate_and_store(const AttentionSpec& spec, int layer);
-  void attend(const AttentionSpec& spec, int layer);
 
   Batch& batch_;
   KvLayout layout_;

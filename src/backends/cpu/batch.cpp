@@ -37,6 +37,7 @@ void Batch::begin(std::span<const Segment> parts, bool embed) {
   rows.clear();
   for (int segment = 0; segment < std::ssize(segments); ++segment) {
     const auto [first, end] = segments[segment].positions;
+    segments[segment].first_row = size();
     for (int at = first; at < end; ++at) rows.push_back({segment, at, size()});
   }
   hidden.reshape(size(), spec.hidden);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <initializer_list>
 #include <memory>
 #include <span>
@@ -19,7 +20,8 @@ struct Segment {
   const KvPages::Sequence* memory = nullptr;
   Range positions;
   std::span<const Token> tokens;
-  int outputs = 0;  // trailing positions that need logits
+  int outputs = 0;    // trailing positions that need logits
+  int first_row = 0;  // Batch::begin sets it
 };
 
 // [rows][width] floats, grown as needed.
@@ -40,6 +42,7 @@ class Activations {
 };
 
 void scale(float* x, float factor, int size);
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 // What the stages of a forward pass share: the model, the threads and a ragged batch's rows.
 struct Batch {
@@ -68,6 +71,16 @@ struct Batch {
   void for_each_row(const Body& body, int step = 8) {
     pool.run(ceil_div(size(), step), [&](int task, int /*thread*/) {
       for (int row = task * step; row < std::min((task + 1) * step, size()); ++row) body(row);
+    });
+  }
+
+  // Calls body(segment, its first row, part) for so many parts of each segment, on the pool. No row
+  // may have been dropped.
+  template <class Body>
+  void for_each_segment(int parts, const Body& body) {
+    pool.run(static_cast<int>(segments.size()) * parts, [&](int task, int /*thread*/) {
+      const Segment& segment = segments[task / parts];
+      body(segment, segment.first_row, task % parts);
     });
   }
 

@@ -167,12 +167,37 @@ class CpuBackend : public Backend {
   bool uses_host_threads() const override { return true; }
   Features features() const override {
     using enum Feature;
-    return {kMixedLayers,   kSeveralRopes,    kPartialRope, kScoreScale,
-            kQueryGrowth,   kSharedKv,        kValueNorm,   kOutputBias,
-            kSinks,         kGatedAttention,  kOutputNorms, kLayerScale,
-            kEmbeddingNorm, kEmbeddingScale,  kLayerInputs, kLogitCap,
-            kGelu,          kClampedSilu,     kExperts,     kUnnormalisedExperts,
-            kExpertBiases,  kExpertsBesideMlp};
+    return {kMixedLayers,
+            kSeveralRopes,
+            kPartialRope,
+            kScoreScale,
+            kQueryGrowth,
+            kSharedKv,
+            kValueNorm,
+            kOutputBias,
+            kSinks,
+            kGatedAttention,
+            kOutputNorms,
+            kLayerScale,
+            kEmbeddingNorm,
+            kEmbeddingScale,
+            kLayerInputs,
+            kLogitCap,
+            kGelu,
+            kClampedSilu,
+            kExperts,
+            kUnnormalisedExperts,
+            kExpertBiases,
+            kExpertsBesideMlp,
+            kSigmoidRouter,
+            kSharedExpert,
+            kGatedSharedExpert,
+            kSquaredRelu,
+            kHalfLayers,
+            kShortConv,
+            kDeltaNet,
+            kMamba2,
+            kLatentAttention};
   }
   std::vector<DeviceInfo> devices() const override {
     return {{name(), true,

@@ -13,8 +13,9 @@ void Experts::run(const ExpertsSpec& spec, int layer, Projector::Output out) {
   combine(spec, layer, out);
 }
 
-// One NaN among the scores spoils every weight, and so the result, whichever experts are taken.
-void Experts::choose(const ExpertsSpec& spec, const float* scores, Choice* best) {
+// Finds the best, and returns what the sum of their weights starts from: 0, or else NaN. One NaN
+// among the scores thus spoils every weight, and so the result, whichever experts are taken.
+float Experts::find_best(const ExpertsSpec& spec, const float* scores, Choice* best) {
   float total = 0;
   for (int expert = 0; expert < spec.count; ++expert) {
     if (std::isnan(scores[expert])) total = NAN;
@@ -24,6 +25,11 @@ void Experts::choose(const ExpertsSpec& spec, const float* scores, Choice* best)
     }
     if (rank < spec.chosen) best[rank] = {expert};
   }
+  return total;
+}
+
+void Experts::choose(const ExpertsSpec& spec, const float* scores, Choice* best) {
+  float total = find_best(spec, scores, best);
   const auto share = [&](int expert) { return std::exp(scores[expert] - scores[best->expert]); };
   for (int i = 0; i < (spec.normalised ? spec.chosen : spec.count); ++i) {
     total += share(spec.normalised ? best[i].expert : i);
@@ -32,14 +38,38 @@ void Experts::choose(const ExpertsSpec& spec, const float* scores, Choice* best)
     best[rank].weight = share(best[rank].expert) / total;
 }
 
+void Experts::choose_by_sigmoid(const ExpertsSpec& spec, int layer, int row, Choice* best) const {
+  const std::vector<float>& bias = batch_.model.layers[layer].experts.choice_bias;
+  float* shares = scores_.row(row);
+  float* ranked = ranked_.row(row);
+  for (int expert = 0; expert < spec.count; ++expert) {
+    shares[expert] = sigmoid(shares[expert]);
+    ranked[expert] = shares[expert] + bias[expert];
+  }
+  float total = find_best(spec, ranked, best) + (spec.normalised ? ExpertsSpec::kLeastSum : 1);
+  for (int i = 0; spec.normalised && i < spec.chosen; ++i) total += shares[best[i].expert];
+  for (int i = 0; i < spec.chosen; ++i)
+    best[i].weight = shares[best[i].expert] / total * spec.scale;
+}
+
 void Experts::route(const ExpertsSpec& spec, int layer) {
   const LayerWeights& w = batch_.model.layers[layer];
-  batch_.projector.project(batch_.normed(spec.dense ? w.experts.router_norm : w.feed_forward_norm),
-                           batch_.weights->layer(layer).router,
-                           {scores_.reshape(batch_.size(), spec.count)});
+  const Weights::Layer& matrices = batch_.weights->layer(layer);
+  Projector& projector = batch_.projector;
+  const int input =
+      projector.add_input(batch_.normed(spec.dense ? w.experts.router_norm : w.feed_forward_norm));
+  projector.add(input, matrices.router, {scores_.reshape(batch_.size(), spec.count)});
+  if (spec.shared_gated) {
+    projector.add(input, matrices.shared_gate, {shared_gates_.reshape(batch_.size(), 1)});
+  }
+  projector.run();
+
+  if (spec.sigmoid) ranked_.reshape(batch_.size(), spec.count);
   choices_.resize(batch_.rows.size() * spec.chosen);
-  batch_.for_each_row(
-      [&](int row) { choose(spec, scores_.row(row), &choices_[row * spec.chosen]); });
+  batch_.for_each_row([&](int row) {
+    Choice* best = &choices_[row * spec.chosen];
+    spec.sigmoid ? choose_by_sigmoid(spec, layer, row, best) : choose(spec, scores_.row(row), best);
+  });
 }
 
 // A counting sort of the choices by expert.
@@ -68,8 +98,8 @@ void Experts::run_chosen(const ExpertsSpec& spec, int layer) {
   const Weights::Layer& matrices = batch_.weights->layer(layer);
   Projector& projector = batch_.projector;
   calls_.clear();
-  if (spec.dense) {
-    calls_.push_back({&*spec.dense,
+  if (spec.dense || spec.shared) {
+    calls_.push_back({spec.dense ? &*spec.dense : &*spec.shared,
                       &matrices.mlp,
                       projector.add_input(batch_.normed(w.feed_forward_norm)),
                       {dense_.reshape(batch_.size(), batch_.spec.hidden)}});
@@ -107,6 +137,10 @@ void Experts::combine(const ExpertsSpec& spec, int layer, Projector::Output out)
       kernels.rms_norm(sum, w.output_norm.data(), hidden, eps, sum);
       kernels.rms_norm(dense_.row(row), w.dense_output_norm.data(), hidden, eps, dense_.row(row));
       kernels.add_scaled(sum, dense_.row(row), 1, hidden);
+    }
+    if (spec.shared) {
+      const float gate = spec.shared_gated ? sigmoid(*shared_gates_.row(row)) : 1;
+      kernels.add_scaled(sum, dense_.row(row), gate, hidden);
     }
     float* result = out.values + static_cast<std::size_t>(row) * hidden;
     if (out.accumulate) {

@@ -22,7 +22,9 @@ class Experts {
     int visit = 0;  // an index into visitors_ and results_
   };
 
+  static float find_best(const ExpertsSpec& spec, const float* scores, Choice* best);
   static void choose(const ExpertsSpec& spec, const float* scores, Choice* best);
+  void choose_by_sigmoid(const ExpertsSpec& spec, int layer, int row, Choice* best) const;
   void route(const ExpertsSpec& spec, int layer);
   void group(const ExpertsSpec& spec);
   void run_chosen(const ExpertsSpec& spec, int layer);
@@ -35,7 +37,9 @@ class Experts {
   std::vector<int> visitors_;    // [visits]: the row
   std::vector<int> busiest_;     // the experts that have visits, from the most to the fewest
   std::vector<Mlps::Call> calls_;
-  Activations scores_, results_, dense_, sums_;
+  Activations scores_, ranked_, results_, sums_;
+  Activations dense_,
+      shared_gates_;  // the dense or shared MLP's results, and the gates of the latter
 };
 
 }  // namespace pd::cpu

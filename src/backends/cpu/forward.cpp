@@ -7,6 +7,9 @@ namespace pd::cpu {
 Forward::Forward(std::shared_ptr<const Weights> weights, const Kernels& kernels, int threads)
     : batch_(std::move(weights), kernels, threads),
       attention_(batch_),
+      latent_attention_(batch_, attention_),
+      linear_attention_(batch_),
+      short_conv_(batch_),
       mlps_(batch_),
       experts_(batch_, mlps_),
       layer_inputs_(batch_) {}
@@ -31,15 +34,17 @@ void Forward::run_layer(int layer) {
                                     ? Projector::Output{branch_.reshape(batch_.size(), hidden)}
                                     : Projector::Output{batch_.hidden.data(), true};
 
-  attention_.run(batch_.spec.attention(layer), layer, layer >= outputs_only_from_, out);
+  mix(layer, out);
   if (batch_.rows.empty()) return;
-  if (spec.output_norm_eps) batch_.add_normed(branch_, w.mixer_output_norm, *spec.output_norm_eps);
+  if (spec.output_norm_eps && spec.has_mixer()) {
+    batch_.add_normed(branch_, w.mixer_output_norm, *spec.output_norm_eps);
+  }
 
   std::visit(
       Overloaded{[&](const MlpSpec& kind) { mlps_.run(kind, layer, out); },
                  [&](const ExpertsSpec& kind) { experts_.run(kind, layer, out); }, [](Absent) {}},
       spec.feed_forward);
-  if (spec.output_norm_eps) {
+  if (spec.output_norm_eps && spec.has_feed_forward()) {
     batch_.add_normed(branch_, w.feed_forward_output_norm, *spec.output_norm_eps);
   }
 
@@ -47,6 +52,23 @@ void Forward::run_layer(int layer) {
   if (spec.scaled) {
     batch_.for_each_row([&](int row) { scale(batch_.hidden.row(row), w.scale, hidden); });
   }
+}
+
+void Forward::mix(int layer, Projector::Output out) {
+  const bool outputs_only = layer >= outputs_only_from_;
+  const Overloaded run = {
+      [&](const AttentionSpec& kind) { attention_.run(kind, layer, outputs_only, out); },
+      [&](const LatentAttentionSpec& kind) {
+        latent_attention_.run(kind, layer, outputs_only, out);
+      },
+      [&](const LinearAttentionSpec& kind) {
+        linear_attention_.run(kind, layer, outputs_only, out);
+      },
+      [&](const ShortConvSpec& kind) { short_conv_.run(kind, layer, outputs_only, out); },
+      [&](Absent) {
+        if (outputs_only) batch_.keep_output_rows({});
+      }};
+  std::visit(run, batch_.spec.layers[layer].mixer);
 }
 
 std::span<const float> Forward::logits() {

@@ -6,8 +6,11 @@
 #include "backends/cpu/attention.h"
 #include "backends/cpu/batch.h"
 #include "backends/cpu/experts.h"
+#include "backends/cpu/latent_attention.h"
 #include "backends/cpu/layer_input.h"
+#include "backends/cpu/linear_attention.h"
 #include "backends/cpu/mlp.h"
+#include "backends/cpu/short_conv.h"
 
 namespace pd::cpu {
 
@@ -31,8 +34,13 @@ class Forward {
   }
 
  private:
+  void mix(int layer, Projector::Output out);
+
   Batch batch_;
   AttentionMixer attention_;
+  LatentAttentionMixer latent_attention_;
+  LinearAttentionMixer linear_attention_;
+  ShortConvMixer short_conv_;
   Mlps mlps_;
   Experts experts_;
   LayerInputs layer_inputs_;

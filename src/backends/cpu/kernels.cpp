@@ -27,6 +27,7 @@
 #include "backends/cpu/attention-inl.h"
 #include "backends/cpu/int8-inl.h"
 #include "backends/cpu/product-inl.h"
+#include "backends/cpu/recurrent-inl.h"
 #include "backends/cpu/rounding-inl.h"
 #include "backends/cpu/stream-inl.h"
 #include "backends/cpu/vector-inl.h"
@@ -54,6 +55,8 @@ Kernels kernels_with(std::string_view name) {
           .round_inputs = round_inputs<Sums>,
           .multiply_int8 = multiply_int8<Sums>,
           .attend = attend,
+          .convolve = convolve,
+          .recur = recur,
           .rms_norm = rms_norm,
           .rotate = rotate,
           .activate = activate,

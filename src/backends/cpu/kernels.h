@@ -54,6 +54,42 @@ struct Attention {
   std::size_t keys_offset = 0;  // see KvLayout
   std::size_t values_offset = 0;
   int value_stride = 0;
+  // If above 0, a position has only a row among the values. All of it is the key, and so many of
+  // its first numbers are the value, and fill the start of a head's `out`.
+  int latent = 0;
+};
+
+// Takes some channels of a convolution through one sequence's tokens. Pointers are at the first.
+struct Convolution {
+  ConvSpec spec;
+  int size = 0;                    // of the channels here
+  const float* weights = nullptr;  // [taps][spec.channels]
+  const float* bias = nullptr;
+  float* state = nullptr;  // [taps - 1][spec.channels]
+  int tokens = 0;
+  std::size_t stride = 0;
+  float* values = nullptr;         // [tokens][stride]: the inputs, which the results replace
+  const float* factors = nullptr;  // likewise; if any, they multiply the inputs
+  const float* gates = nullptr;    // and these the results, which otherwise go through SiLU
+};
+
+// Takes one head of linear attention through one sequence's tokens. For each of them:
+//   S *= decay, then S += k (strength (v - S' k))', where only the delta rule has the S' k
+//   and then S' q + skip v replaces v
+struct Recurrence {
+  bool delta = false;
+  float skip = 0;
+  int key_dim = 0;  // up to LinearAttentionSpec::kMaxDim
+  int value_dim = 0;
+  float* state = nullptr;  // S, as [key_dim][value_dim]
+  int tokens = 0;
+  const float* decays = nullptr;  // [tokens]
+  const float* strengths = nullptr;
+  const float* queries = nullptr;  // [tokens][key_stride]
+  const float* keys = nullptr;
+  std::size_t key_stride = 0;
+  float* values = nullptr;  // [tokens][value_stride]
+  std::size_t value_stride = 0;
 };
 
 inline constexpr int kProductRows = 96;     // the most that multiply takes at once
@@ -63,6 +99,12 @@ inline constexpr int kProductStep = 64;     // blocks, and tiles of inputs, are 
 inline constexpr int kPanelFloats = kPanelRows * kProductDepth + 256;  // a spare line for each lane
 inline constexpr int kStreams = 4;  // rows or panels that are read at once for one token, at least
 inline constexpr int kAttentionRows = 48;
+inline constexpr int kConvChannels = LinearAttentionSpec::kMaxDim;  // the most in a task
+
+// Queries, sums and scores, and then the f16 keys of a tile of latent rows.
+constexpr std::size_t attention_scratch_floats(std::size_t value_stride) {
+  return kAttentionRows * (2 * value_stride + kPageTokens) + value_stride * kPageTokens / 2;
+}
 
 inline constexpr int kMatrixStreamTokens = 7;  // the fewest for a matrix unit's stream
 inline constexpr int kMatrixTokens = 17;       // and for its other products
@@ -110,8 +152,10 @@ struct Kernels {
   void (*round_inputs)(const float* input, int cols, int centre, const Int8Slots&) = nullptr;
   void (*multiply_int8)(const Int8Product&) = nullptr;
 
-  // Scratch: kAttentionRows * (2 * value_stride + kPageTokens) floats.
+  // Scratch: attention_scratch_floats(value_stride).
   void (*attend)(const Attention&, float* scratch) = nullptr;
+  void (*convolve)(const Convolution&) = nullptr;
+  void (*recur)(const Recurrence&) = nullptr;
 
   // `out` may be `x`, and `weight` may be null.
   void (*rms_norm)(const float* x, const float* weight, int size, float eps, float* out) = nullptr;

@@ -21,19 +21,27 @@ KvLayout::KvLayout(const ModelSpec& spec)
     if (attention && attention->kv_from) {
       layers_[layer] = layers_[*attention->kv_from];
     } else if (const int width = spec.kv_width(layer); width > 0) {
-      const int kv_heads = attention ? attention->kv_heads : 1;
       std::size_t& bytes = page_bytes_[retention_.layers()[layer].group];
-      layers_[layer] = {bytes / sizeof(std::uint16_t), kv_heads, width / kv_heads};
-      bytes = keys_offset(layer, kv_heads) * sizeof(std::uint16_t);
+      const std::size_t offset = bytes / sizeof(std::uint16_t);
+      layers_[layer] =
+          attention ? Layer{offset, attention->kv_heads, attention->head_dim, attention->head_dim}
+                    : Layer{offset, 1, 0, 2 * width};
+      bytes = keys_offset(layer, layers_[layer].kv_heads) * sizeof(std::uint16_t);
     }
   }
 }
 
 bool KvLayout::store(const KvPages::Table& pages, int layer, int position, const void* key,
                      const void* value, DType type) const {
-  const auto [offset, kv_heads, head_dim] = layers_[layer];
+  const auto [offset, kv_heads, head_dim, value_dim] = layers_[layer];
   std::uint16_t* page = page_of(pages, position);
   const int slot = position % kPageTokens;
+  if (head_dim == 0) {
+    std::uint16_t* row = page + offset + slot * value_stride(layer);
+    convert(key, type, row, DType::kF16, value_dim / 2);
+    convert(value, type, row + value_dim / 2, DType::kF16, value_dim / 2);
+    return std::all_of(row, row + value_dim, is_finite);
+  }
   bool finite = true;
   std::array<std::uint16_t, ModelSpec::kMaxHeadDim> halves;
   for (int head = 0; head < kv_heads; ++head) {
@@ -51,13 +59,20 @@ bool KvLayout::store(const KvPages::Table& pages, int layer, int position, const
 }
 
 KvSlab KvLayout::load(const KvPages::Table& pages, int layer, Range tokens) const {
-  const auto [offset, kv_heads, head_dim] = layers_[layer];
-  KvSlab slab = KvSlab::allocate(layer, tokens, DType::kF16, kv_heads * head_dim);
+  const auto [offset, kv_heads, head_dim, value_dim] = layers_[layer];
+  const int width = kv_heads * (head_dim + value_dim) / 2;
+  KvSlab slab = KvSlab::allocate(layer, tokens, DType::kF16, width);
   for (int position = tokens.begin; position < tokens.end; ++position) {
     const std::uint16_t* page = page_of(pages, position);
     const int slot = position % kPageTokens;
     auto* key = reinterpret_cast<std::uint16_t*>(slab.key(position));
     auto* value = reinterpret_cast<std::uint16_t*>(slab.value(position));
+    if (head_dim == 0) {
+      const std::uint16_t* row = page + offset + slot * value_stride(layer);
+      std::copy_n(row, width, key);
+      std::copy_n(row + width, width, value);
+      continue;
+    }
     for (int head = 0; head < kv_heads; ++head) {
       const std::uint16_t* keys = page + keys_offset(layer, head) + slot;
       for (int i = 0; i < head_dim; ++i) *key++ = keys[i * kPageTokens];

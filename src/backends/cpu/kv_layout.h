@@ -13,14 +13,14 @@ namespace pd::cpu {
 // A page is [layer of its group][kv_head] blocks of f16. A block has its keys as
 // [head_dim][kPageTokens], so that a vector holds one number of many keys, then its values as
 // [kPageTokens][value_stride]. Each layer has its own sizes. One that reads another's KV takes no
-// room, and has its offsets. A latent row counts as one head, with its halves as the key and the
-// value.
+// room, and has its offsets. A latent row is a key and a value in one, so it is kept once, as the
+// value of a head without keys. To store and load, its halves are the key and the value.
 class KvLayout {
  public:
   explicit KvLayout(const ModelSpec& spec);
 
   // Whole tiles of the widest vectors.
-  int value_stride(int layer) const { return round_up(layers_[layer].head_dim, 32); }
+  int value_stride(int layer) const { return round_up(layers_[layer].value_dim, 32); }
   const std::vector<std::size_t>& page_bytes() const { return page_bytes_; }  // [groups]
   const KvPages::Table& table(const KvPages::Sequence& sequence, int layer) const {
     return sequence.tables[retention_.layers()[layer].group];
@@ -28,11 +28,11 @@ class KvLayout {
 
   // Both count f16 numbers from the start of a page.
   std::size_t keys_offset(int layer, int kv_head) const {
-    const std::size_t block = kPageTokens * (layers_[layer].head_dim + value_stride(layer));
+    const std::size_t block = kPageTokens * (layers_[layer].key_dim + value_stride(layer));
     return layers_[layer].offset + kv_head * block;
   }
   std::size_t values_offset(int layer, int kv_head) const {
-    return keys_offset(layer, kv_head) + kPageTokens * layers_[layer].head_dim;
+    return keys_offset(layer, kv_head) + kPageTokens * layers_[layer].key_dim;
   }
 
   // Stores one position's key and value, each [kv_head][head_dim] of `type`. Returns false if a
@@ -46,7 +46,8 @@ class KvLayout {
   struct Layer {
     std::size_t offset = 0;
     int kv_heads = 0;
-    int head_dim = 0;
+    int key_dim = 0;  // 0 for latent rows
+    int value_dim = 0;
   };
 
   Retention retention_;

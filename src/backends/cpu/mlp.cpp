@@ -1,5 +1,7 @@
 #include "backends/cpu/mlp.h"
 
+#include <algorithm>
+
 namespace pd::cpu {
 
 void Mlps::run(std::span<const Call> calls) {
@@ -13,13 +15,27 @@ void Mlps::run(std::span<const Call> calls) {
   auto* up = up_.fit<float>(total);
 
   inputs_.clear();
+  ungated_.clear();
   for (const Call& call : calls) {
-    projector.add_gated(call.input, *call.weights, call.spec->activation, gate, up);
+    if (call.spec->has_gate()) {
+      projector.add_gated(call.input, *call.weights, call.spec->activation, gate, up);
+    } else {
+      constexpr std::size_t kPiece = 1 << 15;
+      projector.add(call.input, call.weights->up, {gate});
+      for (std::size_t at = 0; at < floats_of(call); at += kPiece) {
+        ungated_.emplace_back(gate + at, std::min(kPiece, floats_of(call) - at));
+      }
+    }
     inputs_.push_back({gate, projector.tokens(call.input)});
     gate += floats_of(call);
     up += floats_of(call);
   }
   projector.run();
+  batch_.pool.run(static_cast<int>(ungated_.size()), [&](int task, int /*thread*/) {
+    const std::span<float> piece = ungated_[task];
+    batch_.kernels.activate(Activation::kSquaredRelu, piece.data(), piece.data(),
+                            static_cast<int>(piece.size()));
+  });
 
   for (std::size_t i = 0; i < calls.size(); ++i) {
     projector.add(projector.add_input(inputs_[i]), calls[i].weights->down, calls[i].out);

@@ -7,8 +7,8 @@
 
 namespace pd::cpu {
 
-// Gated MLPs. However many run together, their gate and up products take one round of the pool, and
-// their down products another.
+// However many MLPs run together, their gate and up products take one round of the pool, and their
+// down products another.
 class Mlps {
  public:
   struct Call {
@@ -25,8 +25,9 @@ class Mlps {
 
  private:
   Batch& batch_;
-  Buffer gate_, up_;                      // [calls][its tokens][its width]
-  std::vector<Projector::Input> inputs_;  // [calls], of the down products
+  Buffer gate_, up_;                       // [calls][its tokens][its width]
+  std::vector<std::span<float>> ungated_;  // pieces of gate_ that await their activation
+  std::vector<Projector::Input> inputs_;   // [calls], of the down products
 };
 
 }  // namespace pd::cpu

@@ -23,15 +23,34 @@ Weights::Mlp unpacked(const MlpWeights& w) {
   return {{w.gate, w.gate_bias}, {w.up, w.up_bias}, {w.down, w.down_bias}};
 }
 
-Weights::Layer unpacked(const LayerWeights& w, const AttentionSpec& attention) {
+Weights::Latent unpacked(const LatentAttentionWeights& w) {
+  Weights::Latent latent = {{w.q_down}, {w.q_plain}, {w.q_rope}, {w.latent}, {w.k_rope}, {w.out}};
+  for (const Matrix& head : w.k_up) latent.k_up.push_back({head});
+  for (const Matrix& head : w.v_up) latent.v_up.push_back({head});
+  return latent;
+}
+
+Weights::Recurrent unpacked(const RecurrentWeights& w) {
+  return {{w.q}, {w.k}, {w.v}, {w.gate}, {w.step}, {w.strength}, {w.out}};
+}
+
+Matrix one_row(std::span<const float> row) {
+  return {DType::kF32, 1, static_cast<int>(row.size()), std::as_bytes(row).data()};
+}
+
+Weights::Layer unpacked(const LayerWeights& w, const Mixer& mixer) {
   const AttentionWeights& a = w.attention;
+  const auto* attention = std::get_if<AttentionSpec>(&mixer);
   Weights::Layer layer = {.q = {a.q, a.q_bias},
                           .k = {a.k, a.k_bias},
-                          .v = attention.v_from_k ? Weight() : Weight{a.v, a.v_bias},
+                          .v = attention && attention->v_from_k ? Weight() : Weight{a.v, a.v_bias},
                           .gate = {a.gate},
                           .out = {a.out, a.out_bias},
+                          .latent = unpacked(w.latent),
+                          .recurrent = unpacked(w.recurrent),
                           .mlp = unpacked(w.mlp),
                           .router = {w.experts.router, w.experts.router_bias},
+                          .shared_gate = {one_row(w.experts.shared_gate)},
                           .input_projection = {w.input.projection},
                           .input_gate = {w.input.gate},
                           .input_out = {w.input.out}};
@@ -44,10 +63,16 @@ Weights::Layer unpacked(const LayerWeights& w, const AttentionSpec& attention) {
 Weights::Weights(std::shared_ptr<const Model> model, int lanes, int threads)
     : model_(std::move(model)), head_{model_->head} {
   for (int layer = 0; layer < model_->spec.layer_count(); ++layer) {
-    layers_.push_back(unpacked(model_->layers[layer], model_->spec.attention(layer)));
+    layers_.push_back(unpacked(model_->layers[layer], model_->spec.layers[layer].mixer));
   }
   std::vector<Weight*> packed = {&head_};
   for (Layer& w : layers_) {
+    Latent& l = w.latent;
+    packed.insert(packed.end(), {&l.q_down, &l.latent, &l.k_rope, &l.q_plain, &l.q_rope, &l.out});
+    for (Weight& head : l.k_up) packed.push_back(&head);
+    for (Weight& head : l.v_up) packed.push_back(&head);
+    Recurrent& r = w.recurrent;
+    packed.insert(packed.end(), {&r.gate, &r.v, &r.q, &r.k, &r.step, &r.strength, &r.out});
     packed.insert(packed.end(), {&w.q, &w.k, &w.v, &w.gate, &w.out, &w.mlp.gate, &w.mlp.up,
                                  &w.mlp.down, &w.router});
     for (Mlp& one : w.experts) packed.insert(packed.end(), {&one.gate, &one.up, &one.down});

@@ -23,11 +23,20 @@ class Weights {
   struct Mlp {
     Weight gate, up, down;
   };
+  struct Latent {
+    Weight q_down, q_plain, q_rope, latent, k_rope, out;
+    std::vector<Weight> k_up, v_up;
+  };
+  struct Recurrent {
+    Weight q, k, v, gate, step, strength, out;
+  };
   // As in LayerWeights, but `v` is empty where the values are the keys.
   struct Layer {
     Weight q, k, v, gate, out;
+    Latent latent;
+    Recurrent recurrent;
     Mlp mlp;
-    Weight router;
+    Weight router, shared_gate;
     std::vector<Mlp> experts;
     Weight input_projection, input_gate, input_out;
   };

@@ -190,11 +190,17 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
     EXPECT_EQ(out, alone);
   }
 
+  // With a `latent`, so many numbers of a key are also its value.
   static void check_attention(int head_dim, int heads, Range positions, int window,
-                              bool with_sinks = false) {
-    const KvLayout layout(test::plain_spec({.layers = 1, .kv_heads = 1, .head_dim = head_dim}));
+                              bool with_sinks = false, int latent = 0) {
+    ModelSpec spec = test::plain_spec({.layers = 1, .kv_heads = 1, .head_dim = head_dim});
+    if (latent > 0) {
+      spec.layers[0].mixer = LatentAttentionSpec{.latent = latent, .rope_dim = head_dim - latent};
+    }
+    const KvLayout layout(spec);
     const std::vector<float> keys = random_numbers(4, positions.end * head_dim, DType::kF16);
-    const std::vector<float> values = random_numbers(5, positions.end * head_dim, DType::kF16);
+    const std::vector<float> values =
+        latent > 0 ? keys : random_numbers(5, keys.size(), DType::kF16);
     KvPages::Table pages;
     for (int position = 0; position < positions.end; ++position) {
       if (position % kPageTokens == 0) {
@@ -203,8 +209,10 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
         std::fill_n(page->data(), page->size(), std::byte{0xFF});
         pages.emplace_back(page, page->data());
       }
-      ASSERT_TRUE(layout.store(pages, 0, position, &keys[position * head_dim],
-                               &values[position * head_dim], DType::kF32));
+      const int at = position * head_dim;
+      const int second_half = latent > 0 ? head_dim / 2 : 0;
+      ASSERT_TRUE(
+          layout.store(pages, 0, position, &keys[at], &values[at + second_half], DType::kF32));
     }
 
     const std::size_t stride = (heads + 1) * head_dim;
@@ -222,7 +230,7 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
           for (int i = 0; i < head_dim; ++i) score += queries[at + i] * keys[key * head_dim + i];
           const double weight = std::exp(score * scale);
           total += weight;
-          for (int i = 0; i < head_dim; ++i)
+          for (int i = 0; i < (latent > 0 ? latent : head_dim); ++i)
             expected[at + i] += weight * values[key * head_dim + i];
         }
         for (int i = 0; i < head_dim; ++i) expected[at + i] /= total;
@@ -230,8 +238,7 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
     }
 
     std::vector<float> out(queries.size());
-    const Buffer scratch(sizeof(float) * kAttentionRows *
-                         (2 * layout.value_stride(0) + kPageTokens));
+    const Buffer scratch(sizeof(float) * attention_scratch_floats(layout.value_stride(0)));
     const Attention all = {.queries = queries.data(),
                            .out = out.data(),
                            .stride = stride,
@@ -244,7 +251,8 @@ class CpuKernels : public testing::TestWithParam<Kernels> {
                            .pages = &pages,
                            .keys_offset = layout.keys_offset(0, 0),
                            .values_offset = layout.values_offset(0, 0),
-                           .value_stride = layout.value_stride(0)};
+                           .value_stride = layout.value_stride(0),
+                           .latent = latent};
     SCOPED_TRACE(testing::Message() << heads << " heads of " << head_dim << " from position "
                                     << positions.begin << ", window " << window);
     GetParam().attend(all, scratch.as<float>());
@@ -421,6 +429,14 @@ TEST_P(CpuKernels, ASinkCountsOnceOverAllPages) {
   }
 }
 
+TEST_P(CpuKernels, ALatentRowIsBothKeyAndValue) {
+  for (const auto& [row_dim, latent] : {std::pair(4, 2), {34, 30}, {116, 96}, {576, 512}}) {
+    check_attention(row_dim, 1, {0, 1}, 0, false, latent);
+    check_attention(row_dim, 20, {kPageTokens - 1, kPageTokens + 1}, 0, false, latent);
+    check_attention(row_dim, 1, {2 * kPageTokens - 3, 2 * kPageTokens + 40}, 0, false, latent);
+  }
+}
+
 TEST_P(CpuKernels, RmsNormTakesAnySize) {
   for (const int size : {1, 3, 4, 17, 83, 576}) {
     std::vector<float> x = random_numbers(7, size + 1);
@@ -482,6 +498,8 @@ TEST_P(CpuKernels, ActivationsSurviveLargeGatesAndKeepANaN) {
   check_each_number(kernel(Activation::kClampedSilu), [](double g, double u) {
     return (std::clamp(u, -7.0, 7.0) + 1) * std::min(g, 7.0) * sigmoid(1.702 * std::min(g, 7.0));
   });
+  check_each_number(kernel(Activation::kSquaredRelu),
+                    [](double, double u) { return u < 0 ? 0 : u * u; });
 }
 
 TEST_P(CpuKernels, GatesCapsAndSumsTakeAnySize) {
@@ -491,6 +509,125 @@ TEST_P(CpuKernels, GatesCapsAndSumsTakeAnySize) {
   check_each_number(
       [](float* x, const float* y, int size) { GetParam().add_scaled(x, y, 3, size); },
       [](double x, double y) { return x + 3 * y; });
+}
+
+// A recurrent kernel's state, and the inputs that its results replace.
+template <class Number>
+struct Recurring {
+  std::vector<Number> state, values;
+};
+
+// run(numbers, tokens) must give what is expected, and the same bits however the tokens are cut.
+void check_in_steps(const Recurring<float>& start, int tokens, const Recurring<double>& expected,
+                    const std::function<void(Recurring<float>&, Range)>& run) {
+  Recurring<float> whole = start;
+  run(whole, {0, tokens});
+  EXPECT_TRUE(close(whole.values, expected.values));
+  EXPECT_TRUE(close(whole.state, expected.state));
+  for (const int step : {1, 2, 5}) {
+    Recurring<float> cut = start;
+    for (int at = 0; at < tokens; at += step) run(cut, {at, std::min(at + step, tokens)});
+    EXPECT_EQ(cut.values, whole.values) << "steps of " << step;
+    EXPECT_EQ(cut.state, whole.state) << "steps of " << step;
+  }
+}
+
+Recurring<double> widened(const Recurring<float>& numbers) {
+  return {{numbers.state.begin(), numbers.state.end()},
+          {numbers.values.begin(), numbers.values.end()}};
+}
+
+// The channels past `size` must stay as they were.
+void check_convolution(const Kernels& kernels, int taps, int size, bool gated) {
+  SCOPED_TRACE(testing::Message() << taps << " taps, " << size << " channels, gated " << gated);
+  constexpr int kTokens = 11;
+  const ConvSpec spec = {size + 3, taps};
+  const std::size_t stride = size + 1;
+  const std::vector<float> weights = random_numbers(14, taps * spec.channels);
+  const std::vector<float> bias = random_numbers(15, size);
+  const std::vector<float> factors = random_numbers(16, kTokens * stride);
+  const std::vector<float> gates = random_numbers(17, kTokens * stride);
+  const Recurring<float> start = {random_numbers(18, spec.state_size()),
+                                  random_numbers(19, kTokens * stride)};
+  Recurring<double> expected = widened(start);
+  for (int channel = 0; channel < size; ++channel) {
+    std::vector<double> inputs(taps - 1);
+    for (int j = 0; j < taps - 1; ++j) inputs[j] = start.state[j * spec.channels + channel];
+    for (int token = 0; token < kTokens; ++token) {
+      const std::size_t at = token * stride + channel;
+      inputs.push_back(start.values[at] * (gated ? factors[at] : 1));
+      double sum = bias[channel];
+      for (int j = 0; j < taps; ++j)
+        sum += weights[j * spec.channels + channel] * inputs[token + j];
+      expected.values[at] = sum * (gated ? gates[at] : sigmoid(sum));
+    }
+    for (int j = 0; j < taps - 1; ++j)
+      expected.state[j * spec.channels + channel] = inputs[kTokens + j];
+  }
+  check_in_steps(start, kTokens, expected, [&](Recurring<float>& numbers, Range tokens) {
+    const std::size_t at = tokens.begin * stride;
+    kernels.convolve({spec, size, weights.data(), bias.data(), numbers.state.data(), tokens.size(),
+                      stride, &numbers.values[at], gated ? &factors[at] : nullptr,
+                      gated ? &gates[at] : nullptr});
+  });
+}
+
+TEST_P(CpuKernels, ConvolutionTakesAnySizeInAnySteps) {
+  for (const int taps : {2, 3, 4, ConvSpec::kMaxTaps}) {
+    for (const int size : {1, 16, 37}) {
+      for (const bool gated : {false, true}) check_convolution(GetParam(), taps, size, gated);
+    }
+  }
+}
+
+void check_recurrence(const Kernels& kernels, bool delta, int key_dim, int value_dim) {
+  SCOPED_TRACE(testing::Message() << key_dim << " by " << value_dim << ", delta " << delta);
+  constexpr int kTokens = 9;
+  const std::size_t key_stride = key_dim + 2;
+  const std::size_t value_stride = value_dim + 1;
+  const float skip = delta ? 0 : 0.7F;
+  const std::vector<float> queries = random_numbers(20, kTokens * key_stride);
+  std::vector<float> keys = random_numbers(21, queries.size());
+  for (float& key : keys) key /= std::sqrt(static_cast<float>(key_dim));
+  std::vector<float> decays = random_numbers(22, kTokens);
+  for (float& decay : decays) decay = 0.75F + decay / 4;
+  decays[kTokens / 2] = 0;
+  const std::vector<float> strengths = random_numbers(23, kTokens);
+  const Recurring<float> start = {random_numbers(24, key_dim * value_dim + 1),
+                                  random_numbers(25, kTokens * value_stride)};
+  Recurring<double> expected = widened(start);
+  for (int token = 0; token < kTokens; ++token) {
+    const float* key = &keys[token * key_stride];
+    for (int col = 0; col < value_dim; ++col) {
+      double* column = &expected.state[col];
+      double& value = expected.values[token * value_stride + col];
+      double news = value;
+      for (int i = 0; i < key_dim; ++i) {
+        column[i * value_dim] *= decays[token];
+        if (delta) news -= key[i] * column[i * value_dim];
+      }
+      value *= skip;
+      for (int i = 0; i < key_dim; ++i) {
+        column[i * value_dim] += key[i] * strengths[token] * news;
+        value += queries[token * key_stride + i] * column[i * value_dim];
+      }
+    }
+  }
+  check_in_steps(start, kTokens, expected, [&](Recurring<float>& numbers, Range tokens) {
+    const int at = tokens.begin;
+    kernels.recur({delta, skip, key_dim, value_dim, numbers.state.data(), tokens.size(),
+                   &decays[at], &strengths[at], &queries[at * key_stride], &keys[at * key_stride],
+                   key_stride, &numbers.values[at * value_stride], value_stride});
+  });
+}
+
+TEST_P(CpuKernels, RecurrenceTakesAnySizeInAnySteps) {
+  for (const int key_dim : {1, 18, LinearAttentionSpec::kMaxDim}) {
+    for (const int value_dim : {1, 22, 64, 83}) {
+      for (const bool delta : {false, true})
+        check_recurrence(GetParam(), delta, key_dim, value_dim);
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, CpuKernels, testing::ValuesIn(supported_kernels()),
