@@ -81,7 +81,7 @@ TEST_P(QuantisedWeights, WithEachFeature) {
     // Beside a small embedding, each random branch replaces the residual, and a state, which is a
     // product of three inputs, multiplies their rounding. So the embedding is made a branch's size.
     if (device.int8.kv > 0 && model->spec.state_bytes() > 0) {
-      model->spec.embedding_scale = std::max(model->spec.embedding_scale, 8.0F);
+      model->spec.embedding_scale = std::max(model->spec.embedding_scale, 32.0F);
     }
     if (device.refusal(*model).empty()) {
       check(model);

@@ -1,4 +1,4 @@
-"""Two larger published models: one with experts, and one with layers that have no RoPE."""
+"""Larger published models: with experts, with layers that have no RoPE, and of a hybrid family."""
 
 import os
 import statistics
@@ -10,12 +10,13 @@ from test_models import GREEDY, SPLIT, logbook
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE4 = "ibm-granite/granite-4.0-350m"  # all of its layers are attention
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 QUESTION = "What is the capital of France?"
 CLERK = "You are a ship's clerk."  # Without a system message, Granite's prompt has the date.
 large = pytest.mark.skipif(
     not os.environ.get("PD_TEST_LARGE_MODELS"),
-    reason="SmolLM3-3B is a download of 6 GB; set PD_TEST_LARGE_MODELS=1",
+    reason="these models are downloads of 7 GB; set PD_TEST_LARGE_MODELS=1",
 )
 
 
@@ -87,6 +88,11 @@ def test_granite_after_a_long_prompt(pd):
     differences = after_a_long_prompt(pd, GRANITE, CLERK)
     assert statistics.median(differences) < 0.2
     assert max(differences) < 1
+
+
+@large
+def test_granite4_after_a_long_prompt(pd):
+    assert max(after_a_long_prompt(pd, GRANITE4, CLERK)) < 0.05
 
 
 @large
