@@ -26,6 +26,10 @@ class Shape:
     window: int  # 0 for none
     experts: int  # likewise; with experts, `intermediate` is the width of each
     chosen: int
+    delta_heads: int  # 0 for none; else three layers of four are Gated DeltaNet
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.delta_heads > 0 and layer % 4 < 3
 
     @staticmethod
     def named(name: str) -> "Shape":
@@ -33,9 +37,16 @@ class Shape:
         config = json.loads((folder / "config.json").read_text())
         if "moe_intermediate_size" in config:
             config["intermediate_size"] = config["moe_intermediate_size"]
+        if "num_experts" in config:
+            config["num_local_experts"] = config["num_experts"]
         keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
         keys += " num_key_value_heads head_dim vocab_size rope_theta tie_word_embeddings model_type"
-        optional = ("sliding_window", "num_local_experts", "num_experts_per_tok")
+        optional = (
+            "sliding_window",
+            "num_local_experts",
+            "num_experts_per_tok",
+            "linear_num_value_heads",
+        )
         return Shape(
             folder,
             *(config[key] for key in keys.split()),

@@ -119,7 +119,8 @@ def measure(args: Namespace, file: Path, label: str, ceilings: Path) -> dict[str
         speeds[str(case)] = {"ours": rate, "peer": median(theirs[case]), "of_ceiling": share}
 
     s = args.shape
-    position_mib = s.layers * s.kv_heads * s.head_dim * 4 / MIB
+    attention_layers = sum(not s.is_recurrent(layer) for layer in range(s.layers))
+    position_mib = attention_layers * s.kv_heads * s.head_dim * 4 / MIB
     beside_kv = max(
         row["peak_rss_mb"] - (row["prompt_tokens"] + row["output_tokens"]) * position_mib
         for rows in ours.values()

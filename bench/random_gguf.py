@@ -17,7 +17,14 @@ from common import Shape
 DEVIATION = 0.02
 ALIGNMENT = 32
 PIECE = 1 << 26  # weights that are drawn at once
-ARCHITECTURES = {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss"}
+ARCHITECTURES = {
+    "gemma3_text": "gemma3",
+    "qwen3_moe": "qwen3moe",
+    "gpt_oss": "gpt-oss",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+}
+DELTA_KEY_HEADS, DELTA_DIM, DELTA_TAPS = 16, 128, 4  # at every size of Qwen3.5
 
 
 class BlockType(NamedTuple):
@@ -62,28 +69,51 @@ def norms(size: int, *names: str) -> Iterator[Tensor]:
     return (Tensor(f"{name}_norm.weight", (size,), deviation=0, mean=1) for name in names)
 
 
-def layer(s: Shape, usual: str, sensitive: str) -> Iterator[Tensor]:
+def delta_net(s: Shape, usual: str, sensitive: str) -> Iterator[Tensor]:
+    values = s.delta_heads * DELTA_DIM
+    channels = 2 * DELTA_KEY_HEADS * DELTA_DIM + values
+    yield from matrix("attn_qkv", sensitive, channels, s.hidden)
+    yield from matrix("attn_gate", usual, values, s.hidden)
+    yield Tensor("ssm_conv1d.weight", (channels, DELTA_TAPS), deviation=0.3)
+    yield Tensor("ssm_dt.bias", (s.delta_heads,))
+    yield Tensor("ssm_a", (s.delta_heads,), mean=-1)
+    yield from matrix("ssm_alpha", usual, s.delta_heads, s.hidden)
+    yield from matrix("ssm_beta", usual, s.delta_heads, s.hidden)
+    yield from norms(DELTA_DIM, "ssm")
+    yield from matrix("ssm_out", usual, s.hidden, values)
+
+
+def attention(s: Shape, usual: str, sensitive: str) -> Iterator[Tensor]:
     """gpt-oss is published with only its experts in MXFP4, and the rest in Q8_0."""
     oss = s.family == "gpt_oss"
     q, kv = s.heads * s.head_dim, s.kv_heads * s.head_dim
-    attention, values = ("Q8_0", "Q8_0") if oss and usual == "MXFP4" else (usual, sensitive)
-    yield from norms(s.hidden, "attn", "post_attention" if oss else "ffn")
-    yield from matrix("attn_q", attention, q, s.hidden, bias=oss)
-    yield from matrix("attn_k", attention, kv, s.hidden, bias=oss)
+    kind, values = ("Q8_0", "Q8_0") if oss and usual == "MXFP4" else (usual, sensitive)
+    yield from matrix("attn_q", kind, 2 * q if s.delta_heads else q, s.hidden, bias=oss)
+    yield from matrix("attn_k", kind, kv, s.hidden, bias=oss)
     yield from matrix("attn_v", values, kv, s.hidden, bias=oss)
-    yield from matrix("attn_output", attention, s.hidden, q, bias=oss)
+    yield from matrix("attn_output", kind, s.hidden, q, bias=oss)
     if oss:
         yield Tensor("attn_sinks.weight", (s.heads,))
     elif s.family != "llama":
         yield from norms(s.head_dim, "attn_q", "attn_k")
+
+
+def layer(s: Shape, index: int, usual: str, sensitive: str) -> Iterator[Tensor]:
+    oss = s.family == "gpt_oss"
+    yield from norms(s.hidden, "attn", "post_attention" if oss or s.delta_heads else "ffn")
+    yield from (delta_net if s.is_recurrent(index) else attention)(s, usual, sensitive)
     if s.family == "gemma3_text":
         yield from norms(s.hidden, "post_attention", "post_ffw")
-    each, suffix = ([s.experts], "_exps") if s.experts else ([], "")
+    mlps: dict[str, list[int]] = {"_exps": [s.experts]} if s.experts else {"": []}
     if s.experts:
         yield from matrix("ffn_gate_inp", "F32", s.experts, s.hidden, bias=oss)
-    yield from matrix(f"ffn_gate{suffix}", usual, *each, s.intermediate, s.hidden, bias=oss)
-    yield from matrix(f"ffn_up{suffix}", usual, *each, s.intermediate, s.hidden, bias=oss)
-    yield from matrix(f"ffn_down{suffix}", sensitive, *each, s.hidden, s.intermediate, bias=oss)
+    if s.experts and s.delta_heads:
+        yield Tensor("ffn_gate_inp_shexp.weight", (s.hidden,))
+        mlps["_shexp"] = []
+    for suffix, each in mlps.items():
+        yield from matrix(f"ffn_gate{suffix}", usual, *each, s.intermediate, s.hidden, bias=oss)
+        yield from matrix(f"ffn_up{suffix}", usual, *each, s.intermediate, s.hidden, bias=oss)
+        yield from matrix(f"ffn_down{suffix}", sensitive, *each, s.hidden, s.intermediate, bias=oss)
 
 
 def tensors(s: Shape, label: str) -> Iterator[Tensor]:
@@ -96,7 +126,7 @@ def tensors(s: Shape, label: str) -> Iterator[Tensor]:
     eighth = s.layers // 8
     for i in range(s.layers):
         favoured = i < eighth or i >= 7 * s.layers // 8 or (i - eighth) % 3 == 2
-        for tensor in layer(s, usual, finer if favoured and label == "Q4_K_M" else usual):
+        for tensor in layer(s, i, usual, finer if favoured and label == "Q4_K_M" else usual):
             yield tensor._replace(name=f"blk.{i}.{tensor.name}")
     yield from norms(s.hidden, "output")
     if not s.tied:
@@ -126,7 +156,9 @@ def text(value: str) -> bytes:
     return struct.pack("<Q", len(value.encode())) + value.encode()
 
 
-def key(name: str, value: str | int | float) -> bytes:
+def key(name: str, value: str | int | float | list[int]) -> bytes:
+    if isinstance(value, list):
+        return text(name) + struct.pack(f"<IIQ{len(value)}i", 9, 5, len(value), *value)
     if isinstance(value, str):
         return text(name) + struct.pack("<I", 8) + text(value)
     if isinstance(value, int):
@@ -153,7 +185,7 @@ def vocabulary(size: int) -> list[bytes]:
 
 def metadata(s: Shape) -> list[bytes]:
     architecture = ARCHITECTURES.get(s.family, s.family)
-    own: dict[str, int | float] = {
+    own: dict[str, int | float | list[int]] = {
         "context_length": 2048,
         "embedding_length": s.hidden,
         "block_count": s.layers,
@@ -171,6 +203,19 @@ def metadata(s: Shape) -> list[bytes]:
     if s.experts:
         own["expert_count"], own["expert_used_count"] = s.experts, s.chosen
         own["expert_feed_forward_length"] = s.intermediate
+    if s.experts and s.delta_heads:
+        own["expert_shared_feed_forward_length"] = s.intermediate
+    if s.delta_heads:
+        own |= {
+            "rope.dimension_count": s.head_dim // 4,
+            "rope.dimension_sections": [11, 11, 10, 0],
+            "full_attention_interval": 4,
+            "ssm.conv_kernel": DELTA_TAPS,
+            "ssm.state_size": DELTA_DIM,
+            "ssm.group_count": DELTA_KEY_HEADS,
+            "ssm.time_step_rank": s.delta_heads,
+            "ssm.inner_size": s.delta_heads * DELTA_DIM,
+        }
     keys = [key(f"{architecture}.{name}", value) for name, value in own.items()]
     return [key("general.architecture", architecture), *keys, *vocabulary(s.vocab)]
 
