@@ -5,7 +5,17 @@ from unittest import mock
 import pytest
 import safetensors.torch
 import torch
-from architectures import GLM, GRANITE4, QWEN35, RECIPES, TRAINED_CONTEXT, YARN, Recipe, save
+from architectures import (
+    GLM,
+    GRANITE4,
+    HYBRIDS,
+    QWEN35,
+    RECIPES,
+    TRAINED_CONTEXT,
+    YARN,
+    Recipe,
+    save,
+)
 from random_models import random_tokens, save_byte_tokenizer
 from test_models import worst_difference
 from transformers.cache_utils import Cache
@@ -49,10 +59,9 @@ def saved(request, tmp_path_factory):
     return folder, save(request.param, folder)
 
 
-@pytest.fixture
-def same_kv_type(monkeypatch, saved, device):
+def round_kv_as(device, model, monkeypatch):
     """KV in f16 can tip a near tie between experts, so the oracle rounds it as cpu does."""
-    routes = any("router" in name or "experts" in name for name in saved[1].state_dict())
+    routes = any("router" in name or "experts" in name for name in model.state_dict())
     if not (routes and device.startswith("cpu")):
         return
     update = Cache.update
@@ -63,10 +72,10 @@ def same_kv_type(monkeypatch, saved, device):
     monkeypatch.setattr(Cache, "update", rounded)
 
 
-@pytest.mark.usefixtures("same_kv_type")
 @pytest.mark.parametrize("device", DEVICES)
-def test_agrees_with_transformers(pd, saved, device):
+def test_agrees_with_transformers(pd, saved, device, monkeypatch):
     folder, model = saved
+    round_kv_as(device, model, monkeypatch)
     flags, tolerance = DEVICES[device]
     assert worst_difference(model, answer(pd, folder, flags)) < tolerance
 
@@ -200,3 +209,13 @@ def test_agrees_with_mlx_lm(pd, converted, device):
     folder, model = converted
     flags, tolerance = DEVICES[device]
     assert worst_difference(model, answer(pd, folder, flags)) < tolerance
+
+
+DENSE_HYBRIDS = [name for name, one in HYBRIDS.items() if not one.text.get("num_experts_per_tok")]
+
+
+@pytest.mark.parametrize("converted", DENSE_HYBRIDS, indirect=True)
+def test_hybrids_from_mlx_lm_on_cpu(pd, converted):
+    """cpu rounds the inputs of quantised products to 8 bits, which would tip random routers."""
+    folder, model = converted
+    assert worst_difference(model, answer(pd, folder, DEVICES["cpu"][0])) < 0.16

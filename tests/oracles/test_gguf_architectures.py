@@ -10,11 +10,11 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from architectures import GEMMA3, RECIPES, TRAINED_CONTEXT, VOCABULARY, Recipe, save
+from architectures import GEMMA3, HYBRIDS, RECIPES, TRAINED_CONTEXT, VOCABULARY, Recipe, save
 from gguf_architectures import convert
 from gguf_files import LLAMA_CPP
 from random_models import save_byte_tokenizer
-from test_architectures import DEVICES, answer
+from test_architectures import DEVICES, answer, round_kv_as
 from test_models import worst_difference
 
 REFERENCE = ["--device", "reference"]
@@ -67,6 +67,13 @@ def for_each(names):
 @pytest.mark.parametrize("device", ["reference", "mlx_as_stored", "cuda"])
 def test_agrees_with_transformers(pd, saved, device):
     flags, tolerance = DEVICES[device]
+    assert worst_difference(saved.model, answer(pd, saved.file, flags)) < tolerance
+
+
+@for_each(HYBRIDS)
+def test_hybrids_on_cpu(pd, saved, monkeypatch):
+    round_kv_as("cpu", saved.model, monkeypatch)
+    flags, tolerance = DEVICES["cpu"]
     assert worst_difference(saved.model, answer(pd, saved.file, flags)) < tolerance
 
 
@@ -153,6 +160,8 @@ def test_a_worker_with_the_folder_prefills_for_the_file(pd, saved):
 @for_each(["gemma3_27b"])
 def test_a_file_that_lacks_the_last_rows_of_its_folder(pd, saved, tmp_path):
     """As Gemma 3's do. A token that only the decoding side has is read there."""
+    from servers import KEY, serving
+
     longer = copy.deepcopy(saved.model)
     longer.resize_token_embeddings(VOCABULARY + 64, mean_resizing=False)
     longer.save_pretrained(tmp_path)
