@@ -1,5 +1,6 @@
 """Each architecture, as transformers saves it and as mlx-lm converts it, through the program."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -8,7 +9,6 @@ import torch
 from architectures import (
     GLM,
     GRANITE4,
-    HYBRIDS,
     QWEN35,
     RECIPES,
     TRAINED_CONTEXT,
@@ -211,11 +211,10 @@ def test_agrees_with_mlx_lm(pd, converted, device):
     assert worst_difference(model, answer(pd, folder, flags)) < tolerance
 
 
-DENSE_HYBRIDS = [name for name, one in HYBRIDS.items() if not one.text.get("num_experts_per_tok")]
-
-
-@pytest.mark.parametrize("converted", DENSE_HYBRIDS, indirect=True)
-def test_hybrids_from_mlx_lm_on_cpu(pd, converted):
+def test_agrees_with_mlx_lm_on_cpu(pd, converted):
     """cpu rounds the inputs of quantised products to 8 bits, which would tip random routers."""
     folder, model = converted
-    assert worst_difference(model, answer(pd, folder, DEVICES["cpu"][0])) < 0.16
+    flags, tolerance = DEVICES["cpu"]
+    assert worst_difference(model, answer(pd, folder, [*flags, "--weights", "f32"])) < tolerance
+    if not re.search("switch_|experts", (folder / "model.safetensors.index.json").read_text()):
+        assert worst_difference(model, answer(pd, folder, flags)) < 0.16

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from architectures import GEMMA3, HYBRIDS, RECIPES, TRAINED_CONTEXT, VOCABULARY, Recipe, save
+from architectures import GEMMA3, RECIPES, TRAINED_CONTEXT, VOCABULARY, Recipe, save
 from gguf_architectures import convert
 from gguf_files import LLAMA_CPP
 from random_models import save_byte_tokenizer
@@ -64,16 +64,10 @@ def for_each(names):
 
 
 @for_each(CASES)
-@pytest.mark.parametrize("device", ["reference", "mlx_as_stored", "cuda"])
-def test_agrees_with_transformers(pd, saved, device):
+@pytest.mark.parametrize("device", ["reference", "cpu", "mlx_as_stored", "cuda"])
+def test_agrees_with_transformers(pd, saved, device, monkeypatch):
+    round_kv_as(device, saved.model, monkeypatch)
     flags, tolerance = DEVICES[device]
-    assert worst_difference(saved.model, answer(pd, saved.file, flags)) < tolerance
-
-
-@for_each(HYBRIDS)
-def test_hybrids_on_cpu(pd, saved, monkeypatch):
-    round_kv_as("cpu", saved.model, monkeypatch)
-    flags, tolerance = DEVICES["cpu"]
     assert worst_difference(saved.model, answer(pd, saved.file, flags)) < tolerance
 
 
