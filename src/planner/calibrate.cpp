@@ -252,6 +252,13 @@ std::shared_ptr<const Model> slice_of(const std::shared_ptr<const Model>& model,
            .final_norm = model->final_norm,
            .head = model->head};
   slice.spec.layers.resize(layers);
+  // Every model has a layer with KV, and back ends count on that. A hybrid's may come late.
+  int with_kv = 0;
+  while (model->spec.kv_width(with_kv) == 0) ++with_kv;
+  if (with_kv >= layers) {
+    slice.spec.layers.back() = model->spec.layers[with_kv];
+    slice.layers.back() = model->layers[with_kv];
+  }
   slice.spec.vocab = slice.embedding.rows = slice.head.rows = std::min(slice.spec.vocab, kVocab);
   slice.input_table.rows = std::min(slice.input_table.rows, kVocab);
   return {both, &slice};

@@ -7,6 +7,7 @@
 
 #include "conformance/devices.h"
 #include "device/compare.h"
+#include "planner/calibrate.h"
 #include "support/models.h"
 #include "support/support.h"
 
@@ -73,6 +74,19 @@ TEST_P(Alone, LongContextInStepsOfItsOwnSize) {
     const std::vector<ItemResult> results = runner->collect();
     expect_close(results[0], truth, 701);
     expect_close(results[1], truth, 6);
+  }
+}
+
+TEST_P(Alone, RunsTheSliceOfAHybridThatThePlannerMeasures) {
+  for (const char* family : kHybridFamilies) {
+    SCOPED_TRACE(family);
+    use(family);
+    const auto slice = planner::slice_of(model, 2);
+    EXPECT_GT(slice->spec.position_bytes(), 0);
+    sequence = random_tokens(7, 20, slice->spec.vocab);
+    const auto runner = device.load(slice);
+    runner->open(1, std::nullopt);
+    expect_close(run_item(*runner, {0, 2}, item(1, {0, 20})), Truth(slice, first(20)), 20);
   }
 }
 
