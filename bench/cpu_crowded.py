@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from common import make_parser
-from cpu_vs_llama_cpp import Case, time_ours, time_peer
+from cpu_vs_llama_cpp import Case, Settings, time_ours, time_peer
 from random_gguf import write_gguf
 
 CASES = [Case("prefill", 128), Case("decode", 128)]
@@ -57,7 +57,7 @@ def main() -> int:
                 for case in CASES:
                     row = time_ours(options, file, case)
                     ours[threads, busy, case].append(row[f"{case.phase}_tok_s"])
-                    theirs[threads, busy, case].append(time_peer(options, file, case, 1))
+                    theirs[threads, busy, case].append(time_peer(options, file, case, Settings()))
 
     met = True
     print("| Threads | Busy programs | Case | PD-Engine | Kept | llama.cpp | Kept |")

@@ -86,7 +86,9 @@ TEST_P(Alone, RunsTheSliceOfAHybridThatThePlannerMeasures) {
     sequence = random_tokens(7, 20, slice->spec.vocab);
     const auto runner = device.load(slice);
     runner->open(1, std::nullopt);
-    expect_close(run_item(*runner, {0, 2}, item(1, {0, 20})), Truth(slice, first(20)), 20);
+    EXPECT_LE(logprob_difference(run_item(*runner, {0, 2}, item(1, {0, 20})).logits,
+                                 Truth(slice, sequence).logits.back()),
+              device.tolerance.logprob);
   }
 }
 

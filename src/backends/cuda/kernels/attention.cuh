@@ -129,20 +129,22 @@ class HeadFinisher {
 
   HeadFinisher() = default;
   __device__ HeadFinisher(const Attention& args, int row, int position, int head)
-      : dim_(args.heads.dim), eps_(args.eps) {
+      : dim_(args.heads.dim), turned_(args.pairs), eps_(args.eps) {
     const int value = head - args.heads.heads - args.heads.kv_heads;
     const bool is_query = head < args.heads.heads;
     const float* norm = value >= 0 ? nullptr : is_query ? args.q_norm : args.k_norm;
     raw_ = args.projected + std::size_t{1} * row * args.width +
            (value >= 0 ? args.values_at + value * dim_ : head * dim_);
-    turned_ = value >= 0 ? 0 : args.pairs;
     normed_ = value >= 0 ? args.v_norm : norm != nullptr;
-    growth_ = 1;
-    if (is_query && args.growth.gain != 0)
-      growth_ += args.growth.gain * __logf(1 + position / args.growth.period);
+    const QueryGrowth growth = args.growth;
+    const float more = growth.gain != 0 ? growth.gain * __logf(1 + position / growth.period) : 0;
+    growth_ = is_query ? 1 + more : 1;
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) {
-      turn_[p] = pair(p) < turned_ ? args.angles[row * args.all_pairs + pair(p)] : float2{1, 0};
+      // Values are paired alike, so that a warp's heads share their indices and angles.
+      const float2 angle =
+          pair(p) < turned_ ? args.angles[row * args.all_pairs + pair(p)] : float2{1, 0};
+      turn_[p] = value >= 0 ? float2{1, 0} : angle;
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const int i = min(index(p, side), dim_ - 1);
