@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/error.h"
 #include "cli/commands.h"
@@ -36,6 +37,7 @@ class Doctor {
     describe();
     if (open_model()) {
       report_["pairs"] = OrderedJson::array();
+      if (options_.prefill == "auto") drop_unfit_neural_device();
       if (neural_ == "ane") find_working_packages();
       for (const std::string& decode : decoders_) {
         for (const std::string& prefill : readers_) check_pair(prefill, decode);
@@ -113,6 +115,17 @@ class Doctor {
     say("\n{}, with {} weights\n", options_.model, open_->model->type_name());
     verifier_.emplace(*open_, options_);
     return true;
+  }
+
+  // Core ML has only some families, and lacking one is no fault of the machine.
+  void drop_unfit_neural_device() {
+    try {
+      place(on(neural_, "reference"), *open_->model);
+    } catch (const Error& error) {
+      report_["not_tried"] = error.what();
+      say("Not tried: {}\n", error.what());
+      std::erase(readers_, std::exchange(neural_, ""));
+    }
   }
 
   // Apple's compiler may refuse a graph or keep it off the Neural Engine, and take another. Leaves

@@ -63,8 +63,11 @@ int verify_command(const Arguments& arguments, Console& console) {
   }
   warn_of_unread_input(prompt, console);
   if (verdict.passed()) return 0;
-  fail("{} and {} disagree with reference beyond tolerance; use another device and report this",
-       verdict.prefill, verdict.decode);
+  fail(
+      "{} and {} disagree with reference beyond tolerance; {}", verdict.prefill, verdict.decode,
+      features_of(open.config.spec).has(Feature::kExperts)
+          ? "rounding may have tipped a choice of experts, so report this if other prompts fail too"
+          : "use another device and report this");
 }
 
 int devices_command(const Arguments& arguments, Console& console) {

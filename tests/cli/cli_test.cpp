@@ -399,6 +399,14 @@ TEST_F(Cli, DoctorComparesPrefillAndKnowsAStandIn) {
   EXPECT_THAT(report["comparison"]["verdict"].get<std::string>(), HasSubstr("say nothing"));
 }
 
+TEST_F(Cli, DoctorLeavesOutCoreMlForAFamilyThatItLacks) {
+  dir.write("model/config.json", read_file(test::fixture("families/lfm2/config.json")));
+  const Json report = json("doctor", {"--decode", "cpu"});
+  EXPECT_THAT(report["not_tried"].get<std::string>(), HasSubstr("it lacks"));
+  EXPECT_EQ(report["pairs"][0]["verify"]["passed"], true);
+  EXPECT_FALSE(report.contains("comparison"));
+}
+
 TEST_F(Cli, PerplexityScoresTheSecondHalfOfEachFullWindow) {
   std::string text;
   for (int i = 0; text.size() < 100; ++i) text += std::to_string(i * i);
