@@ -211,8 +211,16 @@ def test_agrees_with_mlx_lm(pd, converted, device):
     assert worst_difference(model, answer(pd, folder, flags)) < tolerance
 
 
-def test_agrees_with_mlx_lm_on_cpu(pd, converted):
-    """cpu rounds the inputs of quantised products to 8 bits, which would tip random routers."""
+def test_agrees_with_mlx_lm_on_cpu(pd, converted, monkeypatch):
+    """KV is rounded as in round_kv_as. Inputs rounded to 8 bits would tip random routers too."""
+    mx = pytest.importorskip("mlx.core")
+    attend = mx.fast.scaled_dot_product_attention
+
+    def rounded(queries, *kv, **options):
+        kv = (one.astype(mx.float16).astype(one.dtype) for one in kv)
+        return attend(queries, *kv, **options)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", rounded)
     folder, model = converted
     flags, tolerance = DEVICES["cpu"]
     assert worst_difference(model, answer(pd, folder, [*flags, "--weights", "f32"])) < tolerance
