@@ -54,6 +54,12 @@ class Features {
   constexpr Features(std::initializer_list<Feature> features) {
     for (const Feature feature : features) add(feature);
   }
+  // New features join the end of the list, so a back end that says this still refuses them.
+  static constexpr Features up_to(Feature last) {
+    Features features;
+    features.bits_ = bit(last) | (bit(last) - 1);
+    return features;
+  }
   // Only for a back end that computes nothing itself. The others name what they have.
   static constexpr Features all() {
     Features features;

@@ -165,40 +165,7 @@ class CpuBackend : public Backend {
 
   std::string name() const override { return "cpu"; }
   bool uses_host_threads() const override { return true; }
-  Features features() const override {
-    using enum Feature;
-    return {kMixedLayers,
-            kSeveralRopes,
-            kPartialRope,
-            kScoreScale,
-            kQueryGrowth,
-            kSharedKv,
-            kValueNorm,
-            kOutputBias,
-            kSinks,
-            kGatedAttention,
-            kOutputNorms,
-            kLayerScale,
-            kEmbeddingNorm,
-            kEmbeddingScale,
-            kLayerInputs,
-            kLogitCap,
-            kGelu,
-            kClampedSilu,
-            kExperts,
-            kUnnormalisedExperts,
-            kExpertBiases,
-            kExpertsBesideMlp,
-            kSigmoidRouter,
-            kSharedExpert,
-            kGatedSharedExpert,
-            kSquaredRelu,
-            kHalfLayers,
-            kShortConv,
-            kDeltaNet,
-            kMamba2,
-            kLatentAttention};
-  }
+  Features features() const override { return Features::up_to(Feature::kLatentAttention); }
   std::vector<DeviceInfo> devices() const override {
     return {{name(), true,
              fmt::format("{} kernels, {} cores, {} free", kernels_.name, usable_cores(),

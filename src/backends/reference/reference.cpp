@@ -72,40 +72,7 @@ class ReferenceBackend : public Backend {
  public:
   std::string name() const override { return "reference"; }
   bool uses_host_threads() const override { return false; }
-  Features features() const override {
-    using enum Feature;
-    return {kMixedLayers,
-            kSeveralRopes,
-            kPartialRope,
-            kScoreScale,
-            kQueryGrowth,
-            kSharedKv,
-            kValueNorm,
-            kOutputBias,
-            kSinks,
-            kGatedAttention,
-            kOutputNorms,
-            kLayerScale,
-            kEmbeddingNorm,
-            kEmbeddingScale,
-            kLayerInputs,
-            kLogitCap,
-            kGelu,
-            kClampedSilu,
-            kExperts,
-            kUnnormalisedExperts,
-            kExpertBiases,
-            kExpertsBesideMlp,
-            kSigmoidRouter,
-            kSharedExpert,
-            kGatedSharedExpert,
-            kSquaredRelu,
-            kHalfLayers,
-            kShortConv,
-            kDeltaNet,
-            kMamba2,
-            kLatentAttention};
-  }
+  Features features() const override { return Features::up_to(Feature::kLatentAttention); }
   std::vector<DeviceInfo> devices() const override {
     return {{name(), true, "plain fp32 on one thread, for checking other devices"}};
   }

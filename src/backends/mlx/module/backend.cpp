@@ -50,40 +50,7 @@ class MlxBackend : public Backend {
 
   std::string name() const override { return "mlx"; }
   bool uses_host_threads() const override { return false; }
-  Features features() const override {
-    using enum Feature;
-    return {kMixedLayers,
-            kSeveralRopes,
-            kPartialRope,
-            kScoreScale,
-            kQueryGrowth,
-            kSharedKv,
-            kValueNorm,
-            kOutputBias,
-            kSinks,
-            kGatedAttention,
-            kOutputNorms,
-            kLayerScale,
-            kEmbeddingNorm,
-            kEmbeddingScale,
-            kLayerInputs,
-            kLogitCap,
-            kGelu,
-            kClampedSilu,
-            kExperts,
-            kUnnormalisedExperts,
-            kExpertBiases,
-            kExpertsBesideMlp,
-            kSigmoidRouter,
-            kSharedExpert,
-            kGatedSharedExpert,
-            kSquaredRelu,
-            kHalfLayers,
-            kShortConv,
-            kDeltaNet,
-            kMamba2,
-            kLatentAttention};
-  }
+  Features features() const override { return Features::up_to(Feature::kLatentAttention); }
 
   std::vector<DeviceInfo> devices() const override {
     std::string detail = fmt::format("MLX {} on {}", mx::version(), hardware_.name);
