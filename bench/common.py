@@ -3,6 +3,7 @@
 import argparse
 import json
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ class Shape:
     theta: float
     tied: bool
     family: str
+    context: int
     window: int  # 0 for none
     experts: int  # likewise; with experts, `intermediate` is the width of each
     chosen: int
@@ -41,6 +43,7 @@ class Shape:
             config["num_local_experts"] = config["num_experts"]
         keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
         keys += " num_key_value_heads head_dim vocab_size rope_theta tie_word_embeddings model_type"
+        keys += " max_position_embeddings"
         optional = (
             "sliding_window",
             "num_local_experts",
@@ -71,6 +74,13 @@ def make_parser(description: str | None, any_family: bool = False) -> argparse.A
 
 def json_from(*command: object) -> Any:
     return json.loads(subprocess.check_output([str(word) for word in command]))
+
+
+def seconds_for(*command: object) -> float:
+    start = time.perf_counter()
+    words = [str(word) for word in command]
+    subprocess.run(words, check=True, stdin=subprocess.DEVNULL, capture_output=True)
+    return time.perf_counter() - start
 
 
 def bench(engine: Path, model: Path, *flags: object) -> dict[str, float]:

@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from argparse import Namespace
 from collections import defaultdict
 from dataclasses import replace
@@ -17,7 +16,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from common import HERE, Shape, bench, json_from, make_parser
+from common import HERE, Shape, bench, json_from, make_parser, seconds_for
 from random_gguf import LABELS, OTHER_LABELS, write_gguf
 
 MIB = 1 << 20
@@ -72,13 +71,6 @@ def tune_peer(args: Namespace, file: Path, case: Case) -> tuple[float, Settings]
         other = best[1]._replace(**{name: 0})
         best = max(best, (time_peer(args, file, case, other), other))
     return best
-
-
-def seconds_for(*command: object) -> float:
-    start = time.perf_counter()
-    words = [str(word) for word in command]
-    subprocess.run(words, check=True, stdin=subprocess.DEVNULL, capture_output=True)
-    return time.perf_counter() - start
 
 
 def time_first_token(args: Namespace, file: Path) -> list[tuple[float, float]]:

@@ -216,7 +216,7 @@ def measure(engine: Path, shape: Shape, scratch: Path) -> Iterator[Row]:
 
     yield decode("32 sequences, summed", folder, "bf16", 18000, "--batch", 32)
     yield decode("Qwen3-0.6B's shape", HERE / "shapes/qwen3-0.6b", "bf16", 0)
-    yield decode("Llama-3.1-8B's shape", HERE / "shapes/llama3-8b", "bf16", 175)
+    yield decode("Llama-3.1-8B's shape", HERE / "shapes/llama-8b", "bf16", 175)
     yield decode("32 sequences, a Q4_K_M file", gguf, "auto", 0, "--batch", 32)
 
 

@@ -7,16 +7,18 @@ import argparse
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from common import Shape
+from numpy.typing import NDArray
 
 DEVIATION = 0.02
 ALIGNMENT = 32
-PIECE = 1 << 26  # weights that are drawn at once
+POOL = 500_009  # blocks of a kind that are drawn once, and then copied from random places
 ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "qwen3_moe": "qwen3moe",
@@ -56,6 +58,10 @@ class Tensor(NamedTuple):
     kind: str = "F32"
     deviation: float = DEVIATION
     mean: float = 0
+
+    @property
+    def bytes(self) -> int:
+        return prod(self.shape) // TYPES[self.kind].weights * TYPES[self.kind].bytes
 
 
 def matrix(name: str, kind: str, *shape: int, bias: bool = False) -> Iterator[Tensor]:
@@ -133,23 +139,19 @@ def tensors(s: Shape, label: str) -> Iterator[Tensor]:
         yield from matrix("output", finer, s.vocab, s.hidden)
 
 
-def random_data(random: np.random.Generator, count: int, tensor: Tensor) -> bytes:
-    kind, deviation = tensor.kind, tensor.deviation
-    if kind in ("F32", "F16"):
-        values = random.normal(tensor.mean, deviation, 1 << 16)
-        values = values.astype(np.float32 if kind == "F32" else np.float16)
-        return bytes(values[random.integers(1 << 16, size=count, dtype=np.uint16)].data)
-    block = TYPES[kind]
+@cache
+def pool_of(kind: str, deviation: float, mean: float) -> NDArray[np.uint8]:
+    """[POOL][the bytes of a block]"""
+    random, block = np.random.default_rng(1), TYPES[kind]
+    if block.weights == 1:
+        return random.normal(mean, deviation, (POOL, 1)).astype(f"<f{block.bytes}").view(np.uint8)
+    blocks = random.integers(256, size=(POOL, block.bytes), dtype=np.uint8)
     if kind == "MXFP4":
-        blocks = random.integers(256, size=(count // block.weights, block.bytes), dtype=np.uint8)
         blocks[:, 0] = 127 + round(np.log2(deviation / 2.9))
-        return bytes(blocks.data)
-    shape = (count // block.weights, block.bytes // 2)
-    data = random.integers(1 << 16, size=shape, dtype=np.uint16)
-    signs = random.choice([-deviation, deviation], len(data))
+    signs = random.choice([-deviation, deviation], (POOL, 1))
     for offset, scale in block.scales.items():
-        data[:, offset // 2] = (signs * scale).astype(np.float16).view(np.uint16)
-    return bytes(data.data)
+        blocks[:, offset : offset + 2] = (signs * scale).astype("<f2").view(np.uint8)
+    return blocks
 
 
 def text(value: str) -> bytes:
@@ -186,7 +188,7 @@ def vocabulary(size: int) -> list[bytes]:
 def metadata(s: Shape) -> list[bytes]:
     architecture = ARCHITECTURES.get(s.family, s.family)
     own: dict[str, int | float | list[int]] = {
-        "context_length": 2048,
+        "context_length": s.context,
         "embedding_length": s.hidden,
         "block_count": s.layers,
         "feed_forward_length": s.intermediate,
@@ -224,11 +226,11 @@ def write_gguf(path: Path, s: Shape, label: str) -> None:
     keys, listed = metadata(s), list(tensors(s, label))
     header = b"GGUF" + struct.pack("<IQQ", 3, len(listed), len(keys)) + b"".join(keys)
     offset = 0
-    for name, shape, kind, *_ in listed:
-        block = TYPES[kind]
-        header += text(name)
-        header += struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], block.id, offset)
-        offset += prod(shape) // block.weights * block.bytes
+    for tensor in listed:
+        shape, kind = tensor.shape, TYPES[tensor.kind].id
+        header += text(tensor.name)
+        header += struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, offset)
+        offset += tensor.bytes
         offset += -offset % ALIGNMENT
 
     random = np.random.default_rng(1)
@@ -237,8 +239,12 @@ def write_gguf(path: Path, s: Shape, label: str) -> None:
         file.write(header)
         for tensor in listed:
             file.write(bytes(-file.tell() % ALIGNMENT))
-            for left in range(prod(tensor.shape), 0, -PIECE):
-                file.write(random_data(random, min(left, PIECE), tensor))
+            pool = pool_of(tensor.kind, tensor.deviation, tensor.mean)
+            left = tensor.bytes // pool.shape[1]
+            while left > 0:
+                run = pool[random.integers(POOL // 2) :][:left]
+                file.write(run.data)
+                left -= len(run)
     partial.rename(path)
 
 

@@ -12,9 +12,6 @@ if(NOT PD_NVCC)
   return()
 endif()
 
-# Machine code for Ampere and Ada, and for Hopper; PTX for whatever is newer.
-set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "GPU architectures to compile for")
-
 # An old or partial toolkit must not break the whole build, so try it first.
 set(probe ${PROJECT_BINARY_DIR}/cuda_probe.cu)
 file(WRITE ${probe} "#include <cublasLt.h>\n#include <span>\nstd::span<int> s;\nint main() {}\n")
@@ -26,6 +23,14 @@ if(failed)
                   "`make cuda-toolkit` installs one that does.\n${output}")
   return()
 endif()
+
+# Machine code for Ampere and Ada, Hopper, and both kinds of Blackwell; PTX for whatever is newer.
+execute_process(COMMAND ${PD_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
+set(architectures "80-real;90a-real;100;120-real")
+if(NOT known MATCHES "sm_120")
+  set(architectures "80-real;90a-real;90-virtual")
+endif()
+set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "GPU architectures to compile for")
 
 set(CMAKE_CUDA_COMPILER ${PD_NVCC})
 set(CMAKE_CUDA_STANDARD 20)

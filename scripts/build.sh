@@ -56,7 +56,7 @@ if [ -d .deps/cuda ]; then bash scripts/setup.sh cuda; fi
 packages=$(cat .deps/env/.installed)
 if [ -f "$folder/.packages" ] && ! holds "$folder/.packages" "$packages"; then rm -rf "$folder"; fi
 
-settings="$(cat CMakePresets.json cmake/Toolchain.cmake | cksum) $(list_toolkits) ${CMAKE_FLAGS:-}"
+settings="$(cat CMakePresets.json cmake/{Toolchain,Cuda}.cmake | cksum) $(list_toolkits) ${CMAKE_FLAGS:-}"
 settings+=" $(cat .deps/mlx/.pip-installed 2>/dev/null || true)"
 if [ ! -f "$folder/build.ninja" ] || ! holds "$folder/.settings" "$settings"; then
   mkdir -p "$folder"

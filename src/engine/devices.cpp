@@ -27,7 +27,7 @@ using Backends = std::vector<std::shared_ptr<const Backend>>;
 // In the order that `auto` tries them. `reference` runs everything.
 Backends all_backends(const EngineOptions& options) {
   const std::shared_ptr<const Backend> cpu = make_cpu_backend(environment("PD_CPU_KERNELS"));
-  Backends backends = {make_cuda_backend(), cpu};
+  Backends backends = {make_cuda_backend({.kernels = environment("PD_CUDA_KERNELS")}), cpu};
   backends.insert(backends.end() - (kMlxHasGpu ? 1 : 0), make_mlx_backend());
   backends.push_back(
       make_ane_backend(options.core_ml, {.check_against = cpu,

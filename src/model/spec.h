@@ -110,9 +110,12 @@ struct LinearAttentionSpec {
   int norm_size = 0;   // the norm is of each run of so many numbers, which is some whole heads
   float norm_eps = 0;
 
-  int key_head(int head) const { return tiled ? head % key_heads : head / (heads / key_heads); }
-  int k_dim() const { return key_heads * key_dim; }  // of all the queries too
-  int v_dim() const { return heads * value_dim; }
+  constexpr bool is_delta() const { return rule == Rule::kDelta; }
+  constexpr int key_head(int head) const {
+    return tiled ? head % key_heads : head / (heads / key_heads);
+  }
+  constexpr int k_dim() const { return key_heads * key_dim; }  // of all the queries too
+  constexpr int v_dim() const { return heads * value_dim; }
   ConvSpec conv() const { return {2 * k_dim() + v_dim(), taps}; }
 };
 

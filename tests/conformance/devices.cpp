@@ -32,7 +32,7 @@ std::vector<Device> all_devices() {
       {"reference", make_reference_backend(), kFp32},
       {"cpu", make_cpu_backend(), kF16Kv, !kVariant, kInt8Activations},
       {"cuda", make_cuda_backend(), kBf16Activations},
-      {"cuda_sm80", make_cuda_backend({.baseline_only = true}), kBf16Activations, kVariant},
+      {"cuda_sm80", make_cuda_backend({.kernels = "sm_80"}), kBf16Activations, kVariant},
       {"mlx", make_mlx_backend(), kMlx},
       {"mlx_16_bit", make_mlx_backend({.narrow_on_cpu = true}), kF16Activations, kVariant},
       {"ane_sim", make_ane_sim_backend(core_ml), kF16Activations},

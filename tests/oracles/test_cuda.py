@@ -1,5 +1,7 @@
-"""The cuda device against fp32 transformers, at full size and on real weights."""
+"""The cuda device at full size, on long prompts and on real weights, against fp32."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,9 +10,11 @@ from model_slice import write_slice
 from random_models import random_tokens
 from test_models import worst_difference
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations import sdpa_attention
 
 ROOT = Path(__file__).resolve().parents[2]
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+KERNELS = ["", "sm_80"]
 
 
 @pytest.fixture(scope="module")
@@ -19,19 +23,20 @@ def answer(pd):
     if not cuda["available"]:
         pytest.skip(cuda["detail"])
 
-    def run(folder, vocab, *flags):
-        ids = ",".join(map(str, random_tokens(2, 400, vocab)))
-        flags = ["-n", 16, "--ignore-eos", "--logprobs", 5, "--device", "cuda", *flags]
-        return pd("run", folder, "--ids", ids, *flags)
+    def run(model, vocab, *flags, tokens=400, outputs=16, best=5, device="cuda", kernels=""):
+        ids = random_tokens(2, tokens, vocab)
+        flags = ["-n", outputs, "--ignore-eos", "--logprobs", best, "--device", device, *flags]
+        return pd("run", model, "--ids", *ids, *flags, env={"PD_CUDA_KERNELS": kernels})
 
     return run
 
 
-@pytest.fixture(scope="module")
-def full_size(answer, tmp_path_factory):
-    """TinyLlama's shape, with random weights that bf16, q8 and q4 all hold exactly."""
+def write_exact_model(folder, shape, **changes):
+    """Random weights that bf16, q8 and q4 all hold exactly. Returns the model in fp32."""
     torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(ROOT / "bench/shapes/tinyllama")
+    config = AutoConfig.from_pretrained(ROOT / "bench/shapes" / shape, **changes)
+    if hasattr(config, "layer_types"):
+        config.layer_types = config.layer_types[: config.num_hidden_layers]
     with torch.device(TORCH_DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         for weight in (p.data for p in model.parameters() if p.dim() == 2):
@@ -39,9 +44,14 @@ def full_size(answer, tmp_path_factory):
             codes[:, 0] = -8  # the weight that a block's scale is taken from
             scales = torch.tensor([-2, -1, 1, 2])[torch.randint(4, (len(codes), 1))] / 512
             weight.copy_((codes * scales).view_as(weight))
-    folder = tmp_path_factory.mktemp("full_size")
     model.save_pretrained(folder)
-    return folder, model.float()
+    return model.float()
+
+
+@pytest.fixture(scope="module")
+def full_size(answer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("full_size")
+    return folder, write_exact_model(folder, "tinyllama")
 
 
 @pytest.mark.parametrize("weights", ["bf16", "q8", "q4"])
@@ -50,6 +60,45 @@ def test_full_size(answer, full_size, weights):
     worst = worst_difference(model, answer(folder, model.config.vocab_size, "--weights", weights))
     print(f"full size, {weights}: log-probabilities within {worst:.4f}")
     assert worst < 0.08
+
+
+@pytest.mark.parametrize(("shape", "layers"), [("llama-8b", 3), ("qwen3.5-27b", 5)])
+def test_a_long_prompt(answer, tmp_path, monkeypatch, shape, layers):
+    # Otherwise PyTorch would hold every score at once.
+    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", lambda *_: False)
+    model = write_exact_model(tmp_path, shape, num_hidden_layers=layers, vocab_size=4096)
+    for kernels in KERNELS:
+        result = answer(tmp_path, 4096, "--weights", "q4", tokens=32768, kernels=kernels)
+        worst = worst_difference(model, result)
+        print(f"{shape} {kernels} after 32,768 tokens: log-probabilities within {worst:.4f}")
+        assert worst < 0.08
+
+
+@pytest.mark.parametrize(
+    ("shape", "label", "layers"),
+    [
+        ("qwen3.5-27b", "Q4_K_M", 4),
+        ("llama-8b", "Q4_K_M", 3),
+        ("gemma3-12b", "Q4_K_M", 3),
+        ("gpt-oss-20b", "MXFP4", 3),
+        ("qwen3.5-35b-a3b", "Q4_K_M", 5),
+    ],
+)
+def test_a_file_at_full_width_against_reference(answer, tmp_path, shape, label, layers):
+    file = tmp_path / "model.gguf"
+    writer = [sys.executable, ROOT / "bench/random_gguf.py", shape, label, file]
+    subprocess.run([*writer, "--layers", str(layers)], check=True)
+    truth = answer(file, 100_000, tokens=100, outputs=3, best=20, device="reference")
+    for kernels in KERNELS:
+        result = answer(file, 100_000, tokens=100, outputs=3, kernels=kernels)
+        worst = 0.0
+        for ours, theirs in zip(result["top_logprobs"], truth["top_logprobs"], strict=True):
+            known = {one["id"]: one["logprob"] for one in theirs}
+            worst = max(worst, *(abs(one["logprob"] - known[one["id"]]) for one in ours))
+            if ours[0]["id"] != theirs[0]["id"]:
+                break  # a near tie, after which the two read different tokens
+        print(f"{shape} {kernels}: log-probabilities within {worst:.4f} of reference")
+        assert worst < 0.08
 
 
 def test_slice_of_a_real_model_with_a_seed(answer, tmp_path):

@@ -7,10 +7,6 @@
 namespace pd::cpu {
 namespace {
 
-bool is_delta(const LinearAttentionSpec& spec) {
-  return spec.rule == LinearAttentionSpec::Rule::kDelta;
-}
-
 float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))); }
 
 // Far below fp32's rounding it is 0, since subnormal numbers in S would be slow.
@@ -42,7 +38,7 @@ void LinearAttentionMixer::project(const LinearAttentionSpec& spec, int layer) {
   add(w.q, q_);
   add(w.k, k_);
   add(w.step, step_);
-  if (is_delta(spec)) add(w.strength, strength_);
+  if (spec.is_delta()) add(w.strength, strength_);
   projector.run();
 }
 
@@ -68,7 +64,7 @@ void LinearAttentionMixer::convolve(const LinearAttentionSpec& spec, int layer) 
                              .tokens = tokens,
                              .stride = static_cast<std::size_t>(width),
                              .values = values.row(row) + first});
-    if (!is_delta(spec) || which == 2) return;
+    if (!spec.is_delta() || which == 2) return;
 
     // A length of 1 is an rms of 1 / sqrt(dim), and a query is divided by that root again.
     std::array<float, LinearAttentionSpec::kMaxDim> factors;
@@ -86,7 +82,7 @@ void LinearAttentionMixer::convolve(const LinearAttentionSpec& spec, int layer) 
 
 void LinearAttentionMixer::recur(const LinearAttentionSpec& spec, int layer) {
   const RecurrentWeights& w = batch_.model.layers[layer].recurrent;
-  const bool delta = is_delta(spec);
+  const bool delta = spec.is_delta();
   head_decays_.reshape(spec.heads, batch_.size());
   head_strengths_.reshape(spec.heads, batch_.size());
   batch_.for_each_segment(spec.heads, [&](const Segment& segment, int row, int head) {
@@ -126,9 +122,9 @@ void LinearAttentionMixer::gate_and_norm(const LinearAttentionSpec& spec, int la
     }
   };
   batch_.for_each_row([&](int row) {
-    if (is_delta(spec)) norm(v_.row(row));
+    if (spec.is_delta()) norm(v_.row(row));
     kernels.activate(Activation::kSilu, gate_.row(row), v_.row(row), spec.v_dim());
-    if (!is_delta(spec)) norm(gate_.row(row));
+    if (!spec.is_delta()) norm(gate_.row(row));
   });
 }
 

@@ -8,9 +8,11 @@ pd_library(pd_cuda
           forward.cpp kv_layout.cpp latent_attention.cpp layer_input.cpp packing.cpp pass.cpp
           products.cpp recurrent.cpp resources.cpp runner.cpp uploader.cpp visits.cpp weights.cpp
           kernels/chunked_recurrence.cu kernels/convolution.cu kernels/decode_attention.cu
-          kernels/elementwise.cu kernels/grouped_product.cu kernels/latent_attention.cu
-          kernels/lookup.cu kernels/matvec.cu kernels/packed_matvec.cu kernels/packed_products.cu
+          kernels/elementwise.cu kernels/gpu.cu kernels/latent_attention.cu
+          kernels/lookup.cu kernels/matvec.cu kernels/packed_matvec.cu kernels/packed_product.cu
+          kernels/plain_product.cu
           kernels/prefill_attention.cu kernels/recurrence.cu kernels/routing.cu kernels/sampling.cu
+          kernels/tile_plan.cpp kernels/warpgroup_attention.cu
   PUBLIC pd_device
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 # Each kernel file has constants of its own, under the same plain names.

@@ -55,6 +55,8 @@ class CudaBackend : public Backend {
   Features features() const override { return Features::up_to(Feature::kLatentAttention); }
 
   std::vector<DeviceInfo> devices() const override {
+    if (!options_.kernels.empty() && options_.kernels != "sm_80")
+      return {{name(), false, "PD_CUDA_KERNELS can only be sm_80; change or unset it", true}};
     int count = 0;
     if (const cudaError_t status = cudaGetDeviceCount(&count);
         status != cudaSuccess || count == 0) {
@@ -74,11 +76,9 @@ class CudaBackend : public Backend {
       return fmt::format("its latent has {} numbers, and the kernels go up to {}", dim,
                          kMaxLatentRow);
     if (std::string why = DeviceWeights::obstacle(model); !why.empty()) return why;
-    std::size_t free = 0;
-    std::size_t total = 0;
-    cudaError_t status = cudaSetDevice(index);
-    if (status == cudaSuccess) status = cudaMemGetInfo(&free, &total);
-    if (status != cudaSuccess) return cudaGetErrorString(status);
+    if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess)
+      return cudaGetErrorString(status);
+    const std::size_t free = free_memory();
     const std::size_t needed = runner_bytes(model);
     if (needed > free) {
       return fmt::format("it needs {} of GPU memory, and {} is free", format_bytes(needed),

@@ -2,14 +2,15 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "device/backend.h"
 
 namespace pd {
 
 struct CudaOptions {
-  // Use only what sm_80 has, as on an A100 or an RTX 30, whatever the card.
-  bool baseline_only = false;
+  // "sm_80" to use only the instructions and the shared memory of an RTX 30, whatever the card.
+  std::string kernels = {};
   // Called on a runner's thread each time it captures a graph, which takes milliseconds.
   std::function<void()> on_capture = [] {};
 };

@@ -1,49 +1,68 @@
 #include "backends/cuda/experts.h"
 
+#include <algorithm>
+
 namespace pd::cuda {
+namespace {
+
+// With room for a shared expert among them.
+int most_experts(const ExpertsSpec& spec) { return spec.count + (spec.shared ? 1 : 0); }
+int most_chosen(const ExpertsSpec& spec) { return spec.chosen + (spec.shared ? 1 : 0); }
+
+}  // namespace
 
 ExpertsLayers::ExpertsLayers(Pass& pass)
     : pass_(pass),
-      visits_(pass, most<ExpertsSpec>(pass.spec, &ExpertsSpec::count),
-              most<ExpertsSpec>(pass.spec, &ExpertsSpec::chosen)) {
-  const auto room = [&](const auto& size_of_row) {
-    return device_zeros<float>(pass.max_rows * most<ExpertsSpec>(pass.spec, size_of_row));
-  };
-  logits_ = room([](const ExpertsSpec& spec) { return round_up(spec.count + 1, kPad); });
-  results_ = room([&](const ExpertsSpec& spec) { return spec.chosen * pass.hidden_width; });
-  sum_ = room([&](const ExpertsSpec&) { return pass.hidden_width; });
-  beside_ = room([&](const ExpertsSpec&) { return pass.hidden_width; });
-  const std::size_t width = most<ExpertsSpec>(pass.spec, [](const ExpertsSpec& spec) {
-    return spec.chosen * round_up(spec.each.width, kPad);
-  });
-  gate_up_ = pass.allocate_rows(2 * width);
-  activated_ = pass.allocate_rows(width);
+      visits_(pass, most<ExpertsSpec>(pass.spec, most_experts),
+              most<ExpertsSpec>(pass.spec, most_chosen)) {
+  using Spec = ExpertsSpec;
+  logits_ = pass.room<Spec>([](const Spec& spec) { return round_up(spec.count + 1, kPad); });
+  results_ = pass.room<Spec>([&](const Spec& spec) { return most_chosen(spec) * pass.hidden_width; });
+  sum_ = pass.room<Spec>([&](const Spec&) { return pass.hidden_width; });
+  beside_ = pass.room<Spec>([&](const Spec&) { return pass.hidden_width; });
+  const auto width = [](const Spec& spec) { return most_chosen(spec) * round_up(spec.each.width, kPad); };
+  activated_ = pass.allocate_rows(most<Spec>(pass.spec, width));
+  const auto in_parts = [](const auto& w) { return w.experts.each.gate_up.parts.size() > 1; };
+  if (std::ranges::any_of(pass.weights.layers, in_parts))
+    gate_up_ = pass.room<Spec>([&](const Spec& spec) { return 2 * width(spec); });
 }
 
 void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) {
   const DeviceWeights::Layer& weights = pass_.weights.layers[layer];
   const DeviceWeights::Experts& w = weights.experts;
   const int rows = pass_.rows();
-  const Routing routing = {pass_.grids().batch, spec.count, spec.chosen, visits_.choices()};
+  const int shared = w.ends_with_shared ? 1 : 0;
+  const Routing routing = {pass_.grids().batch, spec.count + shared, spec.chosen + shared, visits_.choices()};
   pass_.project(w.router, pass_.normed(w.router_norm), logits_.get());
   route(pass_.next_launch(), routing,
         {logits_.get(), w.router.rows, w.router_bias, w.scales, w.choice_bias, spec.scale,
-         spec.normalised},
+         spec.normalised, w.ends_with_shared, spec.shared_gated},
         rows);
-  visit_experts(spec, w);
-  if (const std::optional<MlpSpec> mlp = spec.dense ? spec.dense : spec.shared) {
+  activate_experts(spec, routing, w);
+
+  const bool has_mlp = weights.mlp.down.rows > 0;
+  const bool direct = !spec.dense && how.only_adds();
+  const bool summed = direct && !has_mlp && pass_.fused() && w.each.down.parts.front().packed;
+  visits_.multiply({.weight = w.each.down,
+                    .input = {activated_.get()},
+                    .by_visit = true,
+                    .bias = w.each.down_bias,
+                    .out = summed ? pass_.hidden() : results_.get(),
+                    .summed = summed});
+  if (summed) return;
+  if (has_mlp) {
+    const Activation activation = (spec.dense ? spec.dense : spec.shared).value_or(MlpSpec()).activation;
     const Pass::Input input = pass_.normed(weights.feed_forward_norm);
-    pass_.project(weights.mlp.down, pass_.activate(weights.mlp.gate_up, mlp->activation, input),
+    pass_.project(weights.mlp.down, pass_.activate(weights.mlp.gate_up, activation, input),
                   beside_.get());
   }
 
-  const bool direct = !spec.dense && how.only_adds();
   combine(pass_.next_launch(), routing,
           {.results = results_.get(),
            .width = pass_.hidden_width,
            .out = direct ? pass_.hidden() : sum_.get(),
            .accumulate = direct,
-           .shared = spec.shared ? beside_.get() : nullptr,
+           .shared = spec.shared && has_mlp ? beside_.get() : nullptr,
            .shared_gate = spec.shared_gated ? logits_.get() + spec.count : nullptr,
            .gate_pitch = w.router.rows},
           rows);
@@ -58,24 +77,18 @@ void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) 
   pass_.add(both, how);
 }
 
-void ExpertsLayers::visit_experts(const ExpertsSpec& spec, const DeviceWeights::Experts& w) {
-  visits_.begin(spec.count, spec.chosen);
+void ExpertsLayers::activate_experts(const ExpertsSpec& spec, const Routing& routing,
+                                     const DeviceWeights::Experts& w) {
+  visits_.begin(routing.experts, routing.chosen, {&w.each.gate_up, &w.each.down});
   const bool together = w.each.gate_up.parts.size() == 1;
   visits_.multiply({.weight = w.each.gate_up,
                     .input = pass_.normed(w.norm),
                     .bias = w.each.gate_up_bias,
                     .activation = together ? std::optional(spec.each.activation) : std::nullopt,
-                    .out = (together ? activated_ : gate_up_).get(),
-                    .wide_out = false});
-  if (!together) {
-    activate(pass_.next_launch(), spec.each.activation, gate_up_.get(), activated_.get(),
-             pass_.type(), static_cast<std::size_t>(pass_.rows()) * spec.chosen * w.each.down.cols);
-  }
-  visits_.multiply({.weight = w.each.down,
-                    .input = {activated_.get()},
-                    .by_visit = true,
-                    .bias = w.each.down_bias,
-                    .out = results_.get()});
+                    .out = together ? static_cast<void*>(activated_.get()) : gate_up_.get()});
+  if (together) return;
+  activate(pass_.next_launch(), spec.each.activation, gate_up_.get(), DType::kF32, activated_.get(),
+           pass_.type(), static_cast<std::size_t>(pass_.rows()) * routing.chosen * w.each.down.cols);
 }
 
 }  // namespace pd::cuda

@@ -13,13 +13,13 @@ class ExpertsLayers {
   void run(const ExpertsSpec& spec, int layer, const Joining& how);
 
  private:
-  // Leaves each visit's result in results_.
-  void visit_experts(const ExpertsSpec& spec, const DeviceWeights::Experts& w);
+  // As far as activated_.
+  void activate_experts(const ExpertsSpec& spec, const Routing& routing, const DeviceWeights::Experts& w);
 
   Pass& pass_;
   Visits visits_;
-  DeviceArray<float> logits_, results_, sum_, beside_;
-  DeviceArray<> gate_up_, activated_;  // [visits], of the pass's type
+  DeviceArray<float> logits_, results_, sum_, beside_, gate_up_;
+  DeviceArray<> activated_;  // [visits], of the pass's type
 };
 
 }  // namespace pd::cuda

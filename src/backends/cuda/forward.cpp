@@ -33,11 +33,14 @@ Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOp
   logits_ = device_zeros<float>(logits);
   scratch_ = device_zeros<float>(logits);
 
-  // cuBLASLt takes a fifth of a second to wake, which belongs to loading and not to a request.
+  // The first use of a kernel loads it, and may make the driver set memory aside. Both belong before
+  // the KV pool is sized. Kernels that find no rows end without waiting, so these cannot overlap.
   const DeviceArray<Batch> empty = device_zeros<Batch>(2);
-  begin({.batch = empty.get(), .rows = std::min(bucket(max_rows), 128), .singles = 1}, {0, 1});
-  run_layer(0);
+  const int rows = std::min(bucket(max_rows), kManyVisits);
+  enqueue_whole({.batch = empty.get(), .rows = 1, .singles = 1, .outputs = 1});
+  if (rows > 1) enqueue_whole({.batch = empty.get(), .rows = rows, .tiles = 1, .outputs = 1});
   check(cudaStreamSynchronize(stream()));
+  pass_.allow_overlap();
 }
 
 std::size_t Forward::working_bytes(const ModelSpec& spec, int max_rows, int max_outputs) {
@@ -55,11 +58,10 @@ std::size_t Forward::working_bytes(const ModelSpec& spec, int max_rows, int max_
       [&](const ExpertsSpec& one) { return one.chosen * (3 * one.each.width + spec.hidden); }};
   const std::size_t rest = most<AttentionSpec>(spec, held) + most<LatentAttentionSpec>(spec, held) +
                            most<LinearAttentionSpec>(spec, held) + most<ExpertsSpec>(spec, held);
-  const std::size_t expanded_matrix = 2 * hidden * std::max(mlp, 4 * hidden);
   const std::size_t inputs = spec.layer_table_parameters() / spec.vocab;
-  return sizeof(float) * (max_rows * (8 * hidden + 3 * mlp + rest + inputs) +
-                          std::size_t{2} * max_outputs * spec.vocab) +
-         expanded_matrix * size_of(DType::kF16);
+  constexpr std::size_t kForProducts = 64 << 20;  // SplitScratch, and cuBLASLt's
+  return kForProducts + sizeof(float) * (max_rows * (8 * hidden + 3 * mlp + rest + inputs) +
+                          std::size_t{2} * max_outputs * spec.vocab);
 }
 
 std::byte* Forward::hidden(int row) const {
@@ -94,18 +96,19 @@ int Forward::context_for(int singles, int longest) const {
   return std::clamp(static_cast<int>(std::bit_ceil<unsigned>(longest)), least, greatest);
 }
 
+void Forward::enqueue_whole(const Grids& grids) {
+  begin(grids, {0, spec_.layer_count()});
+  for (int layer = 0; layer < spec_.layer_count(); ++layer) run_layer(layer);
+  sample();
+}
+
 void Forward::run_whole(const Grids& grids) {
-  const auto enqueue = [&] {
-    begin(grids, {0, spec_.layer_count()});
-    for (int layer = 0; layer < spec_.layer_count(); ++layer) run_layer(layer);
-    sample();
-  };
   // A prompt that joins running sequences makes a step of too many possible sizes to keep a graph
   // for each. Its kernels are launched while the step before it runs.
-  if (grids.singles > 0 && grids.tiles > 0) return enqueue();
+  if (grids.singles > 0 && grids.tiles > 0) return enqueue_whole(grids);
   if (!graphs_.contains(grids)) {
     if (graphs_.size() == kMaxGraphs) graphs_.clear();  // one that is running ends first
-    graphs_.emplace(grids, capture(stream(), enqueue));
+    graphs_.emplace(grids, capture(stream(), [&] { enqueue_whole(grids); }));
     on_capture_();
   }
   check(cudaGraphLaunch(graphs_.at(grids).get(), stream()));

@@ -36,6 +36,7 @@ class Forward {
   void sample();
 
  private:
+  void enqueue_whole(const Grids& grids);
   // The Grids::context for `singles` rows of up to `longest` positions.
   int context_for(int singles, int longest) const;
   // All that depends only on the rows' tokens and positions.

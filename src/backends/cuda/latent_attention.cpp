@@ -16,15 +16,12 @@ int widest_heads(const Spec& spec) {
 LatentLayers::LatentLayers(Pass& pass)
     : pass_(pass),
       visits_(pass, most<Spec>(pass.spec, &Spec::heads), most<Spec>(pass.spec, &Spec::heads)) {
-  const auto room = [&](const auto& size_of_row) {
-    return device_zeros<float>(pass.max_rows * most<Spec>(pass.spec, size_of_row));
-  };
-  q_down_ = room([](const Spec& spec) { return round_up(spec.q_rank, kPad); });
-  q_ = room([](const Spec& spec) {
+  q_down_ = pass.room<Spec>([](const Spec& spec) { return round_up(spec.q_rank, kPad); });
+  q_ = pass.room<Spec>([](const Spec& spec) {
     return round_up(spec.heads * (spec.plain_dim + spec.rope_dim), kPad);
   });
   head_in_ = pass.allocate_rows(most<Spec>(pass.spec, widest_heads));
-  head_out_ = room(widest_heads);
+  head_out_ = pass.room<Spec>(widest_heads);
   const std::size_t parts =
       std::max<std::size_t>(pass.max_rows, pass.in_order().gpu.multiprocessors);
   partials_ =
@@ -66,7 +63,7 @@ void LatentLayers::run(const Spec& spec, int layer) {
         {.weight = weight, .input = {head_in_.get()}, .by_visit = true, .out = head_out_.get()});
   };
   store_latents(pass_.next_launch(), args, visits_.choices(), grids.rows);
-  visits_.begin(spec.heads, spec.heads);
+  visits_.begin(spec.heads, spec.heads, {&w.k_up, &w.v_up});
   move_heads(pass_.next_launch(),
              {spec.heads,
               spec.plain_dim,

@@ -1,5 +1,6 @@
 #include "backends/cuda/packing.h"
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -8,7 +9,15 @@
 namespace pd::cuda {
 namespace {
 
+// The same word of the four lanes that share two rows.
+using Words = std::uint32_t __attribute__((vector_size(16)));
+using Bytes = std::uint8_t __attribute__((vector_size(16)));
+using Halves = std::uint64_t __attribute__((vector_size(16)));
+
 constexpr std::uint32_t kEachByte = 0x01010101;
+
+// Rows 2g and 2g + 1 of a strip; null where one is padding.
+using RowPair = std::array<const CodedRow*, 2>;
 
 template <class T>
 T read(const void* array, int index) {
@@ -18,92 +27,154 @@ T read(const void* array, int index) {
 }
 
 template <class T>
-void merge(std::byte* array, int index, T bits) {
-  bits |= read<T>(array, index);
-  std::memcpy(array + index * sizeof(T), &bits, sizeof(T));
+void write(std::byte* array, int index, const T& value) {
+  std::memcpy(array + index * sizeof(T), &value, sizeof(T));
 }
 
-// Both add group `group` of the strip's row `row` to its patch, which began as zeros.
+// 16 codes, in the lanes' order.
+Words dealt(const std::uint8_t* codes) {
+  const auto low = std::bit_cast<Bytes>(Halves{read<std::uint64_t>(codes, 0), 0});
+  const auto high = std::bit_cast<Bytes>(Halves{read<std::uint64_t>(codes, 1), 0});
+  return std::bit_cast<Words>(
+      __builtin_shufflevector(low, high, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
+}
 
-void pack_codes(const CodedRow& from, int row, int group, std::byte* patch) {
-  const int width = code_width(from.scheme);
-  const std::uint32_t sign = kEachByte << (width - 1);
-  const std::uint32_t widening = sign - (kEachByte << (from.scheme.bits - 1));
-  const Packing packing = packing_of(from.scheme);
-  const int j = group % 8;
-  for (int four = 0; four < kGroupCols / 4; ++four) {
-    const auto add = [&, lane = row % 8 * 4 + four / 2](int word, std::uint32_t bits) {
-      merge(patch, (word / 4 * 32 + lane) * 4 + word % 4, bits);
-    };
-    const auto stored = read<std::uint32_t>(from.codes.data(), group * kGroupCols / 4 + four);
-    const std::uint32_t codes = (stored + widening) ^ sign;
-    const int quarter = four % 2 * 2 + row / 8;
-    if (width == 8) {
-      add(4 * j + quarter, packing == Packing::kFp8 ? stored : codes);
-    } else if (packing != Packing::kWhole) {
-      const std::uint32_t pairs = (stored | stored >> 4) & 0x00FF00FF;
-      const std::uint32_t nibbles = ((pairs | pairs >> 8) & 0xFFFF) << quarter / 2 * 16;
-      if (width == 4) add(2 * j + quarter % 2, nibbles);
-      if (width < 4) add(j, (nibbles & 0x33333333) << quarter % 2 * 2);
-      if (width == 3) add(8 + j / 2, (nibbles >> 2 & 0x11111111) << (j % 2 * 2 + quarter % 2));
-    } else {
-      add(2 * j + quarter % 2, (codes >> (width - 4) & 15 * kEachByte) << (quarter < 2 ? 4 : 0));
-    }
-    if (width == 6) add(16 + j, (codes & 3 * kEachByte) << 2 * quarter);
+template <int kWidth, bool kWhole>
+void add_quarter(Words stored, std::uint32_t widening, int j, int quarter,
+                 std::array<Words, kWidth>& words) {
+  const Words codes = kWhole ? (stored + widening) ^ (kEachByte << (kWidth - 1)) : stored;
+  if constexpr (kWidth == 8) {
+    words[4 * j + quarter] = codes;
+  } else if constexpr (kWhole) {
+    words[2 * j + quarter % 2] |= (codes >> (kWidth - 4) & 15 * kEachByte) << (quarter < 2 ? 4 : 0);
+    if constexpr (kWidth == 6) words[4 + j] |= (codes & 3 * kEachByte) << 2 * quarter;
+  } else {
+    const Words pairs = (codes | codes >> 4) & 0x00FF00FF;
+    const Words nibbles = ((pairs | pairs >> 8) & 0xFFFF) << quarter / 2 * 16;
+    if constexpr (kWidth == 4) words[2 * j + quarter % 2] |= nibbles;
+    if constexpr (kWidth < 4) words[j] |= (nibbles & 0x33333333) << quarter % 2 * 2;
+    if constexpr (kWidth == 3) words[2] |= (nibbles >> 2 & 0x11111111) << (2 * j + quarter % 2);
   }
 }
 
-void pack_factors(const CodedRow& from, int row, int group, std::byte* planes) {
-  const Scheme& scheme = from.scheme;
-  const int block = group * kGroupCols / scheme.block;
-  const int cell = (row % 8 * 8 + group % 8) * 2 + row / 8;
-  const auto add = [&](int plane, int index, std::uint16_t bits) {
-    merge(planes + plane * kPlaneBytes, index, bits);
+template <int kWidth>
+void store_words(const std::array<Words, kWidth>& words, int g, std::byte* span) {
+  const auto low = [](Words a, Words b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); };
+  const auto high = [](Words a, Words b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); };
+  for (int i = 0; i + 4 <= kWidth; i += 4) {
+    const std::array<Words, 4> two = {low(words[i], words[i + 2]), low(words[i + 1], words[i + 3]),
+                                      high(words[i], words[i + 2]),
+                                      high(words[i + 1], words[i + 3])};
+    write(span, i * 2 + g,
+          std::array{low(two[0], two[1]), high(two[0], two[1]), low(two[2], two[3]),
+                     high(two[2], two[3])});
+  }
+  if constexpr (constexpr int kDone = kWidth / 4 * 4; kWidth % 4 >= 2) {
+    write(span, kDone * 4 + g,
+          std::array{low(words[kDone], words[kDone + 1]), high(words[kDone], words[kDone + 1])});
+  }
+  if constexpr (kWidth % 2 == 1) write(span, (kWidth - 1) * 8 + g, words[kWidth - 1]);
+}
+
+template <int kWidth, bool kWhole>
+void pack_codes(const DeviceMatrix& matrix, const RowPair& rows, int g, std::byte* strip) {
+  const PatchLayout layout = matrix.layout();
+  const std::uint32_t widening =
+      (kEachByte << (kWidth - 1)) - (kEachByte << (matrix.scheme.bits - 1));
+  const std::array codes = {rows[0] ? rows[0]->codes.data() : nullptr,
+                            rows[1] ? rows[1]->codes.data() : nullptr};
+  const int cols = matrix.cols;
+  for (int first = 0; first < cols; first += kSpanCols) {
+    std::array<Words, kWidth> words = {};
+#pragma GCC unroll 8
+    for (int at = 0; at < 8; ++at) {
+      if (const int col = first + at / 2 * 16; codes[at % 2] && col < cols)
+        add_quarter<kWidth, kWhole>(dealt(codes[at % 2] + col), widening, at / 4, at % 4, words);
+    }
+    const int within = first % kPatchCols / kSpanCols * span_bytes(kWidth);
+    store_words<kWidth>(words, g, strip + layout.offset(0, first / kPatchCols) + layout.codes + within);
+  }
+}
+
+auto packer_for(const Scheme& scheme) {
+  const int width = code_width(scheme);
+  if (packing_of(scheme) == Packing::kWhole)
+    return width == 4 ? pack_codes<4, true> : width == 6 ? pack_codes<6, true> : pack_codes<8, true>;
+  if (width < 4) return width == 2 ? pack_codes<2, false> : pack_codes<3, false>;
+  return width == 4 ? pack_codes<4, false> : pack_codes<8, false>;
+}
+
+// For row `row` of the strip, whose factors began as zeros.
+void pack_factors(const DeviceMatrix& matrix, const CodedRow& from, int row, std::byte* strip) {
+  constexpr int kGroups = kPatchCols / kGroupCols;
+  const Scheme& scheme = matrix.scheme;
+  const PatchLayout layout = matrix.layout();
+  const int groups = matrix.cols / kGroupCols;
+  const auto each_group = [=](int plane, const auto& cell_of) {
+    for (int group = 0; group < groups; ++group) {
+      write(strip + layout.offset(0, group / kGroups) + std::ptrdiff_t{plane} * kPlaneBytes,
+            (row / 2 * kGroups + group % kGroups) * 2 + row % 2, cell_of(group));
+    }
   };
-  if (scheme.has_factors()) {
-    const auto byte = [&](int index) -> std::uint8_t {
-      return from.group_scales[index] |
-             (scheme.has_small_factors() ? from.group_mins[index] << 4 : 0);
-    };
-    if (has_half_groups(scheme)) {
-      add(0, cell, byte(2 * group) | byte(2 * group + 1) << 8);
-    } else {
-      const std::uint8_t min = scheme.affine ? from.group_mins[group] : 0;
-      add(0, cell, byte(group) | min << 8);
+
+  if (!scheme.has_factors()) {
+    const int shift = std::countr_zero<unsigned>(scheme.block / kGroupCols);
+    const int parts = scheme.scale_type == DType::kF32 ? 2 : 1;
+    const int kinds = scheme.affine ? 2 : 1;
+    for (int plane = 0; plane < parts * kinds; ++plane) {
+      const std::byte* numbers = (plane % kinds == 0 ? from.scales : from.mins).data();
+      const int part = parts - 1 - plane / kinds;
+      each_group(plane, [=](int group) {
+        return read<std::uint16_t>(numbers, (group >> shift) * parts + part);
+      });
     }
+    return;
   }
-  if (scheme.microscaled()) {
-    return merge(planes + kPlaneBytes, row % 8 * 2 + row / 8,
-                 std::bit_cast<std::uint32_t>(from.row_scale()));
+
+  const std::int8_t* scales = from.group_scales.data();
+  const std::int8_t* mins = from.group_mins.data();
+  const auto pair = [](int low, int high) -> std::uint16_t { return (low & 255) | high << 8; };
+  if (has_byte_groups(scheme)) {
+    each_group(0, [=](int group) { return scales[group]; });
+  } else if (!has_half_groups(scheme)) {
+    each_group(0, [=](int group) { return pair(scales[group], mins[group]); });
+  } else if (scheme.has_small_factors()) {
+    const auto byte = [=](int half) { return scales[half] | mins[half] << 4; };
+    each_group(0, [=](int group) { return pair(byte(2 * group), byte(2 * group + 1)); });
+  } else {
+    each_group(0, [=](int group) { return read<std::uint16_t>(scales, group); });
   }
-  for (int is_min = 0; is_min <= static_cast<int>(scheme.affine); ++is_min) {
-    const std::byte* numbers = (is_min ? from.mins : from.scales).data();
-    if (scheme.grouped()) {
-      add(1, (row % 8 * 2 + row / 8) * 2 + is_min, read<std::uint16_t>(numbers, block));
-    } else if (scheme.scale_type == DType::kF32) {
-      add(is_min, cell, read<std::uint16_t>(numbers, 2 * block + 1));
-      add((scheme.affine ? 2 : 1) + is_min, cell, read<std::uint16_t>(numbers, 2 * block));
+  for (int across = 0; across < matrix.patches_across(); ++across) {
+    std::byte* of_rows = strip + layout.offset(0, across) + layout.codes - 4 * std::ptrdiff_t{kStripRows};
+    if (scheme.microscaled()) {
+      write(of_rows, row, from.row_scale());
     } else {
-      add(is_min, cell, read<std::uint16_t>(numbers, block));
+      write(of_rows, 2 * row, read<std::uint16_t>(from.scales.data(), across));
+      if (scheme.affine) write(of_rows, 2 * row + 1, read<std::uint16_t>(from.mins.data(), across));
     }
   }
 }
 
 }  // namespace
 
-void pack(const DeviceMatrix& matrix, const std::function<void(int row, CodedRow&)>& decode,
-          ThreadPool& pool, std::byte* out) {
-  std::vector<CodedRow> of_threads(pool.size(), CodedRow(matrix.scheme, matrix.cols));
-  pool.run(matrix.strips(), [&](int strip, int thread) {
-    CodedRow& coded = of_threads[thread];
-    std::memset(out + matrix.patch_offset(strip, 0), 0, matrix.patch_offset(1, 0));
-    for (int row = 0; row < std::min(kStripRows, matrix.rows - strip * kStripRows); ++row) {
-      decode(strip * kStripRows + row, coded);
-      for (int group = 0; group < matrix.cols / kGroupCols; ++group) {
-        std::byte* patch = out + matrix.patch_offset(strip, group * kGroupCols / kPatchCols);
-        pack_codes(coded, row, group, patch);
-        pack_factors(coded, row, group, patch + code_bytes(code_width(matrix.scheme)));
+void pack(const DeviceMatrix& matrix, Range strips, const DecodeRow& decode, ThreadPool& pool,
+          std::byte* out) {
+  const PatchLayout layout = matrix.layout();
+  const auto pack_pair = packer_for(matrix.scheme);
+  std::vector of_threads(2 * pool.size(), CodedRow(matrix.scheme, matrix.cols));
+  pool.run(strips.size(), [&](int index, int thread) {
+    std::byte* strip = out + layout.offset(index, 0);
+    for (int across = 0; across < matrix.patches_across(); ++across)
+      std::memset(strip + layout.offset(0, across), 0, layout.codes);
+    for (int g = 0; g < kStripRows / 2; ++g) {
+      RowPair rows = {};
+      for (int odd = 0; odd < 2; ++odd) {
+        CodedRow& coded = of_threads[2 * thread + odd];
+        if (!decode((strips.begin + index) * kStripRows + 2 * g + odd, coded)) continue;
+        rows[odd] = &coded;
+        pack_factors(matrix, coded, 2 * g + odd, strip);
       }
+      pack_pair(matrix, rows, g, strip);
     }
   });
 }

@@ -8,8 +8,11 @@
 
 namespace pd::cuda {
 
-// Writes matrix.bytes() to `out`, in host memory. Many threads call `decode` at once.
-void pack(const DeviceMatrix& matrix, const std::function<void(int row, CodedRow&)>& decode,
-          ThreadPool& pool, std::byte* out);
+// Returns false for a row that is only padding. Many threads call it at once.
+using DecodeRow = std::function<bool(int row, CodedRow&)>;
+
+// Writes those strips of the matrix to `out`, in host memory.
+void pack(const DeviceMatrix& matrix, Range strips, const DecodeRow& decode, ThreadPool& pool,
+          std::byte* out);
 
 }  // namespace pd::cuda

@@ -6,15 +6,15 @@
 namespace pd::cuda {
 namespace {
 
-// For Launch::shared_share. A single token's packed weights wait in shared memory.
+// For Launch::shared_share. Packed weights wait in shared memory.
 constexpr int kMostlyCache = 25;
 constexpr int kAllShared = 100;
+// Up to here, a router is faster if each token reads it on its own.
+constexpr int kFewRoutedTokens = 16;
 
-Launch make_launch(cudaStream_t stream, const CudaOptions& options, bool overlap,
-                   int shared_share) {
-  Gpu gpu = current_gpu();
-  gpu.hopper &= !options.baseline_only;
-  return {stream, gpu, overlap, shared_share};
+Launch make_launch(cudaStream_t stream, const CudaOptions& options, int shared_share) {
+  const Gpu gpu = current_gpu();
+  return {stream, options.kernels.empty() ? gpu : gpu.as_baseline(), false, shared_share};
 }
 
 }  // namespace
@@ -26,10 +26,10 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
       layout(spec),
       max_rows(most_rows),
       hidden_width(weights.embedding.cols),
-      in_order_(make_launch(stream, options, false, kMostlyCache)),
+      in_order_(make_launch(stream, options, kMostlyCache)),
       overlapped_(
-          make_launch(stream, options, true, weights.any_packed ? kAllShared : kMostlyCache)),
-      products_(make_launch(stream, options, true, kMostlyCache), weights) {
+          make_launch(stream, options, weights.any_packed ? kAllShared : kMostlyCache)),
+      products_(stream, in_order_.gpu) {
   const auto widest = [&](const auto& size_of_layer) -> std::size_t {
     return size_of_layer(std::ranges::max(weights.layers, {}, size_of_layer));
   };
@@ -48,8 +48,17 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
   narrowed_ = device_zeros(max_rows * widest_normed * sizeof(float));
   mixed_ = allocate_rows(widest_mixer);
   kept_ = device_zeros(outputs * widest_mixer * size_of(weights.type));
-  gate_up_ = allocate_rows(2 * widest_mlp);
+  gate_up_ = device_zeros(max_rows * widest([&](const Layer& w) {
+    const Projection& weight = w.mlp.gate_up;
+    const bool plain = Products::goes_to_blas(weight);
+    return weight.rows * (plain ? size_of(weights.type) : weight.parts.size() > 1 ? sizeof(float) : 0);
+  }));
   activated_ = allocate_rows(widest_mlp);
+  const auto needs_blas = [](const Layer& w) {
+    return std::ranges::any_of(w.projections(), [](const Projection* one) { return Products::goes_to_blas(*one); });
+  };
+  if (Products::goes_to_blas(weights.head) || std::ranges::any_of(weights.layers, needs_blas))
+    products_.blas();
 }
 
 DeviceArray<> Pass::allocate_rows(std::size_t width) const {
@@ -59,7 +68,6 @@ DeviceArray<> Pass::allocate_rows(std::size_t width) const {
 void Pass::begin(const Grids& grids) {
   grids_ = grids;
   fused_ = grids.rows == 1;
-  launched_ = false;
   hidden_ = all_hidden_.get();
 }
 
@@ -76,14 +84,14 @@ const void* Pass::keep_outputs(int width) {
 }
 
 Launch Pass::next_launch() {
-  if (!fused_) return in_order_;
   // Later kernels read the step's lookups before they wait, so the first must see them complete.
   Launch launch = overlapped_;
-  launch.overlap = std::exchange(launched_, true);
+  launch.overlap = std::exchange(launched_, true) && launch.overlap;
   return launch;
 }
 
-void Pass::look_up(const Projection& table, Lookup args) const {
+void Pass::look_up(const Projection& table, Lookup args) {
+  launched_ = false;
   args.batch = grids_.batch;
   args.table = table.parts.front();
   cuda::look_up(in_order_, args, rows());
@@ -102,40 +110,58 @@ void Pass::matvec(const Projection& weight, const Input& input, Matvec args) {
 
 const void* Pass::narrow(const Input& input, DType type) {
   if (input.wide == 0) return input.rows;
-  rms_norm(in_order_,
+  rms_norm(next_launch(),
            {static_cast<const float*>(input.rows), input.norm, spec.norm_eps, input.wide,
             narrowed_.get(), type},
            rows());
   return narrowed_.get();
 }
 
+void Pass::multiply(const Projection& weight, const Input& input, Product args) {
+  args.x = narrow(input, weight.type());
+  args.tokens = rows();
+  products_.multiply(next_launch(), weight, args);
+}
+
 void Pass::project(const Projection& weight, const Input& input, float* out) {
   if (fused_) return matvec(weight, input, {.out = out});
-  products_.multiply(weight, narrow(input, weight.type()), rows(), out, DType::kF32, false);
+  if (weight.type() != type() && rows() <= tune("ROUTED", kFewRoutedTokens)) {
+    return matvec(weight, input,
+                  {.out = out, .chosen = {.count = rows(), .x_step = weight.cols, .out_step = weight.rows}});
+  }
+  if (!Products::goes_to_blas(weight)) return multiply(weight, input, {.out = out});
+  products_.blas().multiply(weight.parts.front(), narrow(input, weight.type()), rows(), out, DType::kF32, false);
 }
 
 Pass::Input Pass::activate(const Projection& gate_up, Activation activation, const Input& input) {
-  const auto wide = [](const DeviceArray<>& rows) { return reinterpret_cast<float*>(rows.get()); };
-  if (fused_ && gate_up.parts.size() == 1) {
+  const bool together = gate_up.parts.size() == 1;
+  DType between = DType::kF32;
+  if (together && fused_) {
     matvec(gate_up, input,
-           {.out = wide(activated_), .then = Matvec::kActivate, .activation = activation});
+           {.out = reinterpret_cast<float*>(activated_.get()), .then = Then::kActivate, .activation = activation});
     return {activated_.get()};
   }
-  if (fused_) {
-    matvec(gate_up, input, {.out = wide(gate_up_)});
+  if (Products::goes_to_blas(gate_up)) {
+    between = type();
+    products_.blas().multiply(gate_up.parts.front(), narrow(input, type()), rows(), gate_up_.get(), type(), false);
+  } else if (together) {
+    multiply(gate_up, input, {.out = activated_.get(), .then = Then::kActivate, .activation = activation});
+    return {activated_.get()};
   } else {
-    products_.multiply(gate_up, narrow(input, type()), rows(), gate_up_.get(), type(), false);
+    project(gate_up, input, reinterpret_cast<float*>(gate_up_.get()));
   }
-  cuda::activate(next_launch(), activation, gate_up_.get(), activated_.get(), type(),
+  cuda::activate(next_launch(), activation, gate_up_.get(), between, activated_.get(), type(),
                  static_cast<std::size_t>(rows()) * gate_up.rows / inputs_of(activation));
   return {activated_.get()};
 }
 
 void Pass::add(const Projection& weight, const Input& input, const Joining& how) {
   if (how.only_adds() && fused_) {
-    matvec(weight, input, {.out = hidden_, .then = Matvec::kAdd, .bias = how.bias});
+    matvec(weight, input, {.out = hidden_, .then = Then::kAdd, .bias = how.bias});
+  } else if (how.only_adds() && !Products::goes_to_blas(weight)) {
+    multiply(weight, input, {.out = hidden_, .then = Then::kAdd, .bias = how.bias});
   } else if (how.only_adds() && !how.bias) {
-    products_.multiply(weight, narrow(input, type()), rows(), hidden_, DType::kF32, true);
+    products_.blas().multiply(weight.parts.front(), narrow(input, type()), rows(), hidden_, DType::kF32, true);
   } else {
     project(weight, input, result_.get());
     add(result_.get(), how);

@@ -41,9 +41,8 @@ int most(const ModelSpec& spec, const SizeOf& size_of) {
 
 // The rows of the step that is being queued, and the products that every kind of layer needs.
 //
-// A single token is fused: it stays in fp32, norms and activations are part of its products, and
-// each kernel overlaps the one before. Anything larger uses Products, whose inputs are rounded to
-// the weights' type. The residual stream is always fp32.
+// A single token is fused: it stays in fp32, and norms are part of its products. Anything larger
+// uses Products, whose inputs are rounded to the weights' type. The residual stream is always fp32.
 class Pass {
  public:
   struct Input {
@@ -80,12 +79,18 @@ class Pass {
   const Launch& in_order() const { return in_order_; }
   // For the next kernel, which must be one that can overlap.
   Launch next_launch();
+  void allow_overlap() { overlapped_.overlap = true; }
 
   // Room for rows of type(), in a step of any size.
   DeviceArray<> allocate_rows(std::size_t width) const;
+  // Likewise for numbers of any type, and the largest row that a kind of layer needs.
+  template <class Kind, class T = float>
+  DeviceArray<T> room(const auto& size_of_row) const {
+    return device_zeros<T>(max_rows * most<Kind>(spec, size_of_row));
+  }
 
   Input normed(const float* norm) const { return {hidden_, spec.hidden, norm}; }
-  void look_up(const Projection& table, Lookup args) const;
+  void look_up(const Projection& table, Lookup args);
 
   // out[rows][weight.rows] = weight * input
   void project(const Projection& weight, const Input& input, float* out);
@@ -97,9 +102,11 @@ class Pass {
 
   // For products of other kinds. The first is for a fused pass, and the second for the rest.
   void matvec(const Projection& weight, const Input& input, Matvec args);
-  const void* narrow(const Input& input, DType type);
+  void multiply(const Projection& weight, const Input& input, Product args);
 
  private:
+  const void* narrow(const Input& input, DType type);
+
   Launch in_order_;
   Launch overlapped_;
   Products products_;

@@ -1,60 +1,26 @@
 #include "backends/cuda/products.h"
 
-#include <algorithm>
-
 namespace pd::cuda {
-namespace {
 
-// Up to here, unpacking for each 32 tokens costs less than a trip through memory.
-constexpr int kFewTokens = 64;
-
-bool is_plain(const Projection& weight) {
-  return std::ranges::none_of(weight.parts, &DeviceMatrix::packed);
+Products::Products(cudaStream_t stream, const Gpu& gpu) : stream_(stream) {
+  const std::size_t parts = SplitScratch::kPartsPerSm * static_cast<std::size_t>(gpu.multiprocessors);
+  partial_sums_ = device_zeros<float>(parts * SplitScratch::kPartSums);
+  arrivals_ = device_zeros<unsigned>(parts * SplitScratch::kPartArrivals);
 }
 
-DeviceMatrix as_plain(const Projection& weight, const std::byte* data) {
-  return {data, weight.type(), weight.rows, weight.cols};
+bool Products::goes_to_blas(const Projection& weight) {
+  return weight.parts.size() == 1 && !weight.parts.front().packed;
 }
 
-}  // namespace
+Blas& Products::blas() { return blas_ ? *blas_ : blas_.emplace(stream_); }
 
-Products::Products(const Launch& launch, const DeviceWeights& weights)
-    : launch_(launch), blas_(launch.stream) {
-  for (const DeviceWeights::Layer& w : weights.layers) {
-    for (const Projection* weight : w.projections()) {
-      if (is_plain(*weight)) continue;
-      scratch_bytes_ = std::max(scratch_bytes_, as_plain(*weight, nullptr).bytes());
-    }
-  }
-  scratch_ = device_zeros(scratch_bytes_);
-}
-
-void Products::multiply(const Projection& weight, const void* x, int tokens, void* out,
-                        DType out_type, bool accumulate) {
-  // Only the head can be too large for the scratch, and it is never a mixture.
-  const bool expands = tokens > kFewTokens && as_plain(weight, nullptr).bytes() <= scratch_bytes_;
-  if (!expands && std::ranges::all_of(weight.parts, &DeviceMatrix::packed)) {
-    for (const DeviceMatrix& part : weight.parts)
-      packed_product(launch_, {part, x, tokens, out, out_type, weight.rows, accumulate});
-    return;
-  }
-  blas_.multiply(is_plain(weight) ? as_plain(weight, weight.parts.front().data) : expanded(weight),
-                 x, tokens, out, out_type, accumulate);
-}
-
-DeviceMatrix Products::expanded(const Projection& weight) const {
-  const DeviceMatrix whole = as_plain(weight, scratch_.get());
-  const std::size_t pitch = whole.cols * size_of(whole.type);
+void Products::multiply(const Launch& launch, const Projection& weight, Product args) {
+  args.width = weight.rows;
+  args.scratch = {partial_sums_.get(), arrivals_.get()};
   for (const DeviceMatrix& part : weight.parts) {
-    if (part.packed) {
-      expand({launch_.stream}, part, scratch_.get());
-    } else {
-      check(cudaMemcpy2DAsync(scratch_.get() + part.first_out * pitch, part.out_step * pitch,
-                              part.data, pitch, pitch, part.rows, cudaMemcpyDeviceToDevice,
-                              launch_.stream));
-    }
+    args.weight = part;
+    (part.packed ? packed_product : plain_product)(launch, args);
   }
-  return whole;
 }
 
 }  // namespace pd::cuda

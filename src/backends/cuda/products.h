@@ -1,30 +1,32 @@
 #pragma once
 
+#include <optional>
+
 #include "backends/cuda/blas.h"
-#include "backends/cuda/kernels/kernels.h"
+#include "backends/cuda/kernels/products.h"
 #include "backends/cuda/resources.h"
-#include "backends/cuda/weights.h"
+#include "backends/cuda/uploader.h"
 
 namespace pd::cuda {
 
-// Several tokens times a projection, however it is stored. Plain weights go to cuBLASLt. Packed
-// ones are multiplied as they are for a few tokens, and expanded into scratch for many.
+// Several tokens times a projection, however it is stored.
 class Products {
  public:
-  Products(const Launch& launch, const DeviceWeights& weights);  // Throws Error.
+  Products(cudaStream_t stream, const Gpu& gpu);  // Throws Error.
 
-  // out[tokens][weight.rows] = (or +=) x[tokens][weight.cols] * weight, summed in fp32. `x` has the
-  // weights' type; `out` has that type or f32, and always f32 to accumulate.
-  void multiply(const Projection& weight, const void* x, int tokens, void* out, DType out_type,
-                bool accumulate);
+  // Whether cuBLASLt multiplies it. That can only store or add, with no bias.
+  static bool goes_to_blas(const Projection& weight);
+  // It takes a fifth of a second to wake, and packed weights never need it.
+  Blas& blas();
+
+  // For each part of the weight. `args` lacks the weight, the width and the scratch.
+  void multiply(const Launch& launch, const Projection& weight, Product args);
 
  private:
-  DeviceMatrix expanded(const Projection& weight) const;
-
-  Launch launch_;
-  Blas blas_;
-  std::size_t scratch_bytes_ = 0;  // for the largest projection in a layer that is not plain
-  DeviceArray<> scratch_;
+  cudaStream_t stream_;
+  std::optional<Blas> blas_;
+  DeviceArray<float> partial_sums_;
+  DeviceArray<unsigned> arrivals_;
 };
 
 }  // namespace pd::cuda

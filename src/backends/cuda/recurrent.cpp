@@ -3,13 +3,12 @@
 namespace pd::cuda {
 
 RecurrentLayers::RecurrentLayers(Pass& pass) : pass_(pass) {
-  const auto room = [&](const auto& size_of_row) {
-    return device_zeros<float>(pass.max_rows * most<LinearAttentionSpec>(pass.spec, size_of_row));
-  };
-  steps_ = room([](const LinearAttentionSpec& spec) { return round_up(2 * spec.heads, kPad); });
-  mixed_ = room(mixed_width);
-  y_ = room(&LinearAttentionSpec::v_dim);
-  terms_ = room([](const LinearAttentionSpec& spec) { return spec.heads * kChunkTerms; });
+  using Spec = LinearAttentionSpec;
+  steps_ = pass.room<Spec>([](const Spec& spec) { return round_up(2 * spec.heads, kPad); });
+  mixed_ = pass.room<Spec>(mixed_width);
+  y_ = pass.room<Spec>(&Spec::v_dim);
+  terms_ = pass.room<Spec>([](const Spec& spec) { return spec.heads * kChunkTerms; });
+  arrivals_ = pass.room<Spec, unsigned>(&Spec::key_heads);
 }
 
 Convolve RecurrentLayers::project(const ConvSpec& spec, int layer) {
@@ -41,7 +40,6 @@ void RecurrentLayers::run(const LinearAttentionSpec& spec, int layer) {
   Convolve conv = project(spec.conv(), layer);
   conv.out = mixed_.get();
   conv.out_width = mixed_width(spec);
-  convolve_heads(pass_.next_launch(), conv, spec, grids.singles, grids.tiles);
 
   const float* gates = conv.projected + conv.spec.channels;
   const Recurrence args = {.batch = grids.batch,
@@ -55,11 +53,15 @@ void RecurrentLayers::run(const LinearAttentionSpec& spec, int layer) {
                            .rate = w.rate,
                            .skip = w.skip,
                            .y = y_.get(),
-                           .terms = terms_.get()};
-  if (grids.singles > 0) recur_singles(pass_.next_launch(), args, grids.singles);
-  if (grids.tiles > 0) recur_tiles(pass_.in_order(), args, grids.tiles);
-  gated_norm(pass_.next_launch(),
-             {spec, y_.get(), gates, conv.width, w.norm, pass_.mixed(), pass_.type()}, grids.rows);
+                           .terms = terms_.get(),
+                           .arrivals = arrivals_.get()};
+  const GatedNorm norm = {grids.batch, spec, y_.get(), gates, conv.width, w.norm, pass_.mixed(), pass_.type()};
+  if (grids.singles > 0) recur_singles(pass_.next_launch(), conv, args, norm, grids.singles);
+  if (grids.tiles > 0) {
+    convolve_heads(pass_.next_launch(), conv, spec, grids.tiles);
+    recur_tiles(pass_.next_launch(), args, grids.tiles);
+  }
+  if (grids.tiles > 0 || !norms_its_singles(spec)) gated_norm(pass_.next_launch(), norm, grids.rows);
 }
 
 }  // namespace pd::cuda

@@ -19,6 +19,7 @@ class RecurrentLayers {
 
   Pass& pass_;
   DeviceArray<float> steps_, mixed_, y_, terms_;
+  DeviceArray<unsigned> arrivals_;
 };
 
 }  // namespace pd::cuda

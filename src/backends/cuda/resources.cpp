@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 
 #include "base/error.h"
+#include "base/system.h"
 
 namespace pd::cuda {
 
@@ -58,6 +60,35 @@ Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) {
   cudaGraphExec_t ready = nullptr;
   check(cudaGraphInstantiate(&ready, graph.get(), 0));
   return Graph(ready);
+}
+
+void allow_all_shared(const void* kernel) {
+  int device = 0;
+  check(cudaGetDevice(&device));
+  thread_local std::set<std::pair<int, const void*>> done;
+  if (done.contains({device, kernel})) return;
+  int most = 0;
+  cudaFuncAttributes declared = {};
+  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check(cudaFuncGetAttributes(&declared, kernel));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             most - static_cast<int>(declared.sharedSizeBytes)));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared));
+  done.emplace(device, kernel);
+}
+
+std::size_t free_memory() {
+  int device = 0;
+  int integrated = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&integrated, cudaDevAttrIntegrated, device));
+  // Where the GPU shares the host's memory, the driver does not count cached files as free.
+  if (integrated != 0) return available_memory();
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(cudaMemGetInfo(&free, &total));
+  return free;
 }
 
 void* allocate_zeros(std::size_t bytes) {

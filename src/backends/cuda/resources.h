@@ -35,6 +35,12 @@ bool has_happened(const Event& event);
 // Records the work that `enqueue` puts on `stream`, without running it.
 Graph capture(cudaStream_t stream, const std::function<void()>& enqueue);
 
+// Lets a kernel's blocks have all the shared memory that the card allows.
+void allow_all_shared(const void* kernel);
+
+// What can still be allocated.
+std::size_t free_memory();
+
 // Zeroed before it returns.
 void* allocate_zeros(std::size_t bytes);
 template <class T = std::byte>

@@ -13,13 +13,11 @@
 namespace pd::cuda {
 namespace {
 
-constexpr int kStepTokens = 2048;
+const int kStepTokens = tune("X_STEP", 2048);
 
 // Graphs and cuBLASLt's kernels are loaded as they are needed, and want room too.
 std::size_t spare_memory() {
-  std::size_t free = 0;
-  std::size_t total = 0;
-  check(cudaMemGetInfo(&free, &total));
+  const std::size_t free = free_memory();
   return free - std::min(free / 2, std::size_t{512} << 20);
 }
 

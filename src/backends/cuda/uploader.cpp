@@ -107,28 +107,56 @@ DeviceMatrix Uploader::join(const std::vector<Matrices>& experts, bool in_turn, 
   joined.expert_bytes = joined.bytes();
   std::byte* data = allocate(experts.size() * joined.expert_bytes);
   joined.data = data;
+  if (joined.packed) {
+    pack_into(data, joined, experts, in_turn);
+    return joined;
+  }
   for (const Matrices& all : experts) {
-    if (joined.packed) {
-      pack_into(data, all, in_turn);
-    } else {
-      copy_into(data, joined, all, in_turn);
-    }
+    copy_into(data, joined, all, in_turn);
     for (const Matrix* matrix : all) matrix->release({0, matrix->rows});
     data += joined.expert_bytes;
   }
   return joined;
 }
 
-void Uploader::pack_into(std::byte* data, const Matrices& all, bool in_turn) {
+void Uploader::pack_into(std::byte* data, DeviceMatrix joined, const std::vector<Matrices>& experts,
+                         bool in_turn) {
+  constexpr int kPieceBytes = 16 << 20;
+  constexpr std::size_t kPiecesOnTheirWay = 2;
+  const int real_rows = rows_of(experts.front());
+  const int expert_rows = joined.strips() * kStripRows;
+  joined.rows = static_cast<int>(experts.size()) * expert_rows;
   const auto decode = [&](int row, CodedRow& out) {
-    if (in_turn) return all[row % 2]->quantised->decode(row / 2, out);
-    auto matrix = all.begin();
+    auto matrix = experts[row / expert_rows].begin();
+    row %= expert_rows;
+    if (row >= real_rows) return false;
+    if (in_turn) {
+      matrix += row % 2;
+      row /= 2;
+    }
     for (; row >= (*matrix)->rows; ++matrix) row -= (*matrix)->rows;
     (*matrix)->quantised->decode(row, out);
+    return true;
   };
-  const DeviceMatrix real = describe(*all.front(), rows_of(all), type_);
-  pack(real, decode, pool_, staging_.fit<std::byte>(real.bytes()));
-  copy_bytes(staging_.data(), real.bytes(), data);
+
+  const PatchLayout layout = joined.layout();
+  const int at_once = std::max(kPieceBytes / layout.strip, 1);
+  for (int first = 0; first < joined.strips(); first += at_once) {
+    const Range strips = {first, std::min(first + at_once, joined.strips())};
+    const std::size_t bytes = layout.offset(strips.size(), 0);
+    if (pieces_.size() == kPiecesOnTheirWay) {
+      check(cudaEventSynchronize(pieces_.front().sent.get()));
+      pieces_.pop_front();
+    }
+    Piece& piece = pieces_.emplace_back(pinned_->take(bytes));
+    pack(joined, strips, decode, pool_, piece.pinned.get());
+    check(cudaMemcpyAsync(data + layout.offset(first, 0), piece.pinned.get(), bytes,
+                          cudaMemcpyHostToDevice, stream_.get()));
+    piece.sent = record(stream_.get());
+  }
+  for (const Matrices& all : experts) {
+    for (const Matrix* matrix : all) matrix->release({0, matrix->rows});
+  }
 }
 
 void Uploader::copy_into(std::byte* data, const DeviceMatrix& joined, const Matrices& all,

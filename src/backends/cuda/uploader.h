@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -34,6 +35,10 @@ class Uploader {
   using Matrices = std::vector<const Matrix*>;
 
   Uploader(DType type, std::vector<DeviceArray<>>& memory) : type_(type), memory_(memory) {}
+  ~Uploader() { cudaStreamSynchronize(stream_.get()); }
+
+  // Waits until everything has arrived.
+  void finish() const { check(cudaStreamSynchronize(stream_.get())); }
 
   // Null if it is empty. Zeros follow it, to a multiple of kPad.
   const float* vector(std::span<const float> values);
@@ -49,13 +54,21 @@ class Uploader {
  private:
   std::byte* allocate(std::size_t bytes);
   DeviceMatrix join(const std::vector<Matrices>& experts, bool in_turn, int rows, DType type);
-  void pack_into(std::byte* data, const Matrices& all, bool in_turn);
+  void pack_into(std::byte* data, DeviceMatrix joined, const std::vector<Matrices>& experts, bool in_turn);
   void copy_into(std::byte* data, const DeviceMatrix& joined, const Matrices& all, bool in_turn);
 
   DType type_;
   std::vector<DeviceArray<>>& memory_;
   std::span<std::byte> unused_;  // the rest of the newest block
   Buffer staging_;
+  // One piece of a matrix is packed while those before are on their way.
+  struct Piece {
+    std::shared_ptr<std::byte> pinned;
+    Event sent;
+  };
+  std::shared_ptr<PinnedPool> pinned_ = std::make_shared<PinnedPool>();
+  std::deque<Piece> pieces_;
+  Stream stream_ = make_stream();
   ThreadPool pool_{usable_cores()};
 };
 

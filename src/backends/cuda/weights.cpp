@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/kernels/experts.h"
 #include "base/error.h"
 #include "base/overloaded.h"
 #include "model/feature_set.h"
@@ -67,7 +68,7 @@ void upload_latent(Uploader& upload, const LatentAttentionWeights& w, Layer& lay
   layer.mixer_out = upload.stack({&w.out});
 }
 
-// Files often leave the few rows of the steps plain, and a mixture would have to be expanded.
+// Files often leave the few rows of the steps plain, and cuBLASLt is faster for those alone.
 void upload_recurrent(Uploader& upload, const RecurrentWeights& w, Layer& layer) {
   Uploader::Matrices in = present({&w.q, &w.k, &w.v, &w.gate});
   const Uploader::Matrices steps = present({&w.step, &w.strength});
@@ -85,25 +86,25 @@ void upload_recurrent(Uploader& upload, const RecurrentWeights& w, Layer& layer)
   layer.mixer_out = upload.stack({&w.out});
 }
 
-DeviceWeights::Mlp upload_mlps(Uploader& upload, std::span<const MlpWeights> each) {
+DeviceWeights::Mlp upload_mlps(Uploader& upload, const std::vector<const MlpWeights*>& each) {
   const auto all = [&](Matrix MlpWeights::* matrix) {
     Uploader::Matrices matrices;
-    for (const MlpWeights& one : each) matrices.push_back(&(one.*matrix));
+    for (const MlpWeights* one : each) matrices.push_back(&(one->*matrix));
     return matrices;
   };
-  DeviceWeights::Mlp mlps = {each.front().gate.rows > 0
+  DeviceWeights::Mlp mlps = {each.front()->gate.rows > 0
                                  ? upload.interleave(all(&MlpWeights::gate), all(&MlpWeights::up))
                                  : upload.of_experts(all(&MlpWeights::up)),
                              upload.of_experts(all(&MlpWeights::down))};
-  if (each.front().down_bias.empty()) return mlps;
+  if (each.front()->down_bias.empty()) return mlps;
 
   std::vector<float> gate_up;
   std::vector<float> down;
-  for (const MlpWeights& one : each) {
-    for (std::size_t i = 0; i < one.gate_bias.size(); ++i)
-      gate_up.insert(gate_up.end(), {one.gate_bias[i], one.up_bias[i]});
+  for (const MlpWeights* one : each) {
+    for (std::size_t i = 0; i < one->gate_bias.size(); ++i)
+      gate_up.insert(gate_up.end(), {one->gate_bias[i], one->up_bias[i]});
     gate_up.resize(round_up<std::size_t>(gate_up.size(), mlps.gate_up.rows));
-    down.insert(down.end(), one.down_bias.begin(), one.down_bias.end());
+    down.insert(down.end(), one->down_bias.begin(), one->down_bias.end());
     down.resize(round_up<std::size_t>(down.size(), mlps.down.rows));
   }
   mlps.gate_up_bias = upload.vector(gate_up);
@@ -111,14 +112,26 @@ DeviceWeights::Mlp upload_mlps(Uploader& upload, std::span<const MlpWeights> eac
   return mlps;
 }
 
-DeviceWeights::Experts upload_experts(Uploader& upload, const ExpertsWeights& w,
-                                      const float* usual_norm) {
+bool mlps_alike(const MlpWeights& a, const MlpWeights& b) {
+  return stored_alike(a.gate, b.gate) && stored_alike(a.up, b.up) && stored_alike(a.down, b.down);
+}
+
+DeviceWeights::Experts upload_experts(Uploader& upload, const ExpertsSpec& spec,
+                                      const LayerWeights& layer, const float* usual_norm) {
+  const ExpertsWeights& w = layer.experts;
+  std::vector<const MlpWeights*> each;
+  for (const MlpWeights& one : w.each) each.push_back(&one);
+  const bool ends_with_shared = spec.shared && spec.shared->width == spec.each.width &&
+                                spec.shared->activation == spec.each.activation && !spec.bias &&
+                                spec.count < kMaxExperts && mlps_alike(layer.mlp, w.each.front());
+  if (ends_with_shared) each.push_back(&layer.mlp);
   const Matrix shared_gate = {DType::kF32, w.shared_gate.empty() ? 0 : 1, w.router.cols,
                               std::as_bytes(std::span(w.shared_gate)).data()};
   return {.router = upload.stack_in_f32(present({&w.router, &shared_gate})),
           .router_bias = upload.vector(w.router_bias),
           .choice_bias = upload.vector(w.choice_bias),
-          .each = upload_mlps(upload, w.each),
+          .each = upload_mlps(upload, each),
+          .ends_with_shared = ends_with_shared,
           .router_norm = w.router_norm.empty() ? usual_norm : upload.vector(w.router_norm),
           .norm = w.norm.empty() ? usual_norm : upload.vector(w.norm),
           .output_norm = upload.vector(w.output_norm),
@@ -138,9 +151,9 @@ Layer upload_layer(Uploader& upload, const LayerSpec& spec, const LayerWeights& 
       [&](const LinearAttentionSpec&) { upload_recurrent(upload, w.recurrent, layer); },
       [&](const ShortConvSpec&) { upload_recurrent(upload, w.recurrent, layer); }, [](Absent) {}};
   std::visit(upload_mixer, spec.mixer);
-  if (w.mlp.down.rows > 0) layer.mlp = upload_mlps(upload, {&w.mlp, 1});
-  if (!w.experts.each.empty())
-    layer.experts = upload_experts(upload, w.experts, layer.feed_forward_norm);
+  if (const auto* experts = std::get_if<ExpertsSpec>(&spec.feed_forward))
+    layer.experts = upload_experts(upload, *experts, w, layer.feed_forward_norm);
+  if (w.mlp.down.rows > 0 && !layer.experts.ends_with_shared) layer.mlp = upload_mlps(upload, {&w.mlp});
   if (w.input.out.rows > 0) {
     layer.input = {upload.stack({&w.input.projection}), upload.stack({&w.input.gate}),
                    upload.stack({&w.input.out}), upload.vector(w.input.out_norm)};
@@ -165,6 +178,7 @@ DeviceWeights::DeviceWeights(const Model& model)
   input_norm = upload.vector(model.input_norm);
   for (int layer = 0; layer < model.spec.layer_count(); ++layer)
     layers.push_back(upload_layer(upload, model.spec.layers[layer], model.layers[layer]));
+  upload.finish();
 
   std::vector<float> all_turns;
   for (const Rope& rope : model.spec.ropes) {
@@ -178,10 +192,7 @@ DeviceWeights::DeviceWeights(const Model& model)
 std::string DeviceWeights::obstacle(const Model& model) {
   for (std::size_t layer = 0; layer < model.layers.size(); ++layer) {
     const std::vector<MlpWeights>& each = model.layers[layer].experts.each;
-    const auto like_the_first = [&](const MlpWeights& one) {
-      return stored_alike(one.gate, each[0].gate) && stored_alike(one.up, each[0].up) &&
-             stored_alike(one.down, each[0].down);
-    };
+    const auto like_the_first = [&](const MlpWeights& one) { return mlps_alike(one, each[0]); };
     if (!std::ranges::all_of(each, like_the_first))
       return fmt::format("the experts of layer {} differ in their encodings", layer);
   }

@@ -34,16 +34,25 @@ inline std::vector<float> random_numbers(std::uint64_t seed, int count, float wi
   return numbers;
 }
 
-inline std::vector<std::uint16_t> to_f16(const std::vector<float>& numbers) {
+inline std::vector<std::uint16_t> narrowed(const std::vector<float>& numbers,
+                                           DType type = DType::kF16) {
   std::vector<std::uint16_t> narrow(numbers.size());
-  convert(numbers.data(), DType::kF32, narrow.data(), DType::kF16, narrow.size());
+  convert(numbers.data(), DType::kF32, narrow.data(), type, narrow.size());
   return narrow;
 }
 
-inline std::vector<float> from_f16(const std::vector<std::uint16_t>& narrow) {
+inline std::vector<float> widened(const std::vector<std::uint16_t>& narrow,
+                                  DType type = DType::kF16) {
   std::vector<float> numbers(narrow.size());
-  convert(narrow.data(), DType::kF16, numbers.data(), DType::kF32, narrow.size());
+  convert(narrow.data(), type, numbers.data(), DType::kF32, narrow.size());
   return numbers;
+}
+
+// This card and the oldest that we serve, both with so many SMs.
+inline std::vector<Gpu> both_gpus(int multiprocessors) {
+  Gpu gpu = current_gpu();
+  gpu.multiprocessors = multiprocessors;
+  return {gpu, gpu.as_baseline()};
 }
 
 inline double relative_error(const std::vector<float>& found, const std::vector<float>& truth) {
@@ -74,12 +83,14 @@ struct Packed {
         weights(static_cast<std::size_t>(rows) * cols) {
     const auto source = test::random_quantised(scheme, rows, cols, 0.05F, 1);
     const auto decode = [&](int row, CodedRow& out) {
+      if (row >= rows) return false;
       source->decode(row, out);
       out.expand(&weights[static_cast<std::size_t>(row) * cols]);
+      return true;
     };
     std::vector<std::byte> bytes(matrix.bytes());
     ThreadPool pool(2);
-    pack(matrix, decode, pool, bytes.data());
+    pack(matrix, {0, matrix.strips()}, decode, pool, bytes.data());
     memory = to_device(bytes);
     matrix.data = memory.get();
   }

@@ -142,7 +142,8 @@ TEST(CudaWeights, StayPacked) {
   EXPECT_EQ(bits_of(grouped_scheme(3)), 3.625);
   EXPECT_EQ(bits_of(grouped_scheme(2)), 2.625);
   EXPECT_EQ(bits_of(fp4_scheme(FactorType::kE4M3)), 4.625);
-  EXPECT_EQ(bits_of(mxfp8_scheme()), 8.625);
+  EXPECT_EQ(bits_of(fp4_scheme(FactorType::kE8M0)), 4.375);
+  EXPECT_EQ(bits_of(mxfp8_scheme()), 8.375);
   EXPECT_EQ(bits_of(fp8_scheme(128)), 9);
   EXPECT_EQ(bits_of(affine_scheme(4, 64, DType::kBF16)), 5);
 }

@@ -7,7 +7,7 @@
 namespace pd::cuda {
 namespace {
 
-constexpr int kRouted = 90;
+constexpr int kRouted = 210;
 constexpr int kExperts = 5;
 constexpr int kChosen = 2;
 constexpr int kVisits = kRouted * kChosen;
@@ -17,7 +17,7 @@ constexpr int kExpertRows = 144;
 std::vector<Choice> uneven_choices() {
   std::vector<Choice> choices;
   for (int token = 0; token < kRouted; ++token)
-    choices.insert(choices.end(), {{token == 7 ? 0 : token % 5 == 0 ? 2 : 4, 1}, {3, 1}});
+    choices.insert(choices.end(), {{token == 7 ? 0 : token % 5 == 0 ? 2 : 4, 0.75F}, {3, 0.25F}});
   return choices;
 }
 
@@ -25,7 +25,7 @@ std::vector<Choice> uneven_choices() {
 void check_experts(DeviceMatrix all, const std::vector<float>& weights, double tolerance) {
   all.rows = kExpertRows;
   all.expert_bytes = all.bytes();
-  const std::vector<float> x = from_f16(to_f16(random_numbers(2, kRouted * all.cols, 4)));
+  const std::vector<float> x = widened(narrowed(random_numbers(2, kRouted * all.cols, 4)));
   const std::vector<float> bias = random_numbers(3, kExperts * kExpertRows, 1);
   const std::vector<Choice> choices = uneven_choices();
   const std::vector<float> every = product(weights, x, all.cols);
@@ -41,25 +41,43 @@ void check_experts(DeviceMatrix all, const std::vector<float>& weights, double t
   const auto chosen = to_device(choices);
   const auto biases = to_device(bias);
   const auto wide = to_device(x);
-  const auto narrow = to_device(to_f16(x));
+  const auto narrow = to_device(narrowed(x));
   const auto visits = device_zeros<int>(kVisits);
-  const auto groups = device_zeros<VisitGroup>(most_groups(kExperts, kVisits));
-  const Groups sorted = {visits.get(), groups.get(), most_groups(kExperts, kVisits)};
-  sort_visits({}, {batch.get(), kExperts, kChosen, chosen.get()}, sorted);
-  const auto out = device_zeros<float>(truth.size());
-  const void* input = all.type == DType::kF32 ? static_cast<void*>(wide.get()) : narrow.get();
-  grouped_product({}, {all, sorted, input, kChosen, biases.get(), kExpertRows, out.get()});
-  EXPECT_LT(relative_error(to_host(out, truth.size()), truth), tolerance);
+  const auto groups = device_zeros<VisitGroup>(kVisits);
+  for (const int size : all.packed ? std::vector{kFewVisits, kPlainVisits, kManyVisits} : std::vector{kPlainVisits}) {
+    const Groups sorted = {visits.get(), groups.get(), most_groups(kExperts, kVisits, size), size};
+    sort_visits({}, {batch.get(), kExperts, kChosen, chosen.get()}, sorted);
+    for (const Gpu& gpu : both_gpus(3)) {
+      const auto out = device_zeros<float>(truth.size());
+      (all.packed ? packed_product : plain_product)(
+          {nullptr, gpu},
+          {.weight = all,
+           .x = all.type == DType::kF32 ? static_cast<void*>(wide.get()) : narrow.get(),
+           .out = out.get(),
+           .width = kExpertRows,
+           .bias = biases.get(),
+           .groups = sorted,
+           .visits_per_row = kChosen});
+      EXPECT_LT(relative_error(to_host(out, truth.size()), truth), tolerance) << size;
+    }
+  }
 
   truth.resize(std::size_t{kChosen} * kExpertRows);
   const auto alone = device_zeros<float>(truth.size());
-  (all.packed ? packed_matvec : plain_matvec)(
-      {nullptr, current_gpu()},
-      {.weight = all,
-       .x = wide.get(),
-       .out = alone.get(),
-       .bias = biases.get(),
-       .chosen = {chosen.get(), kChosen, true, 0, kExpertRows, kExpertRows}});
+  Matvec args = {.weight = all,
+                 .x = wide.get(),
+                 .out = alone.get(),
+                 .bias = biases.get(),
+                 .chosen = {chosen.get(), kChosen, true, 0, kExpertRows, kExpertRows}};
+  (all.packed ? packed_matvec : plain_matvec)({nullptr, current_gpu()}, args);
+  EXPECT_LT(relative_error(to_host(alone, truth.size()), truth), tolerance);
+  if (!all.packed) return;
+
+  for (int row = 0; row < kExpertRows; ++row)
+    truth[row] += choices[0].weight * truth[row] + choices[1].weight * truth[kExpertRows + row];
+  args.then = Then::kAdd;
+  args.chosen.summed = true;
+  packed_matvec({nullptr, current_gpu()}, args);
   EXPECT_LT(relative_error(to_host(alone, truth.size()), truth), tolerance);
 }
 
@@ -73,8 +91,8 @@ TEST_F(CudaKernels, TokensTimesPackedExperts) {
 
 TEST_F(CudaKernels, TokensTimesPlainExperts) {
   constexpr int kCols = 296;
-  const auto narrow = to_f16(random_numbers(1, kExperts * kExpertRows * kCols, 1));
-  const std::vector<float> weights = from_f16(narrow);
+  const auto narrow = narrowed(random_numbers(1, kExperts * kExpertRows * kCols, 1));
+  const std::vector<float> weights = widened(narrow);
   const auto check_as = [&](const auto& memory, DType type) {
     check_experts({reinterpret_cast<const std::byte*>(memory.get()), type, 0, kCols}, weights,
                   1e-5);
@@ -85,7 +103,7 @@ TEST_F(CudaKernels, TokensTimesPlainExperts) {
 
 // Scores in steps of a quarter have many ties.
 TEST_F(CudaKernels, RoutesToTheBestAndOfEqualsToTheFirst) {
-  for (const auto& [experts, chosen] : {std::pair{3, 3}, {128, 8}, {1024, 10}}) {
+  for (const auto& [experts, chosen] : {std::pair{3, 3}, {128, 8}, {200, 40}, {1024, 10}}) {
     std::vector<float> logits = random_numbers(experts, round_up(experts, kPad), 5);
     for (float& logit : logits) logit = std::round(logit * 4) / 4;
     std::vector<int> best(experts);

@@ -1,5 +1,5 @@
 // The kernels against the host, at sizes that the conformance suite's small models do not reach.
-// With experts_test.cpp, these cover every kernel that uses shared memory, and none needs cuBLASLt.
+// With the other tests of CudaKernels, these cover every kernel that uses shared memory, and none needs cuBLASLt.
 
 #include "backends/cuda/kernels/kernels.h"
 
@@ -21,7 +21,7 @@ std::vector<float> normed(std::vector<float> x, const std::vector<float>& gains)
 int qkv_width(const Heads& shape) { return (shape.heads + 2) * shape.dim; }
 
 // [heads][dim] for the row at `position`, with one KV head and no RoPE.
-std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, int position) {
+std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, int position, int window) {
   const auto head_at = [&](int row, int head) {
     return &qkv[row * qkv_width(shape) + head * shape.dim];
   };
@@ -30,7 +30,7 @@ std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, i
     const float* query = head_at(position, head);
     std::vector<double> sums(shape.dim);
     double total = 0;
-    for (int row = 0; row <= position; ++row) {
+    for (int row = window > 0 ? std::max(position + 1 - window, 0) : 0; row <= position; ++row) {
       const double score =
           std::inner_product(query, query + shape.dim, head_at(row, shape.heads), 0.0);
       const double weight = std::exp(score / std::sqrt(shape.dim));
@@ -46,7 +46,7 @@ std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, i
 TEST_F(CudaKernels, OneTokenTimesPlainWeights) {
   constexpr int kRows = 16;
   for (const int cols : {2048, 4000, 5632, 14336}) {
-    const auto weights = to_f16(random_numbers(1, kRows * cols, 1));
+    const auto weights = narrowed(random_numbers(1, kRows * cols, 1));
     const std::vector<float> x = random_numbers(2, cols, 3);
     const std::vector<float> gains = random_numbers(3, cols, 2);
     const auto matrix = to_device(weights);
@@ -58,14 +58,14 @@ TEST_F(CudaKernels, OneTokenTimesPlainWeights) {
         .x = input.get(),
         .out = out.get()};
     plain_matvec({}, args);
-    EXPECT_LT(relative_error(to_host(out, kRows), product(from_f16(weights), x, cols)), 1e-5)
+    EXPECT_LT(relative_error(to_host(out, kRows), product(widened(weights), x, cols)), 1e-5)
         << cols;
 
     args.norm = norm.get();
     args.norm_size = cols;
     plain_matvec({}, args);
     EXPECT_LT(
-        relative_error(to_host(out, kRows), product(from_f16(weights), normed(x, gains), cols)),
+        relative_error(to_host(out, kRows), product(widened(weights), normed(x, gains), cols)),
         1e-5)
         << cols;
 
@@ -75,7 +75,7 @@ TEST_F(CudaKernels, OneTokenTimesPlainWeights) {
   }
 }
 
-// On a small GPU a block takes several strips; with little shared memory it fetches in rounds.
+// On a small GPU a block takes several strips; with little shared memory it has few slots.
 TEST_F(CudaKernels, OneTokenTimesPackedWeights) {
   const Gpu whole = current_gpu();
   for (const Scheme& scheme : test::sample_schemes()) {
@@ -86,7 +86,7 @@ TEST_F(CudaKernels, OneTokenTimesPackedWeights) {
     const std::vector<float> truth = product(packed.weights, x, packed.matrix.cols);
     const auto input = to_device(x);
     for (const Gpu gpu : {whole, Gpu{1, whole.block_shared_bytes, whole.hopper},
-                          Gpu{1, 24 << 10, whole.hopper}, Gpu{1, 24 << 10, false}}) {
+                          Gpu{1, 24 << 10, whole.hopper}, Gpu{1, 24 << 10, false}, whole.as_baseline()}) {
       const auto out = device_zeros<float>(truth.size());
       packed_matvec({nullptr, gpu}, {.weight = packed.matrix, .x = input.get(), .out = out.get()});
       EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 3e-4);
@@ -107,34 +107,18 @@ TEST_F(CudaKernels, ANanOrInfiniteInputReachesEveryResult) {
   }
 }
 
-TEST_F(CudaKernels, SeveralTokensTimesPackedWeights) {
-  constexpr int kTokens = 35;
-  constexpr int kRows = 19;
-  for (const Scheme& scheme : test::sample_schemes()) {
-    SCOPED_TRACE(test::describe(scheme));
-    const Packed packed(scheme, kRows, 17 * 256 + scheme.block);
-    const auto x = to_f16(random_numbers(2, kTokens * packed.matrix.cols, 4));
-    const std::vector<float> truth = product(packed.weights, from_f16(x), packed.matrix.cols);
-    const auto input = to_device(x);
-    const auto out = device_zeros<float>(truth.size());
-    packed_product({}, {packed.matrix, input.get(), kTokens, out.get(), DType::kF32, kRows});
-    EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 5e-4);
-
-    const auto plain = device_zeros<std::uint16_t>(packed.weights.size());
-    expand({}, packed.matrix, plain.get());
-    const std::vector<float> expanded = from_f16(to_host(plain, packed.weights.size()));
-    EXPECT_LT(relative_error(expanded, from_f16(to_f16(packed.weights))), 2e-5);
-  }
-}
-
-// The last token is read as the end of a run, and then alone, by one block and by several.
+// Tokens are read as part of a run, and the last then alone, by one block and by several.
 TEST_F(CudaKernels, AttendsToALongContext) {
-  constexpr int kTokens = 300;
+  constexpr int kTokens = 1300;
   constexpr int kLast = kTokens - 1;
-  for (const Heads shape :
-       {Heads{3, 1, 48}, Heads{1, 1, 128}, Heads{2, 1, 256}, Heads{5, 1, 360}, Heads{1, 1, 512}}) {
+  constexpr int kMostSplits = 20;
+  for (const auto& [shape, window] : {std::pair{Heads{3, 1, 48}, 0}, {{2, 1, 64}, 100}, {{1, 1, 128}, 0},
+        {{2, 1, 256}, 0}, {{3, 1, 200}, 700}, {{5, 1, 360}, 0}, {{1, 1, 512}, 0}}) {
     SCOPED_TRACE(shape.dim);
-    const std::vector<float> qkv = random_numbers(1, kTokens * qkv_width(shape), 4);
+    std::vector<float> qkv = random_numbers(1, kTokens * qkv_width(shape), 4);
+    // One key outgrows those before it, for some queries.
+    for (int i = 0; i < shape.dim; ++i) qkv[1000 * qkv_width(shape) + shape.heads * shape.dim + i] *= 8;
+    qkv = widened(narrowed(qkv));
 
     std::vector<DeviceArray<>> pages;
     std::vector<std::uintptr_t> addresses;
@@ -156,27 +140,33 @@ TEST_F(CudaKernels, AttendsToALongContext) {
     const auto alone = to_device<Batch>({{1, 1, 0, 0, all_rows.get() + kLast}});
     const auto raw = to_device(qkv);
     const auto queries = device_zeros<std::uint16_t>(kTokens * shape.heads * Heads::kMaxDim);
-    const auto partials = device_zeros<float>(4 * kBlockHeads * (Heads::kMaxDim + 2));
+    const auto partials = device_zeros<float>(kMostSplits * kBlockHeads * (Heads::kMaxDim + 2));
     const auto arrivals = device_zeros<unsigned>(1);
-    const auto out = device_zeros<float>(kTokens * shape.q_width());
     Attention args = {.batch = run.get(),
                       .heads = shape,
+                      .window = window,
                       .scale = 1 / std::sqrt(static_cast<float>(shape.dim)),
                       .projected = raw.get(),
                       .width = qkv_width(shape),
                       .values_at = (shape.heads + 1) * shape.dim,
-                      .out = out.get(),
                       .queries = queries.get(),
                       .partials = partials.get(),
                       .arrivals = arrivals.get()};
-    const std::vector<float> truth = attended(shape, qkv, kLast);
-    attend_tiles({}, args, kTokens, tile_count);
-    const std::vector<float> found = to_host(out, kTokens * shape.q_width());
-    EXPECT_LT(relative_error({found.end() - shape.q_width(), found.end()}, truth), 2e-3);
+    for (const Gpu& gpu : both_gpus(1)) {
+      const auto out = device_zeros<float>(kTokens * shape.q_width());
+      args.out = out.get();
+      attend_tiles({nullptr, gpu}, args, kTokens, tile_count);
+      const std::vector<float> found = to_host(out, kTokens * shape.q_width());
+      for (int row = kLast; row >= 0; row -= 43) {
+        const float* first = &found[row * shape.q_width()];
+        EXPECT_LT(relative_error({first, first + shape.q_width()}, attended(shape, qkv, row, window)), 2e-3) << row;
+      }
+    }
 
+    const std::vector<float> truth = attended(shape, qkv, kLast, window);
     args.batch = alone.get();
     args.projected += kLast * qkv_width(shape);
-    for (const int splits : {1, 2, 4}) {
+    for (const int splits : {1, 2, 4, kMostSplits}) {
       const auto row = device_zeros<float>(shape.q_width());
       args.out = row.get();
       attend_singles({}, args, 1, splits);

@@ -28,6 +28,7 @@ __global__ void __launch_bounds__(kWarps * 32) terms_kernel(const Recurrence arg
   // K K' and Q K' of the scaled keys and queries, and the scales.
   __shared__ alignas(16) float products[2][kChunkTokens][kChunkTokens + 4];
   __shared__ float scales[2][kChunkTokens];
+  follow_previous();
   if (blockIdx.y / kTileChunks >= args.batch->tile_count) return;
   const LinearAttentionSpec& spec = args.spec;
   const Tile tile = args.batch->tiles[blockIdx.y / kTileChunks];
@@ -103,7 +104,7 @@ __global__ void __launch_bounds__(kWarps * 32) terms_kernel(const Recurrence arg
 #pragma unroll
     for (int i = 0; i < kChunkTokens; ++i) {
       float rest = i == lane ? 1 : 0;
-      if (is_delta(spec)) {
+      if (spec.is_delta()) {
 #pragma unroll
         for (int j = 0; j < i; ++j) rest -= products[0][i][j] * column[j];
       }
@@ -129,7 +130,7 @@ struct SharedChunk {
 
   // Tokens past `count` are zeros, and so change nothing.
   __device__ void fetch(const Recurrence& args, int first_row, int count, int head) {
-    const int key_head = key_head_of(args.spec, head);
+    const int key_head = args.spec.key_head(head);
     const int lane = threadIdx.x % 32;
     for (int i = threadIdx.x / 32 % kWarps; i < kChunkTokens; i += kWarps) {
       const std::size_t row = first_row + min(i, count - 1);
@@ -155,6 +156,7 @@ __global__ void __launch_bounds__(2 * kWarps * 32, 1) walk_kernel(const Recurren
   using Shared = SharedChunk<kDim>;
   using Tokens = float[kEighths][4];
   extern __shared__ uint4 shared[];
+  follow_previous();
   if (blockIdx.z >= args.batch->tile_count) return;
   const Tile tile = args.batch->tiles[blockIdx.z];
   if (tile.run == 0) return;
@@ -239,7 +241,7 @@ __global__ void __launch_bounds__(2 * kWarps * 32, 1) walk_kernel(const Recurren
       const int e = at % 4;
       const float* factors = chunk.terms[along(n, e)];
       y[n][e] = y[n][e] * factors[kRead] + skip * v[n][e];
-      if (is_delta(spec)) v[n][e] -= recalled[n][e] * factors[kRecall];
+      if (spec.is_delta()) v[n][e] -= recalled[n][e] * factors[kRecall];
     }
     Tokens written = {};
     add_product(written, v, 0);
@@ -268,18 +270,15 @@ __global__ void __launch_bounds__(2 * kWarps * 32, 1) walk_kernel(const Recurren
 
 template <int kDim>
 void start_walk(const Launch& launch, const Recurrence& args, int tiles) {
-  constexpr int kShared = SharedChunk<kDim>::kCopies * sizeof(SharedChunk<kDim>);
-  check(cudaFuncSetAttribute(walk_kernel<kDim>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kShared));
-  start(launch, walk_kernel<kDim>,
-        dim3(ceil_div(args.spec.value_dim, 16 * kWarps), args.spec.heads, tiles), 2 * kWarps * 32,
-        kShared, args);
+  start_large(launch, walk_kernel<kDim>,
+              dim3(ceil_div(args.spec.value_dim, 16 * kWarps), args.spec.heads, tiles),
+              2 * kWarps * 32, SharedChunk<kDim>::kCopies * sizeof(SharedChunk<kDim>), args);
 }
 
 }  // namespace
 
 void recur_tiles(const Launch& launch, const Recurrence& args, int tiles) {
-  start(launch, terms_kernel, dim3(args.spec.key_heads, tiles * kTileChunks), kWarps * 32, 0, args);
+  start_small(launch, terms_kernel, dim3(args.spec.key_heads, tiles * kTileChunks), kWarps * 32, args);
   (padded_key_dim(args.spec) == 128 ? start_walk<128> : start_walk<256>)(launch, args, tiles);
 }
 

@@ -37,6 +37,15 @@ void start_small(const Launch& launch, void (*kernel)(Args...), dim3 grid, int t
   start(launch, kernel, grid, threads, 0, args...);
 }
 
+// For a kernel that needs more shared memory than a block gets by default. The limit belongs to the
+// kernel, and other runners may be launching it, so it is set to the card's own.
+template <class... Args>
+void start_large(const Launch& launch, void (*kernel)(Args...), dim3 grid, int threads,
+                 std::size_t shared_bytes, const std::type_identity_t<Args>&... args) {
+  allow_all_shared(reinterpret_cast<const void*>(kernel));
+  start(launch, kernel, grid, threads, shared_bytes, args...);
+}
+
 // Calls `use` with a value of the C++ type for `type`.
 #pragma nv_exec_check_disable
 template <class Use>
@@ -65,10 +74,24 @@ __device__ inline void follow_previous() {
   wait_for_previous();
 }
 
+// Counts one of `all` arrivals, after which the last sees what the others wrote before theirs. The
+// count is then zero again.
+__device__ inline bool arrives_last(unsigned* count, unsigned all) {
+  unsigned before = 0;
+  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(count), "r"(all - 1)
+               : "memory");
+  return before == all - 1;
+}
+
+__device__ inline unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
 // Copies 16 bytes into shared memory in the background, or fills them with zeros.
 __device__ inline void fetch_or_zero(void* to, const void* from, bool real) {
-  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(to));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(real ? 16 : 0)
                : "memory");
 }
@@ -100,6 +123,16 @@ __device__ T block_reduce(T value, T neutral, const Combine& combine) {
 
 __device__ inline float block_sum(float value) {
   return block_reduce(value, 0.0F, [](float a, float b) { return a + b; });
+}
+
+// Integers that are in the same order as the floats.
+__device__ inline unsigned rank_of(float value) {
+  const unsigned bits = __float_as_uint(value + 0.0F);  // -0 is 0
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+__device__ inline float value_of(unsigned rank) {
+  return __uint_as_float(rank >> 31 ? rank & 0x7FFFFFFF : ~rank);
 }
 
 // `to` is at an even index.
@@ -138,6 +171,25 @@ __device__ void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsign
   }
 }
 
+// Four 8 x 8 matrices; lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed>
+__device__ uint4 load_matrices(const void* row) {
+  const unsigned address = shared_address(row);
+  uint4 m;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address)
+                 : "memory");
+  }
+  return m;
+}
+
 template <class T = half>
 __device__ unsigned pack_pair(float low, float high) {
   const auto bits = [](const auto& pair) { return *reinterpret_cast<const unsigned*>(&pair); };
@@ -162,26 +214,24 @@ struct alignas(16) Chunk {
   T at[kPad];
 };
 
-template <class T>
-__device__ uint4 narrowed(const Chunk<float>& wide) {
-  const auto pair = [&](int i) { return pack_pair<T>(wide.at[i], wide.at[i + 1]); };
-  return {pair(0), pair(2), pair(4), pair(6)};
-}
-
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
-// The clamps keep a NaN, which fminf would drop.
+// Here and below, the clamps keep a NaN, which fminf would drop.
+__device__ inline float squared_relu(float up) { return up < 0 ? 0 : up * up; }
+
+// For the activations with two inputs, as one formula.
+__device__ inline float gated(Activation activation, float gate, float up) {
+  const bool gelu = activation == Activation::kGelu;
+  const bool clamped = activation == Activation::kClampedSilu;
+  const float limit = clamped ? kClampedSiluLimit : INFINITY;
+  const float slope = gelu ? 1.595769122F : clamped ? kClampedSiluSlope : 1;
+  gate = gate > limit ? limit : gate;
+  up = (fabsf(up) > limit ? copysignf(limit, up) : up) + (clamped ? 1 : 0);
+  return gate * sigmoid(gate * (slope + (gelu ? 0.044715F * slope : 0) * gate * gate)) * up;
+}
+
 __device__ inline float activated(Activation activation, float gate, float up) {
-  if (activation == Activation::kSquaredRelu) return up < 0 ? 0 : up * up;
-  float slope = 1;
-  if (activation == Activation::kGelu) slope = 1.595769122F * (1 + 0.044715F * gate * gate);
-  if (activation == Activation::kClampedSilu) {
-    constexpr float kLimit = kClampedSiluLimit;
-    slope = kClampedSiluSlope;
-    gate = gate > kLimit ? kLimit : gate;
-    up = (fabsf(up) > kLimit ? copysignf(kLimit, up) : up) + 1;
-  }
-  return gate * sigmoid(slope * gate) * up;
+  return inputs_of(activation) == 1 ? squared_relu(up) : gated(activation, gate, up);
 }
 
 }  // namespace pd::cuda

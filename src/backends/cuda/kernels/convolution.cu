@@ -11,7 +11,7 @@ constexpr int kThreads = 128;
 constexpr int kTaps = ConvSpec::kMaxTaps;
 
 // The grid is [singles, then tiles][columns of the result]. `channel` is negative for padding.
-// `input(row)` is what enters the convolution, and `finish(row, sum, in_tile)` what is stored.
+// `input(row)` is what enters the convolution, and `finish(row, sum)` what is stored.
 template <class Input, class Finish>
 __device__ void convolve(const Convolve& args, int singles, int channel, const Input& input,
                          const Finish& finish) {
@@ -74,7 +74,7 @@ __device__ void convolve(const Convolve& args, int singles, int channel, const I
       for (int j = 0; j < kTaps; ++j) sum += weights[j] * window[j];
 #pragma unroll
       for (int j = 0; j < kTaps - 1; ++j) window[j] = window[j + 1];
-      store(tile.row + first + i, finish(tile.row + first + i, sum, !single));
+      store(tile.row + first + i, finish(tile.row + first + i, sum));
     }
   }
 #pragma unroll
@@ -91,12 +91,11 @@ __global__ void short_conv_kernel(const Convolve args, int singles) {
   };
   convolve(
       args, singles, col < channels ? col : -1, [&](int row) { return of(row, 0) * of(row, 1); },
-      [&](int row, float sum, bool) { return sum * of(row, 2); });
+      [&](int row, float sum) { return sum * of(row, 2); });
 }
 
-// A tile's queries and keys are rounded here, once, for the products that they will enter.
-__global__ void convolve_heads_kernel(const Convolve args, const LinearAttentionSpec spec,
-                                      int singles) {
+// Queries and keys are rounded here, once, for the products that they will enter.
+__global__ void convolve_heads_kernel(const Convolve args, const LinearAttentionSpec spec) {
   const int col = blockIdx.y * kThreads + threadIdx.x;
   const int padded = padded_key_dim(spec);
   const int value = col - 2 * spec.key_heads * padded;
@@ -104,11 +103,11 @@ __global__ void convolve_heads_kernel(const Convolve args, const LinearAttention
                            : col / padded * spec.key_dim + col % padded;
   if (value >= 0 ? channel >= args.spec.channels : col % padded >= spec.key_dim) channel = -1;
   convolve(
-      args, singles, channel,
+      args, 0, channel,
       [&](std::size_t row) { return args.projected[row * args.width + channel]; },
-      [&](int, float sum, bool in_tile) {
+      [&](int, float sum) {
         const float result = sum * sigmoid(sum);
-        return in_tile && value < 0 ? to_tf32(result) : result;
+        return value < 0 ? to_tf32(result) : result;
       });
 }
 
@@ -123,9 +122,8 @@ void short_conv(const Launch& launch, const Convolve& args, int singles, int til
 }
 
 void convolve_heads(const Launch& launch, const Convolve& args, const LinearAttentionSpec& spec,
-                    int singles, int tiles) {
-  start_small(launch, convolve_heads_kernel, grid_for(args, singles, tiles), kThreads, args, spec,
-              singles);
+                    int tiles) {
+  start_small(launch, convolve_heads_kernel, grid_for(args, 0, tiles), kThreads, args, spec);
 }
 
 }  // namespace pd::cuda

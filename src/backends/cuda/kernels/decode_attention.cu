@@ -1,6 +1,7 @@
 // Attention for one new token. A block takes up to eight query heads of one KV head as the rows of
 // a tensor-core product, so each key and value is read once, straight into registers. Its warps
-// share out the context; a long one is also split over blocks, and the last to finish joins them.
+// share out the context; a long one is also split over blocks. The last to finish joins a few
+// of them, and a second kernel joins many.
 
 #include "backends/cuda/kernels/attention.cuh"
 
@@ -8,6 +9,7 @@ namespace pd::cuda {
 namespace {
 
 constexpr int kWarps = kBlockHeads;  // one to finish each query
+constexpr int kFewSplits = 8;
 
 // How much of a head one warp takes.
 __host__ __device__ constexpr int slice_of(int padded_dim) { return std::min(padded_dim, 128); }
@@ -52,6 +54,15 @@ struct KvChunk {
       const half* from = first_key + (is_value * kPageTokens + key) * kDim + i;
       to = key < stored ? *reinterpret_cast<const uint4*>(from) : uint4();
     });
+  }
+
+  // Asks for a later chunk as far as the cache, which takes no registers.
+  __device__ static void prefetch(const half* first_key) {
+    constexpr int kLine = 64;
+    const int at = threadIdx.x % 32 * kLine;
+    const half* key = first_key + at / kSlice * kDim + first() + at % kSlice;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(key));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(key + kPageTokens * kDim));
   }
 
   __device__ void insert(int new_key, const half (&key_and_value)[2][kDim]) {
@@ -143,6 +154,51 @@ struct Running {
   }
 };
 
+// How many chunks a row attends to, and how many of `most` splits take part.
+template <int kDim>
+struct Context {
+  int first;
+  int chunks;
+  int splits;
+
+  __device__ Context(int position, int window, int most)
+      : first(first_visible(position, window)),
+        chunks(position / chunk_keys(kDim) - first / chunk_keys(kDim) + 1),
+        splits(min(ceil_div(chunks, teams_of(kDim)), most)) {}
+};
+
+// The heads of a block.
+struct BlockHeads {
+  int kv_head;
+  int skipped;  // of those that share it
+  int first;
+  int count;
+
+  __device__ BlockHeads(const Heads& shape, int index) {
+    const int blocks_per_kv_head = ceil_div(shape.group(), +kBlockHeads);
+    kv_head = index / blocks_per_kv_head;
+    skipped = index % blocks_per_kv_head * kBlockHeads;
+    first = kv_head * shape.group() + skipped;
+    count = min(shape.group() - skipped, +kBlockHeads);
+  }
+};
+
+// Numbers i and i + 1 of a partial result. `part` counts the splits of all head blocks and rows.
+template <int kDim>
+__device__ float2* partial_at(const Attention& args, int part, int head, int i) {
+  return reinterpret_cast<float2*>(args.partials + (part * kBlockHeads + head) * (kDim + 2) + i);
+}
+
+__device__ void store_result(const Attention& args, std::size_t row, int head, int i,
+                             Joined joined) {
+  if (i >= args.heads.dim) return;
+  const float share = share_of(args, head, joined.largest, joined.total);
+  const int col = head * args.heads.dim + i;
+  if (args.gates_at >= 0) apply_gates(args, row, col, joined.sums.x, joined.sums.y);
+  store_pair(args.out_type, args.out, row * args.heads.q_width() + col, joined.sums.x * share,
+             joined.sums.y * share);
+}
+
 // The grid is [splits][head blocks][rows].
 template <int kDim>
 __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const Attention args) {
@@ -160,16 +216,11 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
   const int team = warp / (kWarps / kTeams);
   const int g = threadIdx.x % 32 / 4;
 
-  const int first = first_visible(row.position, args.window);
-  const int chunks = row.position / kKeys - first / kKeys + 1;
-  const int splits = min(ceil_div(chunks, kTeams), static_cast<int>(gridDim.x));
+  const Context<kDim> context(row.position, args.window, gridDim.x);
+  const int first = context.first;
+  const int splits = context.splits;
   if (blockIdx.x >= splits) return;
-
-  const int blocks_per_kv_head = gridDim.y / shape.kv_heads;
-  const int kv_head = blockIdx.y / blocks_per_kv_head;
-  const int skipped = blockIdx.y % blocks_per_kv_head * kBlockHeads;
-  const int first_head = kv_head * shape.group() + skipped;
-  const int heads = min(shape.group() - skipped, +kBlockHeads);
+  const auto [kv_head, skipped, first_head, heads] = BlockHeads(shape, blockIdx.y);
 
   // Earlier positions are fetched while the projection before this kernel is still running.
   KvChunk<kDim> kv;
@@ -180,6 +231,8 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
     if (!goes_on()) return;
     const int at = kTeams == kWarps ? base : min(base, row.position);
     kv.load(key_at(args, row, kv_head, at), row.position - base);
+    if (const int next = base + splits * kTeams * kKeys; next < row.position && args.tuned)
+      kv.prefetch(key_at(args, row, kv_head, next));
   };
   fetch();
   const int is_value = warp % 2;
@@ -229,21 +282,15 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
     for (int at = 2 * threadIdx.x; at < heads * kDim; at += 2 * blockDim.x)
       use(at / kDim, at % kDim);
   };
-  const auto finish = [&](int head, int i, Joined joined) {
-    if (i >= shape.dim) return;
-    const float share = share_of(args, first_head + head, joined.largest, joined.total);
-    const int col = (first_head + head) * shape.dim + i;
-    if (args.gates_at >= 0) apply_gates(args, blockIdx.z, col, joined.sums.x, joined.sums.y);
-    store_pair(args.out_type, args.out, std::size_t{blockIdx.z} * shape.q_width() + col,
-               joined.sums.x * share, joined.sums.y * share);
+  const auto finish = [&](int head, int i, const Joined& joined) {
+    store_result(args, blockIdx.z, first_head + head, i, joined);
   };
   const int group = blockIdx.z * gridDim.y + blockIdx.y;
   const auto partial = [&](int split, int head, int i) {
-    return reinterpret_cast<float2*>(
-        args.partials + ((group * gridDim.x + split) * kBlockHeads + head) * (kDim + 2) + i);
+    return partial_at<kDim>(args, group * gridDim.x + split, head, i);
   };
 
-  const int busy_teams = min(chunks - static_cast<int>(blockIdx.x) * kTeams, +kTeams);
+  const int busy_teams = min(context.chunks - static_cast<int>(blockIdx.x) * kTeams, +kTeams);
   each_pair([&](int head, int i) {
     const Joined joined = Joined::of<kDim>(busy_teams, i, [&](int part, int at) {
       return *reinterpret_cast<const float2*>(&of_teams[part][head][at]);
@@ -252,25 +299,46 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
     *partial(blockIdx.x, head, i) = joined.sums;
     if (i == 0) *partial(blockIdx.x, head, kDim) = {joined.largest, joined.total};
   });
-  if (splits == 1) return;
+  if (splits == 1 || gridDim.x > kFewSplits) return;
 
   __syncthreads();
-  bool last = false;
-  if (threadIdx.x == 0) {
-    // The count wraps to zero as the last block arrives.
-    unsigned before = 0;
-    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-                 : "=r"(before)
-                 : "l"(args.arrivals + group), "r"(splits - 1)
-                 : "memory");
-    last = before == splits - 1;
-  }
+  const bool last = threadIdx.x == 0 && arrives_last(args.arrivals + group, splits);
   if (!__syncthreads_or(last)) return;
   each_pair([&](int head, int i) {
     finish(head, i, Joined::of<kDim>(splits, i, [&](int part, int at) {
              return __ldcg(partial(part, head, at));
            }));
   });
+}
+
+// The grid is [runs of 64 numbers of a block's heads][head blocks][rows], and the warps share out
+// the splits.
+template <int kDim>
+__global__ void join_splits_kernel(const Attention args, int most_splits) {
+  __shared__ float2 of_warps[kWarps][2][32];
+  let_next_start();
+  if (blockIdx.z >= args.batch->single_count) return;
+  const int splits =
+      Context<kDim>(args.batch->rows[blockIdx.z].position, args.window, most_splits).splits;
+  const BlockHeads heads(args.heads, blockIdx.y);
+  const int head = blockIdx.x * 64 / kDim;
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const int i = blockIdx.x * 64 % kDim + 2 * lane;
+  wait_for_previous();
+  if (splits == 1 || head >= heads.count) return;
+
+  const int first = (blockIdx.z * gridDim.y + blockIdx.y) * most_splits + warp;
+  const Joined some = Joined::of<kDim>(ceil_div(splits - warp, +kWarps), i, [&](int part, int at) {
+    return *partial_at<kDim>(args, first + part * kWarps, head, at);
+  });
+  of_warps[warp][0][lane] = some.sums;
+  of_warps[warp][1][lane] = {some.largest, some.total};
+  __syncthreads();
+  if (warp > 0) return;
+  store_result(args, blockIdx.z, heads.first + head, i,
+               Joined::of<kDim>(kWarps, i,
+                                [&](int part, int at) { return of_warps[part][at == kDim][lane]; }));
 }
 
 }  // namespace
@@ -284,6 +352,10 @@ void attend_singles(const Launch& launch, const Attention& args, int rows, int s
     const auto kernel = decode_attention_kernel<dim()>;
     share_sms(launch, kernel);
     start(launch, kernel, dim3(splits, args.heads.head_blocks(), rows), kWarps * 32, 0, args);
+    if (splits <= kFewSplits) return;
+    start_small(launch, join_splits_kernel<dim()>,
+                dim3(kBlockHeads * dim() / 64, args.heads.head_blocks(), rows), kWarps * 32, args,
+                splits);
   });
 }
 

@@ -83,17 +83,17 @@ __global__ void join_kernel(const float* result, const Joining how, int size, fl
   }
 }
 
-template <class T, int kInputs>
-__global__ void activate_kernel(Activation activation, const Chunk<T>* all, Chunk<T>* out,
+template <class In, class T, int kInputs>
+__global__ void activate_kernel(Activation activation, const Chunk<In>* all, Chunk<T>* out,
                                 std::size_t chunks) {
   follow_previous();
   const std::size_t i = std::size_t{blockIdx.x} * kThreads + threadIdx.x;
   if (i >= chunks) return;
-  const Chunk<T> in[2] = {all[kInputs * i], all[kInputs * i + kInputs - 1]};
+  const Chunk<In> in[2] = {all[kInputs * i], all[kInputs * i + kInputs - 1]};
   Chunk<T> result;
 #pragma unroll
   for (int j = 0; j < kPad; ++j) {
-    const T* mine = &in[kInputs * j / kPad].at[kInputs * j % kPad];
+    const In* mine = &in[kInputs * j / kPad].at[kInputs * j % kPad];
     result.at[j] = activated(activation, mine[0], mine[kInputs - 1]);
   }
   out[i] = result;
@@ -164,14 +164,16 @@ void join(const Launch& launch, const float* result, const Joining& how, int siz
   start_small(launch, join_kernel, rows, kThreads, result, how, size, x);
 }
 
-void activate(const Launch& launch, Activation activation, const void* in, void* out, DType type,
-              std::size_t count) {
+void activate(const Launch& launch, Activation activation, const void* in, DType in_type, void* out,
+              DType out_type, std::size_t count) {
   const std::size_t chunks = count / kPad;
-  with_type(type, [&]<class T>(T) {
-    start_small(launch, inputs_of(activation) == 1 ? activate_kernel<T, 1> : activate_kernel<T, 2>,
+  const auto run = [&]<class In, class T>(In, T) {
+    start_small(launch,
+                inputs_of(activation) == 1 ? activate_kernel<In, T, 1> : activate_kernel<In, T, 2>,
                 ceil_div<std::size_t>(chunks, kThreads), kThreads, activation,
-                static_cast<const Chunk<T>*>(in), static_cast<Chunk<T>*>(out), chunks);
-  });
+                static_cast<const Chunk<In>*>(in), static_cast<Chunk<T>*>(out), chunks);
+  };
+  with_type(out_type, [&](auto type) { in_type == out_type ? run(type, type) : run(0.0F, type); });
 }
 
 void mix_layer_input(const Launch& launch, const LayerInput& args, int rows) {

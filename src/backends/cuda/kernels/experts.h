@@ -1,10 +1,12 @@
 #pragma once
 
-#include "backends/cuda/kernels/kernels.h"
+#include "backends/cuda/kernels/products.h"
 
 // The kernels of a layer of experts. Choice k of row r is a visit, with the number r * chosen + k.
 // No result goes back to the host, so a graph can hold them all.
 namespace pd::cuda {
+
+inline constexpr int kMaxExperts = 1024;
 
 struct Routing {
   const Batch* batch = nullptr;
@@ -22,43 +24,15 @@ struct Route {
   const float* choice_bias = nullptr;  // only for a sigmoid router
   float scale = 1;
   bool normalised = true;
+  // The last expert is a shared one, and every row's last choice. Any gate is in its place among
+  // the logits.
+  bool adds_shared = false;
+  bool shared_gated = false;
 };
 void route(const Launch& launch, const Routing& routing, const Route& args, int rows);
 
-inline constexpr int kGroupVisits = 64;
-
-// Up to kGroupVisits of one expert's visits, from `first` in the sorted order.
-struct VisitGroup {
-  int expert = 0;
-  int first = 0;
-  int count = 0;
-};
-
-struct Groups {
-  int* visits = nullptr;  // sorted by expert
-  VisitGroup* groups = nullptr;
-  int count = 0;  // from most_groups; those that are not needed are empty
-};
-constexpr int most_groups(int experts, int visits) {
-  return std::min(visits, experts + visits / kGroupVisits);
-}
 // The order within an expert varies from run to run, but no result depends on it.
 void sort_visits(const Launch& launch, const Routing& routing, const Groups& groups);
-
-// out[visit] = expert * x[visit / visits_per_row] + bias. Types are as for Product.
-struct GroupedProduct {
-  DeviceMatrix weight;
-  Groups groups;
-  const void* x = nullptr;
-  int visits_per_row = 1;
-  const float* bias = nullptr;  // [experts][width]; may be null
-  int width = 0;
-  void* out = nullptr;  // [visits][width], over inputs_of(activation) if it activates
-  DType out_type = DType::kF32;
-  bool activates = false;
-  Activation activation = Activation::kSilu;
-};
-void grouped_product(const Launch& launch, const GroupedProduct& args);
 
 // out[row] = (or +=) the weighted sum of its visits' results, from the best down.
 struct Combine {

@@ -12,9 +12,23 @@ namespace pd::cuda {
 struct Gpu {
   int multiprocessors = 0;
   int block_shared_bytes = 0;  // the most that a block may ask for
-  bool hopper = false;         // whether it, and the code it was given, have what sm_90 added
+  // Whether it, and the code it was given, have what sm_90 added for all later cards, and the
+  // warpgroup products that it alone has.
+  bool hopper = false;
+  bool warpgroups = false;
+
+  // What a block can have and leave as much to another. Smaller cards have none to spare.
+  int half_shared_bytes() const { return std::min(block_shared_bytes, 113 << 10); }
+  // As an RTX 30 or 40 is, but for the number of SMs.
+  Gpu as_baseline() const { return {multiprocessors, std::min(block_shared_bytes, 99 << 10)}; }
 };
 Gpu current_gpu();
+
+template <class T>
+T tune(const char* name, T otherwise) {  // TUNE
+  const char* text = getenv(name);
+  return text ? static_cast<T>(atof(text)) : otherwise;
+}
 
 struct Launch {
   cudaStream_t stream = nullptr;
@@ -52,6 +66,9 @@ struct Choice {
   float weight = 0;
 };
 
+// What becomes of a product. For kActivate, rows are as for `activate`.
+enum class Then { kStore, kAdd, kActivate };
+
 // out = weight * x + bias for one token, with the norm before it and the step after it fused in.
 struct Matvec {
   DeviceMatrix weight;
@@ -60,12 +77,11 @@ struct Matvec {
   float eps = 0;
   int norm_size = 0;  // cols without the padding
   float* out = nullptr;
-  // kAdd is never with a norm. For kActivate, rows are as for `activate`.
-  enum Then { kStore, kAdd, kActivate } then = kStore;
+  Then then = Then::kStore;  // kAdd is never with a norm
   Activation activation = Activation::kSilu;
   const float* bias = nullptr;  // may be null; [experts][bias_step] with choices
 
-  // With choices, there is a product for each, by its expert's weights.
+  // There are `count` products. With choices, each is by its expert's weights.
   struct Chosen {
     const Choice* choices = nullptr;
     int count = 1;
@@ -74,26 +90,11 @@ struct Matvec {
     int x_step = 0;  // between the inputs of two choices
     int out_step = 0;
     int bias_step = 0;
+    bool summed = false;  // into one, by their weights; only for packed weights, and no norm
   } chosen;
 };
 void plain_matvec(const Launch& launch, const Matvec& args);
 void packed_matvec(const Launch& launch, const Matvec& args);
-
-// out[tokens][width] = (or +=) x[tokens][cols] * weight, for packed weights. `x` has their type;
-// `out` has that type or f32, and always f32 to accumulate.
-struct Product {
-  DeviceMatrix weight;
-  const void* x = nullptr;
-  int tokens = 0;
-  void* out = nullptr;
-  DType out_type = DType::kF32;
-  int width = 0;
-  bool accumulate = false;
-};
-void packed_product(const Launch& launch, const Product& args);
-
-// Writes each row r of packed weights to row out_of(r) of a plain matrix of their type.
-void expand(const Launch& launch, const DeviceMatrix& weight, void* out);
 
 // Copies the rows that are the batch's outputs, in their order, and fills the rest with zeros.
 struct Pick {
@@ -128,9 +129,9 @@ void join(const Launch& launch, const float* result, const Joining& how, int siz
           int rows);
 
 // Makes `count` numbers, a multiple of kPad. Each is from a gate and the up that follows it, or
-// from just an up.
-void activate(const Launch& launch, Activation activation, const void* in, void* out, DType type,
-              std::size_t count);
+// from just an up. `in` has the type of `out`, or is f32.
+void activate(const Launch& launch, Activation activation, const void* in, DType in_type, void* out,
+              DType out_type, std::size_t count);
 
 // out = activation(gate, norm(projected) + spec.table_scale * looked_up), as in LayerInputSpec.
 struct LayerInput {
@@ -179,12 +180,17 @@ struct Attention {
   void* queries = nullptr;       // scratch for tiles: f16 [rows][heads][padded_dim]
   float* partials = nullptr;     // scratch for splits: [blocks][kBlockHeads][padded_dim + 2]
   unsigned* arrivals = nullptr;  // [blocks], zero between kernels
+  bool fence = tune("FENCE", 1);
+  bool tuned = tune("PREFETCH", 1);
 };
 // For the batch's single rows. A long context is cut into up to `splits` parts, a block for each.
 void attend_singles(const Launch& launch, const Attention& args, int rows, int splits);
 int positions_per_split(const Heads& heads);
 // For the batch's other rows: two kernels.
 void attend_tiles(const Launch& launch, const Attention& args, int rows, int tiles);
+// The second of them, on a card with warpgroups.
+inline constexpr int kMostWarpgroupDim = 256;
+void attend_with_warpgroups(const Launch& launch, const Attention& args, int tiles);
 
 // Follows the rules of pd::sample. Both arrays are [outputs][vocab rounded up to kPad], and are
 // overwritten.

@@ -114,14 +114,14 @@ __global__ void __launch_bounds__(kThreads) latent_attention_kernel(const Latent
       float* partial =
           args.partials +
           ((blockIdx.y * gridDim.z + blockIdx.z) * spec.heads + visit_of(r)) * kPartial;
-      queries.each_pair(r, spec.latent,
+      queries.each_pair(r, Queries::slice(), spec.latent,
                         [&](int i, float low, float high) { store_pair(partial + i, low, high); });
       if (Queries::slice() == 0 && threadIdx.x % 4 == 0)
         store_pair(partial + kMaxLatentRow, queries.largest[r], total);
     } else {
       const std::size_t at = (std::size_t{1} * tile.row * spec.heads + visit_of(r)) * width;
       const float share = 1 / total;
-      queries.each_pair(r, width, [&](int i, float low, float high) {
+      queries.each_pair(r, Queries::slice(), width, [&](int i, float low, float high) {
         const float kept = i < spec.latent ? share : 0;
         store_pair(args.out_type, args.out, at + i, low * kept, high * kept);
       });
@@ -184,12 +184,10 @@ __global__ void copy_latents_kernel(const KvCopy args) {
 
 template <bool kSingles>
 void start_attention(const Launch& launch, const LatentAttention& args, int count, int splits) {
-  constexpr int kShared = 2 * sizeof(Queries::Keys);
-  const auto kernel = latent_attention_kernel<kSingles>;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared));
   const int visits = args.spec.heads * (kSingles ? 1 : kTileTokens);
-  start(launch, kernel, dim3(ceil_div(visits, kLatentBlockVisits), count, splits), kThreads,
-        kShared, args);
+  start_large(launch, latent_attention_kernel<kSingles>,
+              dim3(ceil_div(visits, kLatentBlockVisits), count, splits), kThreads,
+              2 * sizeof(Queries::Keys), args);
 }
 
 }  // namespace

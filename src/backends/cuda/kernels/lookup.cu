@@ -1,41 +1,42 @@
 // Tokens' rows of a table, plain or packed, and the angles of their positions.
 
-#include "backends/cuda/kernels/coded_patch.cuh"
+#include "backends/cuda/kernels/patch.cuh"
 
 namespace pd::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 
-// Both call use(index, chunk) for this thread's share of a row.
+// Both call use(column, that number and the next) for this thread's share of a row.
 template <class W, class Use>
-__device__ void each_chunk(W, const DeviceMatrix& table, int row, const Use& use) {
+__device__ void each_pair(W, const DeviceMatrix& table, int row, const Use& use) {
   const int chunks = table.cols / kPad;
   for (int i = threadIdx.x; i < chunks; i += kThreads) {
     const Chunk<W> stored =
         reinterpret_cast<const Chunk<W>*>(table.data)[std::size_t{1} * row * chunks + i];
-    Chunk<float> wide;
 #pragma unroll
-    for (int j = 0; j < kPad; ++j) wide.at[j] = stored.at[j];
-    use(i, wide);
+    for (int j = 0; j < kPad; j += 2) use(i * kPad + j, float2{stored.at[j], stored.at[j + 1]});
   }
 }
 
-template <class P, class Use>
-__device__ void each_chunk(PatchType<P>, const DeviceMatrix& table, int row, const Use& use) {
-  for (int across = threadIdx.x / 32; across < table.patches_across(); across += kThreads / 32) {
-    const P patch(table, row / kStripRows, across);
-#pragma unroll
-    for (int j = 0; j < kPatchGroups; ++j) {
-      const Chunk<float> wide = row % kStripRows < 8 ? patch.weights(j, 0, table.scheme)
-                                                     : patch.weights(j, 1, table.scheme);
-      const int col = across * kPatchCols + j * kGroupCols + threadIdx.x % 4 * kPad;
-      if (threadIdx.x % 32 / 4 == row % 8 && col < table.cols) use(col / kPad, wide);
-    }
+template <class Codes, class Factors, class Use>
+__device__ void each_pair(Patch<Codes, Factors>, const DeviceMatrix& table, int row,
+                          const Use& use) {
+  const PatchLayout layout = table.layout();
+#pragma unroll 2
+  for (int index = threadIdx.x / 32; index < table.spans_across(); index += kThreads / 32) {
+    const std::byte* patch = table.data + layout.offset(row / kStripRows, index / kPatchSpans);
+    const int span = index % kPatchSpans;
+    each_weight_pair(Codes(patch + layout.codes, span, table.scheme), Factors(patch, table.scheme),
+                     span, [&](int col, int odd, float2 weights) {
+                       col += index * kSpanCols;
+                       if (threadIdx.x % 32 / 4 * 2 + odd == row % kStripRows && col < table.cols)
+                         use(col, weights);
+                     });
   }
 }
 
-// W is the type of a plain table, or the PatchType of a packed one.
+// W is the type of a plain table, or the Patch of a packed one.
 template <class W>
 __global__ void lookup_kernel(const Lookup args) {
   const int cols = args.table.cols;
@@ -48,15 +49,11 @@ __global__ void lookup_kernel(const Lookup args) {
   const Token token = row.fed_from ? *row.fed_from : row.token;
   if (row.fed_from && threadIdx.x == 0) row.token = max(token, 0);
   float squares = 0;
-  each_chunk(W(), args.table, max(token, 0), [&](int i, Chunk<float> numbers) {
+  each_pair(W(), args.table, max(token, 0), [&](int col, float2 numbers) {
     // A step that was queued behind a failed one must fail too.
-    if (token == kNoToken) numbers.at[0] = NAN;
-#pragma unroll
-    for (float& number : numbers.at) {
-      squares += number * number;
-      number *= args.scale;
-    }
-    reinterpret_cast<Chunk<float>*>(out)[i] = numbers;
+    if (token == kNoToken) numbers.x = NAN;
+    squares += numbers.x * numbers.x + numbers.y * numbers.y;
+    store_pair(out + col, numbers.x * args.scale, numbers.y * args.scale);
   });
   if (args.eps >= 0) {
     const float scale = rsqrtf(block_sum(squares) / args.norm_size + args.eps);

@@ -63,8 +63,9 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     matvec_kernel(const Matvec args) {
   const int cols = args.weight.cols;
   const int stride = blockDim.x * kPad;
+  begin_matvec(args);
   const W* rows =
-      reinterpret_cast<const W*>(begin_matvec(args)) + std::size_t{blockIdx.x} * kRows * cols;
+      reinterpret_cast<const W*>(weights_of(args, blockIdx.y)) + std::size_t{blockIdx.x} * kRows * cols;
   std::uint64_t evict_first = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
 
@@ -92,7 +93,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     for (int s = 0; s < kSlices; ++s) {
       const int col = first + s * stride;
       if (col >= cols) continue;
-      Chunk<float> x = *reinterpret_cast<const Chunk<float>*>(input_of(args) + col);
+      Chunk<float> x = *reinterpret_cast<const Chunk<float>*>(input_of(args, blockIdx.y) + col);
       if constexpr (kNormed) {
         const Chunk<float> gain = *reinterpret_cast<const Chunk<float>*>(args.norm + col);
 #pragma unroll
@@ -153,19 +154,6 @@ void plain_matvec(const Launch& launch, const Matvec& args) {
     if (slices == 2) start_matvec<W, 4, 2>(launch, args);
     if (slices >= 3) start_matvec<W, 4, 3>(launch, args);
   });
-}
-
-Gpu current_gpu() {
-  Gpu gpu;
-  int device = 0;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  check(cudaDeviceGetAttribute(&gpu.block_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
-                               device));
-  cudaFuncAttributes compiled = {};
-  check(cudaFuncGetAttributes(&compiled, matvec_kernel<half, 8, 1, true>));
-  gpu.hopper = compiled.ptxVersion >= 90;
-  return gpu;
 }
 
 }  // namespace pd::cuda

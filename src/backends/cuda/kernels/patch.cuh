@@ -1,130 +1,116 @@
 #pragma once
 
-// Reads a lane's share of a patch of packed weights, which matrix.h describes.
+// The kinds of patch, and their weights as numbers.
 
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/patch_factors.cuh"
 
 namespace pd::cuda {
 
-constexpr int kPatchGroups = kPatchCols / kGroupCols;
+template <class CodesType, class FactorsType>
+struct Patch {
+  using Codes = CodesType;
+  using Factors = FactorsType;
+};
 
-// Number i of four 16-bit ones.
-__device__ inline unsigned short cell(const uint2& cells, int i) {
-  return (i < 2 ? cells.x : cells.y) >> i % 2 * 16;
-}
-
-__device__ inline float from_f16(unsigned short bits) { return __ushort_as_half(bits); }
-
-// Eight signed bytes, each as byte * times + plus.
-__device__ inline Chunk<float> scaled_bytes(unsigned first, unsigned second, float times,
-                                            float plus) {
-  Chunk<float> result;
-#pragma unroll
-  for (int i = 0; i < kPad; ++i) {
-    // As the last byte of 2^23, which is much faster than a conversion.
-    const unsigned biased = (i < 4 ? first : second) ^ 0x80808080;
-    const float code = __uint_as_float(__byte_perm(biased, 0x4B000000, 0x7440 + i % 4));
-    result.at[i] = (code - (0x1p23F + 128)) * times + plus;
+// Calls `use` with the Patch that reads the scheme.
+template <class Use>
+void with_patch(const Scheme& scheme, const Use& use) {
+  using enum Packing;
+  const bool halves = has_half_groups(scheme);
+  switch (packing_of(scheme)) {
+    case kTable8:
+      return use(Patch<TableCodes<kTable8>, CodedFactors<kTable8, 2>>());
+    case kTable16:
+      if (halves) return use(Patch<TableCodes<kTable16>, CodedFactors<kTable16, 2>>());
+      return use(Patch<TableCodes<kTable16>, CodedFactors<kTable16, 1>>());
+    case kFp8:
+      return use(Patch<Fp8Codes, CodedFactors<kFp8, 1>>());
+    case kWhole:
+      if (halves) return use(Patch<WholeCodes<6>, WholeFactors<6, 2>>());
+      if (code_width(scheme) == 4) return use(Patch<WholeCodes<4>, WholeFactors<4>>());
+      if (code_width(scheme) == 6) return use(Patch<WholeCodes<6>, WholeFactors<6>>());
+      return use(Patch<WholeCodes<8>, WholeFactors<8>>());
   }
-  return result;
 }
 
-template <int kWidth>
-class Codes {
+// Calls use(column within the span, row % 2, that weight and the next) for the lane's share of a
+// span, in f32. The whole warp calls it.
+template <class Codes, class Factors, class Use>
+__device__ void each_weight_pair(const Codes& codes, const Factors& factors, int span,
+                                 const Use& use) {
+#pragma unroll
+  for (int at = 0; at < 8; ++at) {
+    const int group = at / 4;
+    const int quarter = at % 4;
+    const auto share = [&](const auto& numbers) {
+      return __shfl_sync(kAllLanes, numbers[quarter / 2 % Factors::kHalves][group][quarter % 2],
+                         span, 4);
+    };
+    const float step = share(factors.step) * kPairGain;
+    const float offset = Factors::kOffsets ? share(factors.offset) : 0;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float2 two = __half22float2(codes.template pair<half>(group, quarter, i));
+      use(at / 2 * 16 + i * 8 + threadIdx.x % 4 * 2, quarter % 2,
+          float2{two.x * step + offset, two.y * step + offset});
+    }
+  }
+}
+
+// Turns a patch into operands for tensor cores, with arithmetic in T. A step in bf16 would be as
+// coarse as the weights that it makes, so it comes in two parts.
+template <class P, class T>
+class Unpacker {
+  static constexpr int kHalves = P::Factors::kHalves;
+  static constexpr bool kTwoParts = std::is_same_v<T, nv_bfloat16>;
+
  public:
-  Codes() = default;
-  __device__ explicit Codes(const std::byte* patch) {
+  Unpacker() = default;
+  __device__ explicit Unpacker(const typename P::Factors& factors) {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const uint4 four = reinterpret_cast<const uint4*>(patch)[i * 32 + threadIdx.x % 32];
-      words_[4 * i] = four.x;
-      words_[4 * i + 1] = four.y;
-      words_[4 * i + 2] = four.z;
-      words_[4 * i + 3] = four.w;
+    for (int at = 0; at < 2 * kHalves; ++at) {
+      const auto& steps = factors.step[at / 2][at % 2];
+      const auto& offsets = factors.offset[at / 2][at % 2];
+      step_[at] = pack_pair<T>(steps[0] * kPairGain, steps[1] * kPairGain);
+      const Pair<T> rounded = as_pair<T>(step_[at]);
+      rest_[at] = pack_pair<T>(steps[0] * kPairGain - __low2float(rounded),
+                               steps[1] * kPairGain - __high2float(rounded));
+      offset_[at] = pack_pair<T>(offsets[0], offsets[1]);
     }
   }
 
-  __device__ unsigned word(int index) const { return words_[index]; }
-
-  // Four codes, as signed bytes. Narrow ones fill the upper bits, which Factors allows for.
-  __device__ unsigned operator()(int group, int quarter) const {
-    if constexpr (kWidth == 8) return words_[4 * group + quarter];
-    unsigned bytes = words_[2 * group + quarter % 2] << quarter / 2 * 4 & 0xF0F0F0F0;
-    if constexpr (kWidth == 6) {
-      const unsigned rest = words_[16 + group];
-      bytes |= (quarter == 0 ? rest << 2 : rest >> (2 * quarter - 2)) & 0x0C0C0C0C;
+  // The `a` of mma for each 16 columns of the span. The whole warp calls it.
+  __device__ void unpack(const typename P::Codes& codes, int span, unsigned (&a)[4][4]) const {
+    Pair<T> step, rest, offset = as_pair<T>(0);
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      if (k % 2 < kHalves) {
+        const auto share = [&](const auto& pairs) {
+          return as_pair<T>(__shfl_sync(kAllLanes, pairs[k % 2 * 2 + k / 2], span, 4));
+        };
+        step = share(step_);
+        if constexpr (kTwoParts) rest = share(rest_);
+        if constexpr (P::Factors::kOffsets) offset = share(offset_);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto of_row = [&](const Pair<T>& both) {
+          return i % 2 == 0 ? Pair<T>(both.x, both.x) : Pair<T>(both.y, both.y);
+        };
+        const Pair<T> code = codes.template pair<T>(k / 2, k % 2 * 2 + i % 2, i / 2);
+        Pair<T> weight = of_row(offset);
+        if constexpr (kTwoParts) weight = __hfma2(code, of_row(rest), weight);
+        weight = __hfma2(code, of_row(step), weight);
+        a[k][i] = *reinterpret_cast<const unsigned*>(&weight);
+      }
     }
-    return bytes;
   }
 
  private:
-  unsigned words_[4 * kWidth] = {};
-};
-
-template <int kWidth>
-class Factors {
- public:
-  // weight = step * code + offset, for [group % 2][row / 8] of the lane's two groups. Where a group
-  // has two halves, `step` is for the first, and `offset` is instead the step of the second.
-  float step[2][2];
-  float offset[2][2];
-
-  __device__ Factors(const std::byte* patch, const Scheme& scheme) {
-    const auto* planes = reinterpret_cast<const uint2*>(patch + code_bytes(kWidth));
-    const int lane = threadIdx.x % 32;
-    const uint2 first = planes[lane];
-    const auto fill = [&](const auto& step_of, const auto& offset_of) {
-      const float centre = scheme.affine ? 1 << (scheme.bits - 1) : 0;
-      constexpr float kShrink = 1.0F / (1 << (8 - kWidth));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        step[i / 2][i % 2] = step_of(i) * kShrink;
-        offset[i / 2][i % 2] = (offset_of(i) + step_of(i) * centre) * (scheme.affine ? 1 : kShrink);
-      }
-    };
-    if (kWidth < 8 && scheme.grouped()) {
-      const uint2 whole = planes[32 + lane / 4];
-      const auto times = [&](int i, int second, bool min) {
-        const int first_of_row = i % 2 * 2;
-        return from_f16(min ? cell(whole, first_of_row + 1) : cell(whole, first_of_row)) *
-               static_cast<std::int8_t>(cell(first, i) >> 8 * second);
-      };
-      fill([&](int i) { return times(i, 0, false); },
-           [&](int i) { return times(i, 1, scheme.affine); });
-    } else if (!scheme.affine) {
-      fill([&](int i) { return from_f16(cell(first, i)); }, [](int) { return 0.0F; });
-    } else if (const uint2 mins = planes[32 + lane]; scheme.scale_type == DType::kF16) {
-      fill([&](int i) { return from_f16(cell(first, i)); },
-           [&](int i) { return from_f16(cell(mins, i)); });
-    } else {
-      const auto wide = [&](const uint2& upper, int plane, int i) {
-        const uint2 lower = scheme.scale_type == DType::kF32 ? planes[plane * 32 + lane] : uint2();
-        return __uint_as_float(unsigned{cell(upper, i)} << 16 | cell(lower, i));
-      };
-      fill([&](int i) { return wide(first, 2, i); }, [&](int i) { return wide(mins, 3, i); });
-    }
-  }
-};
-
-template <int kWidth>
-struct Patch {
-  Codes<kWidth> codes;
-  Factors<kWidth> factors;
-
-  __device__ Patch(const DeviceMatrix& matrix, int strip, int across)
-      : codes(matrix.data + matrix.patch_offset(strip, across)),
-        factors(matrix.data + matrix.patch_offset(strip, across), matrix.scheme) {}
-
-  // The lane's eight weights of a group, in row g + 8 * `lower`. The whole warp calls it.
-  __device__ Chunk<float> weights(int group, int lower, const Scheme& scheme) const {
-    float times = __shfl_sync(kAllLanes, factors.step[group % 2][lower], group / 2, 4);
-    float plus = __shfl_sync(kAllLanes, factors.offset[group % 2][lower], group / 2, 4);
-    if (kWidth == 6 && has_half_groups(scheme)) {
-      if (threadIdx.x % 4 >= 2) times = plus;
-      plus = 0;
-    }
-    return scaled_bytes(codes(group, lower), codes(group, 2 + lower), times, plus);
-  }
+  // Each has both rows, as [half][group % 2].
+  unsigned step_[2 * kHalves];
+  unsigned rest_[2 * kHalves];
+  unsigned offset_[2 * kHalves];
 };
 
 }  // namespace pd::cuda

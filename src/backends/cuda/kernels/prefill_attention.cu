@@ -33,14 +33,16 @@ __global__ void finish_heads_kernel(const Attention args) {
   const int index = blockIdx.x;
   const int first = (blockIdx.y * blockDim.x + threadIdx.x) / 32 * kWarpHeads;
   const int last = heads_to_finish(args) - 1;
+  let_next_start();
   if (index < args.batch->single_count || index >= args.batch->row_count || first > last) return;
   const Row row = args.batch->rows[index];
-  if (blockIdx.y == 0 && threadIdx.x == 0) clear_padding(args, index);
   HeadFinisher<kDim> finishers[kWarpHeads];
   typename HeadFinisher<kDim>::Raw raws[kWarpHeads];
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i)
     finishers[i] = HeadFinisher<kDim>(args, index, row.position, min(first + i, last));
+  wait_for_previous();
+  if (blockIdx.y == 0 && threadIdx.x == 0) clear_padding(args, index);
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) raws[i] = finishers[i].read();
 #pragma unroll
@@ -78,6 +80,7 @@ __global__ void __launch_bounds__(Tiling<kDim>::kWarps * 32)
   constexpr int kKeys = Tiling<kDim>::kKeys;
   extern __shared__ uint4 shared[];
   auto* runs = reinterpret_cast<typename Tiling<kDim>::Run*>(shared);
+  follow_previous();
   if (blockIdx.y >= args.batch->tile_count) return;
   const Heads& shape = args.heads;
   const Tile tile = args.batch->tiles[blockIdx.y];
@@ -85,8 +88,9 @@ __global__ void __launch_bounds__(Tiling<kDim>::kWarps * 32)
   const int head = blockIdx.x;
   const int kv_head = head / shape.group();
   const int end = row.position + tile.count;
+  const TileView view = {row.position, end, args.window};
 
-  int base = first_visible(row.position, args.window) / kKeys * kKeys;
+  int base = view.first_key() / kKeys * kKeys;
   fetch_run<kDim>(runs[0], key_at(args, row, kv_head, base), end - base);
   typename Tiling<kDim>::Queries queries;
   queries.load([&](int r, int i) {
@@ -101,30 +105,14 @@ __global__ void __launch_bounds__(Tiling<kDim>::kWarps * 32)
     if (const int next = base + kKeys; next < end) {
       fetch_run<kDim>(runs[turn ^ 1], key_at(args, row, kv_head, next), end - next);
     }
-    const bool masked =
-        base + kKeys > row.position + 1 || base < first_visible(end - 1, args.window);
-    queries.add(runs[turn][0], runs[turn][1], args.scale * kLog2E, masked, [&](int r, int key) {
-      const int position = row.position + queries.index(r);
-      return base + key <= position && base + key >= first_visible(position, args.window);
-    });
+    queries.add(runs[turn][0], runs[turn][1], args.scale * kLog2E, view.hides_any(base, kKeys),
+                [&](int r, int key) { return view.sees(queries.index(r), base + key); });
   }
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float share = share_of(args, head, queries.largest[r], row_sum(queries.total[r]));
-    if (queries.index(r) >= tile.count) continue;
-    const std::size_t index = tile.row + queries.index(r);
-    if (args.gates_at >= 0) {
-      queries.each_pair(r, shape.dim, [&](int i, float& low, float& high) {
-        apply_gates(args, index, head * shape.dim + i, low, high);
-      });
-    }
-    with_type(args.out_type, [&]<class T>(T) {
-      T* out = static_cast<T*>(args.out) + index * shape.q_width() + head * shape.dim;
-      queries.each_pair(r, shape.dim, [&](int i, float low, float high) {
-        store_pair(out + i, low * share, high * share);
-      });
-    });
+    const int index = queries.index(r);
+    queries.finish(args, r, index < tile.count, tile.row + index, head, queries.slice());
   }
 }
 
@@ -135,11 +123,11 @@ void attend_tiles(const Launch& launch, const Attention& args, int rows, int til
     using Tiles = Tiling<dim()>;
     constexpr int kFinishers = 2;
     const int blocks = ceil_div(heads_to_finish(args), kFinishers * Tiles::kWarpHeads);
-    start(launch, finish_heads_kernel<dim()>, dim3(rows, blocks), kFinishers * 32, 0, args);
-    constexpr int kShared = 2 * sizeof(typename Tiles::Run);
-    const auto kernel = prefill_attention_kernel<dim()>;
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared));
-    start(launch, kernel, dim3(args.heads.heads, tiles), Tiles::kWarps * 32, kShared, args);
+    start_small(launch, finish_heads_kernel<dim()>, dim3(rows, blocks), kFinishers * 32, args);
+    if (launch.gpu.warpgroups && dim() <= kMostWarpgroupDim && tune("WGA", 1))
+      return attend_with_warpgroups(launch, args, tiles);
+    start_large(launch, prefill_attention_kernel<dim()>, dim3(args.heads.heads, tiles),
+                Tiles::kWarps * 32, 2 * sizeof(typename Tiles::Run), args);
   });
 }
 

@@ -7,14 +7,6 @@
 
 namespace pd::cuda {
 
-__host__ __device__ inline bool is_delta(const LinearAttentionSpec& spec) {
-  return spec.rule == LinearAttentionSpec::Rule::kDelta;
-}
-
-__device__ inline int key_head_of(const LinearAttentionSpec& spec, int head) {
-  return spec.tiled ? head % spec.key_heads : head / (spec.heads / spec.key_heads);
-}
-
 // A row's parts, after the convolution.
 struct MixedRow {
   const float* query;
@@ -40,12 +32,12 @@ __device__ inline Update update_of(const Recurrence& args, std::size_t row, int 
   const float* steps = args.steps + row * args.steps_width;
   const float step = steps[head] + args.step_bias[head];
   const float dt = step > 20 ? step : log1pf(expf(step));
-  return {args.rate[head] * dt, is_delta(args.spec) ? sigmoid(steps[args.spec.heads + head]) : dt};
+  return {args.rate[head] * dt, args.spec.is_delta() ? sigmoid(steps[args.spec.heads + head]) : dt};
 }
 
 // What a key or a query with this sum of squares is multiplied by.
 __device__ inline float unit_scale(const LinearAttentionSpec& spec, float squares, bool is_query) {
-  if (!is_delta(spec)) return 1;
+  if (!spec.is_delta()) return 1;
   return rsqrtf((squares + LinearAttentionSpec::kUnitEps) * (is_query ? spec.key_dim : 1));
 }
 

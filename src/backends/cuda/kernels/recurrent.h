@@ -28,8 +28,9 @@ constexpr int padded_key_dim(const LinearAttentionSpec& spec) {
 constexpr int mixed_width(const LinearAttentionSpec& spec) {
   return round_up(2 * spec.key_heads * padded_key_dim(spec) + spec.heads * spec.value_dim, +kPad);
 }
+// For the tiles only.
 void convolve_heads(const Launch& launch, const Convolve& args, const LinearAttentionSpec& spec,
-                    int singles, int tiles);
+                    int tiles);
 
 inline constexpr int kChunkTokens = 32;
 inline constexpr int kChunkTerms = 2 * kChunkTokens + 4;
@@ -48,12 +49,13 @@ struct Recurrence {
   const float* skip = nullptr;  // may be null
   float* y = nullptr;           // [rows][v_dim]
   float* terms = nullptr;       // scratch for tiles: [rows][heads][kChunkTerms]
+  unsigned* arrivals = nullptr;  // [singles][key_heads], zero between kernels
 };
-void recur_singles(const Launch& launch, const Recurrence& args, int singles);
 void recur_tiles(const Launch& launch, const Recurrence& args, int tiles);  // two kernels
 
 // The norm and the gate, in the order of the spec's rule.
 struct GatedNorm {
+  const Batch* batch = nullptr;
   LinearAttentionSpec spec;
   const float* y = nullptr;
   const float* gates = nullptr;  // rows lie `gates_width` apart
@@ -63,5 +65,14 @@ struct GatedNorm {
   DType out_type = DType::kF32;
 };
 void gated_norm(const Launch& launch, const GatedNorm& args, int rows);
+
+// The batch's single rows, from the convolution's input on. Where a block has all that a norm needs,
+// it does that too, and gated_norm leaves these rows alone.
+inline constexpr int kSingleColumns = 128;
+constexpr bool norms_its_singles(const LinearAttentionSpec& spec) {
+  return spec.norm_size == spec.value_dim && spec.value_dim <= kSingleColumns;
+}
+void recur_singles(const Launch& launch, const Convolve& conv, const Recurrence& args,
+                   const GatedNorm& norm, int singles);
 
 }  // namespace pd::cuda

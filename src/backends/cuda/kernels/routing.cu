@@ -6,72 +6,117 @@
 namespace pd::cuda {
 namespace {
 
-constexpr int kMaxExperts = 1024;  // a thread for each
+constexpr int kRouteWarps = 4;
+constexpr int kSortThreads = kMaxExperts;  // one for each
 constexpr int kCombineThreads = 128;
 
-// The grid is [rows]. An expert's rank is the number of those that beat it.
-__global__ void route_kernel(const Routing routing, const Route args) {
-  __shared__ alignas(16) float scores[kMaxExperts];
-  const int expert = threadIdx.x;
-  const bool real = expert < routing.experts;
-  const float bias = real && args.bias ? args.bias[expert] : 0;
-  const float scale = args.scale * (real && args.scales ? args.scales[expert] : 1);
-  const float choice_bias = real && args.choice_bias ? args.choice_bias[expert] : 0;
+// A warp takes a row, and a lane kMine of its experts. The best that is left is chosen in turn.
+template <int kMine>
+__global__ void route_kernel(const Routing routing, const Route args, int rows) {
+  const int lane = threadIdx.x % 32;
+  const int row = blockIdx.x * kRouteWarps + threadIdx.x / 32;
+  const int experts = routing.experts - args.adds_shared;
+  const int chosen = routing.chosen - args.adds_shared;
   follow_previous();
+  if (row >= rows) return;
 
-  const float logit = real ? args.logits[blockIdx.x * args.width + expert] + bias : -INFINITY;
-  float score = real && args.choice_bias ? sigmoid(logit) + choice_bias : logit;
-  // It is then chosen, and spoils the result.
-  const bool spoilt = isnan(score);
-  if (spoilt) score = INFINITY;
-  scores[expert] = score;
-  __syncthreads();
-  int rank = 0;
-  float best = score;
-#pragma unroll 8
-  for (int other = 0; other < round_up(routing.experts, 8); ++other) {
-    rank += scores[other] > score || (scores[other] == score && other < expert);
-    best = fmaxf(best, scores[other]);
+  const float* logits = args.logits + row * args.width;
+  const float shared_share = args.adds_shared && args.shared_gated ? sigmoid(logits[experts]) : 1;
+  float shares[kMine];
+  unsigned ranks[kMine];  // 0 once chosen
+  float best = -INFINITY;
+#pragma unroll
+  for (int i = 0; i < kMine; ++i) {
+    const int expert = min(i * 32 + lane, experts - 1);
+    const float logit = logits[expert] + (args.bias ? args.bias[expert] : 0);
+    shares[i] = args.choice_bias ? sigmoid(logit) : logit;
+    const float score = shares[i] + (args.choice_bias ? args.choice_bias[expert] : 0);
+    // A NaN is chosen, and spoils the result.
+    ranks[i] = i * 32 + lane < experts ? rank_of(isnan(score) ? INFINITY : score) : 0;
+    if (isnan(score)) shares[i] = NAN;
+    best = fmaxf(best, logit);
   }
-  const bool chosen = rank < routing.chosen;
-  const float share = spoilt ? NAN : args.choice_bias ? sigmoid(logit) : __expf(score - best);
-  float total = block_sum(chosen || !args.normalised ? share : 0);
+  best = value_of(__reduce_max_sync(kAllLanes, rank_of(best)));
+
+  int places[kMine];  // among the choices
+#pragma unroll
+  for (int& place : places) place = -1;
+  for (int k = 0; k < chosen; ++k) {
+    unsigned top = 0;
+#pragma unroll
+    for (const unsigned rank : ranks) top = max(top, rank);
+    top = __reduce_max_sync(kAllLanes, top);
+    int expert = kMaxExperts;
+#pragma unroll
+    for (int i = kMine - 1; i >= 0; --i) expert = ranks[i] == top ? i * 32 + lane : expert;
+    expert = __reduce_min_sync(kAllLanes, expert);
+#pragma unroll
+    for (int i = 0; i < kMine; ++i) {
+      if (i * 32 + lane != expert) continue;
+      ranks[i] = 0;
+      places[i] = k;
+    }
+  }
+
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < kMine; ++i) {
+    if (!args.choice_bias) shares[i] = __expf(shares[i] - best);
+    if (places[i] >= 0 || (!args.normalised && i * 32 + lane < experts)) total += shares[i];
+  }
+  total = warp_sum(total);
   if (args.choice_bias) total = args.normalised ? total + ExpertsSpec::kLeastSum : 1;
-  if (chosen) routing.choices[blockIdx.x * routing.chosen + rank] = {expert, scale * share / total};
+  Choice* choices = routing.choices + row * routing.chosen;
+#pragma unroll
+  for (int i = 0; i < kMine; ++i) {
+    const int expert = i * 32 + lane;
+    if (places[i] < 0) continue;
+    const float scale = args.scale * (args.scales ? args.scales[expert] : 1);
+    choices[places[i]] = {expert, scale * shares[i] / total};
+  }
+  if (args.adds_shared && lane == 0) choices[chosen] = {experts, shared_share};
 }
 
 // One block, which sorts by counting.
-__global__ void __launch_bounds__(kMaxExperts)
+__global__ void __launch_bounds__(kSortThreads)
     sort_kernel(const Routing routing, const Groups out) {
-  __shared__ int counts[kMaxExperts];
   __shared__ int next[kMaxExperts];
-  __shared__ int used;
+  __shared__ int2 of_warps[32];
   const int expert = threadIdx.x;
-  counts[expert] = 0;
-  follow_previous();
+  const int lane = threadIdx.x % 32;
   const int visits = routing.batch->row_count * routing.chosen;
+  next[expert] = 0;
   __syncthreads();
-  for (int i = threadIdx.x; i < visits; i += kMaxExperts)
-    atomicAdd(&counts[routing.choices[i].expert], 1);
+  follow_previous();
+  const auto each_visit = [&](const auto& use) {
+#pragma unroll 8
+    for (int i = threadIdx.x; i < visits; i += kSortThreads) use(i, routing.choices[i].expert);
+  };
+  each_visit([&](int, int chosen) { atomicAdd(&next[chosen], 1); });
   __syncthreads();
 
-  if (expert < routing.experts) {
-    int first = 0;
-    int group = 0;
-#pragma unroll 8
-    for (int other = 0; other < expert; ++other) {
-      first += counts[other];
-      group += ceil_div<unsigned>(counts[other], +kGroupVisits);
-    }
-    next[expert] = first;
-    for (int done = 0; done < counts[expert]; done += kGroupVisits)
-      out.groups[group++] = {expert, first + done, min(counts[expert] - done, +kGroupVisits)};
-    if (expert == routing.experts - 1) used = group;
+  // The visits and the groups of the experts up to this one.
+  const int count = next[expert];
+  const int groups = ceil_div(count, out.size);
+  int2 so_far = {count, groups};
+#pragma unroll
+  for (int offset = 1; offset < 32; offset *= 2) {
+    const int2 before = {__shfl_up_sync(kAllLanes, so_far.x, offset),
+                         __shfl_up_sync(kAllLanes, so_far.y, offset)};
+    if (lane >= offset) so_far = {so_far.x + before.x, so_far.y + before.y};
   }
+  if (lane == 31) of_warps[expert / 32] = so_far;
   __syncthreads();
-  for (int i = used + threadIdx.x; i < out.count; i += kMaxExperts) out.groups[i] = {};
-  for (int i = threadIdx.x; i < visits; i += kMaxExperts)
-    out.visits[atomicAdd(&next[routing.choices[i].expert], 1)] = i;
+  const int2 earlier = lane < expert / 32 ? of_warps[lane] : int2();
+  const int first = so_far.x + __reduce_add_sync(kAllLanes, earlier.x) - count;
+  int group = so_far.y + __reduce_add_sync(kAllLanes, earlier.y) - groups;
+  const int used = __reduce_add_sync(kAllLanes, of_warps[lane].y);
+  next[expert] = first;
+  for (int done = 0; done < count; done += out.size)
+    out.groups[group++] = {expert, first + done, min(count - done, out.size)};
+  for (int i = used + threadIdx.x; i < out.count; i += kSortThreads) out.groups[i] = {};
+  __syncthreads();
+  each_visit([&](int visit, int chosen) { out.visits[atomicAdd(&next[chosen], 1)] = visit; });
 }
 
 // The grid is [rows][columns, four for each thread].
@@ -102,11 +147,13 @@ __global__ void combine_kernel(const Routing routing, const Combine args) {
 }  // namespace
 
 void route(const Launch& launch, const Routing& routing, const Route& args, int rows) {
-  start_small(launch, route_kernel, rows, round_up(routing.experts, 32), routing, args);
+  const int mine = ceil_div(routing.experts - args.adds_shared, 32);
+  const auto kernel = mine <= 4 ? route_kernel<4> : mine <= 8 ? route_kernel<8> : route_kernel<32>;
+  start_small(launch, kernel, ceil_div(rows, kRouteWarps), kRouteWarps * 32, routing, args, rows);
 }
 
 void sort_visits(const Launch& launch, const Routing& routing, const Groups& groups) {
-  start_small(launch, sort_kernel, 1, kMaxExperts, routing, groups);
+  start_small(launch, sort_kernel, 1, kSortThreads, routing, groups);
 }
 
 void combine(const Launch& launch, const Routing& routing, const Combine& args, int rows) {

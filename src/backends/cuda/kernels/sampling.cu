@@ -9,16 +9,6 @@ namespace {
 
 constexpr int kThreads = 1024;
 
-// Integers that are in the same order as the floats.
-__device__ inline unsigned rank_of(float value) {
-  const unsigned bits = __float_as_uint(value + 0.0F);  // -0 is 0
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-__device__ inline float value_of(unsigned rank) {
-  return __uint_as_float(rank >> 31 ? rank & 0x7FFFFFFF : ~rank);
-}
-
 struct Best {
   float score = -INFINITY;
   Token token = 0;

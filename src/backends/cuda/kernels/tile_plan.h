@@ -1,0 +1,36 @@
+#pragma once
+
+#include "backends/cuda/kernels/products.h"
+
+// How packed_product shares out its work. A tile is some strips times one group of visits.
+namespace pd::cuda {
+
+inline constexpr int kTileWarps = 8;  // those that multiply
+inline constexpr int kMostSlots = 8;
+
+struct TilePlan {
+  int warp_strips = 1;
+  int tokens = 0;      // that a tile has room for: kFewVisits or kManyVisits
+  int group_size = 0;  // no more than that
+  int groups = 0;
+  int row_tiles = 0;
+
+  // Blocks take jobs in turn. The first tiles are a job each. Those that would leave most blocks
+  // idle at the end are cut into `splits` runs of columns.
+  int blocks = 0;
+  int jobs = 0;
+  int whole_tiles = 0;
+  int splits = 1;
+
+  // In shared memory: a patch of each of a tile's strips, and a span of each of its tokens.
+  int patch_slots = 0;
+  int span_slots = 0;
+  int shared_bytes = 0;
+  PatchLayout layout;
+  bool bulk = false;
+  bool fence = tune("FENCE", 1);
+};
+
+TilePlan plan_tiles(const Gpu& gpu, const Product& args);
+
+}  // namespace pd::cuda
