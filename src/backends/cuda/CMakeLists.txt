@@ -9,7 +9,7 @@ pd_library(pd_cuda
           products.cpp recurrent.cpp resources.cpp runner.cpp uploader.cpp visits.cpp weights.cpp
           kernels/chunked_recurrence.cu kernels/convolution.cu kernels/decode_attention.cu
           kernels/elementwise.cu kernels/gpu.cu kernels/latent_attention.cu
-          kernels/lookup.cu kernels/matvec.cu kernels/packed_matvec.cu kernels/packed_product.cu
+          kernels/lookup.cu kernels/matvec.cu kernels/matvec_plan.cpp kernels/packed_matvec.cu kernels/packed_product.cu
           kernels/plain_product.cu
           kernels/prefill_attention.cu kernels/recurrence.cu kernels/routing.cu kernels/sampling.cu
           kernels/tile_plan.cpp kernels/warpgroup_attention.cu

@@ -11,9 +11,9 @@ namespace {
 
 constexpr std::size_t kMaxGraphs = 256;
 
-// Rounds up by at most a quarter, or to eight; 0 and 1 stay as they are.
+// Rounds up by at most a quarter, or to eight; the smallest counts stay as they are.
 int bucket(int count) {
-  if (count <= 1) return count;
+  if (count <= kFewTokens) return count;
   return round_up(count, std::clamp<int>(std::bit_floor<unsigned>(count) / 4, 8, 128));
 }
 
@@ -118,8 +118,9 @@ void Forward::begin(const Grids& grids, Range layers) {
   step_ = grids;
   pass_.begin(grids);
   look_up(pass_.hidden());
+  const bool all_are_outputs = grids.outputs == grids.rows && (grids.rows == 1 || (grids.rows <= kFewTokens && grids.tiles == 0));
   // A pass that stops earlier does not know yet which rows will need logits.
-  const bool narrows = layers.end == spec_.layer_count() && !pass_.fused();
+  const bool narrows = layers.end == spec_.layer_count() && !all_are_outputs;
   last_for_all_ = narrows ? std::max(spec_.last_kv_layer(), layers.begin) : layers.end;
 }
 
@@ -159,6 +160,8 @@ void Forward::run_layer(int layer) {
     pass_.add(w.mixer_out, {mixed},
               {w.mixer_out_bias, w.mixer_output_norm, eps, spec.has_feed_forward() ? 1 : scale});
   }
+
+  if (layer == last_for_all_) pass_.fuse_if_few();
 
   const Joining how = {nullptr, w.feed_forward_output_norm, eps, scale};
   const Overloaded feed_forward = {

@@ -29,7 +29,8 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
       in_order_(make_launch(stream, options, kMostlyCache)),
       overlapped_(
           make_launch(stream, options, weights.any_packed ? kAllShared : kMostlyCache)),
-      products_(stream, in_order_.gpu) {
+      products_(stream, in_order_.gpu),
+      most_fused_(weights.any_packed ? tune("X_FUSED", kFewTokens) : 1) {
   const auto widest = [&](const auto& size_of_layer) -> std::size_t {
     return size_of_layer(std::ranges::max(weights.layers, {}, size_of_layer));
   };
@@ -45,14 +46,15 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
   projected_ =
       device_zeros<float>(max_rows * widest([](const Layer& w) { return w.mixer_in.rows; }));
   angles_ = device_zeros<float2>(max_rows * weights.first_pair.back());
-  narrowed_ = device_zeros(max_rows * widest_normed * sizeof(float));
+  narrowed_ = device_zeros(sizeof(float) * std::max(max_rows * widest_normed, most_fused_ * std::max(widest_mixer, widest_mlp)));
   mixed_ = allocate_rows(widest_mixer);
-  kept_ = device_zeros(outputs * widest_mixer * size_of(weights.type));
-  gate_up_ = device_zeros(max_rows * widest([&](const Layer& w) {
+  kept_ = device_zeros(outputs * widest_mixer * sizeof(float));
+  const bool in_parts = std::ranges::any_of(weights.layers, [](const Layer& w) { return w.mlp.gate_up.parts.size() > 1; });
+  const std::size_t widest_gate_up = widest([](const Layer& w) {
     const Projection& weight = w.mlp.gate_up;
-    const bool plain = Products::goes_to_blas(weight);
-    return weight.rows * (plain ? size_of(weights.type) : weight.parts.size() > 1 ? sizeof(float) : 0);
-  }));
+    return Products::goes_to_blas(weight) || weight.parts.size() > 1 ? weight.rows : 0;
+  });
+  gate_up_ = in_parts ? device_zeros(max_rows * widest_gate_up * sizeof(float)) : allocate_rows(widest_gate_up);
   activated_ = allocate_rows(widest_mlp);
   const auto needs_blas = [](const Layer& w) {
     return std::ranges::any_of(w.projections(), [](const Projection* one) { return Products::goes_to_blas(*one); });
@@ -62,12 +64,13 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
 }
 
 DeviceArray<> Pass::allocate_rows(std::size_t width) const {
-  return device_zeros(width * std::max(max_rows * size_of(weights.type), sizeof(float)));
+  return device_zeros(width * std::max(max_rows * size_of(weights.type), most_fused_ * sizeof(float)));
 }
 
 void Pass::begin(const Grids& grids) {
   grids_ = grids;
-  fused_ = grids.rows == 1;
+  fuse_if_few();
+  last_dense_ = nullptr;
   hidden_ = all_hidden_.get();
 }
 
@@ -97,15 +100,57 @@ void Pass::look_up(const Projection& table, Lookup args) {
   cuda::look_up(in_order_, args, rows());
 }
 
+DeviceMatrix Pass::learn_order(const DeviceMatrix& weight, const Matvec::Chosen& chosen) {
+  const std::byte*& last = chosen.choices ? last_experts_ : last_dense_;
+  if (last) next_matrix_.try_emplace(last, weight);
+  last = weight.data;
+  const auto next = next_matrix_.find(last);
+  return next == next_matrix_.end() ? DeviceMatrix() : next->second;
+}
+
 void Pass::matvec(const Projection& weight, const Input& input, Matvec args) {
   args.x = static_cast<const float*>(input.rows);
   args.norm = input.norm;
   args.eps = spec.norm_eps;
   args.norm_size = input.wide;
+  args.tokens = rows();
+  Matvec::Chosen& chosen = args.chosen;
+  chosen.out_step = weight.rows / (args.then == Then::kActivate ? inputs_of(args.activation) : 1);
+  chosen.bias_step = weight.rows;
+  args.x_step = std::max(chosen.count * chosen.x_step, weight.cols);
+  args.out_step = (chosen.summed ? 1 : chosen.count) * chosen.out_step;
+
+  std::vector<DeviceMatrix> packed;
   for (const DeviceMatrix& part : weight.parts) {
-    args.weight = part;
-    (part.packed ? packed_matvec : plain_matvec)(next_launch(), args);
+    if (part.packed) {
+      packed.push_back(part);
+    } else {
+      plain_matvec(next_launch(), part, args);
+    }
   }
+  if (chosen.fresh) last_experts_ = nullptr;
+  if (!packed.empty()) args.next = learn_order(packed.front(), chosen);
+  for (std::span rest(packed); !rest.empty();) {
+    const std::size_t count = std::min<std::size_t>(rest.size(), kMostParts);
+    packed_matvec(next_launch(), rest.first(count), args);
+    rest = rest.subspan(count);
+  }
+}
+
+// Each token reads plain weights on its own, which suits only those that stay in the cache.
+bool Pass::by_matvec(const Projection& weight) const {
+  constexpr std::size_t kMostReadAgain = 40 << 20;
+  const bool small = !Products::goes_to_blas(weight) || rows() == 1 ||
+                     rows() * weight.parts.front().bytes() <= kMostReadAgain;
+  const bool is_router = weight.type() != weights.type && rows() <= kFewRoutedTokens;
+  return small && (fused_ || is_router);
+}
+
+void Pass::by_blas(const Projection& weight, const Input& input, void* out, DType out_type, bool adds) {
+  const Input wide = {input.rows, weight.cols};
+  products_.blas().multiply(weight.parts.front(),
+                            narrow(fused_ && input.wide == 0 ? wide : input, weight.type()), rows(),
+                            out, out_type, adds);
 }
 
 const void* Pass::narrow(const Input& input, DType type) {
@@ -124,26 +169,22 @@ void Pass::multiply(const Projection& weight, const Input& input, Product args) 
 }
 
 void Pass::project(const Projection& weight, const Input& input, float* out) {
-  if (fused_) return matvec(weight, input, {.out = out});
-  if (weight.type() != type() && rows() <= tune("ROUTED", kFewRoutedTokens)) {
-    return matvec(weight, input,
-                  {.out = out, .chosen = {.count = rows(), .x_step = weight.cols, .out_step = weight.rows}});
-  }
+  if (by_matvec(weight)) return matvec(weight, input, {.out = out});
   if (!Products::goes_to_blas(weight)) return multiply(weight, input, {.out = out});
-  products_.blas().multiply(weight.parts.front(), narrow(input, weight.type()), rows(), out, DType::kF32, false);
+  by_blas(weight, input, out, DType::kF32, false);
 }
 
 Pass::Input Pass::activate(const Projection& gate_up, Activation activation, const Input& input) {
   const bool together = gate_up.parts.size() == 1;
   DType between = DType::kF32;
-  if (together && fused_) {
+  if (together && by_matvec(gate_up)) {
     matvec(gate_up, input,
            {.out = reinterpret_cast<float*>(activated_.get()), .then = Then::kActivate, .activation = activation});
     return {activated_.get()};
   }
   if (Products::goes_to_blas(gate_up)) {
     between = type();
-    products_.blas().multiply(gate_up.parts.front(), narrow(input, type()), rows(), gate_up_.get(), type(), false);
+    by_blas(gate_up, input, gate_up_.get(), between, false);
   } else if (together) {
     multiply(gate_up, input, {.out = activated_.get(), .then = Then::kActivate, .activation = activation});
     return {activated_.get()};
@@ -156,12 +197,12 @@ Pass::Input Pass::activate(const Projection& gate_up, Activation activation, con
 }
 
 void Pass::add(const Projection& weight, const Input& input, const Joining& how) {
-  if (how.only_adds() && fused_) {
+  if (how.only_adds() && by_matvec(weight)) {
     matvec(weight, input, {.out = hidden_, .then = Then::kAdd, .bias = how.bias});
   } else if (how.only_adds() && !Products::goes_to_blas(weight)) {
     multiply(weight, input, {.out = hidden_, .then = Then::kAdd, .bias = how.bias});
   } else if (how.only_adds() && !how.bias) {
-    products_.blas().multiply(weight.parts.front(), narrow(input, type()), rows(), hidden_, DType::kF32, true);
+    by_blas(weight, input, hidden_, DType::kF32, true);
   } else {
     project(weight, input, result_.get());
     add(result_.get(), how);

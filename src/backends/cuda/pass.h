@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <compare>
 #include <functional>
+#include <map>
 
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/kernels/kernels.h"
@@ -41,8 +42,8 @@ int most(const ModelSpec& spec, const SizeOf& size_of) {
 
 // The rows of the step that is being queued, and the products that every kind of layer needs.
 //
-// A single token is fused: it stays in fp32, and norms are part of its products. Anything larger
-// uses Products, whose inputs are rounded to the weights' type. The residual stream is always fp32.
+// A single token is fused: it stays in fp32, and norms are part of its products. So are a few, if
+// the weights are packed. Anything larger uses Products, whose inputs are rounded to the weights' type. The residual stream is always fp32.
 class Pass {
  public:
   struct Input {
@@ -64,6 +65,9 @@ class Pass {
   // Goes on with only the rows that need logits, in the hidden state and in the `width` columns of
   // mixed(). Returns where the latter are now. The Batch is then the one for outputs.
   const void* keep_outputs(int width);
+
+  // After that, and once mixed() has been read.
+  void fuse_if_few() { fused_ = rows() <= most_fused_; }
 
   const Grids& grids() const { return grids_; }
   int rows() const { return grids_.rows; }
@@ -106,10 +110,19 @@ class Pass {
 
  private:
   const void* narrow(const Input& input, DType type);
+  bool by_matvec(const Projection& weight) const;
+  void by_blas(const Projection& weight, const Input& input, void* out, DType out_type, bool adds);
+  DeviceMatrix learn_order(const DeviceMatrix& weight, const Matvec::Chosen& chosen);
 
   Launch in_order_;
   Launch overlapped_;
   Products products_;
+
+  int most_fused_;
+  // Which packed matrix follows which: among those of all tokens, and among experts.
+  std::map<const std::byte*, DeviceMatrix> next_matrix_;
+  const std::byte* last_dense_ = nullptr;
+  const std::byte* last_experts_ = nullptr;
 
   Grids grids_;
   bool fused_ = false;

@@ -50,8 +50,6 @@ void Visits::multiply(const Product& product) {
                            .count = chosen_,
                            .fresh = grouping_.fresh,
                            .x_step = product.by_visit ? weight.cols : 0,
-                           .out_step = weight.rows / (activates ? inputs_of(activation) : 1),
-                           .bias_step = weight.rows,
                            .summed = product.summed}});
 }
 

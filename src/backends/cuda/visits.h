@@ -5,7 +5,7 @@
 
 namespace pd::cuda {
 
-// Products in which each row visits a few of many matrices. A single token reads just those; more
+// Products in which each row visits a few of many matrices. A fused pass reads just those; more
 // tokens are grouped, so that a matrix is read once for each group.
 class Visits {
  public:

@@ -62,22 +62,29 @@ void check_experts(DeviceMatrix all, const std::vector<float>& weights, double t
     }
   }
 
-  truth.resize(std::size_t{kChosen} * kExpertRows);
+  constexpr int kTokenStep = kChosen * kExpertRows;
+  truth.resize(std::size_t{kFewTokens} * kTokenStep);
   const auto alone = device_zeros<float>(truth.size());
-  Matvec args = {.weight = all,
-                 .x = wide.get(),
+  Matvec args = {.x = wide.get(),
                  .out = alone.get(),
                  .bias = biases.get(),
-                 .chosen = {chosen.get(), kChosen, true, 0, kExpertRows, kExpertRows}};
-  (all.packed ? packed_matvec : plain_matvec)({nullptr, current_gpu()}, args);
+                 .tokens = kFewTokens,
+                 .x_step = all.cols,
+                 .out_step = kTokenStep,
+                 .chosen = {chosen.get(), kChosen, true, 0, kExpertRows, kExpertRows},
+                 .next = all};
+  const Launch launch = {nullptr, current_gpu()};
+  all.packed ? packed_matvec(launch, {&all, 1}, args) : plain_matvec(launch, all, args);
   EXPECT_LT(relative_error(to_host(alone, truth.size()), truth), tolerance);
   if (!all.packed) return;
 
-  for (int row = 0; row < kExpertRows; ++row)
-    truth[row] += choices[0].weight * truth[row] + choices[1].weight * truth[kExpertRows + row];
+  for (int i = 0; i < kFewTokens * kExpertRows; ++i) {
+    const int at = i / kExpertRows * kTokenStep + i % kExpertRows;
+    truth[at] += choices[0].weight * truth[at] + choices[1].weight * truth[at + kExpertRows];
+  }
   args.then = Then::kAdd;
   args.chosen.summed = true;
-  packed_matvec({nullptr, current_gpu()}, args);
+  packed_matvec(launch, {&all, 1}, args);
   EXPECT_LT(relative_error(to_host(alone, truth.size()), truth), tolerance);
 }
 

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/kernels/kernels.h"
 
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -53,17 +54,15 @@ TEST_F(CudaKernels, OneTokenTimesPlainWeights) {
     const auto input = to_device(x);
     const auto norm = to_device(gains);
     const auto out = device_zeros<float>(kRows);
-    Matvec args = {
-        .weight = {reinterpret_cast<const std::byte*>(matrix.get()), DType::kF16, kRows, cols},
-        .x = input.get(),
-        .out = out.get()};
-    plain_matvec({}, args);
+    const DeviceMatrix weight = {reinterpret_cast<const std::byte*>(matrix.get()), DType::kF16, kRows, cols};
+    Matvec args = {.x = input.get(), .out = out.get()};
+    plain_matvec({}, weight, args);
     EXPECT_LT(relative_error(to_host(out, kRows), product(widened(weights), x, cols)), 1e-5)
         << cols;
 
     args.norm = norm.get();
     args.norm_size = cols;
-    plain_matvec({}, args);
+    plain_matvec({}, weight, args);
     EXPECT_LT(
         relative_error(to_host(out, kRows), product(widened(weights), normed(x, gains), cols)),
         1e-5)
@@ -76,20 +75,56 @@ TEST_F(CudaKernels, OneTokenTimesPlainWeights) {
 }
 
 // On a small GPU a block takes several strips; with little shared memory it has few slots.
-TEST_F(CudaKernels, OneTokenTimesPackedWeights) {
+TEST_F(CudaKernels, AFewTokensTimesPackedWeights) {
   const Gpu whole = current_gpu();
   for (const Scheme& scheme : test::sample_schemes()) {
     SCOPED_TRACE(test::describe(scheme));
     const Packed packed(scheme, 75, 17 * 256 + scheme.block);
-    std::vector<float> x = random_numbers(2, packed.matrix.cols, 1e6F);
-    x[300] *= 100;
-    const std::vector<float> truth = product(packed.weights, x, packed.matrix.cols);
+    const int cols = packed.matrix.cols;
+    for (const int tokens : {1, kFewTokens + 1}) {
+      std::vector<float> x = random_numbers(2, tokens * cols, 1e6F);
+      x[300] *= 100;
+      const std::vector<float> truth = product(packed.weights, x, cols);
+      const auto input = to_device(x);
+      for (const Gpu gpu : {whole, Gpu{1, whole.block_shared_bytes, whole.hopper},
+                            Gpu{1, 24 << 10, whole.hopper}, Gpu{2, 24 << 10, false}, whole.as_baseline()}) {
+        const auto out = device_zeros<float>(truth.size());
+        packed_matvec({nullptr, gpu}, {&packed.matrix, 1},
+                      {.x = input.get(), .out = out.get(), .tokens = tokens, .x_step = cols, .out_step = 75, .next = packed.matrix});
+        EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 3e-4);
+      }
+    }
+  }
+}
+
+// A block may have more results than threads.
+TEST_F(CudaKernels, PartsInDifferentEncodingsShareAKernelAndANorm) {
+  constexpr int kCols = 768;
+  const std::array parts = {Packed(grouped_scheme(4), 1100, kCols), Packed(grouped_scheme(6), 40, kCols),
+                            Packed(symmetric_scheme(8), 200, kCols)};
+  std::vector<DeviceMatrix> matrices;
+  std::vector<float> weights;
+  for (const Packed& part : parts) {
+    matrices.emplace_back(part.matrix).first_out = static_cast<int>(weights.size()) / kCols;
+    weights.insert(weights.end(), part.weights.begin(), part.weights.end());
+  }
+  const std::vector<float> gains = random_numbers(9, kCols, 2);
+  const auto norm = to_device(gains);
+  std::vector<float> x;
+  std::vector<float> truth;
+  for (int tokens = 1; tokens <= kFewTokens; ++tokens) {
+    const std::vector<float> more = random_numbers(tokens, kCols, static_cast<float>(tokens));
+    std::ranges::copy(more, std::back_inserter(x));
+    std::ranges::copy(product(weights, normed(more, gains), kCols), std::back_inserter(truth));
     const auto input = to_device(x);
-    for (const Gpu gpu : {whole, Gpu{1, whole.block_shared_bytes, whole.hopper},
-                          Gpu{1, 24 << 10, whole.hopper}, Gpu{1, 24 << 10, false}, whole.as_baseline()}) {
-      const auto out = device_zeros<float>(truth.size());
-      packed_matvec({nullptr, gpu}, {.weight = packed.matrix, .x = input.get(), .out = out.get()});
-      EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 3e-4);
+    for (const int sms : {1, 7, 132}) {
+      for (const Gpu& gpu : both_gpus(sms)) {
+        const auto out = device_zeros<float>(truth.size());
+        packed_matvec({nullptr, gpu}, matrices,
+                      {.x = input.get(), .norm = norm.get(), .norm_size = kCols, .out = out.get(), .tokens = tokens,
+                       .x_step = kCols, .out_step = static_cast<int>(weights.size()) / kCols});
+        EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 1e-4) << tokens << " on " << sms;
+      }
     }
   }
 }
@@ -101,8 +136,7 @@ TEST_F(CudaKernels, ANanOrInfiniteInputReachesEveryResult) {
     x[77] = bad;
     const auto input = to_device(x);
     const auto out = device_zeros<float>(16);
-    packed_matvec({nullptr, current_gpu()},
-                  {.weight = packed.matrix, .x = input.get(), .out = out.get()});
+    packed_matvec({nullptr, current_gpu()}, {&packed.matrix, 1}, {.x = input.get(), .out = out.get()});
     for (const float result : to_host(out, 16)) EXPECT_TRUE(std::isnan(result));
   }
 }

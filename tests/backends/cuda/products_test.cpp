@@ -36,19 +36,21 @@ double error_of(const Gpu& gpu, const Packed& packed, int tokens) {
   return relative_error(to_host(out, truth.size()), truth);
 }
 
-// In bf16, the error is hardly more than that of rounding each weight once.
+// In bf16, the error is hardly more than that of rounding each weight once. An offset is rounded
+// too, and so is its sum with the step's lower part. The floor is that of summing in fp32.
 TEST_F(CudaKernels, SeveralTokensTimesEachEncoding) {
   for (const Scheme& scheme : test::sample_schemes()) {
     SCOPED_TRACE(test::describe(scheme));
     Packed packed(scheme, 19, 5 * 256 + scheme.block);
     const double rounding =
         relative_error(widened(narrowed(packed.weights, DType::kBF16), DType::kBF16), packed.weights);
+    const double roundings = scheme.affine ? std::sqrt(3) : 1.25;
     for (const Gpu& gpu : both_gpus(1)) {
       for (const int tokens : {27, 128}) {
         packed.matrix.type = DType::kF16;
-        EXPECT_LT(error_of(gpu, packed, tokens), 5e-4) << tokens;
+        EXPECT_LT(error_of(gpu, packed, tokens), roundings * 4e-4) << tokens;
         packed.matrix.type = DType::kBF16;
-        EXPECT_LE(error_of(gpu, packed, tokens), 1.25 * rounding + 1e-6) << tokens;
+        EXPECT_LE(error_of(gpu, packed, tokens), roundings * rounding + 1e-5) << tokens;
       }
     }
   }

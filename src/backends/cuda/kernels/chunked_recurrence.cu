@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kWarps * 32) terms_kernel(const Recurrence arg
     const auto terms = [&](std::size_t i) {
       return args.terms + ((first_row + i) * spec.heads + head) * kChunkTerms;
     };
-    const Update update = lane < count ? update_of(args, first_row + lane, head) : Update{0, 0};
+    const Update update = lane < count ? HeadRates(args, head).update(spec, steps_of(args, first_row + lane, head)) : Update{0, 0};
     float so_far = update.log_decay;
 #pragma unroll
     for (int offset = 1; offset < 32; offset *= 2) {

@@ -96,6 +96,11 @@ __device__ inline void fetch_or_zero(void* to, const void* from, bool real) {
                : "memory");
 }
 
+// As far as the cache that all SMs share.
+__device__ inline void prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 __device__ inline float warp_sum(float value) {
 #pragma unroll
   for (int offset = 16; offset > 0; offset /= 2) value += __shfl_xor_sync(kAllLanes, value, offset);

@@ -57,12 +57,12 @@ struct KvChunk {
   }
 
   // Asks for a later chunk as far as the cache, which takes no registers.
-  __device__ static void prefetch(const half* first_key) {
+  __device__ static void look_ahead(const half* first_key) {
     constexpr int kLine = 64;
     const int at = threadIdx.x % 32 * kLine;
     const half* key = first_key + at / kSlice * kDim + first() + at % kSlice;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(key));
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(key + kPageTokens * kDim));
+    prefetch(key);
+    prefetch(key + kPageTokens * kDim);
   }
 
   __device__ void insert(int new_key, const half (&key_and_value)[2][kDim]) {
@@ -232,7 +232,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
     const int at = kTeams == kWarps ? base : min(base, row.position);
     kv.load(key_at(args, row, kv_head, at), row.position - base);
     if (const int next = base + splits * kTeams * kKeys; next < row.position && args.tuned)
-      kv.prefetch(key_at(args, row, kv_head, next));
+      kv.look_ahead(key_at(args, row, kv_head, next));
   };
   fetch();
   const int is_value = warp % 2;

@@ -47,8 +47,14 @@ __device__ Chunk<float> of_vector(const float* vector, int i, float otherwise) {
   return filled;
 }
 
+// Weights have left the cache since the last step.
+__device__ void prefetch_vector(const float* vector, int size) {
+  if (vector && blockIdx.x == 0 && threadIdx.x * 32 < size) prefetch(vector + threadIdx.x * 32);
+}
+
 template <class T>
 __global__ void rms_norm_kernel(const Norm args) {
+  prefetch_vector(args.weight, args.size);
   follow_previous();
   const auto x = [&](int i) { return of_row(args.x, args.size, i); };
   const float scale = args.weight ? rms_scale(args.size, args.eps, x) : 1;
@@ -63,6 +69,7 @@ __global__ void rms_norm_kernel(const Norm args) {
 }
 
 __global__ void join_kernel(const float* result, const Joining how, int size, float* x) {
+  prefetch_vector(how.norm, size);
   follow_previous();
   const auto biased = [&](int i) {
     Chunk<float> values = of_row(result, size, i);

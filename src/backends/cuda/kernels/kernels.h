@@ -2,6 +2,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <climits>
+#include <span>
+
 #include "backends/cuda/kernels/batch.h"
 #include "model/spec.h"
 
@@ -61,7 +64,7 @@ constexpr int inputs_of(Activation activation) {
 }
 
 // An expert that a token visits, and how much of its result the token takes.
-struct Choice {
+struct alignas(8) Choice {
   int expert = 0;
   float weight = 0;
 };
@@ -69,9 +72,8 @@ struct Choice {
 // What becomes of a product. For kActivate, rows are as for `activate`.
 enum class Then { kStore, kAdd, kActivate };
 
-// out = weight * x + bias for one token, with the norm before it and the step after it fused in.
+// out = weight * x + bias for a few tokens, with the norm before it and the step after it fused in.
 struct Matvec {
-  DeviceMatrix weight;
   const float* x = nullptr;
   const float* norm = nullptr;  // null for none
   float eps = 0;
@@ -80,8 +82,11 @@ struct Matvec {
   Then then = Then::kStore;  // kAdd is never with a norm
   Activation activation = Activation::kSilu;
   const float* bias = nullptr;  // may be null; [experts][bias_step] with choices
+  int tokens = 1;
+  int x_step = 0;  // between two tokens
+  int out_step = 0;
 
-  // There are `count` products. With choices, each is by its expert's weights.
+  // With choices, a token has `count` products, each by its expert's weights.
   struct Chosen {
     const Choice* choices = nullptr;
     int count = 1;
@@ -90,11 +95,18 @@ struct Matvec {
     int x_step = 0;  // between the inputs of two choices
     int out_step = 0;
     int bias_step = 0;
-    bool summed = false;  // into one, by their weights; only for packed weights, and no norm
+    // Into one, by their weights; only for packed weights, up to kMostSummed choices, and no norm.
+    bool summed = false;
   } chosen;
+
+  DeviceMatrix next;  // if packed, to be brought into the cache; of the same experts, if any
 };
-void plain_matvec(const Launch& launch, const Matvec& args);
-void packed_matvec(const Launch& launch, const Matvec& args);
+// Packed weights are read once for this many tokens, and plain ones for each.
+inline constexpr int kFewTokens = 4;
+inline constexpr int kMostSummed = 32;
+inline constexpr int kMostParts = 4;
+void plain_matvec(const Launch& launch, const DeviceMatrix& weight, const Matvec& args);
+void packed_matvec(const Launch& launch, std::span<const DeviceMatrix> parts, const Matvec& args);
 
 // Copies the rows that are the batch's outputs, in their order, and fills the rest with zeros.
 struct Pick {

@@ -60,12 +60,13 @@ template <class W, int kRows, int kSlices, bool kNormed>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
                                                : kSlices == 3 ? 3
                                                               : 4)
-    matvec_kernel(const Matvec args) {
-  const int cols = args.weight.cols;
+    matvec_kernel(const DeviceMatrix weight, const Matvec args) {
+  const int cols = weight.cols;
   const int stride = blockDim.x * kPad;
   begin_matvec(args);
-  const W* rows =
-      reinterpret_cast<const W*>(weights_of(args, blockIdx.y)) + std::size_t{blockIdx.x} * kRows * cols;
+  const int expert = choice_at(args, blockIdx.y).expert;
+  const W* rows = reinterpret_cast<const W*>(weight.data + expert * weight.expert_bytes) +
+                  std::size_t{blockIdx.x} * kRows * cols;
   std::uint64_t evict_first = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
 
@@ -77,15 +78,18 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
       if (col >= cols) continue;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) weights[s][r].load(rows + r * cols + col, evict_first);
-      if constexpr (kNormed) asm volatile("prefetch.global.L2 [%0];" ::"l"(args.norm + col));
+      if constexpr (kNormed) prefetch(args.norm + col);
     }
   };
   int first = threadIdx.x * kPad;
   fetch(first);
   wait_for_previous();
 
-  const auto row = [&] { return row_of_thread(args, blockIdx.x * kRows, kRows); };
-  const float addend = kNormed ? 0 : addend_of(args, row());
+  const auto result = [&]() -> Result {
+    const int row = blockIdx.x * kRows + threadIdx.x;
+    return {static_cast<int>(blockIdx.z), threadIdx.x < kRows && row < weight.rows ? row : -1};
+  };
+  const float addend = kNormed ? 0 : result().bias(args, weight, expert) + result().residual(args, weight);
   float sums[kRows] = {};
   float squares = 0;
   while (first < cols) {
@@ -93,7 +97,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     for (int s = 0; s < kSlices; ++s) {
       const int col = first + s * stride;
       if (col >= cols) continue;
-      Chunk<float> x = *reinterpret_cast<const Chunk<float>*>(input_of(args, blockIdx.y) + col);
+      Chunk<float> x = *reinterpret_cast<const Chunk<float>*>(input_of(args, blockIdx.z, blockIdx.y) + col);
       if constexpr (kNormed) {
         const Chunk<float> gain = *reinterpret_cast<const Chunk<float>*>(args.norm + col);
 #pragma unroll
@@ -130,29 +134,28 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     total += of_warps[warp][lane % kRows];
     squares += of_warps[warp][kRows];
   }
-  finish_row(args, row(), total, squares, kNormed ? addend_of(args, row()) : addend);
+  result().finish(args, weight, total, squares, kNormed ? result().bias(args, weight, expert) : addend);
 }
 
 template <class W, int kRows, int kSlices>
-void start_matvec(const Launch& launch, const Matvec& args) {
-  const int chunks = args.weight.cols / kPad;
+void start_matvec(const Launch& launch, const DeviceMatrix& weight, const Matvec& args) {
+  const int chunks = weight.cols / kPad;
   const int rounds = ceil_div(chunks, kSlices * kMaxThreads);
   const int threads = round_up(ceil_div(chunks, kSlices * rounds), 32);
   const auto kernel =
       args.norm ? matvec_kernel<W, kRows, kSlices, true> : matvec_kernel<W, kRows, kSlices, false>;
   share_sms(launch, kernel);
-  start(launch, kernel, dim3(ceil_div(args.weight.rows, kRows), args.chosen.count), threads, 0,
-        args);
+  start(launch, kernel, dim3(ceil_div(weight.rows, kRows), args.chosen.count, args.tokens), threads, 0, weight, args);
 }
 
 }  // namespace
 
-void plain_matvec(const Launch& launch, const Matvec& args) {
-  with_type(args.weight.type, [&]<class W>(W) {
-    const int slices = ceil_div(args.weight.cols, kPad * kMaxThreads);
-    if (slices == 1) start_matvec<W, 8, 1>(launch, args);
-    if (slices == 2) start_matvec<W, 4, 2>(launch, args);
-    if (slices >= 3) start_matvec<W, 4, 3>(launch, args);
+void plain_matvec(const Launch& launch, const DeviceMatrix& weight, const Matvec& args) {
+  with_type(weight.type, [&]<class W>(W) {
+    const int slices = ceil_div(weight.cols, kPad * kMaxThreads);
+    if (slices == 1) start_matvec<W, 8, 1>(launch, weight, args);
+    if (slices == 2) start_matvec<W, 4, 2>(launch, weight, args);
+    if (slices >= 3) start_matvec<W, 4, 3>(launch, weight, args);
   });
 }
 

@@ -13,8 +13,9 @@ struct Patch {
 };
 
 // Calls `use` with the Patch that reads the scheme.
+#pragma nv_exec_check_disable
 template <class Use>
-void with_patch(const Scheme& scheme, const Use& use) {
+__host__ __device__ void with_patch(const Scheme& scheme, const Use& use) {
   using enum Packing;
   const bool halves = has_half_groups(scheme);
   switch (packing_of(scheme)) {

@@ -36,6 +36,7 @@ class PatchInput {
   using Dot = std::conditional_t<kFloats, float, int>;
 
  public:
+  PatchInput() = default;
   __device__ explicit PatchInput(const LaneNumbers& x) {
     constexpr float kSteps = 32000;
     float sums[kHalves] = {};
@@ -68,17 +69,26 @@ class PatchInput {
     }
   }
 
-  // The lane's two groups of its two rows. Spans that the patch lacks meet only zeros.
-  __device__ float2 times(const std::byte* patch, const PatchLayout& layout,
-                          const Scheme& scheme) const {
-    Dot dots[kHalves][2][4] = {};
+  // The lane's two groups of its two rows, for each token. Spans that the patch lacks meet only zeros.
+  template <int kTokens>
+  __device__ static void times(const PatchInput (&inputs)[kTokens], const std::byte* patch,
+                               const PatchLayout& layout, const Scheme& scheme,
+                               float2 (&products)[kTokens]) {
+    const Factors factors(patch, scheme);
+    Dot dots[kTokens][kHalves][2][4] = {};
 #pragma unroll
     for (int span = 0; span < kPatchSpans; ++span) {
       const Codes codes(patch + layout.codes, span, scheme);
 #pragma unroll
-      for (int j = 0; j < 2; ++j) add_group(codes, j, threadIdx.x % 32 / 8 == span, dots);
+      for (int i = 0; i < 2 * kTokens; ++i)
+        inputs[i % kTokens].add_group(codes, i / kTokens, threadIdx.x % 32 / 8 == span, dots[i % kTokens]);
     }
-    const Factors factors(patch, scheme);
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) products[t] = inputs[t].scale(factors, dots[t]);
+  }
+
+ private:
+  __device__ float2 scale(const Factors& factors, const Dot (&dots)[kHalves][2][4]) const {
     const auto of_row = [&](int r) {
       float scaled = 0;
       float shifted = 0;
@@ -94,7 +104,6 @@ class PatchInput {
     return {of_row(0), of_row(1)};
   }
 
- private:
   // The upper and lower part of word i.
   __device__ static uint2 parts_of(const LaneNumbers& x, int i, float scale) {
     if constexpr (kFloats) {

@@ -96,20 +96,23 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
   });
   float* conv_state = args.batch->rows[row].states[args.layer];
   convolution.begin(conv, spec, conv_state);
+  const int col = threadIdx.x;
+  const int at = head * spec.value_dim + blockIdx.x * kSingleColumns + col;
+  const bool has_column = col < min(cols, +kSingleColumns);
+  const float gain = has_column ? norm.norm[at] : 0;
+  const float skip = args.skip ? args.skip[head] : 0;
+  const HeadRates rates(args, head);
   __syncthreads();
   wait_for_previous();
 
   // Several blocks read a query's and a key's old inputs, so the last of them writes the new ones.
-  const bool last = threadIdx.x == blockDim.x - 1 &&
-                    arrives_last(args.arrivals + row * spec.key_heads + spec.key_head(head),
-                                 spec.heads / spec.key_heads * gridDim.x);
-  const int col = threadIdx.x;
-  const int at = head * spec.value_dim + blockIdx.x * kSingleColumns + col;
-  const bool has_column = col < min(cols, +kSingleColumns);
+  const unsigned readers = spec.heads / spec.key_heads * gridDim.x;
+  unsigned* arrivals = args.arrivals + row * spec.key_heads + spec.key_head(head);
+  const unsigned before = threadIdx.x == blockDim.x - 1 ? atomicInc(arrivals, readers - 1) : readers;
   const float gate = has_column ? norm.gates[row * norm.gates_width + at] : 0;
-  const float gain = has_column ? norm.norm[at] : 0;
+  const float2 steps = steps_of(args, row, head);
   convolution.add(conv, spec, conv.projected + row * conv.width);
-  const Update update = warp < kColumnWarps ? update_of(args, row, head) : Update();
+  const Update update = rates.update(spec, steps);
   __syncthreads();
 
   const float* query = convolution.mixed;
@@ -138,13 +141,13 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
     const float v = key[kDim + col];
     written[col] = key_scale * update.strength * (spec.is_delta() ? v - kept * key_scale * sums.x : v);
     y = unit_scale(spec, warp_sum(dots.y), true) * (kept * sums.y + warp_sum(dots.z) * written[col]) +
-        (args.skip ? args.skip[head] * v : 0);
+        skip * v;
     const float normed = spec.is_delta() ? y : y * gate * sigmoid(gate);
     const float squares = warp_sum(normed * normed);
     if (lane == 0) squares_of[warp] = squares;
     if (col == 0) decay = kept;
   }
-  const bool keys_too = __syncthreads_or(last);
+  const bool keys_too = __syncthreads_or(before == readers - 1);
 
   if (!norms_its_singles(spec)) {
     if (has_column) args.y[row * spec.v_dim() + at] = y;

@@ -28,12 +28,25 @@ struct Update {
   float strength;
 };
 
-__device__ inline Update update_of(const Recurrence& args, std::size_t row, int head) {
-  const float* steps = args.steps + row * args.steps_width;
-  const float step = steps[head] + args.step_bias[head];
-  const float dt = step > 20 ? step : log1pf(expf(step));
-  return {args.rate[head] * dt, args.spec.is_delta() ? sigmoid(steps[args.spec.heads + head]) : dt};
+// A head's raw step, and any raw strength.
+__device__ inline float2 steps_of(const Recurrence& args, std::size_t row, int head) {
+  const float* steps = args.steps + row * args.steps_width + head;
+  return {steps[0], args.spec.is_delta() ? steps[args.spec.heads] : 0};
 }
+
+struct HeadRates {
+  float step_bias;
+  float rate;
+
+  __device__ HeadRates(const Recurrence& args, int head)
+      : step_bias(args.step_bias[head]), rate(args.rate[head]) {}
+
+  __device__ Update update(const LinearAttentionSpec& spec, float2 steps) const {
+    const float step = steps.x + step_bias;
+    const float dt = step > 20 ? step : log1pf(expf(step));
+    return {rate * dt, spec.is_delta() ? sigmoid(steps.y) : dt};
+  }
+};
 
 // What a key or a query with this sum of squares is multiplied by.
 __device__ inline float unit_scale(const LinearAttentionSpec& spec, float squares, bool is_query) {

@@ -77,8 +77,9 @@ struct RunningSoftmax {
     const float share = share_of(args, head, largest[r], row_sum(total[r]));
     if (!real) return;
     if (args.gates_at >= 0) {
-      each_pair(r, first, shape.dim, [&](int i, float& low, float& high) {
-        apply_gates(args, row, head * shape.dim + i, low, high);
+      // With no branch between them, the loads are in flight together.
+      each_pair(r, first, INT_MAX, [&](int i, float& low, float& high) {
+        apply_gates(args, row, head * shape.dim + min(i, shape.dim - 2), low, high);
       });
     }
     with_type(args.out_type, [&]<class T>(T) {

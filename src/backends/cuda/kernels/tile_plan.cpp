@@ -17,7 +17,7 @@ struct Costs {
 };
 
 Costs costs_of(const TilePlan& plan) {
-  if (plan.tokens == kFewVisits) return {tune("F_PATCH", 0.6), 0.3, tune("F_JOIN", 1.5), 0.25};
+  if (plan.tokens == kFewVisits) return {tune("F_PATCH", 1.4), 0.3, tune("F_JOIN", 1.5), 0.25};
   const double share = static_cast<double>(plan.group_size) / kManyVisits;
   return {0.5 + 2.3 * share, 0.5 + 2 * share, 1.5 + 2 * share, 0.3 + 1.5 * share};
 }
@@ -54,7 +54,7 @@ double schedule(TilePlan& plan, const Gpu& gpu, const Product& args) {
 void share_memory(TilePlan& plan, const Gpu& gpu) {
   const int patches = kTileWarps * plan.warp_strips * plan.layout.patch;
   const int spans = plan.tokens * kSpanCols * 2;
-  const int most = plan.tokens == kFewVisits ? gpu.half_shared_bytes() : gpu.block_shared_bytes;
+  const int most = plan.tokens == kFewVisits && !tune("F_WHOLE", 0) ? gpu.half_shared_bytes() : gpu.block_shared_bytes;
   const int room = most - kSpareShared;
   plan.patch_slots = std::clamp((room - 5 * spans) / patches, 2, kMostSlots);
   if (2 * (patches + spans) > room) plan.patch_slots = 1;
