@@ -42,7 +42,7 @@ void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) 
 
   const bool has_mlp = weights.mlp.down.rows > 0;
   const bool direct = !spec.dense && how.only_adds();
-  const bool summed = direct && !has_mlp && pass_.fused() && routing.chosen <= kMostSummed && w.each.down.parts.front().packed;
+  const bool summed = direct && !has_mlp && pass_.fused() && routing.chosen * round_up(w.each.down.cols, kPatchCols) <= kMostMatvecCols && w.each.down.parts.front().packed;
   visits_.multiply({.weight = w.each.down,
                     .input = {activated_.get()},
                     .by_visit = true,

@@ -70,7 +70,6 @@ DeviceArray<> Pass::allocate_rows(std::size_t width) const {
 void Pass::begin(const Grids& grids) {
   grids_ = grids;
   fuse_if_few();
-  last_dense_ = nullptr;
   hidden_ = all_hidden_.get();
 }
 
@@ -100,14 +99,6 @@ void Pass::look_up(const Projection& table, Lookup args) {
   cuda::look_up(in_order_, args, rows());
 }
 
-DeviceMatrix Pass::learn_order(const DeviceMatrix& weight, const Matvec::Chosen& chosen) {
-  const std::byte*& last = chosen.choices ? last_experts_ : last_dense_;
-  if (last) next_matrix_.try_emplace(last, weight);
-  last = weight.data;
-  const auto next = next_matrix_.find(last);
-  return next == next_matrix_.end() ? DeviceMatrix() : next->second;
-}
-
 void Pass::matvec(const Projection& weight, const Input& input, Matvec args) {
   args.x = static_cast<const float*>(input.rows);
   args.norm = input.norm;
@@ -128,8 +119,6 @@ void Pass::matvec(const Projection& weight, const Input& input, Matvec args) {
       plain_matvec(next_launch(), part, args);
     }
   }
-  if (chosen.fresh) last_experts_ = nullptr;
-  if (!packed.empty()) args.next = learn_order(packed.front(), chosen);
   for (std::span rest(packed); !rest.empty();) {
     const std::size_t count = std::min<std::size_t>(rest.size(), kMostParts);
     packed_matvec(next_launch(), rest.first(count), args);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <compare>
 #include <functional>
-#include <map>
 
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/kernels/kernels.h"
@@ -112,17 +111,12 @@ class Pass {
   const void* narrow(const Input& input, DType type);
   bool by_matvec(const Projection& weight) const;
   void by_blas(const Projection& weight, const Input& input, void* out, DType out_type, bool adds);
-  DeviceMatrix learn_order(const DeviceMatrix& weight, const Matvec::Chosen& chosen);
 
   Launch in_order_;
   Launch overlapped_;
   Products products_;
 
   int most_fused_;
-  // Which packed matrix follows which: among those of all tokens, and among experts.
-  std::map<const std::byte*, DeviceMatrix> next_matrix_;
-  const std::byte* last_dense_ = nullptr;
-  const std::byte* last_experts_ = nullptr;
 
   Grids grids_;
   bool fused_ = false;

@@ -190,6 +190,10 @@ DeviceWeights::DeviceWeights(const Model& model)
 }
 
 std::string DeviceWeights::obstacle(const Model& model) {
+  for (const Matrix* matrix : matrices_of(model)) {
+    if (matrix->quantised && matrix != &model.input_table && matrix->cols > kMostMatvecCols)
+      return fmt::format("a quantised matrix has {} columns, and the kernels go up to {}", matrix->cols, kMostMatvecCols);
+  }
   for (std::size_t layer = 0; layer < model.layers.size(); ++layer) {
     const std::vector<MlpWeights>& each = model.layers[layer].experts.each;
     const auto like_the_first = [&](const MlpWeights& one) { return mlps_alike(one, each[0]); };

@@ -71,8 +71,7 @@ void check_experts(DeviceMatrix all, const std::vector<float>& weights, double t
                  .tokens = kFewTokens,
                  .x_step = all.cols,
                  .out_step = kTokenStep,
-                 .chosen = {chosen.get(), kChosen, true, 0, kExpertRows, kExpertRows},
-                 .next = all};
+                 .chosen = {chosen.get(), kChosen, true, 0, kExpertRows, kExpertRows}};
   const Launch launch = {nullptr, current_gpu()};
   all.packed ? packed_matvec(launch, {&all, 1}, args) : plain_matvec(launch, all, args);
   EXPECT_LT(relative_error(to_host(alone, truth.size()), truth), tolerance);

@@ -87,17 +87,16 @@ TEST_F(CudaKernels, AFewTokensTimesPackedWeights) {
       const std::vector<float> truth = product(packed.weights, x, cols);
       const auto input = to_device(x);
       for (const Gpu gpu : {whole, Gpu{1, whole.block_shared_bytes, whole.hopper},
-                            Gpu{1, 24 << 10, whole.hopper}, Gpu{2, 24 << 10, false}, whole.as_baseline()}) {
+                            Gpu{1, 99 << 10, whole.hopper}, Gpu{2, 99 << 10, false}, whole.as_baseline()}) {
         const auto out = device_zeros<float>(truth.size());
         packed_matvec({nullptr, gpu}, {&packed.matrix, 1},
-                      {.x = input.get(), .out = out.get(), .tokens = tokens, .x_step = cols, .out_step = 75, .next = packed.matrix});
+                      {.x = input.get(), .out = out.get(), .tokens = tokens, .x_step = cols, .out_step = 75});
         EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 3e-4);
       }
     }
   }
 }
 
-// A block may have more results than threads.
 TEST_F(CudaKernels, PartsInDifferentEncodingsShareAKernelAndANorm) {
   constexpr int kCols = 768;
   const std::array parts = {Packed(grouped_scheme(4), 1100, kCols), Packed(grouped_scheme(6), 40, kCols),

@@ -6,6 +6,7 @@ namespace pd::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kMostThreads = 1024;
 
 // The grid is [outputs][first, second].
 __global__ void pick_kernel(const Batch* batch, const Pick first, const Pick second) {
@@ -18,16 +19,25 @@ __global__ void pick_kernel(const Batch* batch, const Pick first, const Pick sec
   }
 }
 
-// What rms multiplies a row by. `chunk_at(i)` gives its numbers; the whole block calls it.
-template <class ChunkAt>
-__device__ float rms_scale(int size, float eps, const ChunkAt& chunk_at) {
+__device__ float squares_of(const Chunk<float>& values) {
   float squares = 0;
-  for (int i = threadIdx.x; i * kPad < size; i += kThreads) {
-    const Chunk<float> values = chunk_at(i);
 #pragma unroll
-    for (const float value : values.at) squares += value * value;
-  }
-  return rsqrtf(block_sum(squares) / size + eps);
+  for (const float value : values.at) squares += value * value;
+  return squares;
+}
+
+// What rms multiplies a row by. The whole block calls it.
+__device__ float rms_scale(float own_squares, int size, float eps) {
+  return rsqrtf(block_sum(own_squares) / size + eps);
+}
+
+// A thread keeps its first chunk of a row in registers. Only a very long row has later ones.
+int threads_for_row(int size) { return std::min(round_up(ceil_div(size, kPad), 32), kMostThreads); }
+
+template <class Use>
+__device__ void each_later_chunk(int size, const Use& use) {
+#pragma unroll 1
+  for (int i = threadIdx.x + blockDim.x; i * kPad < size; i += blockDim.x) use(i);
 }
 
 // Chunk i of the block's row.
@@ -47,30 +57,34 @@ __device__ Chunk<float> of_vector(const float* vector, int i, float otherwise) {
   return filled;
 }
 
-// Weights have left the cache since the last step.
-__device__ void prefetch_vector(const float* vector, int size) {
-  if (vector && blockIdx.x == 0 && threadIdx.x * 32 < size) prefetch(vector + threadIdx.x * 32);
-}
-
 template <class T>
-__global__ void rms_norm_kernel(const Norm args) {
-  prefetch_vector(args.weight, args.size);
-  follow_previous();
+__global__ void __launch_bounds__(kMostThreads) rms_norm_kernel(const Norm args) {
+  let_next_start();
+  const bool real = threadIdx.x * kPad < args.size;
+  const int first = real ? threadIdx.x : 0;
+  const Chunk<float> first_gain = of_vector(args.weight, first, 1);
+  wait_for_previous();
   const auto x = [&](int i) { return of_row(args.x, args.size, i); };
-  const float scale = args.weight ? rms_scale(args.size, args.eps, x) : 1;
-  for (int i = threadIdx.x; i * kPad < args.size; i += kThreads) {
-    const Chunk<float> values = x(i);
-    const Chunk<float> gain = of_vector(args.weight, i, 1);
+  const Chunk<float> first_x = x(first);
+  float squares = real ? squares_of(first_x) : 0;
+  each_later_chunk(args.size, [&](int i) { squares += squares_of(x(i)); });
+  const float scale = args.weight ? rms_scale(squares, args.size, args.eps) : 1;
+  const auto store = [&](int i, const Chunk<float>& values, const Chunk<float>& gain) {
     Chunk<T> out;
 #pragma unroll
     for (int j = 0; j < kPad; ++j) out.at[j] = values.at[j] * scale * gain.at[j];
     of_row(static_cast<T*>(args.out), args.size, i) = out;
-  }
+  };
+  if (real) store(first, first_x, first_gain);
+  each_later_chunk(args.size, [&](int i) { store(i, x(i), of_vector(args.weight, i, 1)); });
 }
 
-__global__ void join_kernel(const float* result, const Joining how, int size, float* x) {
-  prefetch_vector(how.norm, size);
-  follow_previous();
+__global__ void __launch_bounds__(kMostThreads) join_kernel(const float* result, const Joining how, int size, float* x) {
+  let_next_start();
+  const bool real = threadIdx.x * kPad < size;
+  const int first = real ? threadIdx.x : 0;
+  const Chunk<float> first_gain = of_vector(how.norm, first, 1);
+  wait_for_previous();
   const auto biased = [&](int i) {
     Chunk<float> values = of_row(result, size, i);
     const Chunk<float> bias = of_vector(how.bias, i, 0);
@@ -78,16 +92,19 @@ __global__ void join_kernel(const float* result, const Joining how, int size, fl
     for (int j = 0; j < kPad; ++j) values.at[j] += bias.at[j];
     return values;
   };
-  const float scale = how.norm ? rms_scale(size, how.eps, biased) : 1;
-  for (int i = threadIdx.x; i * kPad < size; i += kThreads) {
-    const Chunk<float> values = biased(i);
-    const Chunk<float> gain = of_vector(how.norm, i, 1);
-    Chunk<float> sums = of_row(x, size, i);
+  const Chunk<float> first_x = real ? of_row(x, size, first) : Chunk<float>();
+  const Chunk<float> first_result = biased(first);
+  float squares = real ? squares_of(first_result) : 0;
+  each_later_chunk(size, [&](int i) { squares += squares_of(biased(i)); });
+  const float scale = how.norm ? rms_scale(squares, size, how.eps) : 1;
+  const auto store = [&](int i, Chunk<float> sums, const Chunk<float>& values, const Chunk<float>& gain) {
 #pragma unroll
     for (int j = 0; j < kPad; ++j)
       sums.at[j] = (sums.at[j] + values.at[j] * scale * gain.at[j]) * how.scale;
     of_row(x, size, i) = sums;
-  }
+  };
+  if (real) store(first, first_x, first_result, first_gain);
+  each_later_chunk(size, [&](int i) { store(i, of_row(x, size, i), biased(i), of_vector(how.norm, i, 1)); });
 }
 
 template <class In, class T, int kInputs>
@@ -110,8 +127,9 @@ template <class T>
 __global__ void layer_input_kernel(const LayerInput args) {
   follow_previous();
   const int size = args.spec.width;
-  const float scale = rms_scale(size, args.spec.projection_eps,
-                                [&](int i) { return of_row(args.projected, size, i); });
+  float squares = 0;
+  for (int i = threadIdx.x; i * kPad < size; i += kThreads) squares += squares_of(of_row(args.projected, size, i));
+  const float scale = rms_scale(squares, size, args.spec.projection_eps);
   const float* looked_up = args.looked_up + std::size_t{blockIdx.x} * args.table_width;
   const int width = round_up(size, +kPad);
   for (int i = threadIdx.x; i < width; i += kThreads) {
@@ -163,12 +181,12 @@ void pick_outputs(const Launch& launch, const Batch* batch, const Pick& first, c
 
 void rms_norm(const Launch& launch, const Norm& args, int rows) {
   with_type(args.out_type,
-            [&]<class T>(T) { start_small(launch, rms_norm_kernel<T>, rows, kThreads, args); });
+            [&]<class T>(T) { start_small(launch, rms_norm_kernel<T>, rows, threads_for_row(args.size), args); });
 }
 
 void join(const Launch& launch, const float* result, const Joining& how, int size, float* x,
           int rows) {
-  start_small(launch, join_kernel, rows, kThreads, result, how, size, x);
+  start_small(launch, join_kernel, rows, threads_for_row(size), result, how, size, x);
 }
 
 void activate(const Launch& launch, Activation activation, const void* in, DType in_type, void* out,

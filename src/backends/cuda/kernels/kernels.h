@@ -95,15 +95,14 @@ struct Matvec {
     int x_step = 0;  // between the inputs of two choices
     int out_step = 0;
     int bias_step = 0;
-    // Into one, by their weights; only for packed weights, up to kMostSummed choices, and no norm.
+    // Into one, by their weights; only for packed weights, and no norm.
     bool summed = false;
   } chosen;
-
-  DeviceMatrix next;  // if packed, to be brought into the cache; of the same experts, if any
 };
 // Packed weights are read once for this many tokens, and plain ones for each.
 inline constexpr int kFewTokens = 4;
-inline constexpr int kMostSummed = 32;
+// Of packed weights, rounded up to whole patches, and over all choices that are summed.
+inline constexpr int kMostMatvecCols = 96 << 10;
 inline constexpr int kMostParts = 4;
 void plain_matvec(const Launch& launch, const DeviceMatrix& weight, const Matvec& args);
 void packed_matvec(const Launch& launch, std::span<const DeviceMatrix> parts, const Matvec& args);
@@ -192,7 +191,6 @@ struct Attention {
   void* queries = nullptr;       // scratch for tiles: f16 [rows][heads][padded_dim]
   float* partials = nullptr;     // scratch for splits: [blocks][kBlockHeads][padded_dim + 2]
   unsigned* arrivals = nullptr;  // [blocks], zero between kernels
-  bool fence = tune("FENCE", 1);
   bool tuned = tune("PREFETCH", 1);
 };
 // For the batch's single rows. A long context is cut into up to `splits` parts, a block for each.

@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     matvec_kernel(const DeviceMatrix weight, const Matvec args) {
   const int cols = weight.cols;
   const int stride = blockDim.x * kPad;
-  begin_matvec(args);
+  if (args.chosen.fresh) wait_for_previous();
+  let_next_start();
   const int expert = choice_at(args, blockIdx.y).expert;
   const W* rows = reinterpret_cast<const W*>(weight.data + expert * weight.expert_bytes) +
                   std::size_t{blockIdx.x} * kRows * cols;
@@ -85,11 +86,11 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
   fetch(first);
   wait_for_previous();
 
-  const auto result = [&]() -> Result {
-    const int row = blockIdx.x * kRows + threadIdx.x;
-    return {static_cast<int>(blockIdx.z), threadIdx.x < kRows && row < weight.rows ? row : -1};
+  const auto result = [&] {
+    return Result(args, weight, threadIdx.x < kRows ? blockIdx.x * kRows + threadIdx.x : INT_MAX);
   };
-  const float addend = kNormed ? 0 : result().bias(args, weight, expert) + result().residual(args, weight);
+  const float addend = kNormed ? 0 : result().bias(args) + result().residual(args, blockIdx.z);
+  const float* input = args.x + (blockIdx.z * args.x_step + blockIdx.y * args.chosen.x_step);
   float sums[kRows] = {};
   float squares = 0;
   while (first < cols) {
@@ -97,7 +98,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     for (int s = 0; s < kSlices; ++s) {
       const int col = first + s * stride;
       if (col >= cols) continue;
-      Chunk<float> x = *reinterpret_cast<const Chunk<float>*>(input_of(args, blockIdx.z, blockIdx.y) + col);
+      Chunk<float> x = *reinterpret_cast<const Chunk<float>*>(input + col);
       if constexpr (kNormed) {
         const Chunk<float> gain = *reinterpret_cast<const Chunk<float>*>(args.norm + col);
 #pragma unroll
@@ -134,7 +135,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     total += of_warps[warp][lane % kRows];
     squares += of_warps[warp][kRows];
   }
-  result().finish(args, weight, total, squares, kNormed ? result().bias(args, weight, expert) : addend);
+  result().finish(args, blockIdx.z, total, squares, kNormed ? result().bias(args) : addend);
 }
 
 template <class W, int kRows, int kSlices>

@@ -1,77 +1,59 @@
 #include "backends/cuda/kernels/matvec_plan.h"
 
 #include <algorithm>
+#include <climits>
+#include <vector>
 
 namespace pd::cuda {
 namespace {
 
-constexpr int kDeclaredShared = 1536;
-constexpr int kLeastSlots = 2;
-
-int patches_of(const DeviceMatrix& weight, const Matvec& args) {
-  return weight.patches_across() * (args.chosen.summed ? args.chosen.count : 1);
-}
+constexpr int kDeclaredShared = 1024;
 
 // Each further block goes to the part whose blocks have the most to read.
-void share_blocks(std::span<MatvecPlan::Part> parts, int blocks) {
-  const auto load = [](const MatvecPlan::Part& part) {
-    return std::pair(part.blocks < part.weight.strips(),
-                     part.layout.offset(ceil_div(part.weight.strips(), part.blocks), 0));
+std::vector<int> share_blocks(std::span<const DeviceMatrix> weights, int blocks) {
+  std::vector<int> shares(weights.size(), 1);
+  const auto load = [&](const int& share) {
+    const DeviceMatrix& weight = weights[&share - shares.data()];
+    return share < weight.strips() ? weight.layout().offset(ceil_div(weight.strips(), share), 0) : 0;
   };
-  for (MatvecPlan::Part& part : parts) part.blocks = 1;
-  for (int given = static_cast<int>(parts.size()); given < blocks; ++given) {
-    MatvecPlan::Part& busiest = *std::ranges::max_element(parts, {}, load);
-    busiest.blocks = std::min(busiest.blocks + 1, busiest.weight.strips());
-  }
-}
-
-// About what arrives between the last fetch of one kernel and the first of the next.
-MatvecPlan::Ahead plan_ahead(const DeviceMatrix& next, int blocks) {
-  constexpr int kPieceBytes = 4096;
-  const int budget = blocks * tune("M_AHEAD", 64) * 1024;
-  if (!next.packed || budget == 0) return {};
-  const int strip = next.layout().strip;
-  const int strips = std::min(std::max(budget / strip, blocks), next.strips());
-  const int bytes = std::min(budget / strips, strip);
-  const int pieces = ceil_div(bytes, kPieceBytes);
-  return {next.data, next.expert_bytes, strip, strips * pieces, pieces, bytes / pieces / 16 * 16};
+  for (int given = static_cast<int>(shares.size()); given < blocks; ++given)
+    ++*std::ranges::max_element(shares, {}, load);
+  return shares;
 }
 
 }  // namespace
 
-MatvecPlan plan_matvec(const Gpu& gpu, std::span<const DeviceMatrix> parts, const Matvec& args) {
+MatvecPlan plan_matvec(const Gpu& gpu, std::span<const DeviceMatrix> weights, const Matvec& args) {
   MatvecPlan plan = {.tokens = args.tokens > 1 && !args.chosen.choices ? kFewTokens : 1,
                      .bulk = gpu.hopper};
-  const std::span mine = std::span(plan.parts).first(parts.size());
-  int patch = 0;
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    mine[i] = {parts[i], parts[i].layout()};
-    patch = std::max(patch, mine[i].layout.patch);
-  }
-  const int products =
-      (args.chosen.summed ? 1 : args.chosen.count) * ceil_div(args.tokens, plan.tokens);
-  share_blocks(mine, std::min(gpu.multiprocessors, tune("M_SMS", 999)) / products);
+  std::ranges::fill(plan.first_block, INT_MAX);
+  const int terms = args.chosen.summed ? args.chosen.count : 1;
+  const int products = args.chosen.count / terms * ceil_div(args.tokens, plan.tokens);
+  const bool small = !args.chosen.choices && plan.tokens == 1 && weights.front().bytes() < tune("M_SMALL", 24) * 1000000U;
+  const std::vector<int> shares = share_blocks(weights, std::min(gpu.multiprocessors, small ? tune("M_SMALL_SMS", 999) : tune("M_SMS", 999)) / products);
 
-  const int room = std::min(gpu.block_shared_bytes, tune("M_SHARED", 999999)) - kDeclaredShared;
+  const int warps = plan.tokens > 1 && tune("M_EIGHT", 0) ? 8 : matvec_warps(plan.tokens);
+  const int room = (gpu.block_shared_bytes - kDeclaredShared) / warps;
   const int strip_sums = plan.tokens * kStripRows * static_cast<int>(sizeof(float));
-  plan.warps = std::clamp(room / (kLeastSlots * patch + 16 * strip_sums), 1, std::min(tune("M_WARPS", 16), most_warps_for(plan.tokens)));
-  const int each = room / plan.warps;
-  const int most_strips = std::min((each - kLeastSlots * patch) / strip_sums, tune("M_STRIPS", 64));
-  for (MatvecPlan::Part& part : mine) {
-    const int strips = part.weight.strips();
-    part.blocks *= ceil_div(strips, part.blocks * most_strips);
-    part.strips = ceil_div(strips, part.blocks);
-    part.blocks = ceil_div(strips, part.strips);
-    part.first_block = plan.blocks;
-    plan.blocks += part.blocks;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    MatvecPlan::Part& part = plan.parts[i];
+    part = {.across = weights[i].patches_across(), .layout = weights[i].layout(), .weight = weights[i]};
+    const int strips = weights[i].strips();
+    const int columns = part.across * terms;
+    const int patch = part.layout.patch;
+    const int for_sums = room - patch * (room >= 2 * patch + 8 * strip_sums ? 2 : 1);
+    // A thread finishes one row.
+    const int most = std::min({for_sums / strip_sums, 32 * warps / columns, 32 * warps / kStripRows});
+    part.strips = ceil_div(strips, shares[i] * ceil_div(strips, shares[i] * most));
+    part.patches = part.strips * columns;
     const int sums = part.strips * strip_sums;
-    part.slots = std::min({(each - sums) / part.layout.patch, tune("M_SLOTS", kMostWarpSlots),
-                           ceil_div(part.strips * patches_of(part.weight, args), plan.warps)});
-    plan.shared_bytes =
-        std::max(plan.shared_bytes, plan.warps * (sums + part.slots * part.layout.patch));
+    part.slots = std::min({(room - sums) / patch, tune("M_SLOTS", 3), ceil_div(part.patches, warps)});
+    plan.shared_bytes = std::max(plan.shared_bytes, warps * (sums + part.slots * patch));
+    plan.first_block[i] = plan.blocks;
+    plan.blocks += ceil_div(strips, part.strips);
   }
-  plan.shared_bytes = std::max(plan.shared_bytes, std::min(room, tune("M_LEAST", 0)));
-  if (gpu.hopper && plan.blocks <= gpu.multiprocessors) plan.ahead = plan_ahead(args.next, plan.blocks);
+  // Two blocks on one SM would each get half of its share of the bus, while another SM had none.
+  plan.shared_bytes = std::max(plan.shared_bytes, std::min(gpu.block_shared_bytes / 2 + 1024, tune("M_LEAST", 999999)));
   return plan;
 }
 

@@ -5,45 +5,32 @@
 // How packed_matvec shares out its work.
 namespace pd::cuda {
 
-inline constexpr int kMostWarpSlots = 8;
+inline constexpr int kMostWarpSlots = 4;
 
 // Several tokens need more registers.
-constexpr int most_warps_for(int tokens) { return tokens == 1 ? 16 : 12; }
+constexpr int matvec_warps(int tokens) { return tokens == 1 ? 16 : 12; }
+// A lane looks after each patch of its warp.
+static_assert(kMostMatvecCols == 32 * matvec_warps(kFewTokens) * kPatchCols);
 
 struct MatvecPlan {
-  // A part's blocks take its strips in turn.
   struct Part {
-    DeviceMatrix weight;
+    int strips = 0;   // for each block
+    int across = 0;   // the patches of a strip
+    int patches = 0;  // for each block
+    int slots = 0;    // patches in shared memory, for each warp
     PatchLayout layout;
-    int first_block = INT_MAX;
-    int blocks = 0;
-    int strips = 0;  // the most for a block
-    int slots = 0;   // patches in shared memory, for each warp
+    DeviceMatrix weight;
   };
 
-  // The start of each of the first strips of Matvec::next.
-  struct Ahead {
-    const std::byte* data = nullptr;
-    std::size_t expert_bytes = 0;
-    int strip_bytes = 0;
-    int pieces = 0;  // of all those strips
-    int strip_pieces = 1;
-    int piece_bytes = 0;
-    int lag = tune("M_LAG", 0);
-    int policy = tune("M_POLICY", 0);
-  };
-
-  Part parts[kMostParts];
-  Ahead ahead;
+  int first_block[kMostParts] = {};
   int tokens = 1;  // for a block: 1 or kFewTokens
-  int warps = 0;
   int blocks = 0;
   int shared_bytes = 0;
   bool bulk = false;
-  int early = tune("M_EARLY", 8);
   unsigned long long* trace = nullptr;
+  Part parts[kMostParts];
 };
 
-MatvecPlan plan_matvec(const Gpu& gpu, std::span<const DeviceMatrix> parts, const Matvec& args);
+MatvecPlan plan_matvec(const Gpu& gpu, std::span<const DeviceMatrix> weights, const Matvec& args);
 
 }  // namespace pd::cuda

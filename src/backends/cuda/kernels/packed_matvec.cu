@@ -1,6 +1,7 @@
 // A few tokens times packed weights. A block has an SM to itself and takes some strips. Its warps
 // share out their patches, column by column, and each keeps a ring of them on their way into shared
-// memory, from before the input even exists.
+// memory, from before the input even exists. A layer is several such kernels of a few microseconds,
+// so all that can be worked out before the wait is.
 
 #include <cstdio>
 #include "backends/cuda/kernels/matvec.cuh"
@@ -11,8 +12,11 @@
 namespace pd::cuda {
 namespace {
 
+using Part = MatvecPlan::Part;
+
+template <bool kTrace>
 __device__ void mark(const MatvecPlan& plan, int i) {  // TUNE
-  if (plan.trace && threadIdx.x == 0 && blockIdx.y + blockIdx.z == 0 && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1)) {
+  if (kTrace && threadIdx.x == 0 && blockIdx.y + blockIdx.z == 0 && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1)) {
     unsigned long long t;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory");
     plan.trace[(blockIdx.x ? 8 : 0) + i] = t;
@@ -22,277 +26,237 @@ __device__ void mark(const MatvecPlan& plan, int i) {  // TUNE
 // Exact for a numerator below 2^20, and far quicker than dividing whole numbers.
 __device__ int quotient(int above, int below) { return __fdividef(above + 0.5F, below); }
 
-// The patches that a warp has left.
-struct Walk {
-  int left;
+template <class T>
+__device__ T of_lane(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+// A warp's patches. Each lane knows about one.
+struct Patches {
+  int count;
   int strip;  // among the block's
   int across;
   int term;  // of a sum over choices
+  float weight = 1;
 
-  __device__ void next_column(const DeviceMatrix& weight) {
-    strip = 0;
-    if (++across < weight.patches_across()) return;
-    across = 0;
-    ++term;
-  }
-};
-
-// What a warp knows of its work.
-struct Share {
-  const Matvec& args;
-  const MatvecPlan& plan;
-  const MatvecPlan::Part& part;
-  int warp;
-  int block;   // among the part's
-  int strips;  // of the block
-  Choice of_lane;
-
-  __device__ int terms() const { return args.chosen.summed ? args.chosen.count : 1; }
-  __device__ int expert(int term) const { return __shfl_sync(kAllLanes, of_lane.expert, term); }
-  __device__ float weight(int term) const {
-    return args.chosen.summed ? __shfl_sync(kAllLanes, of_lane.weight, term) : 1;
-  }
-
-  __device__ Walk walk() const {
-    const int across = part.weight.patches_across();
-    const auto first_of = [&](int index) { return quotient(index * across * terms() * strips + plan.warps - 1, plan.warps); };
-    const int first = first_of(warp);
-    const int column = quotient(first, strips);
-    const int term = quotient(column, across);
-    return {first_of(warp + 1) - first, first - column * strips, column - term * across, term};
+  __device__ Patches(const Part& part, unsigned warp, unsigned warps) {
+    const int first = warp * part.patches / warps;
+    count = (warp + 1) * part.patches / warps - first;
+    const int mine = min(first + threadIdx.x % 32, part.patches - 1);
+    const int column = quotient(mine, part.strips);
+    strip = mine - column * part.strips;
+    term = quotient(column, part.across);
+    across = column - term * part.across;
   }
 };
 
 class PatchQueue {
  public:
-  __device__ PatchQueue(const Share& share, const Walk& walk, std::byte* slots, Barrier* barriers)
-      : share_(share), slots_(slots), barriers_(barriers), copier_(share.plan.bulk, true), next_(walk) {
-    if (threadIdx.x % 32 < share.part.slots) barriers[threadIdx.x % 32].init(copier_.arrivals());
+  __device__ PatchQueue(const Part& part, bool bulk, std::byte* slots, Barrier* barriers)
+      : part_(part), slots_(slots), barriers_(barriers), copier_(bulk, true) {
+    if (threadIdx.x % 32 < kMostWarpSlots) barriers[threadIdx.x % 32].init(copier_.arrivals());
     publish_barriers();
     __syncwarp();
-    find_column();
   }
 
-  __device__ void fill(int begin, int end) {
+  // `strips` is where the block's begin, for the lane's patch.
+  __device__ void start(const Patches& patches, const std::byte* strips) {
+    from_ = strips + part_.layout.offset(patches.strip, patches.across);
+    bytes_ = part_.layout.size(patches.across);
+    count_ = patches.count;
 #pragma unroll 1
-    for (int slot = begin; slot < min(end, share_.part.slots); ++slot) fetch(slot);
+    for (int slot = 0; slot < part_.slots; ++slot) fetch(slot, slot);
   }
 
   __device__ const std::byte* front() {
     barriers_[at_.slot].wait(at_.parity);
-    return slots_ + at_.slot * share_.part.layout.patch;
+    return slots_ + at_.slot * part_.layout.patch;
   }
 
-  __device__ void pop() {
-    __syncwarp();
-    fetch(at_.slot);
-    at_.advance(share_.part.slots);
+  __device__ void pop(int index) {
+    fetch(index + part_.slots, at_.slot);
+    at_.advance(part_.slots);
   }
 
  private:
-  __device__ void find_column() {
-    const auto& [weight, layout, first_block, blocks, strips, slots] = share_.part;
-    from_ = weight.data + share_.expert(next_.term) * weight.expert_bytes +
-            layout.offset(share_.block + next_.strip * blocks, next_.across);
-    bytes_ = layout.size(next_.across);
-  }
-
-  __device__ void fetch(int slot) {
-    const MatvecPlan::Part& part = share_.part;
-    if (next_.left-- <= 0) {
-      if (next_.left == -1 - min(share_.plan.ahead.lag, part.slots - 1)) look_ahead();
-      return;
-    }
-    copier_.start(slots_ + slot * part.layout.patch, from_, bytes_, barriers_[slot]);
+  __device__ void fetch(int index, int slot) {
+    if (index >= count_) return;
+    __syncwarp();
+    const auto* from = reinterpret_cast<const std::byte*>(of_lane(reinterpret_cast<std::uintptr_t>(from_), index));
+    copier_.start(slots_ + slot * part_.layout.patch, from, of_lane(bytes_, index), barriers_[slot]);
     copier_.commit(barriers_[slot]);
-    from_ += part.layout.offset(part.blocks, 0);
-    if (++next_.strip < share_.strips) return;
-    next_.next_column(part.weight);
-    find_column();
   }
 
-  // Keeps the memory busy until the next kernel can ask for itself.
-  __device__ void look_ahead() const {
-    const MatvecPlan::Ahead& ahead = share_.plan.ahead;
-    const std::byte* first = ahead.data + share_.expert(0) * ahead.expert_bytes;
-    const int warps = gridDim.x * share_.plan.warps;
-#pragma unroll 1
-    for (int i = share_.warp * gridDim.x + blockIdx.x; i < ahead.pieces; i += warps) {
-      const int strip = quotient(i, ahead.strip_pieces);
-      prefetch_in_bulk(first + strip * ahead.strip_bytes + (i - strip * ahead.strip_pieces) * ahead.piece_bytes,
-                       ahead.piece_bytes, ahead.policy);
-    }
-  }
-
-  const Share& share_;
+  const Part& part_;
   std::byte* slots_;
   Barrier* barriers_;
   WeightCopier copier_;
   Cursor at_;
-  Walk next_;  // to fetch
   const std::byte* from_;
   int bytes_;
+  int count_;
 };
 
-// A column of the input, with the norm's gains. Tokens past the last repeat it.
+// The input's column for a patch. Tokens past the last repeat it, and groups past the last repeat
+// that, to be cleared before use.
 template <int kTokens>
 struct Column {
   LaneNumbers x[kTokens];
   LaneNumbers gains;
+  int offset;  // within the token's input
+  bool real;
 
-  __device__ void load_gains(const Share& share, const Walk& at) {
-    gains = LaneNumbers(share.args.norm, at.across, share.part.weight.cols);
+  __device__ void find(const Matvec& args, const Part& part, const Patches& patches, int index) {
+    const int first = of_lane(patches.across, index) * kPatchCols + threadIdx.x % 32 / 4 * kGroupCols;
+    const int col = min(first, part.weight.cols - kGroupCols) + threadIdx.x % 4 * 2;
+    real = first < part.weight.cols;
+    offset = (blockIdx.y + of_lane(patches.term, index)) * args.chosen.x_step + col;
+    gains = args.norm ? LaneNumbers(args.norm + col) : LaneNumbers(1.0F);
   }
 
-  __device__ void load_input(const Share& share, const Walk& at) {
+  __device__ void load(const Matvec& args) {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      const int token = min(blockIdx.z * kTokens + t, share.args.tokens - 1);
-      x[t] = LaneNumbers(input_of(share.args, token, blockIdx.y + at.term), at.across,
-                         share.part.weight.cols);
+      const int token = kTokens == 1 ? blockIdx.z : min(blockIdx.z * kTokens + t, args.tokens - 1);
+      x[t] = LaneNumbers(args.x + (token * args.x_step + offset));
     }
   }
 };
 
-template <int kTokens>
-using StripSums = float[kTokens][kStripRows];
-
-// Adds the warp's patches to its `sums`. The warp that has a column's first patch counts its squares.
-template <class P, int kTokens>
-__device__ void multiply(const Share& share, Walk walk, Column<kTokens> column, PatchQueue& queue,
-                         StripSums<kTokens>* sums, float (&squares)[kTokens]) {
-  const MatvecPlan::Part& part = share.part;
+// Adds the warp's patches to its `sums`, which are [strip][token][row]. The warp that has a column's
+// first patch counts its squares.
+template <class P, bool kTrace, int kTokens>
+__device__ void multiply(const Matvec& args, const MatvecPlan& plan, const Part& part, const Patches& patches,
+                         Column<kTokens> column, PatchQueue& queue, float* sums, float (&squares)[kTokens]) {
   const int lane = threadIdx.x % 32;
-  bool traced = false;
-  while (walk.left > 0) {
-    const float weight = share.weight(walk.term);
+  for (int index = 0; index < patches.count;) {
+    const int first_strip = of_lane(patches.strip, index);
+    const int end = min(index + part.strips - first_strip, patches.count);
+    const float weight = of_lane(patches.weight, index);
     PatchInput<P> inputs[kTokens];
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      float more = 0;
+      float2 more = {};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float2& x = column.x[t].at[i];
-        more += x.x * x.x + x.y * x.y;
-        x.x *= share.args.norm ? column.gains.at[i].x : weight;
-        x.y *= share.args.norm ? column.gains.at[i].y : weight;
+        more = {more.x + x.x * x.x, more.y + x.y * x.y};
+        x = {x.x * column.gains.at[i].x, x.y * column.gains.at[i].y};
       }
-      if (walk.strip == 0) squares[t] += more;
-      inputs[t] = PatchInput<P>(column.x[t]);
+      squares[t] += first_strip == 0 && column.real ? more.x + more.y : 0;
+      inputs[t] = PatchInput<P>(column.x[t], column.real, weight);
     }
-    const int first = walk.strip;
-    const int end = min(first + walk.left, share.strips);
-    walk.left -= end - first;
-    walk.next_column(part.weight);
     const auto load_next = [&] {
-      if (walk.left == 0) return;
-      column.load_gains(share, walk);
-      column.load_input(share, walk);
+      column.find(args, part, patches, end);
+      column.load(args);
     };
     // Several tokens leave no registers for loading early.
-    if (kTokens == 1) load_next();
-    if (share.plan.trace && !traced) { mark(share.plan, 3); queue.front(); mark(share.plan, 4); traced = true; }
+    if (kTokens == 1 && end < patches.count) load_next();
+    if (kTrace && index == 0) { mark<kTrace>(plan, 3); queue.front(); mark<kTrace>(plan, 4); }
+
+    // Lanes 0 and 1 of each four end with a row each.
+    float* mine = sums + first_strip * kTokens * kStripRows + lane / 4 * 2 + lane % 2;
 #pragma unroll 1
-    for (int s = first; s < end; ++s) {
+    for (; index < end; ++index, mine += kTokens * kStripRows) {
       float2 products[kTokens];
       PatchInput<P>::times(inputs, queue.front(), part.layout, part.weight.scheme, products);
-      queue.pop();
+      queue.pop(index);
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
-        // Lanes 0 and 1 of each four end with a row each.
         const auto [even, odd] = products[t];
         float sum = (lane % 2 == 1 ? odd : even) + __shfl_xor_sync(kAllLanes, lane % 2 == 1 ? even : odd, 1);
         sum += __shfl_xor_sync(kAllLanes, sum, 2);
-        if (lane % 4 < 2) sums[s][t][lane / 4 * 2 + lane % 2] += sum;
+        if (lane % 4 < 2) mine[t * kStripRows] += sum;
       }
     }
-    if (kTokens > 1) {
-      column = {};
-      load_next();
-    }
+    if (kTokens > 1 && index == patches.count) break;
+    if (kTokens > 1) load_next();
   }
 }
 
-template <int kTokens, int kWarps, int kBlocks>
+template <int kCount, class Term>
+__device__ float sum_of(const Term& term) {
+  float sums[4] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i % 4] += term(i);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+template <int kTokens, int kBlocks, bool kTrace = false, int kWarps = matvec_warps(kTokens)>
 __global__ void __launch_bounds__(kWarps * 32, kBlocks)
-    packed_matvec_kernel(const __grid_constant__ Matvec args,
-                         const __grid_constant__ MatvecPlan plan) {
-  constexpr int kStripSums = kTokens * kStripRows;
+    packed_matvec_kernel(const __grid_constant__ Matvec args, const __grid_constant__ MatvecPlan plan) {
   extern __shared__ uint4 shared[];
   __shared__ Barrier barriers[kWarps][kMostWarpSlots];
-  __shared__ float squares_of[kWarps][kTokens];
-  mark(plan, 0);
+  __shared__ alignas(16) float squares_of[kTokens][kWarps];
+  mark<kTrace>(plan, 0);
   int which = 0;
 #pragma unroll
-  for (int i = 1; i < kMostParts; ++i) which += blockIdx.x >= plan.parts[i].first_block;
-  const MatvecPlan::Part& part = plan.parts[which];
+  for (int i = 1; i < kMostParts; ++i) which += blockIdx.x >= plan.first_block[i];
+  const Part& part = plan.parts[which];
   const DeviceMatrix& weight = part.weight;
-  const int lane = threadIdx.x % 32;
-  // Through a shuffle, the compiler knows that a warp's lanes agree.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  const int block = blockIdx.x - part.first_block;
-  Share share = {args, plan, part, warp, block, quotient(weight.strips() - 1 - block, part.blocks) + 1};
-  const Walk walk = share.walk();
-  auto* sums_of = reinterpret_cast<StripSums<kTokens>*>(shared);  // [warp][strip]
-  auto* slots = reinterpret_cast<std::byte*>(sums_of + plan.warps * part.strips);
+  // The last block goes back, to have as many strips as the others.
+  const int own_strip = (blockIdx.x - plan.first_block[which]) * part.strips;
+  const int first_strip = min(own_strip, weight.strips() - part.strips);
+  const int warp = uniform(threadIdx.x / 32);
+  const int warp_sums = part.strips * kTokens * kStripRows;
+  auto* sums = kept_at_hand(reinterpret_cast<float*>(shared));
+  auto* slots = reinterpret_cast<std::byte*>(sums + kWarps * warp_sums);
+  Patches patches(part, warp, kWarps);
+  PatchQueue queue(part, plan.bulk, slots + warp * part.slots * part.layout.patch, kept_at_hand(barriers[warp]));
+  const auto start_fetching = [&] {
+    let_next_start();
+    const Choice choice = choice_at(args, blockIdx.y + patches.term);
+    queue.start(patches, weight.data + choice.expert * weight.expert_bytes + part.layout.offset(first_strip, 0));
+    if (args.chosen.summed) patches.weight = choice.weight;
+  };
+  if (!args.chosen.fresh) start_fetching();
+
   Column<kTokens> column;
-  column.load_gains(share, walk);
+  column.find(args, part, patches, 0);
   if (args.norm && threadIdx.x * 32 < weight.cols) prefetch(args.norm + threadIdx.x * 32);
-
-  begin_matvec(args);
-  share.of_lane = choice_at(args, blockIdx.y + min(lane, share.terms() - 1));
-  PatchQueue queue(share, walk, slots + warp * part.slots * part.layout.patch, barriers[warp]);
-  queue.fill(0, plan.early);
-  const int results = share.strips * kStripSums;
-  const auto all_of_warp = [&](int index) { return &sums_of[index * part.strips][0][0]; };
-  for (int i = lane; i < results; i += 32) all_of_warp(warp)[i] = 0;
+#pragma unroll 1
+  for (int i = threadIdx.x % 32; i < warp_sums; i += 32) sums[warp * warp_sums + i] = 0;
   __syncwarp();
-  mark(plan, 1);
+  const int rows = part.strips * kStripRows;
+  const int row = first_strip * kStripRows + threadIdx.x;
+  const Result result(args, weight, threadIdx.x < rows && row >= own_strip * kStripRows ? row : INT_MAX);
+  float bias = args.chosen.fresh ? 0 : result.bias(args);
+  const auto is_token = [&](int t) { return kTokens == 1 || blockIdx.z * kTokens + t < args.tokens; };
+  mark<kTrace>(plan, 1);
   wait_for_previous();
-  mark(plan, 2);
+  mark<kTrace>(plan, 2);
 
-  if (walk.left > 0) column.load_input(share, walk);
-  queue.fill(plan.early, 8);
-  const auto result_at = [&](int i) -> Result {
-    const int token = blockIdx.z * kTokens + i / kStripRows % kTokens;
-    const int row = (block + i / kStripSums * part.blocks) * kStripRows + i % kStripRows;
-    return {token, row < weight.rows && token < args.tokens ? row : -1};
-  };
-  const auto addend_at = [&](int i) {
-    const Result result = result_at(i);
-    float addend = result.residual(args, weight);
-#pragma unroll 4
-    for (int term = 0; term < (args.bias ? share.terms() : 0); ++term)
-      addend += share.weight(term) * result.bias(args, weight, share.expert(term));
-    return addend;
-  };
-  float addend = warp * 32 < results ? addend_at(threadIdx.x) : 0;
+  column.load(args);
+  float residuals[kTokens];
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) residuals[t] = is_token(t) ? result.residual(args, blockIdx.z * kTokens + t) : 0;
+  if (args.chosen.fresh) {
+    start_fetching();
+    bias = result.bias(args);
+  }
   float squares[kTokens] = {};
   with_patch(weight.scheme, [&]<class P>(P) {
-    multiply<P>(share, walk, column, queue, sums_of + warp * part.strips, squares);
+    multiply<P, kTrace>(args, plan, part, patches, column, queue, sums + warp * warp_sums, squares);
   });
-  mark(plan, 5);
+  mark<kTrace>(plan, 5);
 #pragma unroll
   for (int t = 0; t < kTokens; ++t) {
     if (args.norm) squares[t] = warp_sum(squares[t]);
-    if (lane == 0) squares_of[warp][t] = squares[t];
+    if (threadIdx.x % 32 == 0) squares_of[t][warp] = squares[t];
   }
   __syncthreads();
-  mark(plan, 6);
+  mark<kTrace>(plan, 6);
+  if (warp * 32 >= rows) return;
 
-  for (int i = threadIdx.x; i - lane < results; i += blockDim.x) {
-    if (i >= blockDim.x) addend = addend_at(i);
-    float total = 0;
-    float all_squares = 0;
+  const int at = min(threadIdx.x, rows - 1);
+  sums += at / kStripRows * kTokens * kStripRows + at % kStripRows;
 #pragma unroll
-    for (int from = 0; from < kWarps; ++from) {
-      if (from >= plan.warps) continue;
-      total += all_of_warp(from)[min(i, results - 1)];
-      all_squares += squares_of[from][i / kStripRows % kTokens];
-    }
-    result_at(i).finish(args, weight, total, all_squares, addend);
+  for (int t = 0; t < kTokens; ++t) {
+    const float total = sum_of<kWarps>([&](int from) { return sums[from * warp_sums + t * kStripRows]; });
+    const float all_squares = sum_of<kWarps>([&](int from) { return squares_of[t][from]; });
+    if (is_token(t)) result.finish(args, blockIdx.z * kTokens + t, total, all_squares, bias + residuals[t]);
   }
-  mark(plan, 7);
+  mark<kTrace>(plan, 7);
 }
 
 unsigned long long* next_trace(const MatvecPlan& plan, const Matvec& args) {  // TUNE
@@ -319,10 +283,10 @@ void packed_matvec(const Launch& launch, std::span<const DeviceMatrix> parts, co
   const dim3 grid(plan.blocks, args.chosen.summed ? 1 : args.chosen.count,
                   ceil_div(args.tokens, plan.tokens));
   start_large(launch,
-              plan.tokens > 1 ? packed_matvec_kernel<kFewTokens, most_warps_for(kFewTokens), 1>
-              : tune("M_WARPS", 16) == 12 ? packed_matvec_kernel<1, 12, 2>
-                                          : packed_matvec_kernel<1, most_warps_for(1), 1>,
-              grid, plan.warps * 32, plan.shared_bytes, args, plan);
+              plan.tokens > 1 && tune("M_EIGHT", 0) ? packed_matvec_kernel<kFewTokens, 1, false, 8> : plan.tokens > 1 ? packed_matvec_kernel<kFewTokens, 1>
+              : plan.trace ? packed_matvec_kernel<1, 1, true>
+              : tune("M_HALF", 0) ? packed_matvec_kernel<1, 2> : packed_matvec_kernel<1, 1>,
+              grid, (plan.tokens > 1 && tune("M_EIGHT", 0) ? 8 : matvec_warps(plan.tokens)) * 32, plan.shared_bytes, args, plan);
 }
 
 }  // namespace pd::cuda

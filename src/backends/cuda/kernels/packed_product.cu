@@ -1,6 +1,6 @@
 // Packed weights times several tokens. A block stays on its SM and takes tile after tile. Two of its
-// warps fetch patches and two fetch tokens, into rings in shared memory. The other eight turn their
-// strips into 16-bit numbers in registers, and multiply them from there, so that no unpacked weight
+// warps fetch patches and two fetch tokens, into rings in shared memory. The others turn a strip
+// each into 16-bit numbers in registers, and multiply them from there, so that no unpacked weight
 // is ever stored.
 
 #include "backends/cuda/kernels/patch.cuh"
@@ -13,7 +13,8 @@ namespace pd::cuda {
 namespace {
 
 constexpr int kFetchWarps = 2;  // of each kind
-constexpr int kThreads = (kTileWarps + 2 * kFetchWarps) * 32;
+
+constexpr int threads_for(int warps) { return (warps + 2 * kFetchWarps) * 32; }
 
 struct Job {
   VisitGroup group;
@@ -34,25 +35,31 @@ __device__ void each_job(const Product& args, const TilePlan& plan, const Use& u
     const int all = args.weight.patches_across();
     const int splits = part < 0 ? 1 : plan.splits;
     const int split = part % splits;
-    const Job job = {group_at(args, group, plan.group_size), rows * kTileWarps * plan.warp_strips,
+    const Job job = {group_at(args, group, plan.group_size), rows * plan.warps,
                      {split * all / splits, (split + 1) * all / splits}, part};
     if (job.group.count == 0) return;
     use(job);
   }
 }
 
-template <int kStrips, int kTokens>
+template <int kWarps, int kTokens>
 struct Stages {
-  Ring<kMostSlots> patches;
-  Ring<kMostSlots> spans;
-  unsigned sources[kTokens];  // where each token begins in x, in units of kPad
+  struct Declared {
+    Ring<kMostSlots> patches;
+    Ring<kMostSlots> spans;
+    unsigned sources[kTokens];  // where each token begins in x, in units of kPad
+  };
+  Ring<kMostSlots>& patches;
+  Ring<kMostSlots>& spans;
+  unsigned* sources;
+  std::byte* slots = kept_at_hand(aligned_shared());
+
+  __device__ explicit Stages(Declared* shared) : patches(shared->patches), spans(shared->spans), sources(shared->sources) {}
 
   // A line for each token.
-  __device__ static std::byte* span(int slot) {
-    return aligned_shared() + slot * kTokens * kLineBytes;
-  }
-  __device__ static std::byte* patch(const TilePlan& plan, int slot, int strip) {
-    return span(plan.span_slots) + (slot * kTileWarps * kStrips + strip) * plan.layout.patch;
+  __device__ std::byte* span(int slot) const { return slots + slot * kTokens * kLineBytes; }
+  __device__ std::byte* patch(const TilePlan& plan, int slot, int strip) const {
+    return span(plan.span_slots) + (slot * kWarps + strip) * plan.layout.patch;
   }
 
   __device__ void fetch_patches(const Product& args, const TilePlan& plan,
@@ -61,7 +68,7 @@ struct Stages {
     Cursor at;
     each_job(args, plan, [&](const Job& job) {
       const std::byte* expert = weight.data + job.group.expert * weight.expert_bytes;
-      const int strips = min(weight.strips() - job.first_strip, kTileWarps * kStrips);
+      const int strips = min(weight.strips() - job.first_strip, kWarps);
       for (int across = job.across.begin; across < job.across.end; ++across) {
         patches.wait_for_room(at);
 #pragma unroll 1
@@ -105,18 +112,18 @@ struct Stages {
   }
 };
 
-// A warp's share of a tile: strip `warp` of every kTileWarps, as the results of mma.
-template <class P, class T, int kStrips, int kTokens, bool kWarpgroups>
+// A warp's share of a tile: a strip, as the results of mma.
+template <class P, class T, int kWarps, int kTokens, bool kWarpgroups>
 class TileSums {
  public:
-  __device__ TileSums(const Product& args, const TilePlan& plan, Stages<kStrips, kTokens>& stages)
+  __device__ TileSums(const Product& args, const TilePlan& plan, Stages<kWarps, kTokens>& stages)
       : args_(args), plan_(plan), stages_(stages) {}
 
   __device__ void run(const Job& job) {
-    if (!(kWarpgroups && kTokens == kFewVisits) && job.group.count <= kTokens / 2) {
+    if (job.group.count <= kTokens / 2) {
       multiply<kTokens / 2>(job);
-    } else if (kStrips == 2 && job.group.count <= kTokens / 4 * 3) {
-      multiply<(kStrips == 2 ? kTokens / 4 * 3 : kTokens)>(job);
+    } else if (kWide && job.group.count <= kTokens / 4 * 3) {
+      multiply<(kWide ? kTokens / 4 * 3 : kTokens)>(job);
     } else {
       multiply<kTokens>(job);
     }
@@ -134,89 +141,71 @@ class TileSums {
   }
 
  private:
-  using Rows = RowPair<T>;
-  using Operands = unsigned[4][4];
+  using Operands = unsigned[2][4];
   static constexpr int kBlocks = kTokens / 8;
+  static constexpr bool kWide = kWarpgroups && kTokens == kManyVisits;
+  // Warpgroup products run in the background, so one group of a span is unpacked while the other is
+  // in use, and the span is given up one group later. A wide tile has no registers for that, but
+  // enough other warps.
+  static constexpr bool kOverlaps = kWarpgroups && !kWide;
 
-  __device__ static int warp() { return threadIdx.x / 32; }
-  __device__ float* four(int i) { return sums_[i / kBlocks][i % kBlocks]; }
+  __device__ static int warp() { return uniform(threadIdx.x / 32); }
 
-  // Warpgroup products run in the background, so one set of operands is unpacked while the other is
-  // in use, and a span is given up one set later.
   template <int kWidth>
   __device__ void multiply(const Job& job) {
     const Scheme& scheme = args_.weight.scheme;
-    float sums[kStrips][kWidth / 8][4] = {};
+    float sums[kWidth / 8][4] = {};
     Operands operands[2];
     int held = -1;
+    const int strip = warp();
     for (int across = job.across.begin; across < job.across.end; ++across) {
       stages_.patches.wait_for_data(patch_at_);
-      const auto patch = [&](int s) {
-        return stages_.patch(plan_, patch_at_.slot, s * kTileWarps + warp());
-      };
-      Unpacker<P, T> unpackers[kStrips];
-#pragma unroll
-      for (int s = 0; s < kStrips; ++s)
-        unpackers[s] = Unpacker<P, T>(typename P::Factors(patch(s), scheme));
+      const std::byte* patch = stages_.patch(plan_, patch_at_.slot, strip);
+      const Unpacker<P, T> unpacker(typename P::Factors(patch, scheme));
       const int spans = min(args_.weight.spans_across() - across * kPatchSpans, +kPatchSpans);
 #pragma unroll 1
-      for (int first = 0; first < spans; first += 2 / kStrips) {
-#pragma unroll
-        for (int turn = 0; turn < 2; ++turn) {
-          const int s = turn % kStrips;
-          const int span = first + turn / kStrips;
-          if (kStrips == 1 && span == spans) {
-            if constexpr (kWarpgroups) wait_for_products<0>();
-            break;
-          }
-          const typename P::Codes codes(patch(s) + plan_.layout.codes, span, scheme);
-          unpackers[s].unpack(codes, span, operands[turn]);
-          if (s == 0) stages_.spans.wait_for_data(span_at_);
-          if (s == 0 && kWarpgroups && plan_.fence) fence_for_async();
-          add_products<kWidth>(sums[s], operands[turn], stages_.span(span_at_.slot));
-          if (s == 0 && held >= 0) stages_.spans.release(held);
-          if (s < kStrips - 1) continue;
-          if constexpr (kWarpgroups) {
-            held = span_at_.slot;
-          } else {
-            stages_.spans.release(span_at_.slot);
-          }
-          span_at_.advance(plan_.span_slots);
-        }
+      for (int span = 0; span < spans; ++span) {
+        const typename P::Codes codes(patch + plan_.layout.codes, span, scheme);
+        unpacker.unpack(codes, span, 0, operands[0]);
+        stages_.spans.wait_for_data(span_at_);
+        if (kWarpgroups && plan_.fence) fence_for_async();
+        add_products<kWidth>(sums, operands[0], stages_.span(span_at_.slot), 0);
+        if (kOverlaps && held >= 0) stages_.spans.release(held);
+        unpacker.unpack(codes, span, 1, operands[1]);
+        add_products<kWidth>(sums, operands[1], stages_.span(span_at_.slot), 1);
+        held = span_at_.slot;
+        if constexpr (!kOverlaps) stages_.spans.release(held);
+        span_at_.advance(plan_.span_slots);
       }
       stages_.patches.release(patch_at_.slot);
       patch_at_.advance(plan_.patch_slots);
     }
     if constexpr (kWarpgroups) {
       wait_for_products<0>();
-#pragma unroll
-      for (auto& of_strip : sums) pin(of_strip);
-      stages_.spans.release(held);
+      pin(sums);
     }
+    if constexpr (kOverlaps) stages_.spans.release(held);
 #pragma unroll
-    for (int i = 0; i < kStrips * kBlocks * 4; ++i) {
-      const int n = i / 4 % kBlocks;
-      four(i / 4)[i % 4] = n < kWidth / 8 ? sums[i / 4 / kBlocks][n][i % 4] : 0;
-    }
+    for (int i = 0; i < kBlocks * 4; ++i) sums_[i / 4][i % 4] = i < kWidth / 2 ? sums[i / 4][i % 4] : 0;
   }
 
   template <int kWidth>
   __device__ static void add_products(float (&sums)[kWidth / 8][4], Operands& a,
-                                      const std::byte* span) {
+                                      const std::byte* span, int group) {
     if constexpr (kWarpgroups) {
-      const std::uint64_t tokens = describe_matrix(span);
+      const std::uint64_t tokens = describe_matrix(span) + 4 * group;
       pin(a);
       pin(sums);
       begin_products();
 #pragma unroll
-      for (int k = 0; k < 4; ++k) warpgroup_mma<T, kWidth>(sums, a[k], tokens + 2 * k);
+      for (int k = 0; k < 2; ++k) warpgroup_mma<T, kWidth>(sums, a[k], tokens + 2 * k);
       commit_products();
-      wait_for_products<1>();
+      wait_for_products<kOverlaps ? 1 : 0>();
     } else {
       const int lane = threadIdx.x % 32;
 #pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        const std::byte* mine = span + swizzled(lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2);
+      for (int k = 0; k < 2; ++k) {
+        const std::byte* mine = span + swizzled(lane / 16 * 8 + lane % 8, 4 * group + 2 * k + lane / 8 % 2);
 #pragma unroll
         for (int n = 0; n < kWidth / 8; n += 2) {
           const uint4 b = load_matrices<false>(mine + n * kSwizzleBytes);
@@ -229,45 +218,44 @@ class TileSums {
 
   // The last warp to finish its part gets the whole, which it adds up in a fixed order.
   __device__ bool join_parts(const Job& job) {
-    constexpr int kFours = kStrips * kBlocks;
-    static_assert(kTileWarps * kFours * 32 * 4 <= SplitScratch::kPartSums);
-    const auto part = [&](int index) {
-      return reinterpret_cast<float4*>(args_.scratch.sums) +
-             (index * kTileWarps + warp()) * kFours * 32 + threadIdx.x % 32;
-    };
-    const auto each_four = [&](const auto& use) {
-#pragma unroll
-      for (int i = 0; i < kFours; ++i) {
-        if (i % kBlocks * 8 < job.group.count) use(four(i), i * 32);
-      }
-    };
-    each_four([&](float* sums, int at) {
-      __stcg(part(job.part) + at, {sums[0], sums[1], sums[2], sums[3]});
-      sums[0] = sums[1] = sums[2] = sums[3] = 0;
-    });
-    __syncwarp();
+    static_assert(kWarps * kBlocks * 32 * 4 <= SplitScratch::kPartSums && kWarps <= SplitScratch::kPartArrivals);
+    constexpr int kPartFours = kWarps * kBlocks * 32;
     const int tile = job.part / plan_.splits;
-    unsigned* arrivals = args_.scratch.arrivals + tile * kTileWarps + warp();
+    float4* first_part = reinterpret_cast<float4*>(args_.scratch.sums) + tile * plan_.splits * kPartFours +
+                         warp() * kBlocks * 32 + threadIdx.x % 32;
+    float4* own = first_part + (job.part - tile * plan_.splits) * kPartFours;
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) {
+      float (&sums)[4] = sums_[n];
+      if (n * 8 < job.group.count) __stcg(own + n * 32, {sums[0], sums[1], sums[2], sums[3]});
+      sums[0] = sums[1] = sums[2] = sums[3] = 0;
+    }
+    unsigned* arrivals = args_.scratch.arrivals + tile * kWarps + warp();
+    __syncwarp();
     if (!__any_sync(kAllLanes, threadIdx.x % 32 == 0 && arrives_last(arrivals, plan_.splits)))
       return false;
     __syncwarp();
-    constexpr int kAtOnce = kTokens == kFewVisits ? 2 : 1;
-    for (int first = 0; first < plan_.splits; first += kAtOnce) {
-      float4 more[kAtOnce][kFours];
+    // As many loads are in flight as there are registers for.
+    constexpr int kLoads = kWarps == kTileWarps ? 16 : 8;
+    constexpr int kParts = ceil_div(kLoads, kBlocks);
+#pragma unroll 1
+    for (int first = 0; first < plan_.splits; first += kParts) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce * kFours; ++i) {
-        const bool real = first + i / kFours < plan_.splits && i % kBlocks * 8 < job.group.count;
-        const float4* from = part(tile * plan_.splits + first + i / kFours) + i % kFours * 32;
-        more[i / kFours][i % kFours] = real ? __ldcg(from) : float4();
-      }
+      for (int done = 0; done < kParts * kBlocks; done += kLoads) {
+        float4 more[kLoads];
 #pragma unroll
-      for (int i = 0; i < kAtOnce * kFours; ++i) {
-        const float4& one = more[i / kFours][i % kFours];
-        float* sums = four(i % kFours);
-        sums[0] += one.x;
-        sums[1] += one.y;
-        sums[2] += one.z;
-        sums[3] += one.w;
+        for (int i = done; i < done + kLoads; ++i) {
+          const bool real = first + i / kBlocks < plan_.splits && i % kBlocks * 8 < job.group.count;
+          more[i - done] = real ? __ldcg(first_part + (first + i / kBlocks) * kPartFours + i % kBlocks * 32) : float4();
+        }
+#pragma unroll
+        for (int i = done; i < done + kLoads; ++i) {
+          float (&sums)[4] = sums_[i % kBlocks];
+          sums[0] += more[i - done].x;
+          sums[1] += more[i - done].y;
+          sums[2] += more[i - done].z;
+          sums[3] += more[i - done].w;
+        }
       }
     }
     return true;
@@ -277,12 +265,7 @@ class TileSums {
   template <Finish kWay>
   __device__ void finish(const Job& job) {
     constexpr int kAtOnce = kWay == Finish::kAny ? 1 : 4;
-    Rows rows[kStrips];
-#pragma unroll
-    for (int s = 0; s < kStrips; ++s) {
-      const int strip = job.first_strip + s * kTileWarps + warp();
-      rows[s] = Rows(args_, job.group.expert, strip * kStripRows + threadIdx.x % 32 / 4 * 2);
-    }
+    const RowPair<T> rows(args_, job.group.expert, (job.first_strip + warp()) * kStripRows + threadIdx.x % 32 / 4 * 2);
 #pragma unroll 1
     for (int first = 0; first < job.group.count; first += 8 * kAtOnce) {
       int visits[2 * kAtOnce];
@@ -292,45 +275,40 @@ class TileSums {
         visits[i] = token < job.group.count ? visit_at(args_, job.group, token) : -1;
       }
 #pragma unroll
-      for (int s = 0; s < kStrips; ++s) {
-#pragma unroll
-        for (int i = 0; i < 2 * kAtOnce; ++i) {
-          const float (&sums)[4] = sums_[s][i / 2];
-          if (visits[i] >= 0)
-            rows[s].template finish<kWay>(args_, visits[i], sums[i % 2], sums[2 + i % 2]);
-        }
-#pragma unroll
-        for (int i = 0; i < 4 * (kBlocks - kAtOnce); ++i)
-          sums_[s][i / 4][i % 4] = sums_[s][i / 4 + kAtOnce][i % 4];
+      for (int i = 0; i < 2 * kAtOnce; ++i) {
+        const float (&sums)[4] = sums_[i / 2];
+        if (visits[i] >= 0) rows.template finish<kWay>(args_, visits[i], sums[i % 2], sums[2 + i % 2]);
       }
+#pragma unroll
+      for (int i = 0; i < 4 * (kBlocks - kAtOnce); ++i) sums_[i / 4][i % 4] = sums_[i / 4 + kAtOnce][i % 4];
     }
   }
 
   const Product& args_;
   const TilePlan& plan_;
-  Stages<kStrips, kTokens>& stages_;
+  Stages<kWarps, kTokens>& stages_;
   Cursor patch_at_;
   Cursor span_at_;
-  float sums_[kStrips][kBlocks][4];
+  float sums_[kBlocks][4];
 };
 
-template <class P, class T, int kTokens, bool kWarpgroups>
-__global__ void __launch_bounds__(kThreads, kTokens == kFewVisits ? 2 : 1)
+template <class P, class T, int kWarps, int kTokens, bool kWarpgroups>
+__global__ void __launch_bounds__(threads_for(kWarps), 1)
     packed_product_kernel(const __grid_constant__ Product args,
                           const __grid_constant__ TilePlan plan) {
   if constexpr (kHasWarpgroups || !kWarpgroups) {
-    constexpr int kStrips = kWarpgroups && kTokens == kManyVisits ? 2 : 1;
-    __shared__ Stages<kStrips, kTokens> stages;
+    constexpr bool kShortOfRegisters = kWarps == kTallTileWarps && kTokens == kManyVisits;
+    __shared__ typename Stages<kWarps, kTokens>::Declared declared;
+    Stages<kWarps, kTokens> stages(kept_at_hand(&declared));
     const WeightCopier copier(plan.bulk, args.groups.groups || plan.groups == 1);
-    stages.patches.init(kFetchWarps * copier.arrivals(), kTileWarps);
-    stages.spans.init(kFetchWarps * 32, kTileWarps);
+    stages.patches.init(kFetchWarps * copier.arrivals(), kWarps);
+    stages.spans.init(kFetchWarps * 32, kWarps);
     __syncthreads();
     begin_product(args);
-    // Through a shuffle, the compiler knows that a warp's lanes agree.
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-    if (warp >= kTileWarps) {
-      if constexpr (kStrips == 2) give_up_registers();
-      if (warp < kTileWarps + kFetchWarps) {
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp >= kWarps) {
+      if constexpr (kShortOfRegisters) give_up_registers<32>();
+      if (warp < kWarps + kFetchWarps) {
         stages.fetch_patches(args, plan, copier);
       } else {
         wait_for_previous();
@@ -338,22 +316,24 @@ __global__ void __launch_bounds__(kThreads, kTokens == kFewVisits ? 2 : 1)
       }
       finish_fetches();
     } else {
-      if constexpr (kStrips == 2) take_registers();
+      if constexpr (kShortOfRegisters) take_registers<112>();
       wait_for_previous();
-      TileSums<P, T, kStrips, kTokens, kWarpgroups> sums(args, plan, stages);
+      TileSums<P, T, kWarps, kTokens, kWarpgroups> sums(args, plan, stages);
       each_job(args, plan, [&](const Job& job) { sums.run(job); });
     }
   }
 }
 
 template <class P, class T>
-auto kernel_for(int tokens, bool warpgroups) {
-  if (tokens == kFewVisits) {
-    return warpgroups ? packed_product_kernel<P, T, kFewVisits, true>
-                      : packed_product_kernel<P, T, kFewVisits, false>;
+auto kernel_for(const TilePlan& plan, bool warpgroups) {
+  const bool few = plan.tokens == kFewVisits;
+  if (!warpgroups) {
+    return few ? packed_product_kernel<P, T, kTileWarps, kFewVisits, false>
+               : packed_product_kernel<P, T, kTileWarps, kManyVisits, false>;
   }
-  return warpgroups ? packed_product_kernel<P, T, kManyVisits, true>
-                    : packed_product_kernel<P, T, kManyVisits, false>;
+  if (plan.warps == kTileWarps) return packed_product_kernel<P, T, kTileWarps, kFewVisits, true>;
+  return few ? packed_product_kernel<P, T, kTallTileWarps, kFewVisits, true>
+             : packed_product_kernel<P, T, kTallTileWarps, kManyVisits, true>;
 }
 
 }  // namespace
@@ -363,9 +343,9 @@ void packed_product(const Launch& launch, const Product& args) {
   with_patch(args.weight.scheme, [&]<class P>(P) {
     const bool warpgroups = launch.gpu.warpgroups;
     const auto kernel = args.weight.type == DType::kF16
-                            ? kernel_for<P, half>(plan.tokens, warpgroups)
-                            : kernel_for<P, nv_bfloat16>(plan.tokens, warpgroups);
-    start_large(launch, kernel, plan.blocks, kThreads, plan.shared_bytes + kSwizzleBytes, args,
+                            ? kernel_for<P, half>(plan, warpgroups)
+                            : kernel_for<P, nv_bfloat16>(plan, warpgroups);
+    start_large(launch, kernel, plan.blocks, threads_for(plan.warps), plan.shared_bytes + kSwizzleBytes, args,
                 plan);
   });
 }

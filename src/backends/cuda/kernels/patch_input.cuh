@@ -13,16 +13,13 @@ namespace pd::cuda {
 
 // The lane's columns of group g, in rising order.
 struct LaneNumbers {
-  float2 at[4] = {};
+  float2 at[4];
 
   LaneNumbers() = default;
-  // Zeros past `cols`, or without a row.
-  __device__ LaneNumbers(const float* row, int across, int cols) {
-    const int first = across * kPatchCols + threadIdx.x % 32 / 4 * kGroupCols;
-    if (!row || first >= cols) return;
+  __device__ explicit LaneNumbers(float each) : at{{each, each}, {each, each}, {each, each}, {each, each}} {}
+  __device__ explicit LaneNumbers(const float* first) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      at[i] = reinterpret_cast<const float2*>(row + first)[4 * i + threadIdx.x % 4];
+    for (int i = 0; i < 4; ++i) at[i] = reinterpret_cast<const float2*>(first)[4 * i];
   }
 };
 
@@ -37,7 +34,8 @@ class PatchInput {
 
  public:
   PatchInput() = default;
-  __device__ explicit PatchInput(const LaneNumbers& x) {
+  // It stands for weight * x. A lane that is not `real` has zeros instead.
+  __device__ PatchInput(const LaneNumbers& x, bool real, float weight) {
     constexpr float kSteps = 32000;
     float sums[kHalves] = {};
     float peak = 1e-30F;
@@ -49,8 +47,8 @@ class PatchInput {
     // A NaN has the largest bits of all, and so reaches every result.
     peak += (sums[0] + sums[kHalves - 1]) * 0;
     peak = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(peak)));
-    unit_ = peak * ((kFloats ? kPairGain : 1) / kSteps);
-    const float scale = __fdividef(kSteps, peak);
+    unit_ = weight * peak * ((kFloats ? kPairGain : 1) / kSteps);
+    const float scale = real ? __fdividef(kSteps, peak) : 0;
 
     const bool odd = threadIdx.x & 4;
 #pragma unroll
@@ -62,7 +60,7 @@ class PatchInput {
     }
 #pragma unroll
     for (int h = 0; h < (Factors::kOffsets ? kHalves : 0); ++h) {
-      const float sum = row_sum(sums[h]);
+      const float sum = row_sum(real ? weight * sums[h] : 0);
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         sums_[h][i] = __shfl_sync(kAllLanes, sum, (threadIdx.x % 4 * 2 + i) * 4);

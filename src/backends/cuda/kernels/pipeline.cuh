@@ -146,17 +146,6 @@ class WeightCopier {
   std::uint64_t policy_ = 0;
 };
 
-// As far as the cache, where there is a copy engine. A whole warp calls it.
-__device__ inline void prefetch_in_bulk(const std::byte* from, int bytes, int policy) {
-#if __CUDA_ARCH__ >= 900
-  if (threadIdx.x % 32 != 0) return;
-  std::uint64_t hint;
-  if (policy) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(hint));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(hint));
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(hint));
-#endif
-}
-
 // A copy that is still on its way when its thread ends may be lost.
 __device__ inline void finish_fetches() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -18,7 +18,7 @@ __device__ inline void begin_product(const Product& args) {
 __device__ inline VisitGroup group_at(const Product& args, int index, int size) {
   if (!args.groups.groups) return {0, index * size, min(args.tokens - index * size, size)};
   const volatile VisitGroup& group = args.groups.groups[index];
-  return {group.expert, group.first, group.count};
+  return {uniform(group.expert), uniform(group.first), uniform(group.count)};
 }
 
 __device__ inline int visit_at(const Product& args, const VisitGroup& group, int i) {

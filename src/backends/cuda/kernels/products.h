@@ -33,7 +33,7 @@ inline constexpr int kManyVisits = 128;
 struct SplitScratch {
   static constexpr int kPartsPerSm = 2;
   static constexpr std::size_t kPartSums = 256 * kManyVisits;
-  static constexpr int kPartArrivals = 8;
+  static constexpr int kPartArrivals = 16;
 
   float* sums = nullptr;         // null to split nothing
   unsigned* arrivals = nullptr;  // zero between kernels

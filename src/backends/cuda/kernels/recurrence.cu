@@ -6,60 +6,48 @@ namespace pd::cuda {
 namespace {
 
 constexpr int kWarps = 16;
+constexpr int kTaps = ConvSpec::kMaxTaps + 1;  // spread over the banks
 constexpr int kColumnWarps = kSingleColumns / 32;
 
-// The convolution of a head's query and key, and of the block's values, in that order.
+// One channel of the convolution of a head's query and key, and of the block's values, in that order.
 template <int kDim>
-struct HeadConvolution {
-  static constexpr int kChannels = 2 * kDim + kSingleColumns;
+class Channel {
+ public:
+  static constexpr int kAll = 2 * kDim + kSingleColumns;
 
-  float mixed[kChannels];  // at first without the new input's term
-  float newest_weight[kChannels];
-  float inputs[ConvSpec::kMaxTaps][kChannels];
-
-  // Calls use(i, its channel) for the thread's share, but not for padding.
-  template <class Use>
-  __device__ static void each(const LinearAttentionSpec& spec, const Use& use) {
-    const int head = blockIdx.y;
-    for (int i = threadIdx.x; i < kChannels; i += kWarps * 32) {
-      if (const int col = blockIdx.x * kSingleColumns + i - 2 * kDim; i >= 2 * kDim) {
-        if (col < spec.value_dim) use(i, 2 * spec.k_dim() + head * spec.value_dim + col);
-      } else if (i % kDim < spec.key_dim) {
-        use(i, i / kDim * spec.k_dim() + spec.key_head(head) * spec.key_dim + i % kDim);
-      }
+  __device__ void begin(const Convolve& conv, const LinearAttentionSpec& spec, int key_head, int i, const float* state, float (&inputs)[kTaps]) {
+    if (const int col = blockIdx.x * kSingleColumns + i - 2 * kDim; i >= 2 * kDim) {
+      if (i < kAll && col < spec.value_dim) index_ = 2 * spec.k_dim() + blockIdx.y * spec.value_dim + col;
+    } else if (i % kDim < spec.key_dim) {
+      index_ = i / kDim * spec.k_dim() + key_head * spec.key_dim + i % kDim;
+    }
+    if (index_ < 0) return;
+    const int kept = conv.spec.taps - 1;
+    sum_ = conv.bias[index_];
+    newest_weight_ = conv.weights[kept * conv.spec.channels + index_];
+#pragma unroll 3
+    for (int j = 0; j < kept; ++j) {
+      inputs[j] = state[j * conv.spec.channels + index_];
+      sum_ += conv.weights[j * conv.spec.channels + index_] * inputs[j];
     }
   }
 
-  __device__ void begin(const Convolve& conv, const LinearAttentionSpec& spec, const float* state) {
-    for (int i = threadIdx.x; i < kChannels; i += kWarps * 32) mixed[i] = 0;
-    each(spec, [&](int i, int channel) {
-      const int kept = conv.spec.taps - 1;
-      float sum = conv.bias[channel];
-#pragma unroll 3
-      for (int j = 0; j < kept; ++j) {
-        inputs[j][i] = state[j * conv.spec.channels + channel];
-        sum += conv.weights[j * conv.spec.channels + channel] * inputs[j][i];
-      }
-      mixed[i] = sum;
-      newest_weight[i] = conv.weights[kept * conv.spec.channels + channel];
-    });
+  __device__ float add(const Convolve& conv, const float* row, float (&inputs)[kTaps]) const {
+    if (index_ < 0) return 0;
+    const float input = inputs[conv.spec.taps - 1] = row[index_];
+    const float sum = sum_ + newest_weight_ * input;
+    return sum * sigmoid(sum);
   }
 
-  __device__ void add(const Convolve& conv, const LinearAttentionSpec& spec, const float* row) {
-    each(spec, [&](int i, int channel) {
-      const float input = inputs[conv.spec.taps - 1][i] = row[channel];
-      const float sum = mixed[i] + newest_weight[i] * input;
-      mixed[i] = sum * sigmoid(sum);
-    });
+  __device__ void keep(const Convolve& conv, const float (&inputs)[kTaps], float* state) const {
+#pragma unroll 1
+    for (int j = 1; j < conv.spec.taps && index_ >= 0; ++j) state[(j - 1) * conv.spec.channels + index_] = inputs[j];
   }
 
-  __device__ void keep(const Convolve& conv, const LinearAttentionSpec& spec, bool keys_too,
-                       float* state) const {
-    each(spec, [&](int i, int channel) {
-      for (int j = 1; j < conv.spec.taps && (keys_too || i >= 2 * kDim); ++j)
-        state[(j - 1) * conv.spec.channels + channel] = inputs[j][i];
-    });
-  }
+ private:
+  int index_ = -1;  // negative for padding
+  float sum_ = 0;   // without the new input's term
+  float newest_weight_ = 0;
 };
 
 // The grid is [kSingleColumns of S][heads][rows], and the warps share out the rows of S. One pass
@@ -68,7 +56,10 @@ template <int kDim>
 __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
     recur_kernel(const Convolve conv, const Recurrence args, const GatedNorm norm) {
   constexpr int kMine = kDim / kWarps;
-  __shared__ HeadConvolution<kDim> convolution;
+  constexpr int kChannels = ceil_div(Channel<kDim>::kAll, kWarps * 32);
+  __shared__ alignas(16) float mixed[kChannels * kWarps * 32];
+  __shared__ float inputs[Channel<kDim>::kAll][kTaps];
+  __shared__ Update update;
   __shared__ float2 of_warps[kWarps][kSingleColumns];  // recalled and read
   __shared__ float written[kSingleColumns];
   __shared__ float squares_of[kColumnWarps];
@@ -78,44 +69,50 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
   const std::size_t row = blockIdx.z;
   if (row >= args.batch->single_count) return;
   const int head = blockIdx.y;
-  const int warp = threadIdx.x / 32;
+  const int warp = uniform(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
   const int cols = spec.value_dim - blockIdx.x * kSingleColumns;
   float* state = state_of(args, row, head) + blockIdx.x * kSingleColumns;
-  float s[kMine][kColumnWarps];
+  float s[kMine][kColumnWarps] = {};
+  // Calls use(s[i][c], i, c, where it is kept), but not for padding.
   const auto each_of_s = [&](const auto& use) {
+    float* mine = state + warp * kMine * spec.value_dim + lane;
+    // Addresses that were kept from the first call would fill the registers.
+    asm volatile("" : "+l"(mine));
 #pragma unroll
-    for (int at = 0; at < kMine * kColumnWarps; ++at) {
-      const int i = warp * kMine + at / kColumnWarps;
-      const int col = at % kColumnWarps * 32 + lane;
-      use(s[at / kColumnWarps][at % kColumnWarps], i, col, i < spec.key_dim && col < cols);
+    for (int i = 0; i < kMine; ++i, mine += spec.value_dim) {
+#pragma unroll
+      for (int c = 0; c < kColumnWarps; ++c) {
+        if (warp * kMine + i < spec.key_dim && c * 32 + lane < cols) use(s[i][c], i, c, mine + c * 32);
+      }
     }
   };
-  each_of_s([&](float& one, int i, int col, bool real) {
-    one = real ? state[i * spec.value_dim + col] : 0;
-  });
+  each_of_s([](float& one, int, int, const float* kept) { one = __ldcg(kept); });
   float* conv_state = args.batch->rows[row].states[args.layer];
-  convolution.begin(conv, spec, conv_state);
+  const int key_head = spec.key_head(head);
+  const auto channel = [](int i) -> int { return i * kWarps * 32 + threadIdx.x; };
+  Channel<kDim> channels[kChannels];
+#pragma unroll
+  for (int i = 0; i < kChannels; ++i) channels[i].begin(conv, spec, key_head, channel(i), conv_state, inputs[channel(i)]);
   const int col = threadIdx.x;
   const int at = head * spec.value_dim + blockIdx.x * kSingleColumns + col;
   const bool has_column = col < min(cols, +kSingleColumns);
   const float gain = has_column ? norm.norm[at] : 0;
   const float skip = args.skip ? args.skip[head] : 0;
   const HeadRates rates(args, head);
-  __syncthreads();
-  wait_for_previous();
-
   // Several blocks read a query's and a key's old inputs, so the last of them writes the new ones.
   const unsigned readers = spec.heads / spec.key_heads * gridDim.x;
-  unsigned* arrivals = args.arrivals + row * spec.key_heads + spec.key_head(head);
-  const unsigned before = threadIdx.x == blockDim.x - 1 ? atomicInc(arrivals, readers - 1) : readers;
-  const float gate = has_column ? norm.gates[row * norm.gates_width + at] : 0;
-  const float2 steps = steps_of(args, row, head);
-  convolution.add(conv, spec, conv.projected + row * conv.width);
-  const Update update = rates.update(spec, steps);
-  __syncthreads();
+  wait_for_previous();
 
-  const float* query = convolution.mixed;
+  const float gate = has_column ? norm.gates[row * norm.gates_width + at] : 0;
+  if (threadIdx.x == blockDim.x - 1) update = rates.update(spec, steps_of(args, row, head));
+#pragma unroll
+  for (int i = 0; i < kChannels; ++i) mixed[channel(i)] = channels[i].add(conv, conv.projected + row * conv.width, inputs[channel(i)]);
+  __syncthreads();
+  unsigned* arrivals = args.arrivals + row * spec.key_heads + key_head;
+  const unsigned before = threadIdx.x == blockDim.x - 1 ? atomicInc(arrivals, readers - 1) : readers;
+
+  const float* query = mixed;
   const float* key = query + kDim;
 #pragma unroll
   for (int c = 0; c < kColumnWarps; ++c) {
@@ -134,7 +131,7 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
     for (int i = lane; i < kDim; i += 32)
       dots = {dots.x + key[i] * key[i], dots.y + query[i] * query[i], dots.z + query[i] * key[i]};
     float2 sums = {};
-#pragma unroll 4
+#pragma unroll 8
     for (const auto& of_warp : of_warps) sums = {sums.x + of_warp[col].x, sums.y + of_warp[col].y};
     const float kept = expf(update.log_decay);
     const float key_scale = unit_scale(spec, warp_sum(dots.x), false);
@@ -155,17 +152,24 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
     float squares = 0;
 #pragma unroll
     for (const float part : squares_of) squares += part;
-    y *= gate * sigmoid(gate) * rsqrtf(squares / spec.norm_size + spec.norm_eps) * gain;
+    y *= gate * sigmoid(gate) * rsqrtf(__fdividef(squares, spec.norm_size) + spec.norm_eps) * gain;
     with_type(norm.out_type, [&]<class T>(T) {
       T* out = static_cast<T*>(norm.out) + row * width;
       if (has_column) out[at] = y;
       if (head == 0 && spec.v_dim() + col < width) out[spec.v_dim() + col] = 0.0F;
     });
   }
-  each_of_s([&](float one, int i, int col, bool real) {
-    if (real) state[i * spec.value_dim + col] = decay * one + key[i] * written[col];
-  });
-  convolution.keep(conv, spec, keys_too, conv_state);
+  float writes[kColumnWarps];
+#pragma unroll
+  for (int c = 0; c < kColumnWarps; ++c) writes[c] = written[c * 32 + lane];
+  float keys[kMine];
+#pragma unroll
+  for (int i = 0; i < kMine; ++i) keys[i] = key[warp * kMine + i];
+  each_of_s([&, share = decay](float one, int i, int c, float* kept) { __stcg(kept, share * one + keys[i] * writes[c]); });
+#pragma unroll
+  for (int i = 0; i < kChannels; ++i) {
+    if (keys_too || channel(i) >= 2 * kDim) channels[i].keep(conv, inputs[channel(i)], conv_state);
+  }
 }
 
 constexpr int kNormThreads = 256;

@@ -13,68 +13,69 @@ constexpr int kCombineThreads = 128;
 // A warp takes a row, and a lane kMine of its experts. The best that is left is chosen in turn.
 template <int kMine>
 __global__ void route_kernel(const Routing routing, const Route args, int rows) {
+  __shared__ float all_shares[kRouteWarps][kMine * 32];
+  __shared__ int all_chosen[kRouteWarps][kMine * 32];
+  float* shares = all_shares[threadIdx.x / 32];
+  int* chosen = all_chosen[threadIdx.x / 32];
   const int lane = threadIdx.x % 32;
   const int row = blockIdx.x * kRouteWarps + threadIdx.x / 32;
   const int experts = routing.experts - args.adds_shared;
-  const int chosen = routing.chosen - args.adds_shared;
-  follow_previous();
+  const int count = routing.chosen - args.adds_shared;
+  const auto load = [&](const float* from, float (&to)[kMine]) {
+#pragma unroll
+    for (int i = 0; i < kMine; ++i) to[i] = from ? from[min(i * 32 + lane, experts - 1)] : 0;
+  };
+  let_next_start();
+  float biases[kMine];
+  float choice_biases[kMine];
+  load(args.bias, biases);
+  load(args.choice_bias, choice_biases);
+  wait_for_previous();
   if (row >= rows) return;
 
-  const float* logits = args.logits + row * args.width;
-  const float shared_share = args.adds_shared && args.shared_gated ? sigmoid(logits[experts]) : 1;
-  float shares[kMine];
+  float logits[kMine];
+  load(args.logits + row * args.width, logits);
+  const float gate = args.adds_shared && args.shared_gated ? args.logits[row * args.width + experts] : INFINITY;
   unsigned ranks[kMine];  // 0 once chosen
-  float best = -INFINITY;
 #pragma unroll
   for (int i = 0; i < kMine; ++i) {
-    const int expert = min(i * 32 + lane, experts - 1);
-    const float logit = logits[expert] + (args.bias ? args.bias[expert] : 0);
-    shares[i] = args.choice_bias ? sigmoid(logit) : logit;
-    const float score = shares[i] + (args.choice_bias ? args.choice_bias[expert] : 0);
+    const float logit = logits[i] + biases[i];
+    const float share = args.choice_bias ? sigmoid(logit) : logit;
+    const float score = share + choice_biases[i];
     // A NaN is chosen, and spoils the result.
     ranks[i] = i * 32 + lane < experts ? rank_of(isnan(score) ? INFINITY : score) : 0;
-    if (isnan(score)) shares[i] = NAN;
-    best = fmaxf(best, logit);
+    shares[i * 32 + lane] = isnan(score) ? NAN : share;
   }
-  best = value_of(__reduce_max_sync(kAllLanes, rank_of(best)));
-
-  int places[kMine];  // among the choices
-#pragma unroll
-  for (int& place : places) place = -1;
-  for (int k = 0; k < chosen; ++k) {
+#pragma unroll 1
+  for (int k = 0; k < count; ++k) {
     unsigned top = 0;
 #pragma unroll
     for (const unsigned rank : ranks) top = max(top, rank);
     top = __reduce_max_sync(kAllLanes, top);
     int expert = kMaxExperts;
 #pragma unroll
-    for (int i = kMine - 1; i >= 0; --i) expert = ranks[i] == top ? i * 32 + lane : expert;
+    for (int i = 0; i < kMine; ++i) expert = min(expert, ranks[i] == top ? i * 32 + lane : kMaxExperts);
     expert = __reduce_min_sync(kAllLanes, expert);
 #pragma unroll
-    for (int i = 0; i < kMine; ++i) {
-      if (i * 32 + lane != expert) continue;
-      ranks[i] = 0;
-      places[i] = k;
-    }
+    for (int i = 0; i < kMine; ++i) ranks[i] = i * 32 + lane == expert ? 0 : ranks[i];
+    if (lane == 0) chosen[k] = expert;
   }
+  __syncwarp();
 
+  const float best = shares[chosen[0]];
+  const auto share_of = [&](int expert) { return args.choice_bias ? shares[expert] : __expf(shares[expert] - best); };
   float total = 0;
-#pragma unroll
-  for (int i = 0; i < kMine; ++i) {
-    if (!args.choice_bias) shares[i] = __expf(shares[i] - best);
-    if (places[i] >= 0 || (!args.normalised && i * 32 + lane < experts)) total += shares[i];
-  }
+#pragma unroll 1
+  for (int i = lane; i < (args.normalised ? count : experts); i += 32) total += share_of(args.normalised ? chosen[i] : i);
   total = warp_sum(total);
   if (args.choice_bias) total = args.normalised ? total + ExpertsSpec::kLeastSum : 1;
   Choice* choices = routing.choices + row * routing.chosen;
-#pragma unroll
-  for (int i = 0; i < kMine; ++i) {
-    const int expert = i * 32 + lane;
-    if (places[i] < 0) continue;
-    const float scale = args.scale * (args.scales ? args.scales[expert] : 1);
-    choices[places[i]] = {expert, scale * shares[i] / total};
+#pragma unroll 1
+  for (int k = lane; k < count; k += 32) {
+    const float scale = args.scale * (args.scales ? args.scales[chosen[k]] : 1);
+    choices[k] = {chosen[k], __fdividef(scale * share_of(chosen[k]), total)};
   }
-  if (args.adds_shared && lane == 0) choices[chosen] = {experts, shared_share};
+  if (args.adds_shared && lane == 0) choices[count] = {experts, sigmoid(gate)};
 }
 
 // One block, which sorts by counting.

@@ -17,17 +17,17 @@ struct Costs {
 };
 
 Costs costs_of(const TilePlan& plan) {
-  if (plan.tokens == kFewVisits) return {tune("F_PATCH", 1.4), 0.3, tune("F_JOIN", 1.5), 0.25};
+  if (plan.tokens == kFewVisits) return plan.warps == kTileWarps ? Costs{1.3, 1, 2.5, 0.3} : Costs{2, 1, 2.5, 0.6};
   const double share = static_cast<double>(plan.group_size) / kManyVisits;
-  return {0.5 + 2.3 * share, 0.5 + 2 * share, 1.5 + 2 * share, 0.3 + 1.5 * share};
+  return {1.5 + 1.3 * share, 0.5 + 2 * share, 1.5 + 2 * share, 0.3 + 1.5 * share};
 }
 
 // Completes a plan whose tile is chosen, and returns how long it would take.
 double schedule(TilePlan& plan, const Gpu& gpu, const Product& args) {
   const int across = args.weight.patches_across();
-  const int sms = gpu.multiprocessors * (plan.tokens == kFewVisits ? tune("F_BLOCKS", 1) : 1);
+  const int sms = gpu.multiprocessors;
   plan.groups = args.groups.groups ? args.groups.count : ceil_div(args.tokens, plan.group_size);
-  plan.row_tiles = ceil_div(args.weight.strips(), kTileWarps * plan.warp_strips);
+  plan.row_tiles = ceil_div(args.weight.strips(), plan.warps);
   const int tiles = plan.groups * plan.row_tiles;
   const int rest = tiles % sms;
   const bool may_split = args.scratch.sums && !args.groups.groups && rest > 0;
@@ -50,16 +50,15 @@ double schedule(TilePlan& plan, const Gpu& gpu, const Product& args) {
   return least + rounds * (costs.job + costs.patch * across);
 }
 
-// A small tile leaves half of the memory to the next kernel, which can then fetch its weights early.
+// With over half of it, a block has its SM to itself.
 void share_memory(TilePlan& plan, const Gpu& gpu) {
-  const int patches = kTileWarps * plan.warp_strips * plan.layout.patch;
+  const int patches = plan.warps * plan.layout.patch;
   const int spans = plan.tokens * kSpanCols * 2;
-  const int most = plan.tokens == kFewVisits && !tune("F_WHOLE", 0) ? gpu.half_shared_bytes() : gpu.block_shared_bytes;
-  const int room = most - kSpareShared;
-  plan.patch_slots = std::clamp((room - 5 * spans) / patches, 2, kMostSlots);
+  const int room = gpu.block_shared_bytes - kSpareShared;
+  plan.patch_slots = std::clamp((room - 5 * spans) / patches, 2, tune("F_SLOTS", 4));
   if (2 * (patches + spans) > room) plan.patch_slots = 1;
   plan.span_slots = std::min((room - plan.patch_slots * patches) / spans, kMostSlots);
-  plan.shared_bytes = plan.patch_slots * patches + plan.span_slots * spans;
+  plan.shared_bytes = std::max(plan.patch_slots * patches + plan.span_slots * spans, gpu.block_shared_bytes / 2);
 }
 
 }  // namespace
@@ -71,14 +70,18 @@ TilePlan plan_tiles(const Gpu& gpu, const Product& args) {
     if (args.groups.groups && size != args.groups.size) continue;
     if (!args.groups.groups && tune("SIZE", size) != size) continue;
     const bool few = size == kFewVisits;
-    TilePlan plan = {.warp_strips = !few && gpu.warpgroups ? 2 : 1,
-                     .tokens = few ? kFewVisits : kManyVisits,
-                     .group_size = size,
-                     .layout = args.weight.layout(),
-                     .bulk = gpu.hopper};
-    const double time = schedule(plan, gpu, args);
-    if (time < least) best = plan;
-    least = std::min(least, time);
+    for (const int warps : {kTileWarps, kTallTileWarps}) {
+      if (warps == kTallTileWarps ? !gpu.warpgroups : gpu.warpgroups && !few) continue;
+      if (few && gpu.warpgroups && tune("F_WARPS", warps) != warps) continue;
+      TilePlan plan = {.warps = warps,
+                       .tokens = few ? kFewVisits : kManyVisits,
+                       .group_size = size,
+                       .layout = args.weight.layout(),
+                       .bulk = gpu.hopper};
+      const double time = schedule(plan, gpu, args);
+      if (time < least) best = plan;
+      least = std::min(least, time);
+    }
     if (!args.groups.groups && args.tokens <= size) break;
   }
   share_memory(best, gpu);

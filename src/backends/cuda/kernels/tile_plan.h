@@ -5,11 +5,13 @@
 // How packed_product shares out its work. A tile is some strips times one group of visits.
 namespace pd::cuda {
 
-inline constexpr int kTileWarps = 8;  // those that multiply
+// Those that multiply, a strip each. Only a card with warpgroups has tall tiles.
+inline constexpr int kTileWarps = 8;
+inline constexpr int kTallTileWarps = 16;
 inline constexpr int kMostSlots = 8;
 
 struct TilePlan {
-  int warp_strips = 1;
+  int warps = 0;
   int tokens = 0;      // that a tile has room for: kFewVisits or kManyVisits
   int group_size = 0;  // no more than that
   int groups = 0;

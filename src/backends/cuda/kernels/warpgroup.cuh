@@ -36,13 +36,15 @@ __device__ inline std::uint64_t describe_matrix(const std::byte* first) {
   return kLayout | (shared_address(first) & 0x3FFFF) / 16;
 }
 
-// These two hand the registers of a warpgroup that only fetches to two that compute.
-__device__ inline void give_up_registers() {
-  if constexpr (kHasWarpgroups) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+// With these two, a warpgroup that only fetches hands registers to those that compute.
+template <int kLeft>
+__device__ void give_up_registers() {
+  if constexpr (kHasWarpgroups) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLeft));
 }
 
-__device__ inline void take_registers() {
-  if constexpr (kHasWarpgroups) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+template <int kInAll>
+__device__ void take_registers() {
+  if constexpr (kHasWarpgroups) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kInAll));
 }
 
 // Products go between these two. Until they are waited for, their registers must be left alone.

@@ -103,7 +103,7 @@ __device__ void attend(const Attention& args, const Tile& tile, const TileView& 
     }
   };
   const auto run = [&](const auto& products) {
-    if (args.fence) fence_for_async();
+    fence_for_async();
     pin(scores);
     pin(softmax.sums);
     begin_products();
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__((kHeads + 1) * kWarpgroupThreads, 1)
 
     const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupThreads, 0);
     if (warpgroup == kHeads) {
-      give_up_registers();
+      give_up_registers<40>();
       Cursor at;
       int base = view.first_key() / kPageTokens * kPageTokens;
       const half* page = key_at(args, row, kv_head, base);
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__((kHeads + 1) * kWarpgroupThreads, 1)
       }
       finish_fetches();
     } else {
-      take_registers();
+      take_registers<232>();
       if (warpgroup < heads)
         attend<kDim>(args, tile, view, kv_head * args.heads.group() + skipped + warpgroup, ring);
     }
