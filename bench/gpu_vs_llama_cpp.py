@@ -1,7 +1,7 @@
 """Times PD-Engine and llama.cpp on one NVIDIA GPU, on the same 4-bit GGUF files of random weights.
 
-It needs numpy, PyTorch for the card's product rate, the target gpu_read_ceiling, and llama-bench and
-llama-batched-bench built for the card. Exits with 1 if a target of docs/performance.md is missed.
+It needs numpy, PyTorch for the card's product rate, the target gpu_read_ceiling, and llama-bench
+and llama-batched-bench built for the card. Exits with 1 if a target is missed.
 """
 
 import argparse

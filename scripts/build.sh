@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # build.sh PRESET [TARGET...]: sets up, configures if need be, and builds the targets.
 # $CMAKE_FLAGS holds further options for the configure step.
-# $PD_QUICK, if set, skips installing what this machine does not need for a first answer.
+# $PD_QUICK, if set, skips installing and compiling what this machine does not need for a first answer.
 
 source "$(dirname "$0")/common.sh"
 
@@ -22,6 +22,17 @@ list_toolkits() {
 has_nvidia_card() {
   [ -e /dev/nvidiactl ] || nvidia-smi -L >/dev/null 2>&1 ||
     grep -qs '^pci:v000010DE.*bc03' /sys/bus/pci/devices/*/modalias
+}
+
+# The kernels take minutes for each generation of card.
+only_for_this_machine() {
+  local majors
+  majors=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) || majors=
+  if has_nvidia_card; then
+    echo "-DPD_CUDA_MAJORS=$(echo "$majors" | cut -d. -f1 | sort -u | paste -s -d '|' -)"
+  else
+    echo -DPD_CUDA=OFF
+  fi
 }
 
 # Whether MLX's makers have a wheel for this system.
@@ -56,13 +67,17 @@ if [ -d .deps/cuda ]; then bash scripts/setup.sh cuda; fi
 packages=$(cat .deps/env/.installed)
 if [ -f "$folder/.packages" ] && ! holds "$folder/.packages" "$packages"; then rm -rf "$folder"; fi
 
-settings="$(cat CMakePresets.json cmake/{Toolchain,Cuda}.cmake | cksum) $(list_toolkits) ${CMAKE_FLAGS:-}"
+# A quick build leaves a full one as it is.
+quick=
+if [ -n "${PD_QUICK:-}" ] && ! grep -qs '^full' "$folder/.settings"; then quick=$(only_for_this_machine); fi
+
+settings="${quick:-full} $(cat CMakePresets.json cmake/{Toolchain,Cuda}.cmake | cksum) $(list_toolkits) ${CMAKE_FLAGS:-}"
 settings+=" $(cat .deps/mlx/.pip-installed 2>/dev/null || true)"
 if [ ! -f "$folder/build.ninja" ] || ! holds "$folder/.settings" "$settings"; then
   mkdir -p "$folder"
   rm -f "$folder/.settings"
   echo "$packages" >"$folder/.packages"
-  "$cmake" --preset "$preset" --fresh ${CMAKE_FLAGS:-} >&2
+  "$cmake" --preset "$preset" --fresh $quick ${CMAKE_FLAGS:-} >&2
   echo "$settings" >"$folder/.settings"
 fi
 

@@ -2,8 +2,8 @@
 # gpu_checks.sh [CHECK...]: runs the checks named, or all, in an unpacked bundle (see bundle.sh).
 #   cuda, cpu            the tests of that device
 #   memcheck, racecheck  the kernels and some whole models, under compute-sanitizer
-#   transformers         each architecture, full-size random weights, and a slice of a real model
-#   bench                the table in docs/performance.md; it runs last, and alone
+#   transformers         each architecture, full-size random weights, long prompts, and a slice of a real model
+#   bench                the table against PyTorch in docs/performance.md; it runs last, and alone
 
 source "$(dirname "$0")/common.sh"
 
@@ -35,6 +35,31 @@ sharded() {
   done
 }
 
+# tests_of DEVICE FILTER: all in the programs that are named after it, and those of the filter elsewhere.
+tests_of() {
+  local program name filter
+  for program in $tests/*_test; do
+    name=${program##*/} filter=$2
+    if [[ $name == "$1"* ]]; then filter='*'; fi
+    if [[ $("$program" --gtest_list_tests --gtest_filter="$filter") == *$'\n  '* ]]; then
+      sharded "$1-$name" 3 "$program" --gtest_filter="$filter"
+    fi
+  done
+}
+
+# oracle FILE: its tests of cuda, unless this machine lacks a module that it imports.
+oracle() {
+  local name missing
+  name=$(basename "$1" .py)
+  missing=$("${pytest[@]}" --collect-only "$1" 2>&1 | grep -o -m 1 "No module named .*") || true
+  if [ -n "$missing" ]; then
+    say "$name SKIPPED: $missing"
+  else
+    start "$name" env OMP_NUM_THREADS=1 "${pytest[@]}" -n 5 -rP -k cuda "$1"
+    wait
+  fi
+}
+
 sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --tool)
 pytest=(python -m pytest -q -p no:cacheprovider)
 kernels=($tests/cuda_test --gtest_filter='CudaKernels.*')
@@ -46,12 +71,10 @@ timed=
 for check in "$@"; do
   case $check in
     cuda)
-      sharded cuda 3 $tests/conformance_test --gtest_filter='*cuda*'
-      sharded cuda-alone 1 $tests/cuda_test
+      tests_of cuda '*cuda*:*Cuda*'
       ;;
     cpu)
-      sharded cpu 3 $tests/conformance_test --gtest_filter='*cpu*-*cuda*'
-      sharded cpu-kernels 1 $tests/cpu_kernels_test
+      tests_of cpu '*cpu*-*cuda*'
       ;;
     memcheck)
       sharded memcheck 2 "${sanitizer[@]}" memcheck $tests/conformance_test --gtest_filter="$models"
@@ -63,10 +86,7 @@ for check in "$@"; do
       sharded racecheck-kernels 3 "${sanitizer[@]}" racecheck "${kernels[@]}"
       ;;
     transformers)
-      start transformers "${pytest[@]}" -s tests/oracles/test_cuda.py
-      for file in test_architectures test_gguf_architectures; do
-        start $file env OMP_NUM_THREADS=1 "${pytest[@]}" -n 4 -k cuda tests/oracles/$file.py
-      done
+      for file in $(grep -l cuda tests/oracles/test_*.py); do oracle "$file" & done
       ;;
     bench) timed=yes ;;
     *) die "there is no check '$check'; the top of scripts/gpu_checks.sh lists them" ;;

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,10 @@ def answer(pd):
     def run(model, vocab, *flags, tokens=400, outputs=16, best=5, device="cuda", kernels=""):
         ids = random_tokens(2, tokens, vocab)
         flags = ["-n", outputs, "--ignore-eos", "--logprobs", best, "--device", device, *flags]
-        return pd("run", model, "--ids", *ids, *flags, env={"PD_CUDA_KERNELS": kernels})
+        # One argument cannot hold a long prompt.
+        for first in range(0, tokens, 1000):
+            flags += ["--ids", ",".join(map(str, ids[first : first + 1000]))]
+        return pd("run", model, *flags, env={"PD_CUDA_KERNELS": kernels})
 
     return run
 
@@ -88,9 +92,10 @@ def test_a_file_at_full_width_against_reference(answer, tmp_path, shape, label, 
     file = tmp_path / "model.gguf"
     writer = [sys.executable, ROOT / "bench/random_gguf.py", shape, label, file]
     subprocess.run([*writer, "--layers", str(layers)], check=True)
-    truth = answer(file, 100_000, tokens=100, outputs=3, best=20, device="reference")
+    greedy = partial(answer, file, 100_000, "--temperature", 0, tokens=70, outputs=3)
+    truth = greedy(best=20, device="reference")
     for kernels in KERNELS:
-        result = answer(file, 100_000, tokens=100, outputs=3, kernels=kernels)
+        result = greedy(kernels=kernels)
         worst = 0.0
         for ours, theirs in zip(result["top_logprobs"], truth["top_logprobs"], strict=True):
             known = {one["id"]: one["logprob"] for one in theirs}

@@ -20,5 +20,5 @@ set_target_properties(pd_cuda PROPERTIES UNITY_BUILD OFF)
 target_compile_definitions(pd_cuda PRIVATE PD_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 # Kernels call our constexpr helpers. Flushing subnormals makes exp2f a single instruction.
 target_compile_options(pd_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=true;-lineinfo>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=true;-Xfatbin=-compress-all>"
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${PD_WERROR}>>:--Werror=all-warnings>")

@@ -20,8 +20,9 @@ std::string why_none(cudaError_t status) {
   if (!card_is_present()) return "this machine has no NVIDIA GPU";
   if (driver == 0) return fmt::format("there is no NVIDIA driver; install one for CUDA {}", needed);
   if (driver / 1000 < needed) {
-    return fmt::format("the driver is for CUDA {} and this build needs {}; update it",
-                       driver / 1000, needed);
+    return fmt::format("the driver is for CUDA {} and this build needs {}; update it{}",
+                       driver / 1000, needed,
+                       driver / 1000 >= 12 ? ", or run `make cuda-toolkit` and build again" : "");
   }
   return fmt::format("{}; check `nvidia-smi` and CUDA_VISIBLE_DEVICES", cudaGetErrorString(status));
 }

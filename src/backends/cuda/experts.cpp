@@ -17,10 +17,13 @@ ExpertsLayers::ExpertsLayers(Pass& pass)
               most<ExpertsSpec>(pass.spec, most_chosen)) {
   using Spec = ExpertsSpec;
   logits_ = pass.room<Spec>([](const Spec& spec) { return round_up(spec.count + 1, kPad); });
-  results_ = pass.room<Spec>([&](const Spec& spec) { return most_chosen(spec) * pass.hidden_width; });
+  results_ =
+      pass.room<Spec>([&](const Spec& spec) { return most_chosen(spec) * pass.hidden_width; });
   sum_ = pass.room<Spec>([&](const Spec&) { return pass.hidden_width; });
   beside_ = pass.room<Spec>([&](const Spec&) { return pass.hidden_width; });
-  const auto width = [](const Spec& spec) { return most_chosen(spec) * round_up(spec.each.width, kPad); };
+  const auto width = [](const Spec& spec) {
+    return most_chosen(spec) * round_up(spec.each.width, kPad);
+  };
   activated_ = pass.allocate_rows(most<Spec>(pass.spec, width));
   const auto in_parts = [](const auto& w) { return w.experts.each.gate_up.parts.size() > 1; };
   if (std::ranges::any_of(pass.weights.layers, in_parts))
@@ -32,7 +35,8 @@ void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) 
   const DeviceWeights::Experts& w = weights.experts;
   const int rows = pass_.rows();
   const int shared = w.ends_with_shared ? 1 : 0;
-  const Routing routing = {pass_.grids().batch, spec.count + shared, spec.chosen + shared, visits_.choices()};
+  const Routing routing = {pass_.grids().batch, spec.count + shared, spec.chosen + shared,
+                           visits_.choices()};
   pass_.project(w.router, pass_.normed(w.router_norm), logits_.get());
   route(pass_.next_launch(), routing,
         {logits_.get(), w.router.rows, w.router_bias, w.scales, w.choice_bias, spec.scale,
@@ -42,7 +46,9 @@ void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) 
 
   const bool has_mlp = weights.mlp.down.rows > 0;
   const bool direct = !spec.dense && how.only_adds();
-  const bool summed = direct && !has_mlp && pass_.fused() && routing.chosen * round_up(w.each.down.cols, kPatchCols) <= kMostMatvecCols && w.each.down.parts.front().packed;
+  const bool summed = direct && !has_mlp && pass_.fused() &&
+                      routing.chosen * round_up(w.each.down.cols, kPatchCols) <= kMostMatvecCols &&
+                      w.each.down.parts.front().packed;
   visits_.multiply({.weight = w.each.down,
                     .input = {activated_.get()},
                     .by_visit = true,
@@ -51,7 +57,8 @@ void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) 
                     .summed = summed});
   if (summed) return;
   if (has_mlp) {
-    const Activation activation = (spec.dense ? spec.dense : spec.shared).value_or(MlpSpec()).activation;
+    const Activation activation =
+        (spec.dense ? spec.dense : spec.shared).value_or(MlpSpec()).activation;
     const Pass::Input input = pass_.normed(weights.feed_forward_norm);
     pass_.project(weights.mlp.down, pass_.activate(weights.mlp.gate_up, activation, input),
                   beside_.get());
@@ -88,7 +95,8 @@ void ExpertsLayers::activate_experts(const ExpertsSpec& spec, const Routing& rou
                     .out = together ? static_cast<void*>(activated_.get()) : gate_up_.get()});
   if (together) return;
   activate(pass_.next_launch(), spec.each.activation, gate_up_.get(), DType::kF32, activated_.get(),
-           pass_.type(), static_cast<std::size_t>(pass_.rows()) * routing.chosen * w.each.down.cols);
+           pass_.type(),
+           static_cast<std::size_t>(pass_.rows()) * routing.chosen * w.each.down.cols);
 }
 
 }  // namespace pd::cuda

@@ -14,7 +14,8 @@ class ExpertsLayers {
 
  private:
   // As far as activated_.
-  void activate_experts(const ExpertsSpec& spec, const Routing& routing, const DeviceWeights::Experts& w);
+  void activate_experts(const ExpertsSpec& spec, const Routing& routing,
+                        const DeviceWeights::Experts& w);
 
   Pass& pass_;
   Visits visits_;

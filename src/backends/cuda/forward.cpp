@@ -33,8 +33,9 @@ Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOp
   logits_ = device_zeros<float>(logits);
   scratch_ = device_zeros<float>(logits);
 
-  // The first use of a kernel loads it, and may make the driver set memory aside. Both belong before
-  // the KV pool is sized. Kernels that find no rows end without waiting, so these cannot overlap.
+  // The first use of a kernel loads it, and may make the driver set memory aside. Both belong
+  // before the KV pool is sized. Kernels that find no rows end without waiting, so these cannot
+  // overlap.
   const DeviceArray<Batch> empty = device_zeros<Batch>(2);
   const int rows = std::min(bucket(max_rows), kManyVisits);
   enqueue_whole({.batch = empty.get(), .rows = 1, .singles = 1, .outputs = 1});
@@ -61,7 +62,7 @@ std::size_t Forward::working_bytes(const ModelSpec& spec, int max_rows, int max_
   const std::size_t inputs = spec.layer_table_parameters() / spec.vocab;
   constexpr std::size_t kForProducts = 64 << 20;  // SplitScratch, and cuBLASLt's
   return kForProducts + sizeof(float) * (max_rows * (8 * hidden + 3 * mlp + rest + inputs) +
-                          std::size_t{2} * max_outputs * spec.vocab);
+                                         std::size_t{2} * max_outputs * spec.vocab);
 }
 
 std::byte* Forward::hidden(int row) const {
@@ -118,7 +119,8 @@ void Forward::begin(const Grids& grids, Range layers) {
   step_ = grids;
   pass_.begin(grids);
   look_up(pass_.hidden());
-  const bool all_are_outputs = grids.outputs == grids.rows && (grids.rows == 1 || (grids.rows <= kFewTokens && grids.tiles == 0));
+  const bool all_are_outputs = grids.outputs == grids.rows &&
+                               (grids.rows == 1 || (grids.rows <= kFewTokens && grids.tiles == 0));
   // A pass that stops earlier does not know yet which rows will need logits.
   const bool narrows = layers.end == spec_.layer_count() && !all_are_outputs;
   last_for_all_ = narrows ? std::max(spec_.last_kv_layer(), layers.begin) : layers.end;

@@ -92,14 +92,17 @@ void pack_codes(const DeviceMatrix& matrix, const RowPair& rows, int g, std::byt
         add_quarter<kWidth, kWhole>(dealt(codes[at % 2] + col), widening, at / 4, at % 4, words);
     }
     const int within = first % kPatchCols / kSpanCols * span_bytes(kWidth);
-    store_words<kWidth>(words, g, strip + layout.offset(0, first / kPatchCols) + layout.codes + within);
+    store_words<kWidth>(words, g,
+                        strip + layout.offset(0, first / kPatchCols) + layout.codes + within);
   }
 }
 
 auto packer_for(const Scheme& scheme) {
   const int width = code_width(scheme);
   if (packing_of(scheme) == Packing::kWhole)
-    return width == 4 ? pack_codes<4, true> : width == 6 ? pack_codes<6, true> : pack_codes<8, true>;
+    return width == 4   ? pack_codes<4, true>
+           : width == 6 ? pack_codes<6, true>
+                        : pack_codes<8, true>;
   if (width < 4) return width == 2 ? pack_codes<2, false> : pack_codes<3, false>;
   return width == 4 ? pack_codes<4, false> : pack_codes<8, false>;
 }
@@ -145,7 +148,8 @@ void pack_factors(const DeviceMatrix& matrix, const CodedRow& from, int row, std
     each_group(0, [=](int group) { return read<std::uint16_t>(scales, group); });
   }
   for (int across = 0; across < matrix.patches_across(); ++across) {
-    std::byte* of_rows = strip + layout.offset(0, across) + layout.codes - 4 * std::ptrdiff_t{kStripRows};
+    std::byte* of_rows =
+        strip + layout.offset(0, across) + layout.codes - 4 * std::ptrdiff_t{kStripRows};
     if (scheme.microscaled()) {
       write(of_rows, row, from.row_scale());
     } else {

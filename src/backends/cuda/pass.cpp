@@ -27,10 +27,9 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
       max_rows(most_rows),
       hidden_width(weights.embedding.cols),
       in_order_(make_launch(stream, options, kMostlyCache)),
-      overlapped_(
-          make_launch(stream, options, weights.any_packed ? kAllShared : kMostlyCache)),
+      overlapped_(make_launch(stream, options, weights.any_packed ? kAllShared : kMostlyCache)),
       products_(stream, in_order_.gpu),
-      most_fused_(weights.any_packed ? tune("X_FUSED", kFewTokens) : 1) {
+      most_fused_(weights.any_packed ? kFewTokens : 1) {
   const auto widest = [&](const auto& size_of_layer) -> std::size_t {
     return size_of_layer(std::ranges::max(weights.layers, {}, size_of_layer));
   };
@@ -46,25 +45,31 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
   projected_ =
       device_zeros<float>(max_rows * widest([](const Layer& w) { return w.mixer_in.rows; }));
   angles_ = device_zeros<float2>(max_rows * weights.first_pair.back());
-  narrowed_ = device_zeros(sizeof(float) * std::max(max_rows * widest_normed, most_fused_ * std::max(widest_mixer, widest_mlp)));
+  narrowed_ =
+      device_zeros(sizeof(float) * std::max(max_rows * widest_normed,
+                                            most_fused_ * std::max(widest_mixer, widest_mlp)));
   mixed_ = allocate_rows(widest_mixer);
   kept_ = device_zeros(outputs * widest_mixer * sizeof(float));
-  const bool in_parts = std::ranges::any_of(weights.layers, [](const Layer& w) { return w.mlp.gate_up.parts.size() > 1; });
+  const bool in_parts = std::ranges::any_of(
+      weights.layers, [](const Layer& w) { return w.mlp.gate_up.parts.size() > 1; });
   const std::size_t widest_gate_up = widest([](const Layer& w) {
     const Projection& weight = w.mlp.gate_up;
     return Products::goes_to_blas(weight) || weight.parts.size() > 1 ? weight.rows : 0;
   });
-  gate_up_ = in_parts ? device_zeros(max_rows * widest_gate_up * sizeof(float)) : allocate_rows(widest_gate_up);
+  gate_up_ = in_parts ? device_zeros(max_rows * widest_gate_up * sizeof(float))
+                      : allocate_rows(widest_gate_up);
   activated_ = allocate_rows(widest_mlp);
   const auto needs_blas = [](const Layer& w) {
-    return std::ranges::any_of(w.projections(), [](const Projection* one) { return Products::goes_to_blas(*one); });
+    return std::ranges::any_of(w.projections(),
+                               [](const Projection* one) { return Products::goes_to_blas(*one); });
   };
   if (Products::goes_to_blas(weights.head) || std::ranges::any_of(weights.layers, needs_blas))
     products_.blas();
 }
 
 DeviceArray<> Pass::allocate_rows(std::size_t width) const {
-  return device_zeros(width * std::max(max_rows * size_of(weights.type), most_fused_ * sizeof(float)));
+  return device_zeros(width *
+                      std::max(max_rows * size_of(weights.type), most_fused_ * sizeof(float)));
 }
 
 void Pass::begin(const Grids& grids) {
@@ -135,7 +140,8 @@ bool Pass::by_matvec(const Projection& weight) const {
   return small && (fused_ || is_router);
 }
 
-void Pass::by_blas(const Projection& weight, const Input& input, void* out, DType out_type, bool adds) {
+void Pass::by_blas(const Projection& weight, const Input& input, void* out, DType out_type,
+                   bool adds) {
   const Input wide = {input.rows, weight.cols};
   products_.blas().multiply(weight.parts.front(),
                             narrow(fused_ && input.wide == 0 ? wide : input, weight.type()), rows(),
@@ -168,14 +174,17 @@ Pass::Input Pass::activate(const Projection& gate_up, Activation activation, con
   DType between = DType::kF32;
   if (together && by_matvec(gate_up)) {
     matvec(gate_up, input,
-           {.out = reinterpret_cast<float*>(activated_.get()), .then = Then::kActivate, .activation = activation});
+           {.out = reinterpret_cast<float*>(activated_.get()),
+            .then = Then::kActivate,
+            .activation = activation});
     return {activated_.get()};
   }
   if (Products::goes_to_blas(gate_up)) {
     between = type();
     by_blas(gate_up, input, gate_up_.get(), between, false);
   } else if (together) {
-    multiply(gate_up, input, {.out = activated_.get(), .then = Then::kActivate, .activation = activation});
+    multiply(gate_up, input,
+             {.out = activated_.get(), .then = Then::kActivate, .activation = activation});
     return {activated_.get()};
   } else {
     project(gate_up, input, reinterpret_cast<float*>(gate_up_.get()));

@@ -42,7 +42,8 @@ int most(const ModelSpec& spec, const SizeOf& size_of) {
 // The rows of the step that is being queued, and the products that every kind of layer needs.
 //
 // A single token is fused: it stays in fp32, and norms are part of its products. So are a few, if
-// the weights are packed. Anything larger uses Products, whose inputs are rounded to the weights' type. The residual stream is always fp32.
+// the weights are packed. Anything larger uses Products, whose inputs are rounded to the weights'
+// type. The residual stream is always fp32.
 class Pass {
  public:
   struct Input {

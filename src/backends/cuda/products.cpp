@@ -3,7 +3,8 @@
 namespace pd::cuda {
 
 Products::Products(cudaStream_t stream, const Gpu& gpu) : stream_(stream) {
-  const std::size_t parts = SplitScratch::kPartsPerSm * static_cast<std::size_t>(gpu.multiprocessors);
+  const std::size_t parts =
+      SplitScratch::kPartsPerSm * static_cast<std::size_t>(gpu.multiprocessors);
   partial_sums_ = device_zeros<float>(parts * SplitScratch::kPartSums);
   arrivals_ = device_zeros<unsigned>(parts * SplitScratch::kPartArrivals);
 }

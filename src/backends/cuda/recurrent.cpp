@@ -55,13 +55,15 @@ void RecurrentLayers::run(const LinearAttentionSpec& spec, int layer) {
                            .y = y_.get(),
                            .terms = terms_.get(),
                            .arrivals = arrivals_.get()};
-  const GatedNorm norm = {grids.batch, spec, y_.get(), gates, conv.width, w.norm, pass_.mixed(), pass_.type()};
+  const GatedNorm norm = {grids.batch, spec,   y_.get(),      gates,
+                          conv.width,  w.norm, pass_.mixed(), pass_.type()};
   if (grids.singles > 0) recur_singles(pass_.next_launch(), conv, args, norm, grids.singles);
   if (grids.tiles > 0) {
     convolve_heads(pass_.next_launch(), conv, spec, grids.tiles);
     recur_tiles(pass_.next_launch(), args, grids.tiles);
   }
-  if (grids.tiles > 0 || !norms_its_singles(spec)) gated_norm(pass_.next_launch(), norm, grids.rows);
+  if (grids.tiles > 0 || !norms_its_singles(spec))
+    gated_norm(pass_.next_launch(), norm, grids.rows);
 }
 
 }  // namespace pd::cuda

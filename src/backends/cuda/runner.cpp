@@ -13,7 +13,13 @@
 namespace pd::cuda {
 namespace {
 
-const int kStepTokens = tune("X_STEP", 2048);
+constexpr int kStepTokens = 2048;
+
+// Experts get fuller groups from a longer step, which is worth its memory where there is plenty.
+int step_tokens_for(const Model& model) {
+  const bool has_experts = most<ExpertsSpec>(model.spec, &ExpertsSpec::count) > 0;
+  return has_experts && free_memory() > 2 * runner_bytes(model) ? 2 * kStepTokens : kStepTokens;
+}
 
 // Graphs and cuBLASLt's kernels are loaded as they are needed, and want room too.
 std::size_t spare_memory() {
@@ -26,11 +32,11 @@ std::size_t spare_memory() {
 class CudaRunner : public PagedRunner {
  public:
   CudaRunner(const std::shared_ptr<const Model>& model, const RunnerOptions& options,
-             std::unique_ptr<Forward> forward, std::size_t spare_bytes)
+             std::unique_ptr<Forward> forward, std::size_t spare_bytes, int step_tokens)
       : PagedRunner(model, options,
                     std::make_unique<BlockPool>(options.index, forward->stream(),
                                                 forward->layout().page_bytes()),
-                    forward->layout().page_bytes(), spare_bytes, kStepTokens),
+                    forward->layout().page_bytes(), spare_bytes, step_tokens),
         spec_(model->spec),
         device_(options.index),
         forward_(std::move(forward)),
@@ -263,9 +269,11 @@ std::size_t runner_bytes(const Model& model) {
 std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
                                     const RunnerOptions& options, const CudaOptions& cuda) {
   check(cudaSetDevice(options.index));
-  const Capacity most = fit_capacity(model->spec, options, SIZE_MAX, kStepTokens);
+  const int step_tokens = step_tokens_for(*model);
+  const Capacity most = fit_capacity(model->spec, options, SIZE_MAX, step_tokens);
   auto forward = std::make_unique<Forward>(*model, most.step_tokens, most.step_outputs, cuda);
-  return std::make_unique<CudaRunner>(model, options, std::move(forward), spare_memory());
+  return std::make_unique<CudaRunner>(model, options, std::move(forward), spare_memory(),
+                                      step_tokens);
 }
 
 }  // namespace pd::cuda

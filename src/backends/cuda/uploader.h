@@ -54,7 +54,8 @@ class Uploader {
  private:
   std::byte* allocate(std::size_t bytes);
   DeviceMatrix join(const std::vector<Matrices>& experts, bool in_turn, int rows, DType type);
-  void pack_into(std::byte* data, DeviceMatrix joined, const std::vector<Matrices>& experts, bool in_turn);
+  void pack_into(std::byte* data, DeviceMatrix joined, const std::vector<Matrices>& experts,
+                 bool in_turn);
   void copy_into(std::byte* data, const DeviceMatrix& joined, const Matrices& all, bool in_turn);
 
   DType type_;

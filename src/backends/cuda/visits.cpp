@@ -20,7 +20,7 @@ void Visits::begin(int count, int chosen, std::initializer_list<const Projection
     return std::ranges::all_of(weight->parts, &DeviceMatrix::packed);
   });
   const int visits = pass_.rows() * chosen;
-  const bool few = visits <= count * tune("FEW", kFewVisits * 5 / 8);
+  const bool few = visits <= count * kFewVisits * 5 / 8;
   const int size = !packed ? kPlainVisits : few ? kFewVisits : kManyVisits;
   grouping_ = {sorted_.get(), groups_.get(), most_groups(count, visits, size), size};
   sort_visits(pass_.next_launch(), {pass_.grids().batch, count, chosen, choices()}, grouping_);

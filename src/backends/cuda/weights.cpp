@@ -153,7 +153,8 @@ Layer upload_layer(Uploader& upload, const LayerSpec& spec, const LayerWeights& 
   std::visit(upload_mixer, spec.mixer);
   if (const auto* experts = std::get_if<ExpertsSpec>(&spec.feed_forward))
     layer.experts = upload_experts(upload, *experts, w, layer.feed_forward_norm);
-  if (w.mlp.down.rows > 0 && !layer.experts.ends_with_shared) layer.mlp = upload_mlps(upload, {&w.mlp});
+  if (w.mlp.down.rows > 0 && !layer.experts.ends_with_shared)
+    layer.mlp = upload_mlps(upload, {&w.mlp});
   if (w.input.out.rows > 0) {
     layer.input = {upload.stack({&w.input.projection}), upload.stack({&w.input.gate}),
                    upload.stack({&w.input.out}), upload.vector(w.input.out_norm)};
@@ -192,7 +193,8 @@ DeviceWeights::DeviceWeights(const Model& model)
 std::string DeviceWeights::obstacle(const Model& model) {
   for (const Matrix* matrix : matrices_of(model)) {
     if (matrix->quantised && matrix != &model.input_table && matrix->cols > kMostMatvecCols)
-      return fmt::format("a quantised matrix has {} columns, and the kernels go up to {}", matrix->cols, kMostMatvecCols);
+      return fmt::format("a quantised matrix has {} columns, and the kernels go up to {}",
+                         matrix->cols, kMostMatvecCols);
   }
   for (std::size_t layer = 0; layer < model.layers.size(); ++layer) {
     const std::vector<MlpWeights>& each = model.layers[layer].experts.each;

@@ -50,7 +50,7 @@ class DeviceWeights {
     const float* router_bias = nullptr;
     const float* choice_bias = nullptr;
     Mlp each;
-    bool ends_with_shared = false;  // a shared expert is one more of those, if it is like them
+    bool ends_with_shared = false;       // a shared expert is one more of those, if it is like them
     const float* router_norm = nullptr;  // these two are never null
     const float* norm = nullptr;
     const float* output_norm = nullptr;

@@ -44,7 +44,8 @@ void check_experts(DeviceMatrix all, const std::vector<float>& weights, double t
   const auto narrow = to_device(narrowed(x));
   const auto visits = device_zeros<int>(kVisits);
   const auto groups = device_zeros<VisitGroup>(kVisits);
-  for (const int size : all.packed ? std::vector{kFewVisits, kPlainVisits, kManyVisits} : std::vector{kPlainVisits}) {
+  for (const int size : all.packed ? std::vector{kFewVisits, kPlainVisits, kManyVisits}
+                                   : std::vector{kPlainVisits}) {
     const Groups sorted = {visits.get(), groups.get(), most_groups(kExperts, kVisits, size), size};
     sort_visits({}, {batch.get(), kExperts, kChosen, chosen.get()}, sorted);
     for (const Gpu& gpu : both_gpus(3)) {

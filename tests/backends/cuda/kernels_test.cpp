@@ -1,5 +1,6 @@
 // The kernels against the host, at sizes that the conformance suite's small models do not reach.
-// With the other tests of CudaKernels, these cover every kernel that uses shared memory, and none needs cuBLASLt.
+// With the other tests of CudaKernels, these cover every kernel that uses shared memory, and none
+// needs cuBLASLt.
 
 #include "backends/cuda/kernels/kernels.h"
 
@@ -22,7 +23,8 @@ std::vector<float> normed(std::vector<float> x, const std::vector<float>& gains)
 int qkv_width(const Heads& shape) { return (shape.heads + 2) * shape.dim; }
 
 // [heads][dim] for the row at `position`, with one KV head and no RoPE.
-std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, int position, int window) {
+std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, int position,
+                            int window) {
   const auto head_at = [&](int row, int head) {
     return &qkv[row * qkv_width(shape) + head * shape.dim];
   };
@@ -54,7 +56,8 @@ TEST_F(CudaKernels, OneTokenTimesPlainWeights) {
     const auto input = to_device(x);
     const auto norm = to_device(gains);
     const auto out = device_zeros<float>(kRows);
-    const DeviceMatrix weight = {reinterpret_cast<const std::byte*>(matrix.get()), DType::kF16, kRows, cols};
+    const DeviceMatrix weight = {reinterpret_cast<const std::byte*>(matrix.get()), DType::kF16,
+                                 kRows, cols};
     Matvec args = {.x = input.get(), .out = out.get()};
     plain_matvec({}, weight, args);
     EXPECT_LT(relative_error(to_host(out, kRows), product(widened(weights), x, cols)), 1e-5)
@@ -86,11 +89,13 @@ TEST_F(CudaKernels, AFewTokensTimesPackedWeights) {
       x[300] *= 100;
       const std::vector<float> truth = product(packed.weights, x, cols);
       const auto input = to_device(x);
-      for (const Gpu gpu : {whole, Gpu{1, whole.block_shared_bytes, whole.hopper},
-                            Gpu{1, 99 << 10, whole.hopper}, Gpu{2, 99 << 10, false}, whole.as_baseline()}) {
+      for (const Gpu gpu :
+           {whole, Gpu{1, whole.block_shared_bytes, whole.hopper}, Gpu{1, 99 << 10, whole.hopper},
+            Gpu{2, 99 << 10, false}, whole.as_baseline()}) {
         const auto out = device_zeros<float>(truth.size());
-        packed_matvec({nullptr, gpu}, {&packed.matrix, 1},
-                      {.x = input.get(), .out = out.get(), .tokens = tokens, .x_step = cols, .out_step = 75});
+        packed_matvec(
+            {nullptr, gpu}, {&packed.matrix, 1},
+            {.x = input.get(), .out = out.get(), .tokens = tokens, .x_step = cols, .out_step = 75});
         EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 3e-4);
       }
     }
@@ -99,7 +104,8 @@ TEST_F(CudaKernels, AFewTokensTimesPackedWeights) {
 
 TEST_F(CudaKernels, PartsInDifferentEncodingsShareAKernelAndANorm) {
   constexpr int kCols = 768;
-  const std::array parts = {Packed(grouped_scheme(4), 1100, kCols), Packed(grouped_scheme(6), 40, kCols),
+  const std::array parts = {Packed(grouped_scheme(4), 1100, kCols),
+                            Packed(grouped_scheme(6), 40, kCols),
                             Packed(symmetric_scheme(8), 200, kCols)};
   std::vector<DeviceMatrix> matrices;
   std::vector<float> weights;
@@ -120,9 +126,15 @@ TEST_F(CudaKernels, PartsInDifferentEncodingsShareAKernelAndANorm) {
       for (const Gpu& gpu : both_gpus(sms)) {
         const auto out = device_zeros<float>(truth.size());
         packed_matvec({nullptr, gpu}, matrices,
-                      {.x = input.get(), .norm = norm.get(), .norm_size = kCols, .out = out.get(), .tokens = tokens,
-                       .x_step = kCols, .out_step = static_cast<int>(weights.size()) / kCols});
-        EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 1e-4) << tokens << " on " << sms;
+                      {.x = input.get(),
+                       .norm = norm.get(),
+                       .norm_size = kCols,
+                       .out = out.get(),
+                       .tokens = tokens,
+                       .x_step = kCols,
+                       .out_step = static_cast<int>(weights.size()) / kCols});
+        EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 1e-4)
+            << tokens << " on " << sms;
       }
     }
   }
@@ -135,7 +147,8 @@ TEST_F(CudaKernels, ANanOrInfiniteInputReachesEveryResult) {
     x[77] = bad;
     const auto input = to_device(x);
     const auto out = device_zeros<float>(16);
-    packed_matvec({nullptr, current_gpu()}, {&packed.matrix, 1}, {.x = input.get(), .out = out.get()});
+    packed_matvec({nullptr, current_gpu()}, {&packed.matrix, 1},
+                  {.x = input.get(), .out = out.get()});
     for (const float result : to_host(out, 16)) EXPECT_TRUE(std::isnan(result));
   }
 }
@@ -145,12 +158,18 @@ TEST_F(CudaKernels, AttendsToALongContext) {
   constexpr int kTokens = 1300;
   constexpr int kLast = kTokens - 1;
   constexpr int kMostSplits = 20;
-  for (const auto& [shape, window] : {std::pair{Heads{3, 1, 48}, 0}, {{2, 1, 64}, 100}, {{1, 1, 128}, 0},
-        {{2, 1, 256}, 0}, {{3, 1, 200}, 700}, {{5, 1, 360}, 0}, {{1, 1, 512}, 0}}) {
+  for (const auto& [shape, window] : {std::pair{Heads{3, 1, 48}, 0},
+                                      {{2, 1, 64}, 100},
+                                      {{1, 1, 128}, 0},
+                                      {{2, 1, 256}, 0},
+                                      {{3, 1, 200}, 700},
+                                      {{5, 1, 360}, 0},
+                                      {{1, 1, 512}, 0}}) {
     SCOPED_TRACE(shape.dim);
     std::vector<float> qkv = random_numbers(1, kTokens * qkv_width(shape), 4);
     // One key outgrows those before it, for some queries.
-    for (int i = 0; i < shape.dim; ++i) qkv[1000 * qkv_width(shape) + shape.heads * shape.dim + i] *= 8;
+    for (int i = 0; i < shape.dim; ++i)
+      qkv[1000 * qkv_width(shape) + shape.heads * shape.dim + i] *= 8;
     qkv = widened(narrowed(qkv));
 
     std::vector<DeviceArray<>> pages;
@@ -192,7 +211,10 @@ TEST_F(CudaKernels, AttendsToALongContext) {
       const std::vector<float> found = to_host(out, kTokens * shape.q_width());
       for (int row = kLast; row >= 0; row -= 43) {
         const float* first = &found[row * shape.q_width()];
-        EXPECT_LT(relative_error({first, first + shape.q_width()}, attended(shape, qkv, row, window)), 2e-3) << row;
+        EXPECT_LT(
+            relative_error({first, first + shape.q_width()}, attended(shape, qkv, row, window)),
+            2e-3)
+            << row;
       }
     }
 

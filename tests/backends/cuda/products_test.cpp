@@ -42,8 +42,8 @@ TEST_F(CudaKernels, SeveralTokensTimesEachEncoding) {
   for (const Scheme& scheme : test::sample_schemes()) {
     SCOPED_TRACE(test::describe(scheme));
     Packed packed(scheme, 19, 5 * 256 + scheme.block);
-    const double rounding =
-        relative_error(widened(narrowed(packed.weights, DType::kBF16), DType::kBF16), packed.weights);
+    const double rounding = relative_error(
+        widened(narrowed(packed.weights, DType::kBF16), DType::kBF16), packed.weights);
     const double roundings = scheme.affine ? std::sqrt(3) : 1.25;
     for (const Gpu& gpu : both_gpus(1)) {
       for (const int tokens : {27, 128}) {
@@ -88,7 +88,8 @@ TEST_F(CudaKernels, AProductIsAddedActivatedOrSpreadOut) {
   }
 
   for (const DeviceMatrix& weight :
-       {packed.matrix, {reinterpret_cast<const std::byte*>(plain.get()), DType::kF16, kRows, kCols}}) {
+       {packed.matrix,
+        {reinterpret_cast<const std::byte*>(plain.get()), DType::kF16, kRows, kCols}}) {
     const auto run = [&](Product args, void* out) {
       args.x = input.get();
       args.tokens = kTokens;
@@ -119,19 +120,23 @@ TEST_F(CudaKernels, AProductIsAddedActivatedOrSpreadOut) {
 // As an H100, an A100 and an RTX 4090 are.
 TEST(CudaTiles, FitTheCardAndTheScratch) {
   float sums = 0;
-  for (const Gpu& gpu : {Gpu{132, 227 << 10, true, true}, Gpu{108, 163 << 10}, Gpu{128, 99 << 10}}) {
+  for (const Gpu& gpu :
+       {Gpu{132, 227 << 10, true, true}, Gpu{108, 163 << 10}, Gpu{128, 99 << 10}}) {
     for (const Scheme& scheme : test::sample_schemes()) {
       for (int i = 0; i < 200; ++i) {
-        const auto up_to = [&](int which, int most) { return static_cast<int>(1 + random_bits(which, i) % most); };
-        const TilePlan plan = plan_tiles(
-            gpu, {.weight = {nullptr, DType::kF16, up_to(0, 40000), 256 * up_to(1, 80), true, scheme},
-                  .tokens = up_to(2, i % 2 == 0 ? 64 : 4096),
-                  .scratch = {&sums}});
+        const auto up_to = [&](int which, int most) {
+          return static_cast<int>(1 + random_bits(which, i) % most);
+        };
+        const TilePlan plan = plan_tiles(gpu, {.weight = {nullptr, DType::kF16, up_to(0, 40000),
+                                                          256 * up_to(1, 80), true, scheme},
+                                               .tokens = up_to(2, i % 2 == 0 ? 64 : 4096),
+                                               .scratch = {&sums}});
         ASSERT_LE(plan.shared_bytes + 2048, gpu.block_shared_bytes);
         ASSERT_GE(plan.patch_slots, 1);
         ASSERT_GE(plan.span_slots, 2);
         ASSERT_LE(plan.jobs - plan.whole_tiles, SplitScratch::kPartsPerSm * gpu.multiprocessors);
-        ASSERT_EQ(plan.whole_tiles + (plan.jobs - plan.whole_tiles) / plan.splits, plan.groups * plan.row_tiles);
+        ASSERT_EQ(plan.whole_tiles + (plan.jobs - plan.whole_tiles) / plan.splits,
+                  plan.groups * plan.row_tiles);
       }
     }
   }

@@ -85,7 +85,9 @@ __global__ void __launch_bounds__(kWarps * 32) terms_kernel(const Recurrence arg
     const auto terms = [&](std::size_t i) {
       return args.terms + ((first_row + i) * spec.heads + head) * kChunkTerms;
     };
-    const Update update = lane < count ? HeadRates(args, head).update(spec, steps_of(args, first_row + lane, head)) : Update{0, 0};
+    const Update update =
+        lane < count ? HeadRates(args, head).update(spec, steps_of(args, first_row + lane, head))
+                     : Update{0, 0};
     float so_far = update.log_decay;
 #pragma unroll
     for (int offset = 1; offset < 32; offset *= 2) {
@@ -278,7 +280,8 @@ void start_walk(const Launch& launch, const Recurrence& args, int tiles) {
 }  // namespace
 
 void recur_tiles(const Launch& launch, const Recurrence& args, int tiles) {
-  start_small(launch, terms_kernel, dim3(args.spec.key_heads, tiles * kTileChunks), kWarps * 32, args);
+  start_small(launch, terms_kernel, dim3(args.spec.key_heads, tiles * kTileChunks), kWarps * 32,
+              args);
   (padded_key_dim(args.spec) == 128 ? start_walk<128> : start_walk<256>)(launch, args, tiles);
 }
 

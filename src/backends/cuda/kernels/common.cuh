@@ -101,13 +101,17 @@ __device__ inline void prefetch(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
+// Exact for a numerator below 2^20, and far quicker than dividing whole numbers.
+__device__ inline int quotient(int above, int below) { return __fdividef(above + 0.5F, below); }
+
 // Tells the compiler that the lanes agree, so that the value needs no register in each.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // The compiler would work a shared address out anew for each use, which is slow from sm_90 on.
 template <class T>
 __device__ T* kept_at_hand(T* shared) {
-  return static_cast<T*>(__cvta_shared_to_generic(static_cast<unsigned>(uniform(shared_address(shared)))));
+  return static_cast<T*>(
+      __cvta_shared_to_generic(static_cast<unsigned>(uniform(shared_address(shared)))));
 }
 
 __device__ inline float warp_sum(float value) {

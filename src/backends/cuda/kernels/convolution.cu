@@ -103,8 +103,7 @@ __global__ void convolve_heads_kernel(const Convolve args, const LinearAttention
                            : col / padded * spec.key_dim + col % padded;
   if (value >= 0 ? channel >= args.spec.channels : col % padded >= spec.key_dim) channel = -1;
   convolve(
-      args, 0, channel,
-      [&](std::size_t row) { return args.projected[row * args.width + channel]; },
+      args, 0, channel, [&](std::size_t row) { return args.projected[row * args.width + channel]; },
       [&](int, float sum) {
         const float result = sum * sigmoid(sum);
         return value < 0 ? to_tf32(result) : result;

@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const 
     if (!goes_on()) return;
     const int at = kTeams == kWarps ? base : min(base, row.position);
     kv.load(key_at(args, row, kv_head, at), row.position - base);
-    if (const int next = base + splits * kTeams * kKeys; next < row.position && args.tuned)
+    if (const int next = base + splits * kTeams * kKeys; next < row.position)
       kv.look_ahead(key_at(args, row, kv_head, next));
   };
   fetch();
@@ -337,8 +337,8 @@ __global__ void join_splits_kernel(const Attention args, int most_splits) {
   __syncthreads();
   if (warp > 0) return;
   store_result(args, blockIdx.z, heads.first + head, i,
-               Joined::of<kDim>(kWarps, i,
-                                [&](int part, int at) { return of_warps[part][at == kDim][lane]; }));
+               Joined::of<kDim>(
+                   kWarps, i, [&](int part, int at) { return of_warps[part][at == kDim][lane]; }));
 }
 
 }  // namespace

@@ -79,7 +79,8 @@ __global__ void __launch_bounds__(kMostThreads) rms_norm_kernel(const Norm args)
   each_later_chunk(args.size, [&](int i) { store(i, x(i), of_vector(args.weight, i, 1)); });
 }
 
-__global__ void __launch_bounds__(kMostThreads) join_kernel(const float* result, const Joining how, int size, float* x) {
+__global__ void __launch_bounds__(kMostThreads)
+    join_kernel(const float* result, const Joining how, int size, float* x) {
   let_next_start();
   const bool real = threadIdx.x * kPad < size;
   const int first = real ? threadIdx.x : 0;
@@ -97,14 +98,16 @@ __global__ void __launch_bounds__(kMostThreads) join_kernel(const float* result,
   float squares = real ? squares_of(first_result) : 0;
   each_later_chunk(size, [&](int i) { squares += squares_of(biased(i)); });
   const float scale = how.norm ? rms_scale(squares, size, how.eps) : 1;
-  const auto store = [&](int i, Chunk<float> sums, const Chunk<float>& values, const Chunk<float>& gain) {
+  const auto store = [&](int i, Chunk<float> sums, const Chunk<float>& values,
+                         const Chunk<float>& gain) {
 #pragma unroll
     for (int j = 0; j < kPad; ++j)
       sums.at[j] = (sums.at[j] + values.at[j] * scale * gain.at[j]) * how.scale;
     of_row(x, size, i) = sums;
   };
   if (real) store(first, first_x, first_result, first_gain);
-  each_later_chunk(size, [&](int i) { store(i, of_row(x, size, i), biased(i), of_vector(how.norm, i, 1)); });
+  each_later_chunk(
+      size, [&](int i) { store(i, of_row(x, size, i), biased(i), of_vector(how.norm, i, 1)); });
 }
 
 template <class In, class T, int kInputs>
@@ -128,7 +131,8 @@ __global__ void layer_input_kernel(const LayerInput args) {
   follow_previous();
   const int size = args.spec.width;
   float squares = 0;
-  for (int i = threadIdx.x; i * kPad < size; i += kThreads) squares += squares_of(of_row(args.projected, size, i));
+  for (int i = threadIdx.x; i * kPad < size; i += kThreads)
+    squares += squares_of(of_row(args.projected, size, i));
   const float scale = rms_scale(squares, size, args.spec.projection_eps);
   const float* looked_up = args.looked_up + std::size_t{blockIdx.x} * args.table_width;
   const int width = round_up(size, +kPad);
@@ -180,8 +184,9 @@ void pick_outputs(const Launch& launch, const Batch* batch, const Pick& first, c
 }
 
 void rms_norm(const Launch& launch, const Norm& args, int rows) {
-  with_type(args.out_type,
-            [&]<class T>(T) { start_small(launch, rms_norm_kernel<T>, rows, threads_for_row(args.size), args); });
+  with_type(args.out_type, [&]<class T>(T) {
+    start_small(launch, rms_norm_kernel<T>, rows, threads_for_row(args.size), args);
+  });
 }
 
 void join(const Launch& launch, const float* result, const Joining& how, int size, float* x,

@@ -20,18 +20,10 @@ struct Gpu {
   bool hopper = false;
   bool warpgroups = false;
 
-  // What a block can have and leave as much to another. Smaller cards have none to spare.
-  int half_shared_bytes() const { return std::min(block_shared_bytes, 113 << 10); }
   // As an RTX 30 or 40 is, but for the number of SMs.
   Gpu as_baseline() const { return {multiprocessors, std::min(block_shared_bytes, 99 << 10)}; }
 };
 Gpu current_gpu();
-
-template <class T>
-T tune(const char* name, T otherwise) {  // TUNE
-  const char* text = getenv(name);
-  return text ? static_cast<T>(atof(text)) : otherwise;
-}
 
 struct Launch {
   cudaStream_t stream = nullptr;
@@ -102,7 +94,7 @@ struct Matvec {
 // Packed weights are read once for this many tokens, and plain ones for each.
 inline constexpr int kFewTokens = 4;
 // Of packed weights, rounded up to whole patches, and over all choices that are summed.
-inline constexpr int kMostMatvecCols = 96 << 10;
+inline constexpr int kMostMatvecCols = 64 << 10;
 inline constexpr int kMostParts = 4;
 void plain_matvec(const Launch& launch, const DeviceMatrix& weight, const Matvec& args);
 void packed_matvec(const Launch& launch, std::span<const DeviceMatrix> parts, const Matvec& args);
@@ -191,7 +183,6 @@ struct Attention {
   void* queries = nullptr;       // scratch for tiles: f16 [rows][heads][padded_dim]
   float* partials = nullptr;     // scratch for splits: [blocks][kBlockHeads][padded_dim + 2]
   unsigned* arrivals = nullptr;  // [blocks], zero between kernels
-  bool tuned = tune("PREFETCH", 1);
 };
 // For the batch's single rows. A long context is cut into up to `splits` parts, a block for each.
 void attend_singles(const Launch& launch, const Attention& args, int rows, int splits);

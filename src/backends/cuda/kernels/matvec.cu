@@ -146,7 +146,8 @@ void start_matvec(const Launch& launch, const DeviceMatrix& weight, const Matvec
   const auto kernel =
       args.norm ? matvec_kernel<W, kRows, kSlices, true> : matvec_kernel<W, kRows, kSlices, false>;
   share_sms(launch, kernel);
-  start(launch, kernel, dim3(ceil_div(weight.rows, kRows), args.chosen.count, args.tokens), threads, 0, weight, args);
+  start(launch, kernel, dim3(ceil_div(weight.rows, kRows), args.chosen.count, args.tokens), threads,
+        0, weight, args);
 }
 
 }  // namespace

@@ -22,12 +22,16 @@ class Result {
   __device__ Result(const Matvec& args, const DeviceMatrix& weight, int row) {
     const bool pairs = args.then == Then::kActivate && inputs_of(args.activation) == 2;
     number_ = row < weight.rows ? weight.out_of(row) : -1;
-    at_ = number_ < 0 || (pairs && row % 2 == 1) ? -1 : static_cast<int>(blockIdx.y) * args.chosen.out_step + (pairs ? row / 2 : number_);
+    at_ = number_ < 0 || (pairs && row % 2 == 1)
+              ? -1
+              : static_cast<int>(blockIdx.y) * args.chosen.out_step + (pairs ? row / 2 : number_);
   }
 
   __device__ float bias(const Matvec& args) const {
     if (!args.bias || number_ < 0) return 0;
-    const auto of = [&](const Choice& choice) { return args.bias[choice.expert * args.chosen.bias_step + number_]; };
+    const auto of = [&](const Choice& choice) {
+      return args.bias[choice.expert * args.chosen.bias_step + number_];
+    };
     if (!args.chosen.summed) return of(choice_at(args, blockIdx.y));
     float sum = 0;
 #pragma unroll 4
@@ -43,7 +47,8 @@ class Result {
   }
 
   // The whole warp calls it. `squares` is that of the whole input.
-  __device__ void finish(const Matvec& args, int token, float total, float squares, float addend) const {
+  __device__ void finish(const Matvec& args, int token, float total, float squares,
+                         float addend) const {
     // The norm's scale is one number for the whole input, so it can wait until now.
     if (args.norm) total *= rsqrtf(__fdividef(squares, args.norm_size) + args.eps);
     total += addend;

@@ -9,12 +9,26 @@ namespace {
 
 constexpr int kDeclaredShared = 1024;
 
+// These fill the bus. With more on their way, every other load waits longer behind them.
+constexpr int kPatchesInFlight = 32;
+
+// A small product leaves some SMs to the kernels after it, which then get ready while it runs.
+int multiprocessors_for(const Gpu& gpu, std::span<const DeviceMatrix> weights, const Matvec& args) {
+  constexpr std::size_t kSmallBytesPerSm = 180 << 10;
+  std::size_t bytes = 0;
+  for (const DeviceMatrix& weight : weights) bytes += weight.bytes() * args.chosen.count;
+  const bool small =
+      gpu.hopper && args.tokens == 1 && bytes < kSmallBytesPerSm * gpu.multiprocessors;
+  return gpu.multiprocessors - (small ? gpu.multiprocessors / 4 : 0);
+}
+
 // Each further block goes to the part whose blocks have the most to read.
 std::vector<int> share_blocks(std::span<const DeviceMatrix> weights, int blocks) {
   std::vector<int> shares(weights.size(), 1);
   const auto load = [&](const int& share) {
     const DeviceMatrix& weight = weights[&share - shares.data()];
-    return share < weight.strips() ? weight.layout().offset(ceil_div(weight.strips(), share), 0) : 0;
+    return share < weight.strips() ? weight.layout().offset(ceil_div(weight.strips(), share), 0)
+                                   : 0;
   };
   for (int given = static_cast<int>(shares.size()); given < blocks; ++given)
     ++*std::ranges::max_element(shares, {}, load);
@@ -29,31 +43,33 @@ MatvecPlan plan_matvec(const Gpu& gpu, std::span<const DeviceMatrix> weights, co
   std::ranges::fill(plan.first_block, INT_MAX);
   const int terms = args.chosen.summed ? args.chosen.count : 1;
   const int products = args.chosen.count / terms * ceil_div(args.tokens, plan.tokens);
-  const bool small = !args.chosen.choices && plan.tokens == 1 && weights.front().bytes() < tune("M_SMALL", 24) * 1000000U;
-  const std::vector<int> shares = share_blocks(weights, std::min(gpu.multiprocessors, small ? tune("M_SMALL_SMS", 999) : tune("M_SMS", 999)) / products);
+  const std::vector<int> shares =
+      share_blocks(weights, multiprocessors_for(gpu, weights, args) / products);
 
-  const int warps = plan.tokens > 1 && tune("M_EIGHT", 0) ? 8 : matvec_warps(plan.tokens);
+  const int warps = matvec_warps(plan.tokens);
   const int room = (gpu.block_shared_bytes - kDeclaredShared) / warps;
   const int strip_sums = plan.tokens * kStripRows * static_cast<int>(sizeof(float));
   for (std::size_t i = 0; i < weights.size(); ++i) {
     MatvecPlan::Part& part = plan.parts[i];
-    part = {.across = weights[i].patches_across(), .layout = weights[i].layout(), .weight = weights[i]};
+    part = {
+        .across = weights[i].patches_across(), .layout = weights[i].layout(), .weight = weights[i]};
     const int strips = weights[i].strips();
     const int columns = part.across * terms;
     const int patch = part.layout.patch;
     const int for_sums = room - patch * (room >= 2 * patch + 8 * strip_sums ? 2 : 1);
     // A thread finishes one row.
-    const int most = std::min({for_sums / strip_sums, 32 * warps / columns, 32 * warps / kStripRows});
+    const int most =
+        std::min({for_sums / strip_sums, 32 * warps / columns, 32 * warps / kStripRows});
     part.strips = ceil_div(strips, shares[i] * ceil_div(strips, shares[i] * most));
     part.patches = part.strips * columns;
     const int sums = part.strips * strip_sums;
-    part.slots = std::min({(room - sums) / patch, tune("M_SLOTS", 3), ceil_div(part.patches, warps)});
+    const bool all_at_once = part.patches <= kPatchesInFlight * 3 / 2;
+    part.slots = std::min((room - sums) / patch,
+                          ceil_div(all_at_once ? part.patches : kPatchesInFlight, warps));
     plan.shared_bytes = std::max(plan.shared_bytes, warps * (sums + part.slots * patch));
     plan.first_block[i] = plan.blocks;
     plan.blocks += ceil_div(strips, part.strips);
   }
-  // Two blocks on one SM would each get half of its share of the bus, while another SM had none.
-  plan.shared_bytes = std::max(plan.shared_bytes, std::min(gpu.block_shared_bytes / 2 + 1024, tune("M_LEAST", 999999)));
   return plan;
 }
 

@@ -5,10 +5,10 @@
 // How packed_matvec shares out its work.
 namespace pd::cuda {
 
-inline constexpr int kMostWarpSlots = 4;
+inline constexpr int kMostWarpSlots = 6;
 
 // Several tokens need more registers.
-constexpr int matvec_warps(int tokens) { return tokens == 1 ? 16 : 12; }
+constexpr int matvec_warps(int tokens) { return tokens == 1 ? 16 : 8; }
 // A lane looks after each patch of its warp.
 static_assert(kMostMatvecCols == 32 * matvec_warps(kFewTokens) * kPatchCols);
 
@@ -27,7 +27,6 @@ struct MatvecPlan {
   int blocks = 0;
   int shared_bytes = 0;
   bool bulk = false;
-  unsigned long long* trace = nullptr;
   Part parts[kMostParts];
 };
 

@@ -1,9 +1,9 @@
-// A few tokens times packed weights. A block has an SM to itself and takes some strips. Its warps
+// A few tokens times packed weights. A block takes some strips, and has an SM to itself: if two
+// could share one, some SMs would get two and others none. Its warps
 // share out their patches, column by column, and each keeps a ring of them on their way into shared
 // memory, from before the input even exists. A layer is several such kernels of a few microseconds,
 // so all that can be worked out before the wait is.
 
-#include <cstdio>
 #include "backends/cuda/kernels/matvec.cuh"
 #include "backends/cuda/kernels/matvec_plan.h"
 #include "backends/cuda/kernels/patch_input.cuh"
@@ -13,18 +13,6 @@ namespace pd::cuda {
 namespace {
 
 using Part = MatvecPlan::Part;
-
-template <bool kTrace>
-__device__ void mark(const MatvecPlan& plan, int i) {  // TUNE
-  if (kTrace && threadIdx.x == 0 && blockIdx.y + blockIdx.z == 0 && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1)) {
-    unsigned long long t;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory");
-    plan.trace[(blockIdx.x ? 8 : 0) + i] = t;
-  }
-}
-
-// Exact for a numerator below 2^20, and far quicker than dividing whole numbers.
-__device__ int quotient(int above, int below) { return __fdividef(above + 0.5F, below); }
 
 template <class T>
 __device__ T of_lane(T value, int lane) {
@@ -82,8 +70,10 @@ class PatchQueue {
   __device__ void fetch(int index, int slot) {
     if (index >= count_) return;
     __syncwarp();
-    const auto* from = reinterpret_cast<const std::byte*>(of_lane(reinterpret_cast<std::uintptr_t>(from_), index));
-    copier_.start(slots_ + slot * part_.layout.patch, from, of_lane(bytes_, index), barriers_[slot]);
+    const auto* from =
+        reinterpret_cast<const std::byte*>(of_lane(reinterpret_cast<std::uintptr_t>(from_), index));
+    copier_.start(slots_ + slot * part_.layout.patch, from, of_lane(bytes_, index),
+                  barriers_[slot]);
     copier_.commit(barriers_[slot]);
   }
 
@@ -107,7 +97,8 @@ struct Column {
   bool real;
 
   __device__ void find(const Matvec& args, const Part& part, const Patches& patches, int index) {
-    const int first = of_lane(patches.across, index) * kPatchCols + threadIdx.x % 32 / 4 * kGroupCols;
+    const int first =
+        of_lane(patches.across, index) * kPatchCols + threadIdx.x % 32 / 4 * kGroupCols;
     const int col = min(first, part.weight.cols - kGroupCols) + threadIdx.x % 4 * 2;
     real = first < part.weight.cols;
     offset = (blockIdx.y + of_lane(patches.term, index)) * args.chosen.x_step + col;
@@ -123,11 +114,12 @@ struct Column {
   }
 };
 
-// Adds the warp's patches to its `sums`, which are [strip][token][row]. The warp that has a column's
-// first patch counts its squares.
-template <class P, bool kTrace, int kTokens>
-__device__ void multiply(const Matvec& args, const MatvecPlan& plan, const Part& part, const Patches& patches,
-                         Column<kTokens> column, PatchQueue& queue, float* sums, float (&squares)[kTokens]) {
+// Adds the warp's patches to its `sums`, which are [strip][token][row]. The warp that has a
+// column's first patch counts its squares.
+template <class P, int kTokens>
+__device__ void multiply(const Matvec& args, const Part& part, const Patches& patches,
+                         Column<kTokens> column, PatchQueue& queue, float* sums,
+                         float (&squares)[kTokens]) {
   const int lane = threadIdx.x % 32;
   for (int index = 0; index < patches.count;) {
     const int first_strip = of_lane(patches.strip, index);
@@ -152,7 +144,6 @@ __device__ void multiply(const Matvec& args, const MatvecPlan& plan, const Part&
     };
     // Several tokens leave no registers for loading early.
     if (kTokens == 1 && end < patches.count) load_next();
-    if (kTrace && index == 0) { mark<kTrace>(plan, 3); queue.front(); mark<kTrace>(plan, 4); }
 
     // Lanes 0 and 1 of each four end with a row each.
     float* mine = sums + first_strip * kTokens * kStripRows + lane / 4 * 2 + lane % 2;
@@ -164,7 +155,8 @@ __device__ void multiply(const Matvec& args, const MatvecPlan& plan, const Part&
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
         const auto [even, odd] = products[t];
-        float sum = (lane % 2 == 1 ? odd : even) + __shfl_xor_sync(kAllLanes, lane % 2 == 1 ? even : odd, 1);
+        float sum = (lane % 2 == 1 ? odd : even) +
+                    __shfl_xor_sync(kAllLanes, lane % 2 == 1 ? even : odd, 1);
         sum += __shfl_xor_sync(kAllLanes, sum, 2);
         if (lane % 4 < 2) mine[t * kStripRows] += sum;
       }
@@ -182,13 +174,13 @@ __device__ float sum_of(const Term& term) {
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-template <int kTokens, int kBlocks, bool kTrace = false, int kWarps = matvec_warps(kTokens)>
-__global__ void __launch_bounds__(kWarps * 32, kBlocks)
-    packed_matvec_kernel(const __grid_constant__ Matvec args, const __grid_constant__ MatvecPlan plan) {
+template <int kTokens, int kWarps = matvec_warps(kTokens)>
+__global__ void __launch_bounds__(kWarps * 32, 1)
+    packed_matvec_kernel(const __grid_constant__ Matvec args,
+                         const __grid_constant__ MatvecPlan plan) {
   extern __shared__ uint4 shared[];
   __shared__ Barrier barriers[kWarps][kMostWarpSlots];
   __shared__ alignas(16) float squares_of[kTokens][kWarps];
-  mark<kTrace>(plan, 0);
   int which = 0;
 #pragma unroll
   for (int i = 1; i < kMostParts; ++i) which += blockIdx.x >= plan.first_block[i];
@@ -202,11 +194,13 @@ __global__ void __launch_bounds__(kWarps * 32, kBlocks)
   auto* sums = kept_at_hand(reinterpret_cast<float*>(shared));
   auto* slots = reinterpret_cast<std::byte*>(sums + kWarps * warp_sums);
   Patches patches(part, warp, kWarps);
-  PatchQueue queue(part, plan.bulk, slots + warp * part.slots * part.layout.patch, kept_at_hand(barriers[warp]));
+  PatchQueue queue(part, plan.bulk, slots + warp * part.slots * part.layout.patch,
+                   kept_at_hand(barriers[warp]));
   const auto start_fetching = [&] {
     let_next_start();
     const Choice choice = choice_at(args, blockIdx.y + patches.term);
-    queue.start(patches, weight.data + choice.expert * weight.expert_bytes + part.layout.offset(first_strip, 0));
+    queue.start(patches, weight.data + choice.expert * weight.expert_bytes +
+                             part.layout.offset(first_strip, 0));
     if (args.chosen.summed) patches.weight = choice.weight;
   };
   if (!args.chosen.fresh) start_fetching();
@@ -219,74 +213,55 @@ __global__ void __launch_bounds__(kWarps * 32, kBlocks)
   __syncwarp();
   const int rows = part.strips * kStripRows;
   const int row = first_strip * kStripRows + threadIdx.x;
-  const Result result(args, weight, threadIdx.x < rows && row >= own_strip * kStripRows ? row : INT_MAX);
+  const Result result(args, weight,
+                      threadIdx.x < rows && row >= own_strip * kStripRows ? row : INT_MAX);
   float bias = args.chosen.fresh ? 0 : result.bias(args);
-  const auto is_token = [&](int t) { return kTokens == 1 || blockIdx.z * kTokens + t < args.tokens; };
-  mark<kTrace>(plan, 1);
+  const auto is_token = [&](int t) {
+    return kTokens == 1 || blockIdx.z * kTokens + t < args.tokens;
+  };
   wait_for_previous();
-  mark<kTrace>(plan, 2);
 
   column.load(args);
   float residuals[kTokens];
 #pragma unroll
-  for (int t = 0; t < kTokens; ++t) residuals[t] = is_token(t) ? result.residual(args, blockIdx.z * kTokens + t) : 0;
+  for (int t = 0; t < kTokens; ++t)
+    residuals[t] = is_token(t) ? result.residual(args, blockIdx.z * kTokens + t) : 0;
   if (args.chosen.fresh) {
     start_fetching();
     bias = result.bias(args);
   }
   float squares[kTokens] = {};
   with_patch(weight.scheme, [&]<class P>(P) {
-    multiply<P, kTrace>(args, plan, part, patches, column, queue, sums + warp * warp_sums, squares);
+    multiply<P>(args, part, patches, column, queue, sums + warp * warp_sums, squares);
   });
-  mark<kTrace>(plan, 5);
 #pragma unroll
   for (int t = 0; t < kTokens; ++t) {
     if (args.norm) squares[t] = warp_sum(squares[t]);
     if (threadIdx.x % 32 == 0) squares_of[t][warp] = squares[t];
   }
   __syncthreads();
-  mark<kTrace>(plan, 6);
   if (warp * 32 >= rows) return;
 
   const int at = min(threadIdx.x, rows - 1);
   sums += at / kStripRows * kTokens * kStripRows + at % kStripRows;
 #pragma unroll
   for (int t = 0; t < kTokens; ++t) {
-    const float total = sum_of<kWarps>([&](int from) { return sums[from * warp_sums + t * kStripRows]; });
+    const float total =
+        sum_of<kWarps>([&](int from) { return sums[from * warp_sums + t * kStripRows]; });
     const float all_squares = sum_of<kWarps>([&](int from) { return squares_of[t][from]; });
-    if (is_token(t)) result.finish(args, blockIdx.z * kTokens + t, total, all_squares, bias + residuals[t]);
+    if (is_token(t))
+      result.finish(args, blockIdx.z * kTokens + t, total, all_squares, bias + residuals[t]);
   }
-  mark<kTrace>(plan, 7);
-}
-
-unsigned long long* next_trace(const MatvecPlan& plan, const Matvec& args) {  // TUNE
-  static unsigned long long* all = nullptr;
-  static int used = 0;
-  if (!getenv("TRACE") || used == 4096) return nullptr;
-  if (!all) {
-    all = static_cast<unsigned long long*>(aligned_alloc(4096, 4096 * 256));
-    memset(all, 0, 4096 * 256);
-    check(cudaHostRegister(all, 4096 * 256, cudaHostRegisterMapped));
-    atexit([] { FILE* f = fopen(getenv("TRACE"), "w"); fwrite(all, 256, used, f); fclose(f); });
-  }
-  unsigned long long* mine = all + 32 * used++;
-  mine[16] = plan.parts[0].weight.rows; mine[17] = plan.parts[0].weight.cols; mine[18] = plan.blocks; mine[19] = plan.parts[0].slots;
-  check(cudaHostGetDevicePointer(reinterpret_cast<void**>(&mine), mine, 0));
-  return mine;
 }
 
 }  // namespace
 
 void packed_matvec(const Launch& launch, std::span<const DeviceMatrix> parts, const Matvec& args) {
-  MatvecPlan plan = plan_matvec(launch.gpu, parts, args);
-  plan.trace = next_trace(plan, args);
+  const MatvecPlan plan = plan_matvec(launch.gpu, parts, args);
   const dim3 grid(plan.blocks, args.chosen.summed ? 1 : args.chosen.count,
                   ceil_div(args.tokens, plan.tokens));
-  start_large(launch,
-              plan.tokens > 1 && tune("M_EIGHT", 0) ? packed_matvec_kernel<kFewTokens, 1, false, 8> : plan.tokens > 1 ? packed_matvec_kernel<kFewTokens, 1>
-              : plan.trace ? packed_matvec_kernel<1, 1, true>
-              : tune("M_HALF", 0) ? packed_matvec_kernel<1, 2> : packed_matvec_kernel<1, 1>,
-              grid, (plan.tokens > 1 && tune("M_EIGHT", 0) ? 8 : matvec_warps(plan.tokens)) * 32, plan.shared_bytes, args, plan);
+  start_large(launch, plan.tokens > 1 ? packed_matvec_kernel<kFewTokens> : packed_matvec_kernel<1>,
+              grid, matvec_warps(plan.tokens) * 32, plan.shared_bytes, args, plan);
 }
 
 }  // namespace pd::cuda

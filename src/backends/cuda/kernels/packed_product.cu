@@ -1,7 +1,7 @@
-// Packed weights times several tokens. A block stays on its SM and takes tile after tile. Two of its
-// warps fetch patches and two fetch tokens, into rings in shared memory. The others turn a strip
-// each into 16-bit numbers in registers, and multiply them from there, so that no unpacked weight
-// is ever stored.
+// Packed weights times several tokens. A block stays on its SM and takes tile after tile. Two of
+// its warps fetch patches and two fetch tokens, into rings in shared memory. The others turn a
+// strip each into 16-bit numbers in registers, and multiply them from there, so that no unpacked
+// weight is ever stored.
 
 #include "backends/cuda/kernels/patch.cuh"
 #include "backends/cuda/kernels/pipeline.cuh"
@@ -35,29 +35,33 @@ __device__ void each_job(const Product& args, const TilePlan& plan, const Use& u
     const int all = args.weight.patches_across();
     const int splits = part < 0 ? 1 : plan.splits;
     const int split = part % splits;
-    const Job job = {group_at(args, group, plan.group_size), rows * plan.warps,
-                     {split * all / splits, (split + 1) * all / splits}, part};
+    const Job job = {group_at(args, group, plan.group_size),
+                     rows * plan.warps,
+                     {split * all / splits, (split + 1) * all / splits},
+                     part};
     if (job.group.count == 0) return;
     use(job);
   }
 }
 
-template <int kWarps, int kTokens>
+template <int kWarps, int kTokens, bool kWarpgroups>
 struct Stages {
+  static constexpr int kSlotSpans = spans_per_slot(kTokens, kWarpgroups);
+
   struct Declared {
     Ring<kMostSlots> patches;
     Ring<kMostSlots> spans;
-    unsigned sources[kTokens];  // where each token begins in x, in units of kPad
   };
   Ring<kMostSlots>& patches;
   Ring<kMostSlots>& spans;
-  unsigned* sources;
   std::byte* slots = kept_at_hand(aligned_shared());
 
-  __device__ explicit Stages(Declared* shared) : patches(shared->patches), spans(shared->spans), sources(shared->sources) {}
+  __device__ explicit Stages(Declared* shared) : patches(shared->patches), spans(shared->spans) {}
 
   // A line for each token.
-  __device__ std::byte* span(int slot) const { return slots + slot * kTokens * kLineBytes; }
+  __device__ std::byte* span(int slot, int index = 0) const {
+    return slots + (slot * kSlotSpans + index) * kTokens * kLineBytes;
+  }
   __device__ std::byte* patch(const TilePlan& plan, int slot, int strip) const {
     return span(plan.span_slots) + (slot * kWarps + strip) * plan.layout.patch;
   }
@@ -83,8 +87,8 @@ struct Stages {
     });
   }
 
-  // Eight lanes take a line. Lines past the group's count keep whatever was there, as do the patches
-  // past the last strip: each only reaches its own sums.
+  // Eight lanes take a line. Lines past the group's count may keep whatever was there, as do the
+  // patches past the last strip: each only reaches its own sums.
   __device__ void fetch_spans(const Product& args, const TilePlan& plan) {
     constexpr int kAtOnce = kFetchWarps * 4;
     const int first = threadIdx.x / 8 % kAtOnce;
@@ -92,19 +96,28 @@ struct Stages {
     const int pieces = args.weight.cols / kPad;
     Cursor at;
     each_job(args, plan, [&](const Job& job) {
-      __syncwarp();
-      for (int i = first + piece * kAtOnce; i < job.group.count; i += 8 * kAtOnce)
-        sources[i] = visit_at(args, job.group, i) / args.visits_per_row * pieces;
-      __syncwarp();
+      unsigned sources[kTokens / kAtOnce];  // where each token begins in x, in units of kPad
+#pragma unroll
+      for (int i = 0; i < kTokens / kAtOnce; ++i) {
+        const int visit = visit_at(args, job.group, min(first + i * kAtOnce, job.group.count - 1));
+        sources[i] = quotient(visit, args.visits_per_row) * pieces;
+      }
       const int end = min(job.across.end * kPatchSpans, args.weight.spans_across());
-      for (int index = job.across.begin * kPatchSpans; index < end; ++index) {
-        const int mine = index * 8 + piece;
-        const uint4* x = static_cast<const uint4*>(args.x) + min(mine, pieces - 1);
-        std::byte* to = span(at.slot) + swizzled(first, piece);
+#pragma unroll 1
+      for (int index = job.across.begin * kPatchSpans; index < end; index += kSlotSpans) {
         spans.wait_for_room(at);
-#pragma unroll 4
-        for (int i = first; i < job.group.count; i += kAtOnce)
-          fetch_or_zero(to + (i - first) * kLineBytes, x + sources[i], mine < pieces);
+#pragma unroll
+        for (int s = 0; s < kSlotSpans; ++s) {
+          const int mine = (index + s) * 8 + piece;
+          const uint4* x = static_cast<const uint4*>(args.x) + min(mine, pieces - 1);
+          std::byte* to = span(at.slot, s) + swizzled(first, piece);
+          asm("" : "+l"(x));  // so that each address is one instruction
+#pragma unroll
+          for (int i = 0; i < kTokens / kAtOnce; ++i) {
+            if (i % (kTokens / 32) == 0 && i * kAtOnce >= job.group.count) break;
+            fetch_or_zero(to + i * kAtOnce * kLineBytes, x + sources[i], mine < pieces);
+          }
+        }
         spans.full[at.slot].arrive_after_fetches();
         at.advance(plan.span_slots);
       }
@@ -116,7 +129,8 @@ struct Stages {
 template <class P, class T, int kWarps, int kTokens, bool kWarpgroups>
 class TileSums {
  public:
-  __device__ TileSums(const Product& args, const TilePlan& plan, Stages<kWarps, kTokens>& stages)
+  __device__ TileSums(const Product& args, const TilePlan& plan,
+                      Stages<kWarps, kTokens, kWarpgroups>& stages)
       : args_(args), plan_(plan), stages_(stages) {}
 
   __device__ void run(const Job& job) {
@@ -141,13 +155,10 @@ class TileSums {
   }
 
  private:
-  using Operands = unsigned[2][4];
+  using Operands = unsigned[4][4];
+  static constexpr int kSlotSpans = spans_per_slot(kTokens, kWarpgroups);
   static constexpr int kBlocks = kTokens / 8;
   static constexpr bool kWide = kWarpgroups && kTokens == kManyVisits;
-  // Warpgroup products run in the background, so one group of a span is unpacked while the other is
-  // in use, and the span is given up one group later. A wide tile has no registers for that, but
-  // enough other warps.
-  static constexpr bool kOverlaps = kWarpgroups && !kWide;
 
   __device__ static int warp() { return uniform(threadIdx.x / 32); }
 
@@ -155,57 +166,56 @@ class TileSums {
   __device__ void multiply(const Job& job) {
     const Scheme& scheme = args_.weight.scheme;
     float sums[kWidth / 8][4] = {};
-    Operands operands[2];
-    int held = -1;
     const int strip = warp();
     for (int across = job.across.begin; across < job.across.end; ++across) {
       stages_.patches.wait_for_data(patch_at_);
       const std::byte* patch = stages_.patch(plan_, patch_at_.slot, strip);
       const Unpacker<P, T> unpacker(typename P::Factors(patch, scheme));
       const int spans = min(args_.weight.spans_across() - across * kPatchSpans, +kPatchSpans);
+      // Spans that a slot has and the patch lacks meet only zeros.
 #pragma unroll 1
-      for (int span = 0; span < spans; ++span) {
-        const typename P::Codes codes(patch + plan_.layout.codes, span, scheme);
-        unpacker.unpack(codes, span, 0, operands[0]);
-        stages_.spans.wait_for_data(span_at_);
-        if (kWarpgroups && plan_.fence) fence_for_async();
-        add_products<kWidth>(sums, operands[0], stages_.span(span_at_.slot), 0);
-        if (kOverlaps && held >= 0) stages_.spans.release(held);
-        unpacker.unpack(codes, span, 1, operands[1]);
-        add_products<kWidth>(sums, operands[1], stages_.span(span_at_.slot), 1);
-        held = span_at_.slot;
-        if constexpr (!kOverlaps) stages_.spans.release(held);
+      for (int first = 0; first < (kSlotSpans == kPatchSpans ? 1 : spans); ++first) {
+#pragma unroll
+        for (int s = 0; s < kSlotSpans; ++s) {
+          const typename P::Codes codes(patch + plan_.layout.codes, first + s, scheme);
+          Operands operands;
+          unpacker.unpack(codes, first + s, operands);
+          if (s == 0) stages_.spans.wait_for_data(span_at_);
+          if (s == 0 && kWarpgroups) fence_for_async();
+          add_products<kWidth>(sums, operands, stages_.span(span_at_.slot), s);
+        }
+        stages_.spans.release(span_at_.slot);
         span_at_.advance(plan_.span_slots);
       }
       stages_.patches.release(patch_at_.slot);
       patch_at_.advance(plan_.patch_slots);
     }
-    if constexpr (kWarpgroups) {
-      wait_for_products<0>();
-      pin(sums);
-    }
-    if constexpr (kOverlaps) stages_.spans.release(held);
 #pragma unroll
-    for (int i = 0; i < kBlocks * 4; ++i) sums_[i / 4][i % 4] = i < kWidth / 2 ? sums[i / 4][i % 4] : 0;
+    for (int i = 0; i < kBlocks * 4; ++i)
+      sums_[i / 4][i % 4] = i < kWidth / 2 ? sums[i / 4][i % 4] : 0;
   }
 
   template <int kWidth>
   __device__ static void add_products(float (&sums)[kWidth / 8][4], Operands& a,
-                                      const std::byte* span, int group) {
+                                      const std::byte* slot, int span) {
+    const int further = span * kTokens * kLineBytes;
     if constexpr (kWarpgroups) {
-      const std::uint64_t tokens = describe_matrix(span) + 4 * group;
+      const std::uint64_t tokens = describe_matrix(slot) + further / 16;
       pin(a);
       pin(sums);
       begin_products();
 #pragma unroll
-      for (int k = 0; k < 2; ++k) warpgroup_mma<T, kWidth>(sums, a[k], tokens + 2 * k);
+      for (int k = 0; k < 4; ++k) warpgroup_mma<T, kWidth>(sums, a[k], tokens + 2 * k);
       commit_products();
-      wait_for_products<kOverlaps ? 1 : 0>();
+      // Meanwhile, other warps unpack.
+      wait_for_products();
+      pin(sums);
     } else {
       const int lane = threadIdx.x % 32;
 #pragma unroll
-      for (int k = 0; k < 2; ++k) {
-        const std::byte* mine = span + swizzled(lane / 16 * 8 + lane % 8, 4 * group + 2 * k + lane / 8 % 2);
+      for (int k = 0; k < 4; ++k) {
+        const std::byte* mine =
+            slot + further + swizzled(lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2);
 #pragma unroll
         for (int n = 0; n < kWidth / 8; n += 2) {
           const uint4 b = load_matrices<false>(mine + n * kSwizzleBytes);
@@ -218,11 +228,13 @@ class TileSums {
 
   // The last warp to finish its part gets the whole, which it adds up in a fixed order.
   __device__ bool join_parts(const Job& job) {
-    static_assert(kWarps * kBlocks * 32 * 4 <= SplitScratch::kPartSums && kWarps <= SplitScratch::kPartArrivals);
+    static_assert(kWarps * kBlocks * 32 * 4 <= SplitScratch::kPartSums &&
+                  kWarps <= SplitScratch::kPartArrivals);
     constexpr int kPartFours = kWarps * kBlocks * 32;
     const int tile = job.part / plan_.splits;
-    float4* first_part = reinterpret_cast<float4*>(args_.scratch.sums) + tile * plan_.splits * kPartFours +
-                         warp() * kBlocks * 32 + threadIdx.x % 32;
+    float4* first_part = reinterpret_cast<float4*>(args_.scratch.sums) +
+                         tile * plan_.splits * kPartFours + warp() * kBlocks * 32 +
+                         threadIdx.x % 32;
     float4* own = first_part + (job.part - tile * plan_.splits) * kPartFours;
 #pragma unroll
     for (int n = 0; n < kBlocks; ++n) {
@@ -246,7 +258,9 @@ class TileSums {
 #pragma unroll
         for (int i = done; i < done + kLoads; ++i) {
           const bool real = first + i / kBlocks < plan_.splits && i % kBlocks * 8 < job.group.count;
-          more[i - done] = real ? __ldcg(first_part + (first + i / kBlocks) * kPartFours + i % kBlocks * 32) : float4();
+          more[i - done] =
+              real ? __ldcg(first_part + (first + i / kBlocks) * kPartFours + i % kBlocks * 32)
+                   : float4();
         }
 #pragma unroll
         for (int i = done; i < done + kLoads; ++i) {
@@ -265,7 +279,8 @@ class TileSums {
   template <Finish kWay>
   __device__ void finish(const Job& job) {
     constexpr int kAtOnce = kWay == Finish::kAny ? 1 : 4;
-    const RowPair<T> rows(args_, job.group.expert, (job.first_strip + warp()) * kStripRows + threadIdx.x % 32 / 4 * 2);
+    const RowPair<T> rows(args_, job.group.expert,
+                          (job.first_strip + warp()) * kStripRows + threadIdx.x % 32 / 4 * 2);
 #pragma unroll 1
     for (int first = 0; first < job.group.count; first += 8 * kAtOnce) {
       int visits[2 * kAtOnce];
@@ -277,16 +292,18 @@ class TileSums {
 #pragma unroll
       for (int i = 0; i < 2 * kAtOnce; ++i) {
         const float (&sums)[4] = sums_[i / 2];
-        if (visits[i] >= 0) rows.template finish<kWay>(args_, visits[i], sums[i % 2], sums[2 + i % 2]);
+        if (visits[i] >= 0)
+          rows.template finish<kWay>(args_, visits[i], sums[i % 2], sums[2 + i % 2]);
       }
 #pragma unroll
-      for (int i = 0; i < 4 * (kBlocks - kAtOnce); ++i) sums_[i / 4][i % 4] = sums_[i / 4 + kAtOnce][i % 4];
+      for (int i = 0; i < 4 * (kBlocks - kAtOnce); ++i)
+        sums_[i / 4][i % 4] = sums_[i / 4 + kAtOnce][i % 4];
     }
   }
 
   const Product& args_;
   const TilePlan& plan_;
-  Stages<kWarps, kTokens>& stages_;
+  Stages<kWarps, kTokens, kWarpgroups>& stages_;
   Cursor patch_at_;
   Cursor span_at_;
   float sums_[kBlocks][4];
@@ -298,8 +315,8 @@ __global__ void __launch_bounds__(threads_for(kWarps), 1)
                           const __grid_constant__ TilePlan plan) {
   if constexpr (kHasWarpgroups || !kWarpgroups) {
     constexpr bool kShortOfRegisters = kWarps == kTallTileWarps && kTokens == kManyVisits;
-    __shared__ typename Stages<kWarps, kTokens>::Declared declared;
-    Stages<kWarps, kTokens> stages(kept_at_hand(&declared));
+    __shared__ typename Stages<kWarps, kTokens, kWarpgroups>::Declared declared;
+    Stages<kWarps, kTokens, kWarpgroups> stages(kept_at_hand(&declared));
     const WeightCopier copier(plan.bulk, args.groups.groups || plan.groups == 1);
     stages.patches.init(kFetchWarps * copier.arrivals(), kWarps);
     stages.spans.init(kFetchWarps * 32, kWarps);
@@ -345,8 +362,8 @@ void packed_product(const Launch& launch, const Product& args) {
     const auto kernel = args.weight.type == DType::kF16
                             ? kernel_for<P, half>(plan, warpgroups)
                             : kernel_for<P, nv_bfloat16>(plan, warpgroups);
-    start_large(launch, kernel, plan.blocks, threads_for(plan.warps), plan.shared_bytes + kSwizzleBytes, args,
-                plan);
+    start_large(launch, kernel, plan.blocks, threads_for(plan.warps),
+                plan.shared_bytes + kSwizzleBytes, args, plan);
   });
 }
 

@@ -80,14 +80,14 @@ class Unpacker {
     }
   }
 
-  // The `a` of mma for each half of one of the span's groups. The whole warp calls it.
-  __device__ void unpack(const typename P::Codes& codes, int span, int group, unsigned (&a)[2][4]) const {
+  // The `a` of mma for each 16 columns of the span. The whole warp calls it.
+  __device__ void unpack(const typename P::Codes& codes, int span, unsigned (&a)[4][4]) const {
     Pair<T> step, rest, offset = as_pair<T>(0);
 #pragma unroll
-    for (int k = 0; k < 2; ++k) {
-      if (k < kHalves) {
+    for (int k = 0; k < 4; ++k) {
+      if (k % 2 < kHalves) {
         const auto share = [&](const auto& pairs) {
-          return as_pair<T>(__shfl_sync(kAllLanes, pairs[k * 2 + group], span, 4));
+          return as_pair<T>(__shfl_sync(kAllLanes, pairs[k % 2 * 2 + k / 2], span, 4));
         };
         step = share(step_);
         if constexpr (kTwoParts) rest = share(rest_);
@@ -98,7 +98,7 @@ class Unpacker {
         const auto of_row = [&](const Pair<T>& both) {
           return i % 2 == 0 ? Pair<T>(both.x, both.x) : Pair<T>(both.y, both.y);
         };
-        const Pair<T> code = codes.template pair<T>(group, k * 2 + i % 2, i / 2);
+        const Pair<T> code = codes.template pair<T>(k / 2, k % 2 * 2 + i % 2, i / 2);
         Pair<T> weight = of_row(offset);
         if constexpr (kTwoParts) weight = __hfma2(code, of_row(rest), weight);
         weight = __hfma2(code, of_row(step), weight);

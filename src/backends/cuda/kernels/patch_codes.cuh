@@ -48,7 +48,8 @@ __device__ Pair<T> signed_pair(unsigned word) {
 // From the upper kBits of bytes i and i + 2.
 template <class T, int kBits>
 __device__ Pair<T> pair_of_bytes(unsigned bytes, int i) {
-  return i == 0 ? signed_pair<T, kBits, 8 - kBits>(bytes) : signed_pair<T, kBits, 16 - kBits>(bytes);
+  return i == 0 ? signed_pair<T, kBits, 8 - kBits>(bytes)
+                : signed_pair<T, kBits, 16 - kBits>(bytes);
 }
 
 template <int kWidth>

@@ -63,7 +63,8 @@ struct WholeFactors : Factors<kHalfCount, kHalfCount == 1> {
         const uint2 lower = scheme.scale_type == DType::kF32 ? planes[plane * 32 + lane] : uint2();
         return __uint_as_float(unsigned{cell(upper, i)} << 16 | cell(lower, i));
       };
-      fill_affine([&](int i) { return wide(first, 2, i); }, [&](int i) { return wide(mins, 3, i); });
+      fill_affine([&](int i) { return wide(first, 2, i); },
+                  [&](int i) { return wide(mins, 3, i); });
     }
   }
 };

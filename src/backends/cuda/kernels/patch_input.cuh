@@ -16,7 +16,8 @@ struct LaneNumbers {
   float2 at[4];
 
   LaneNumbers() = default;
-  __device__ explicit LaneNumbers(float each) : at{{each, each}, {each, each}, {each, each}, {each, each}} {}
+  __device__ explicit LaneNumbers(float each)
+      : at{{each, each}, {each, each}, {each, each}, {each, each}} {}
   __device__ explicit LaneNumbers(const float* first) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) at[i] = reinterpret_cast<const float2*>(first)[4 * i];
@@ -67,7 +68,8 @@ class PatchInput {
     }
   }
 
-  // The lane's two groups of its two rows, for each token. Spans that the patch lacks meet only zeros.
+  // The lane's two groups of its two rows, for each token. Spans that the patch lacks meet only
+  // zeros.
   template <int kTokens>
   __device__ static void times(const PatchInput (&inputs)[kTokens], const std::byte* patch,
                                const PatchLayout& layout, const Scheme& scheme,
@@ -79,7 +81,8 @@ class PatchInput {
       const Codes codes(patch + layout.codes, span, scheme);
 #pragma unroll
       for (int i = 0; i < 2 * kTokens; ++i)
-        inputs[i % kTokens].add_group(codes, i / kTokens, threadIdx.x % 32 / 8 == span, dots[i % kTokens]);
+        inputs[i % kTokens].add_group(codes, i / kTokens, threadIdx.x % 32 / 8 == span,
+                                      dots[i % kTokens]);
     }
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) products[t] = inputs[t].scale(factors, dots[t]);
@@ -110,7 +113,9 @@ class PatchInput {
       return {upper, pack_pair(x.at[i].x * scale - rounded.x, x.at[i].y * scale - rounded.y)};
     } else {
       // The sum rounds to a whole number, and its 128 makes the lower byte a signed one.
-      const auto bits = [&](float one) { return __float_as_uint(fmaf(one, scale, 0x1.8p23F + 128)); };
+      const auto bits = [&](float one) {
+        return __float_as_uint(fmaf(one, scale, 0x1.8p23F + 128));
+      };
       const unsigned first = __byte_perm(bits(x.at[2 * i].x), bits(x.at[2 * i + 1].x), 0x5140);
       const unsigned second = __byte_perm(bits(x.at[2 * i].y), bits(x.at[2 * i + 1].y), 0x5140);
       return {__byte_perm(first, second, 0x7632), __byte_perm(first, second, 0x5410) ^ 0x80808080};
@@ -118,7 +123,8 @@ class PatchInput {
   }
 
   // `mine` says whether the lane's column of the product belongs to this span.
-  __device__ void add_group(const Codes& codes, int j, bool mine, Dot (&dots)[kHalves][2][4]) const {
+  __device__ void add_group(const Codes& codes, int j, bool mine,
+                            Dot (&dots)[kHalves][2][4]) const {
     const auto b = [&](int i) { return mine ? words_[j][i] : 0; };
     if constexpr (kFloats) {
 #pragma unroll

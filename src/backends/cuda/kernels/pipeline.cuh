@@ -4,8 +4,8 @@
 
 #include "backends/cuda/kernels/common.cuh"
 
-// On sm_120, shared::cluster would become a call for which the driver sets gigabytes aside. Toolkits
-// from before that card have nothing else.
+// On sm_120, shared::cluster would become a call for which the driver sets gigabytes aside.
+// Toolkits from before that card have nothing else.
 #if CUDART_VERSION >= 12080
 #define PD_OWN_SHARED "shared::cta"
 #else
@@ -120,11 +120,11 @@ class WeightCopier {
       if (threadIdx.x % 32 != 0) return;
       asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(done.address()), "r"(bytes)
                    : "memory");
-      asm volatile(
-          "cp.async.bulk." PD_OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
-          "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-          "l"(from), "r"(bytes), "r"(done.address()), "l"(policy_)
-          : "memory");
+      asm volatile("cp.async.bulk." PD_OWN_SHARED
+                   ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                   "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+                   "l"(from), "r"(bytes), "r"(done.address()), "l"(policy_)
+                   : "memory");
       return;
     }
 #endif

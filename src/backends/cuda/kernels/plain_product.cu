@@ -20,8 +20,8 @@ __device__ const T* row_of(const DeviceMatrix& weight, int expert, int row) {
          std::size_t{1} * min(row, weight.rows - 1) * weight.cols;
 }
 
-// The grid is [blocks of rows][groups]. A sum does not care for the order of its terms, so each lane
-// takes 16 adjacent bytes of a row instead of the scattered ones that mma suggests.
+// The grid is [blocks of rows][groups]. A sum does not care for the order of its terms, so each
+// lane takes 16 adjacent bytes of a row instead of the scattered ones that mma suggests.
 template <class T>
 __global__ void __launch_bounds__(kWarps * 32, 3) plain_product_kernel(const Product args) {
   // The padding spreads a warp's reads over the banks.
@@ -61,7 +61,8 @@ __global__ void __launch_bounds__(kWarps * 32, 3) plain_product_kernel(const Pro
 #pragma unroll
       for (int i = 0; i < 2 * kWarpStrips; ++i) {
         const T* from = row_of<T>(weight, group.expert, row(i / 2) + i % 2) + mine;
-        a[i / 2][i % 2] = mine < weight.cols ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4();
+        a[i / 2][i % 2] =
+            mine < weight.cols ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4();
       }
 #pragma unroll
       for (int n = 0; n < kPlainVisits / 8; ++n) {

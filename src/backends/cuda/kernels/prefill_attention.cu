@@ -124,7 +124,7 @@ void attend_tiles(const Launch& launch, const Attention& args, int rows, int til
     constexpr int kFinishers = 2;
     const int blocks = ceil_div(heads_to_finish(args), kFinishers * Tiles::kWarpHeads);
     start_small(launch, finish_heads_kernel<dim()>, dim3(rows, blocks), kFinishers * 32, args);
-    if (launch.gpu.warpgroups && dim() <= kMostWarpgroupDim && tune("WGA", 1))
+    if (launch.gpu.warpgroups && dim() <= kMostWarpgroupDim)
       return attend_with_warpgroups(launch, args, tiles);
     start_large(launch, prefill_attention_kernel<dim()>, dim3(args.heads.heads, tiles),
                 Tiles::kWarps * 32, 2 * sizeof(typename Tiles::Run), args);

@@ -66,7 +66,8 @@ class RowPair {
       atomicAdd(wide, low);
       atomicAdd(wide + 1, high);
 #endif
-    } else if (kWay == Finish::kGates || (args.then == Then::kActivate && inputs_of(args.activation) == 2)) {
+    } else if (kWay == Finish::kGates ||
+               (args.then == Then::kActivate && inputs_of(args.activation) == 2)) {
       narrow[at / 2] = gated(args.activation, low, high);
     } else if (args.then == Then::kActivate) {
       store_pair(narrow + at, squared_relu(low), squared_relu(high));

@@ -39,8 +39,8 @@ struct SplitScratch {
   unsigned* arrivals = nullptr;  // zero between kernels
 };
 
-// out[visit] = weight * x[visit / visits_per_row] + bias, summed in fp32. `x` has the weight's type.
-// With groups, a visit's weight is that of its expert; without, each token is one visit.
+// out[visit] = weight * x[visit / visits_per_row] + bias, summed in fp32. `x` has the weight's
+// type. With groups, a visit's weight is that of its expert; without, each token is one visit.
 struct Product {
   DeviceMatrix weight;
   const void* x = nullptr;

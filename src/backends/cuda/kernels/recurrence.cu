@@ -9,15 +9,18 @@ constexpr int kWarps = 16;
 constexpr int kTaps = ConvSpec::kMaxTaps + 1;  // spread over the banks
 constexpr int kColumnWarps = kSingleColumns / 32;
 
-// One channel of the convolution of a head's query and key, and of the block's values, in that order.
+// One channel of the convolution of a head's query and key, and of the block's values, in that
+// order.
 template <int kDim>
 class Channel {
  public:
   static constexpr int kAll = 2 * kDim + kSingleColumns;
 
-  __device__ void begin(const Convolve& conv, const LinearAttentionSpec& spec, int key_head, int i, const float* state, float (&inputs)[kTaps]) {
+  __device__ void begin(const Convolve& conv, const LinearAttentionSpec& spec, int key_head, int i,
+                        const float* state, float (&inputs)[kTaps]) {
     if (const int col = blockIdx.x * kSingleColumns + i - 2 * kDim; i >= 2 * kDim) {
-      if (i < kAll && col < spec.value_dim) index_ = 2 * spec.k_dim() + blockIdx.y * spec.value_dim + col;
+      if (i < kAll && col < spec.value_dim)
+        index_ = 2 * spec.k_dim() + blockIdx.y * spec.value_dim + col;
     } else if (i % kDim < spec.key_dim) {
       index_ = i / kDim * spec.k_dim() + key_head * spec.key_dim + i % kDim;
     }
@@ -41,7 +44,8 @@ class Channel {
 
   __device__ void keep(const Convolve& conv, const float (&inputs)[kTaps], float* state) const {
 #pragma unroll 1
-    for (int j = 1; j < conv.spec.taps && index_ >= 0; ++j) state[(j - 1) * conv.spec.channels + index_] = inputs[j];
+    for (int j = 1; j < conv.spec.taps && index_ >= 0; ++j)
+      state[(j - 1) * conv.spec.channels + index_] = inputs[j];
   }
 
  private:
@@ -83,7 +87,8 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
     for (int i = 0; i < kMine; ++i, mine += spec.value_dim) {
 #pragma unroll
       for (int c = 0; c < kColumnWarps; ++c) {
-        if (warp * kMine + i < spec.key_dim && c * 32 + lane < cols) use(s[i][c], i, c, mine + c * 32);
+        if (warp * kMine + i < spec.key_dim && c * 32 + lane < cols)
+          use(s[i][c], i, c, mine + c * 32);
       }
     }
   };
@@ -93,7 +98,8 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
   const auto channel = [](int i) -> int { return i * kWarps * 32 + threadIdx.x; };
   Channel<kDim> channels[kChannels];
 #pragma unroll
-  for (int i = 0; i < kChannels; ++i) channels[i].begin(conv, spec, key_head, channel(i), conv_state, inputs[channel(i)]);
+  for (int i = 0; i < kChannels; ++i)
+    channels[i].begin(conv, spec, key_head, channel(i), conv_state, inputs[channel(i)]);
   const int col = threadIdx.x;
   const int at = head * spec.value_dim + blockIdx.x * kSingleColumns + col;
   const bool has_column = col < min(cols, +kSingleColumns);
@@ -107,10 +113,13 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
   const float gate = has_column ? norm.gates[row * norm.gates_width + at] : 0;
   if (threadIdx.x == blockDim.x - 1) update = rates.update(spec, steps_of(args, row, head));
 #pragma unroll
-  for (int i = 0; i < kChannels; ++i) mixed[channel(i)] = channels[i].add(conv, conv.projected + row * conv.width, inputs[channel(i)]);
+  for (int i = 0; i < kChannels; ++i)
+    mixed[channel(i)] =
+        channels[i].add(conv, conv.projected + row * conv.width, inputs[channel(i)]);
   __syncthreads();
   unsigned* arrivals = args.arrivals + row * spec.key_heads + key_head;
-  const unsigned before = threadIdx.x == blockDim.x - 1 ? atomicInc(arrivals, readers - 1) : readers;
+  const unsigned before =
+      threadIdx.x == blockDim.x - 1 ? atomicInc(arrivals, readers - 1) : readers;
 
   const float* query = mixed;
   const float* key = query + kDim;
@@ -136,8 +145,10 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
     const float kept = expf(update.log_decay);
     const float key_scale = unit_scale(spec, warp_sum(dots.x), false);
     const float v = key[kDim + col];
-    written[col] = key_scale * update.strength * (spec.is_delta() ? v - kept * key_scale * sums.x : v);
-    y = unit_scale(spec, warp_sum(dots.y), true) * (kept * sums.y + warp_sum(dots.z) * written[col]) +
+    written[col] =
+        key_scale * update.strength * (spec.is_delta() ? v - kept * key_scale * sums.x : v);
+    y = unit_scale(spec, warp_sum(dots.y), true) *
+            (kept * sums.y + warp_sum(dots.z) * written[col]) +
         skip * v;
     const float normed = spec.is_delta() ? y : y * gate * sigmoid(gate);
     const float squares = warp_sum(normed * normed);
@@ -165,7 +176,9 @@ __global__ void __launch_bounds__(kWarps * 32, kDim == 128 ? 2 : 1)
   float keys[kMine];
 #pragma unroll
   for (int i = 0; i < kMine; ++i) keys[i] = key[warp * kMine + i];
-  each_of_s([&, share = decay](float one, int i, int c, float* kept) { __stcg(kept, share * one + keys[i] * writes[c]); });
+  each_of_s([&, share = decay](float one, int i, int c, float* kept) {
+    __stcg(kept, share * one + keys[i] * writes[c]);
+  });
 #pragma unroll
   for (int i = 0; i < kChannels; ++i) {
     if (keys_too || channel(i) >= 2 * kDim) channels[i].keep(conv, inputs[channel(i)], conv_state);

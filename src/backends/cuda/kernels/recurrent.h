@@ -46,9 +46,9 @@ struct Recurrence {
   int steps_width = 0;
   const float* step_bias = nullptr;
   const float* rate = nullptr;
-  const float* skip = nullptr;  // may be null
-  float* y = nullptr;           // [rows][v_dim]
-  float* terms = nullptr;       // scratch for tiles: [rows][heads][kChunkTerms]
+  const float* skip = nullptr;   // may be null
+  float* y = nullptr;            // [rows][v_dim]
+  float* terms = nullptr;        // scratch for tiles: [rows][heads][kChunkTerms]
   unsigned* arrivals = nullptr;  // [singles][key_heads], zero between kernels
 };
 void recur_tiles(const Launch& launch, const Recurrence& args, int tiles);  // two kernels
@@ -66,8 +66,8 @@ struct GatedNorm {
 };
 void gated_norm(const Launch& launch, const GatedNorm& args, int rows);
 
-// The batch's single rows, from the convolution's input on. Where a block has all that a norm needs,
-// it does that too, and gated_norm leaves these rows alone.
+// The batch's single rows, from the convolution's input on. Where a block has all that a norm
+// needs, it does that too, and gated_norm leaves these rows alone.
 inline constexpr int kSingleColumns = 128;
 constexpr bool norms_its_singles(const LinearAttentionSpec& spec) {
   return spec.norm_size == spec.value_dim && spec.value_dim <= kSingleColumns;

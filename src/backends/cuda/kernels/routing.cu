@@ -35,7 +35,8 @@ __global__ void route_kernel(const Routing routing, const Route args, int rows) 
 
   float logits[kMine];
   load(args.logits + row * args.width, logits);
-  const float gate = args.adds_shared && args.shared_gated ? args.logits[row * args.width + experts] : INFINITY;
+  const float gate =
+      args.adds_shared && args.shared_gated ? args.logits[row * args.width + experts] : INFINITY;
   unsigned ranks[kMine];  // 0 once chosen
 #pragma unroll
   for (int i = 0; i < kMine; ++i) {
@@ -54,7 +55,8 @@ __global__ void route_kernel(const Routing routing, const Route args, int rows) 
     top = __reduce_max_sync(kAllLanes, top);
     int expert = kMaxExperts;
 #pragma unroll
-    for (int i = 0; i < kMine; ++i) expert = min(expert, ranks[i] == top ? i * 32 + lane : kMaxExperts);
+    for (int i = 0; i < kMine; ++i)
+      expert = min(expert, ranks[i] == top ? i * 32 + lane : kMaxExperts);
     expert = __reduce_min_sync(kAllLanes, expert);
 #pragma unroll
     for (int i = 0; i < kMine; ++i) ranks[i] = i * 32 + lane == expert ? 0 : ranks[i];
@@ -63,10 +65,13 @@ __global__ void route_kernel(const Routing routing, const Route args, int rows) 
   __syncwarp();
 
   const float best = shares[chosen[0]];
-  const auto share_of = [&](int expert) { return args.choice_bias ? shares[expert] : __expf(shares[expert] - best); };
+  const auto share_of = [&](int expert) {
+    return args.choice_bias ? shares[expert] : __expf(shares[expert] - best);
+  };
   float total = 0;
 #pragma unroll 1
-  for (int i = lane; i < (args.normalised ? count : experts); i += 32) total += share_of(args.normalised ? chosen[i] : i);
+  for (int i = lane; i < (args.normalised ? count : experts); i += 32)
+    total += share_of(args.normalised ? chosen[i] : i);
   total = warp_sum(total);
   if (args.choice_bias) total = args.normalised ? total + ExpertsSpec::kLeastSum : 1;
   Choice* choices = routing.choices + row * routing.chosen;

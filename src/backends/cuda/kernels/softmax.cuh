@@ -1,7 +1,7 @@
 #pragma once
 
-// The running softmax of sixteen queries. Lane (g, t) works for queries g and g + 8, which are r = 0
-// and r = 1 below.
+// The running softmax of sixteen queries. Lane (g, t) works for queries g and g + 8, which are r =
+// 0 and r = 1 below.
 
 #include "backends/cuda/kernels/attention.cuh"
 
@@ -84,8 +84,9 @@ struct RunningSoftmax {
     }
     with_type(args.out_type, [&]<class T>(T) {
       T* out = static_cast<T*>(args.out) + row * shape.q_width() + head * shape.dim;
-      each_pair(r, first, shape.dim,
-                [&](int i, float low, float high) { store_pair(out + i, low * share, high * share); });
+      each_pair(r, first, shape.dim, [&](int i, float low, float high) {
+        store_pair(out + i, low * share, high * share);
+      });
     });
   }
 };

@@ -17,7 +17,8 @@ struct Costs {
 };
 
 Costs costs_of(const TilePlan& plan) {
-  if (plan.tokens == kFewVisits) return plan.warps == kTileWarps ? Costs{1.3, 1, 2.5, 0.3} : Costs{2, 1, 2.5, 0.6};
+  if (plan.tokens == kFewVisits)
+    return plan.warps == kTileWarps ? Costs{1.1, 1, 2.5, 0.3} : Costs{1.6, 1, 2.5, 0.5};
   const double share = static_cast<double>(plan.group_size) / kManyVisits;
   return {1.5 + 1.3 * share, 0.5 + 2 * share, 1.5 + 2 * share, 0.3 + 1.5 * share};
 }
@@ -31,7 +32,8 @@ double schedule(TilePlan& plan, const Gpu& gpu, const Product& args) {
   const int tiles = plan.groups * plan.row_tiles;
   const int rest = tiles % sms;
   const bool may_split = args.scratch.sums && !args.groups.groups && rest > 0;
-  const int most_splits = may_split ? std::min(across, SplitScratch::kPartsPerSm * gpu.multiprocessors / rest) : 1;
+  const int most_splits =
+      may_split ? std::min(across, SplitScratch::kPartsPerSm * gpu.multiprocessors / rest) : 1;
 
   const Costs costs = costs_of(plan);
   double least = std::numeric_limits<double>::infinity();
@@ -53,12 +55,14 @@ double schedule(TilePlan& plan, const Gpu& gpu, const Product& args) {
 // With over half of it, a block has its SM to itself.
 void share_memory(TilePlan& plan, const Gpu& gpu) {
   const int patches = plan.warps * plan.layout.patch;
-  const int spans = plan.tokens * kSpanCols * 2;
+  const int each = spans_per_slot(plan.tokens, gpu.warpgroups);
+  const int spans = each * plan.tokens * kSpanCols * 2;
   const int room = gpu.block_shared_bytes - kSpareShared;
-  plan.patch_slots = std::clamp((room - 5 * spans) / patches, 2, tune("F_SLOTS", 4));
+  plan.patch_slots = std::clamp((room - (kPatchSpans / each + 1) * spans) / patches, 2, 4);
   if (2 * (patches + spans) > room) plan.patch_slots = 1;
   plan.span_slots = std::min((room - plan.patch_slots * patches) / spans, kMostSlots);
-  plan.shared_bytes = std::max(plan.patch_slots * patches + plan.span_slots * spans, gpu.block_shared_bytes / 2);
+  plan.shared_bytes =
+      std::max(plan.patch_slots * patches + plan.span_slots * spans, gpu.block_shared_bytes / 2);
 }
 
 }  // namespace
@@ -68,11 +72,9 @@ TilePlan plan_tiles(const Gpu& gpu, const Product& args) {
   double least = std::numeric_limits<double>::infinity();
   for (const int size : {kFewVisits, kPlainVisits, kManyVisits}) {
     if (args.groups.groups && size != args.groups.size) continue;
-    if (!args.groups.groups && tune("SIZE", size) != size) continue;
     const bool few = size == kFewVisits;
     for (const int warps : {kTileWarps, kTallTileWarps}) {
       if (warps == kTallTileWarps ? !gpu.warpgroups : gpu.warpgroups && !few) continue;
-      if (few && gpu.warpgroups && tune("F_WARPS", warps) != warps) continue;
       TilePlan plan = {.warps = warps,
                        .tokens = few ? kFewVisits : kManyVisits,
                        .group_size = size,

@@ -10,6 +10,11 @@ inline constexpr int kTileWarps = 8;
 inline constexpr int kTallTileWarps = 16;
 inline constexpr int kMostSlots = 8;
 
+// A narrow tile has so little to do for a span that it is worth waiting for several at once.
+constexpr int spans_per_slot(int tokens, bool warpgroups) {
+  return warpgroups && tokens == kFewVisits ? kPatchSpans : 1;
+}
+
 struct TilePlan {
   int warps = 0;
   int tokens = 0;      // that a tile has room for: kFewVisits or kManyVisits
@@ -24,13 +29,12 @@ struct TilePlan {
   int whole_tiles = 0;
   int splits = 1;
 
-  // In shared memory: a patch of each of a tile's strips, and a span of each of its tokens.
+  // In shared memory: a patch of each of a tile's strips, and spans of each of its tokens.
   int patch_slots = 0;
   int span_slots = 0;
   int shared_bytes = 0;
   PatchLayout layout;
   bool bulk = false;
-  bool fence = tune("FENCE", 1);
 };
 
 TilePlan plan_tiles(const Gpu& gpu, const Product& args);

@@ -56,11 +56,8 @@ __device__ inline void commit_products() {
   if constexpr (kHasWarpgroups) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// For all but the last kLeft commits.
-template <int kLeft>
-__device__ void wait_for_products() {
-  if constexpr (kHasWarpgroups)
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
+__device__ inline void wait_for_products() {
+  if constexpr (kHasWarpgroups) asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
 // Keeps the compiler from moving any use of these registers past this point.
@@ -88,13 +85,13 @@ __device__ void pin(Number (&registers)[kCount][4]) {
 #define PD_NAMES_64 PD_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define PD_NAMES_96 PD_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define PD_NAMES_128 PD_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define PD_PRODUCT_OF(type, cols, inputs)                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #cols "k16.f32." type "." type          \
-               " {" PD_NAMES_##cols "}, " inputs ";"                                       \
-               : PD_SUMS_##cols(0)                                                         \
+#define PD_PRODUCT_OF(type, cols, inputs)                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #cols "k16.f32." type "." type        \
+               " {" PD_NAMES_##cols "}, " inputs ";"                                     \
+               : PD_SUMS_##cols(0)                                                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAdds ? 1 : 0), \
                  "n"(kTransposed ? 1 : 0))
-#define PD_PRODUCT(cols, inputs)                                                  \
+#define PD_PRODUCT(cols, inputs)                                                              \
   if constexpr (kCols == cols && std::is_same_v<T, half>) PD_PRODUCT_OF("f16", cols, inputs); \
   if constexpr (kCols == cols && !std::is_same_v<T, half>) PD_PRODUCT_OF("bf16", cols, inputs)
 

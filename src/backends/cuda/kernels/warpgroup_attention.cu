@@ -50,9 +50,12 @@ __device__ void attend(const Attention& args, const Tile& tile, const TileView& 
   using Shared = Matrices<kDim>;
   constexpr int kSteps = kDim / 16;
   const int warpgroup = threadIdx.x / kWarpgroupThreads;
-  const auto index = [&](int r) -> int { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * r; };
+  const auto index = [&](int r) -> int {
+    return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * r;
+  };
   const int pitch = args.heads.heads * kDim;
-  const half* own = static_cast<const half*>(args.queries) + std::size_t{1} * tile.row * pitch + head * kDim;
+  const half* own =
+      static_cast<const half*>(args.queries) + std::size_t{1} * tile.row * pitch + head * kDim;
   unsigned queries[kSteps][4];
   if constexpr (Shared::kSharedQueries) {
     Shared::fetch(Shared::kSlots + warpgroup, own, pitch, tile.count);
@@ -109,7 +112,7 @@ __device__ void attend(const Attention& args, const Tile& tile, const TileView& 
     begin_products();
     products();
     commit_products();
-    wait_for_products<0>();
+    wait_for_products();
     pin(scores);
     pin(softmax.sums);
   };
@@ -168,7 +171,8 @@ __global__ void __launch_bounds__((kHeads + 1) * kWarpgroupThreads, 1)
       int base = view.first_key() / kPageTokens * kPageTokens;
       const half* page = key_at(args, row, kv_head, base);
       for (; base < view.end; base += kPageTokens) {
-        const half* next = key_at(args, row, kv_head, min(base + kPageTokens, view.end - 1) / kPageTokens * kPageTokens);
+        const half* next = key_at(
+            args, row, kv_head, min(base + kPageTokens, view.end - 1) / kPageTokens * kPageTokens);
 #pragma unroll 1
         for (int is_value = 0; is_value < 2; ++is_value) {
           ring.wait_for_room(at);
