@@ -11,9 +11,9 @@ namespace {
 
 constexpr std::size_t kMaxGraphs = 256;
 
-// Rounds up by at most a quarter, or to eight; the smallest counts stay as they are.
+// Rounds up by at most a quarter, or to eight; 0 and 1 stay as they are.
 int bucket(int count) {
-  if (count <= kFewTokens) return count;
+  if (count <= 1) return count;
   return round_up(count, std::clamp<int>(std::bit_floor<unsigned>(count) / 4, 8, 128));
 }
 
@@ -71,8 +71,10 @@ std::byte* Forward::hidden(int row) const {
 
 Grids Forward::grids_for(const Batch* batch, const Batch* counts) const {
   const Batch& all = counts[0];
-  Grids grids = {batch, bucket(all.row_count), bucket(all.single_count), bucket(all.tile_count),
-                 bucket(all.output_count)};
+  // In a fused pass, a row of padding would have experts of its own to read.
+  const auto grid = [&](int count) { return count <= pass_.most_fused() ? count : bucket(count); };
+  Grids grids = {batch, grid(all.row_count), grid(all.single_count), grid(all.tile_count),
+                 grid(all.output_count)};
   grids.context = context_for(grids.singles, all.longest_single);
   if (most<AttentionSpec>(spec_, [](const AttentionSpec& one) { return one.kv_from ? 1 : 0; }) >
       0) {
@@ -119,8 +121,7 @@ void Forward::begin(const Grids& grids, Range layers) {
   step_ = grids;
   pass_.begin(grids);
   look_up(pass_.hidden());
-  const bool all_are_outputs = grids.outputs == grids.rows &&
-                               (grids.rows == 1 || (grids.rows <= kFewTokens && grids.tiles == 0));
+  const bool all_are_outputs = pass_.fused() && grids.tiles == 0 && grids.outputs == grids.rows;
   // A pass that stops earlier does not know yet which rows will need logits.
   const bool narrows = layers.end == spec_.layer_count() && !all_are_outputs;
   last_for_all_ = narrows ? std::max(spec_.last_kv_layer(), layers.begin) : layers.end;

@@ -78,6 +78,7 @@ class Pass {
   void* mixed() const { return mixed_.get(); }
   // As Lookup writes them, from the first pair of a RoPE.
   float2* angles(int rope) const { return angles_.get() + weights.first_pair[rope]; }
+  int most_fused() const { return most_fused_; }
   bool fused() const { return fused_; }
   DType type() const { return fused_ ? DType::kF32 : weights.type; }
   const Launch& in_order() const { return in_order_; }

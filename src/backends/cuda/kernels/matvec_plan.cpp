@@ -13,13 +13,11 @@ constexpr int kDeclaredShared = 1024;
 constexpr int kPatchesInFlight = 32;
 
 // A small product leaves some SMs to the kernels after it, which then get ready while it runs.
-int multiprocessors_for(const Gpu& gpu, std::span<const DeviceMatrix> weights, const Matvec& args) {
+bool is_small(const Gpu& gpu, std::span<const DeviceMatrix> weights, const Matvec& args) {
   constexpr std::size_t kSmallBytesPerSm = 180 << 10;
   std::size_t bytes = 0;
   for (const DeviceMatrix& weight : weights) bytes += weight.bytes() * args.chosen.count;
-  const bool small =
-      gpu.hopper && args.tokens == 1 && bytes < kSmallBytesPerSm * gpu.multiprocessors;
-  return gpu.multiprocessors - (small ? gpu.multiprocessors / 4 : 0);
+  return gpu.hopper && args.tokens == 1 && bytes < kSmallBytesPerSm * gpu.multiprocessors;
 }
 
 // Each further block goes to the part whose blocks have the most to read.
@@ -43,8 +41,9 @@ MatvecPlan plan_matvec(const Gpu& gpu, std::span<const DeviceMatrix> weights, co
   std::ranges::fill(plan.first_block, INT_MAX);
   const int terms = args.chosen.summed ? args.chosen.count : 1;
   const int products = args.chosen.count / terms * ceil_div(args.tokens, plan.tokens);
-  const std::vector<int> shares =
-      share_blocks(weights, multiprocessors_for(gpu, weights, args) / products);
+  const bool small = is_small(gpu, weights, args);
+  const int multiprocessors = gpu.multiprocessors - (small ? gpu.multiprocessors / 4 : 0);
+  const std::vector<int> shares = share_blocks(weights, multiprocessors / products);
 
   const int warps = matvec_warps(plan.tokens);
   const int room = (gpu.block_shared_bytes - kDeclaredShared) / warps;
@@ -63,9 +62,11 @@ MatvecPlan plan_matvec(const Gpu& gpu, std::span<const DeviceMatrix> weights, co
     part.strips = ceil_div(strips, shares[i] * ceil_div(strips, shares[i] * most));
     part.patches = part.strips * columns;
     const int sums = part.strips * strip_sums;
-    const bool all_at_once = part.patches <= kPatchesInFlight * 3 / 2;
-    part.slots = std::min((room - sums) / patch,
-                          ceil_div(all_at_once ? part.patches : kPatchesInFlight, warps));
+    // One without a norm follows a mixer, during which the bus is idle.
+    const bool all_at_once =
+        part.patches <= kPatchesInFlight * 3 / 2 || (small && !args.norm && !args.chosen.choices);
+    part.slots = std::min({(room - sums) / patch, kMostWarpSlots,
+                           ceil_div(all_at_once ? part.patches : kPatchesInFlight, warps)});
     plan.shared_bytes = std::max(plan.shared_bytes, warps * (sums + part.slots * patch));
     plan.first_block[i] = plan.blocks;
     plan.blocks += ceil_div(strips, part.strips);

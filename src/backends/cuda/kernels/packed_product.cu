@@ -184,7 +184,8 @@ class TileSums {
           if (s == 0 && kWarpgroups) fence_for_async();
           add_products<kWidth>(sums, operands, stages_.span(span_at_.slot), s);
         }
-        stages_.spans.release(span_at_.slot);
+        kWarpgroups ? stages_.spans.release_for_warp(span_at_.slot)
+                    : stages_.spans.release(span_at_.slot);
         span_at_.advance(plan_.span_slots);
       }
       stages_.patches.release(patch_at_.slot);
@@ -318,8 +319,8 @@ __global__ void __launch_bounds__(threads_for(kWarps), 1)
     __shared__ typename Stages<kWarps, kTokens, kWarpgroups>::Declared declared;
     Stages<kWarps, kTokens, kWarpgroups> stages(kept_at_hand(&declared));
     const WeightCopier copier(plan.bulk, args.groups.groups || plan.groups == 1);
-    stages.patches.init(kFetchWarps * copier.arrivals(), kWarps);
-    stages.spans.init(kFetchWarps * 32, kWarps);
+    stages.patches.init(kFetchWarps * copier.arrivals(), kWarps * 32);
+    stages.spans.init(kFetchWarps * 32, kWarps * (kWarpgroups ? 1 : 32));
     __syncthreads();
     begin_product(args);
     const int warp = uniform(threadIdx.x / 32);

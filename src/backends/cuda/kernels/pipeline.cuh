@@ -82,19 +82,19 @@ struct Ring {
   Barrier empty[kMostSlots];
 
   // The whole block calls it, and must then meet.
-  __device__ void init(int filling_arrivals, int reading_warps) {
+  __device__ void init(int filling_arrivals, int reading_arrivals) {
     if (threadIdx.x >= kMostSlots) return;
     full[threadIdx.x].init(filling_arrivals);
-    empty[threadIdx.x].init(reading_warps);
+    empty[threadIdx.x].init(reading_arrivals);
     publish_barriers();
   }
 
   __device__ void wait_for_room(const Cursor& at) { empty[at.slot].wait(at.parity ^ 1); }
   __device__ void wait_for_data(const Cursor& at) { full[at.slot].wait(at.parity); }
-  // A whole warp calls it.
-  __device__ void release(int slot) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) empty[slot].arrive();
+  __device__ void release(int slot) { empty[slot].arrive(); }
+  // Warpgroup products finish reading for a whole warp at once, so one arrival can stand for it.
+  __device__ void release_for_warp(int slot) {
+    if (threadIdx.x % 32 == 0) release(slot);
   }
 };
 

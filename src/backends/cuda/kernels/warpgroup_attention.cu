@@ -119,7 +119,7 @@ __device__ void attend(const Attention& args, const Tile& tile, const TileView& 
 
   const int first_keys = next_slot();
   run([&] { score(first_keys); });
-  ring.release(first_keys);
+  ring.release_for_warp(first_keys);
   for (int base = view.first_key() / kPageTokens * kPageTokens; base < view.end;
        base += kPageTokens) {
     softmax.weigh(
@@ -136,8 +136,8 @@ __device__ void attend(const Attention& args, const Tile& tile, const TileView& 
       add_values(values);
       score(keys);
     });
-    ring.release(values);
-    ring.release(keys);
+    ring.release_for_warp(values);
+    ring.release_for_warp(keys);
   }
 #pragma unroll
   for (int r = 0; r < 2; ++r)
