@@ -83,7 +83,7 @@ for check in "$@"; do
     racecheck)
       # Few models: in others it reports hazards inside cuBLASLt, and it crashes if told to skip that.
       sharded racecheck 1 "${sanitizer[@]}" racecheck $tests/conformance_test --gtest_filter="$mixed"
-      sharded racecheck-kernels 3 "${sanitizer[@]}" racecheck "${kernels[@]}"
+      sharded racecheck-kernels 6 "${sanitizer[@]}" racecheck "${kernels[@]}"
       ;;
     transformers)
       for file in $(grep -l cuda tests/oracles/test_*.py); do oracle "$file" & done
