@@ -94,7 +94,7 @@ if grep -qx 'PD_CUDA:BOOL=ON' "$folder/CMakeCache.txt" &&
 
 *******************************************************************************
 WARNING: this machine has an NVIDIA card but no working CUDA toolkit, so this
-build cannot use the card. To install one inside the checkout (1.2 GB):
+build cannot use the card. To install one inside the checkout (1.4 GB):
 
     make cuda-toolkit
 

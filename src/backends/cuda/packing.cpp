@@ -61,6 +61,7 @@ template <int kWidth>
 void store_words(const std::array<Words, kWidth>& words, int g, std::byte* span) {
   const auto low = [](Words a, Words b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); };
   const auto high = [](Words a, Words b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); };
+#pragma GCC unroll 2
   for (int i = 0; i + 4 <= kWidth; i += 4) {
     const std::array<Words, 4> two = {low(words[i], words[i + 2]), low(words[i + 1], words[i + 3]),
                                       high(words[i], words[i + 2]),
@@ -77,7 +78,8 @@ void store_words(const std::array<Words, kWidth>& words, int g, std::byte* span)
 }
 
 template <int kWidth, bool kWhole>
-void pack_codes(const DeviceMatrix& matrix, const RowPair& rows, int g, std::byte* strip) {
+[[gnu::flatten]] void pack_codes(const DeviceMatrix& matrix, const RowPair& rows, int g,
+                                 std::byte* strip) {
   const PatchLayout layout = matrix.layout();
   const std::uint32_t widening =
       (kEachByte << (kWidth - 1)) - (kEachByte << (matrix.scheme.bits - 1));
@@ -114,9 +116,13 @@ void pack_factors(const DeviceMatrix& matrix, const CodedRow& from, int row, std
   const PatchLayout layout = matrix.layout();
   const int groups = matrix.cols / kGroupCols;
   const auto each_group = [=](int plane, const auto& cell_of) {
-    for (int group = 0; group < groups; ++group) {
-      write(strip + layout.offset(0, group / kGroups) + std::ptrdiff_t{plane} * kPlaneBytes,
-            (row / 2 * kGroups + group % kGroups) * 2 + row % 2, cell_of(group));
+    std::byte* cells = strip + std::ptrdiff_t{plane} * kPlaneBytes;
+    const int first_cell = row / 2 * 2 * kGroups + row % 2;
+    for (int first = 0; first < groups; first += kGroups, cells += layout.patch) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kGroups; ++i) {
+        if (first + i < groups) write(cells, first_cell + 2 * i, cell_of(first + i));
+      }
     }
   };
 
