@@ -85,9 +85,9 @@ def time_ours(args: argparse.Namespace, shape: Shape, file: Path) -> dict[str, A
     return found
 
 
-def peer_rows(args: argparse.Namespace, program: str, *flags: object, streams: int = 0) -> Any:
+def peer_rows(args: argparse.Namespace, program: object, *flags: object, streams: int = 0) -> Any:
     """`streams` lets it run independent parts of a step side by side."""
-    command = [str(word) for word in (args.llama / program, "-ngl", 999, "-fa", "on", *flags)]
+    command = [str(word) for word in (args.llama / str(program), "-ngl", 999, "-fa", "on", *flags)]
     environment = os.environ | {"GGML_CUDA_GRAPH_OPT": str(streams)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode != 0:

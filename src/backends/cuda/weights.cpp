@@ -120,6 +120,7 @@ DeviceWeights::Experts upload_experts(Uploader& upload, const ExpertsSpec& spec,
                                       const LayerWeights& layer, const float* usual_norm) {
   const ExpertsWeights& w = layer.experts;
   std::vector<const MlpWeights*> each;
+  each.reserve(w.each.size() + 1);
   for (const MlpWeights& one : w.each) each.push_back(&one);
   const bool ends_with_shared = spec.shared && spec.shared->width == spec.each.width &&
                                 spec.shared->activation == spec.each.activation && !spec.bias &&
