@@ -3,15 +3,14 @@
 #include <algorithm>
 #include <array>
 
-#include "text/reply/tool_style.h"
-
 namespace pd {
 namespace {
 
-// Beside kMarkers, what models write inside their own turn. None of these opens or ends a turn.
-constexpr auto kOtherReplyMarkers = std::to_array<std::string_view>(
-    {// Mistral
-     "[THINK]", "[/THINK]", "[ARGS]", "[CALL_ID]",
+// What models write inside their own turn. None of these opens or ends a turn.
+constexpr auto kReplyMarkers = std::to_array<std::string_view>(
+    {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>",
+     // Mistral
+     "[TOOL_CALLS]", "[THINK]", "[/THINK]", "[ARGS]", "[CALL_ID]",
      // DeepSeek
      "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>",
      "<｜tool▁call▁end｜>", "<｜tool▁sep｜>",
@@ -57,7 +56,7 @@ std::vector<Origin> find_spellers(const Tokenizer& tokenizer, const ChatTemplate
   std::vector<Origin> spellers(tokenizer.size(), Origin::kInput);
   for (const Token token : tokenizer.added_tokens()) {
     const std::string text = tokenizer.token_bytes(token, true);
-    if (std::ranges::count(kMarkers, text) + std::ranges::count(kOtherReplyMarkers, text) > 0) {
+    if (std::ranges::count(kReplyMarkers, text) > 0) {
       spellers[token] = Origin::kAssistant;
     } else if (tokenizer.is_special(token) || token == tokenizer.eos() ||
                is_sentence_mark(token, text) || is_structure(text, chat_template)) {

@@ -45,11 +45,11 @@ std::vector<bool> find_tags(std::string_view prompt, std::size_t count) {
 
 }  // namespace
 
-std::vector<Omission> find_omissions(const ChatTemplate& chat_template, OrderedJson conversation) {
+std::vector<Omission> find_omissions(const Dialect& dialect, OrderedJson conversation) {
   const std::vector<Omission> parts = put_tags(conversation["messages"]);
   std::vector<bool> seen;
   try {
-    seen = find_tags(chat_template.render(conversation).text(), parts.size());
+    seen = find_tags(dialect.render(std::move(conversation)).text(), parts.size());
   } catch (const Error&) {
     return {};  // either the real texts fail too, or the template reads them
   }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "text/chat/chat_template.h"
+#include "text/reply/dialect.h"
 
 namespace pd {
 
@@ -19,6 +19,6 @@ struct Omission {
 };
 
 // Renders the conversation with a numbered tag for each text and each call, and looks for the tags.
-std::vector<Omission> find_omissions(const ChatTemplate& chat_template, OrderedJson conversation);
+std::vector<Omission> find_omissions(const Dialect& dialect, OrderedJson conversation);
 
 }  // namespace pd

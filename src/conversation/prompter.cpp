@@ -5,6 +5,8 @@
 #include "conversation/call_grammar.h"
 #include "conversation/control_tokens.h"
 #include "conversation/omissions.h"
+#include "engine/end_tokens.h"
+#include "text/reply/pattern.h"
 
 namespace pd {
 namespace {
@@ -18,23 +20,27 @@ std::exception_ptr error_from(const std::function<void()>& action) {
   }
 }
 
-// Mistral's templates refuse any id but nine letters and digits.
-std::string call_id_for(const std::string& id, ToolStyle style) {
-  const bool fits =
-      id.size() == 9 && std::ranges::all_of(id, [](unsigned char c) { return std::isalnum(c); });
-  if (style != ToolStyle::kMistral || fits) return id;
-  return fmt::format("{:09x}", std::hash<std::string>()(id)).substr(0, 9);
+// Reply::text has the model's markup, which a template that writes its own cannot take again.
+void split_markup(OrderedJson& message, const Dialect& dialect) {
+  ReplyParser parser({dialect.syntax()});
+  std::vector<ReplyDelta> deltas = parser.push(message["content"].get_ref<const std::string&>());
+  std::ranges::move(parser.finish(), std::back_inserter(deltas));
+  std::string content, reasoning;
+  for (const ReplyDelta& delta : deltas)
+    (delta.kind == ReplyDelta::Kind::kContent ? content : reasoning) += delta.text;
+  message["content"] = std::move(content);
+  if (!reasoning.empty()) message.emplace("reasoning_content", std::move(reasoning));
 }
 
-OrderedJson message_of(const Turn& turn, ToolStyle style) {
+OrderedJson message_of(const Turn& turn) {
   OrderedJson message = {{"role", turn.role}, {"content", turn.content}};
   if (turn.name) message["name"] = *turn.name;
   if (turn.reasoning) message["reasoning_content"] = *turn.reasoning;
-  if (turn.call_id) message["tool_call_id"] = call_id_for(*turn.call_id, style);
+  if (turn.call_id) message["tool_call_id"] = *turn.call_id;
   for (const ToolCall& call : turn.calls) {
     OrderedJson& added = message["tool_calls"].emplace_back(OrderedJson{
         {"type", "function"}, {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
-    if (call.id) added["id"] = call_id_for(*call.id, style);
+    if (call.id) added["id"] = *call.id;
   }
   return message;
 }
@@ -102,10 +108,26 @@ Prompter::Prompter(ModelText& model) {
   if (no_tokenizer_ && model.has_tokenizer()) std::rethrow_exception(no_tokenizer_);
   template_is_broken_ = error_from([&] { model.has_chat_template(); }) != nullptr;
   no_template_ = error_from([&] { template_ = model.chat_template(); });
-  if (template_) tool_style_ = find_tool_style(*template_);
-  if (!tokenizer_) return;
+  if (!tokenizer_) {
+    if (template_) dialect_.emplace(*template_, std::vector<std::string>());
+    return;
+  }
   spellers_ = find_spellers(*tokenizer_, template_ ? &*template_ : nullptr);
-  has_think_token_ = tokenizer_->encode(kThinkOpen, false).size() == 1;
+  if (!template_) return;
+  std::vector<std::string> ends;
+  for (const Token token : end_tokens({}, *tokenizer_))
+    ends.push_back(tokenizer_->token_bytes(token, true));
+  const ReplySyntax& syntax = *dialect_.emplace(*template_, ends).syntax();
+  for (const Token token : tokenizer_->added_tokens()) {
+    if (tokenizer_->is_special(token) && syntax.mentions(tokenizer_->token_bytes(token)))
+      markup_tokens_.push_back(token);
+  }
+  has_think_token_ = tokenizer_->encode(lead_of(syntax.think_open), false).size() == 1;
+}
+
+const Dialect& Prompter::dialect() const {
+  if (no_template_) std::rethrow_exception(no_template_);
+  return *dialect_;
 }
 
 const Tokenizer& Prompter::tokenizer() const {
@@ -129,27 +151,32 @@ Encoded Prompter::encode_chat(const MarkedText& text, std::size_t limit) const {
 
 OrderedJson Prompter::conversation_of(const Chat& chat) const {
   if (chat.turns.empty()) fail<UsageError>("a conversation needs at least one message");
-  if (!chat.tools.empty() && template_ && tool_style_ == ToolStyle::kNone) {
+  const ReplySyntax& syntax = *dialect().syntax();
+  if (!chat.tools.empty() && !syntax.calls) {
     throw ChatError("tools",
-                    "cannot be used: the model's chat template has no tool calls in the Qwen, "
-                    "Llama 3 or Mistral style; pass one that has with --chat-template");
+                    "cannot be used: the model's chat template writes tool calls in a way that "
+                    "cannot be read back; pass another with --chat-template");
   }
   OrderedJson conversation = chat.variables;
   conversation.erase("tools");
   for (const Tool& tool : chat.tools) conversation["tools"].push_back(tool.definition);
   OrderedJson& messages = conversation["messages"] = OrderedJson::array();
-  for (const Turn& turn : chat.turns) messages.push_back(message_of(turn, tool_style_));
+  for (const Turn& turn : chat.turns) {
+    messages.push_back(message_of(turn));
+    const bool is_whole = &turn != &chat.turns.back() || !continues_last_turn(chat);
+    if (turn.role == "assistant" && is_whole && !syntax.answer_opens.empty())
+      split_markup(messages.back(), dialect());
+  }
   return conversation;
 }
 
 MarkedText Prompter::render(const Chat& chat, std::vector<std::string>* notes) const {
   OrderedJson conversation = conversation_of(chat);
-  if (no_template_) std::rethrow_exception(no_template_);
-  std::vector<Omission> omitted = find_omissions(*template_, conversation);
+  std::vector<Omission> omitted = find_omissions(dialect(), conversation);
   // Mistral's templates show the system message only while the user has the last word.
   if (!omitted.empty() && omitted.front().message == 0 &&
       move_system_into_last_question(conversation["messages"])) {
-    omitted = find_omissions(*template_, conversation);
+    omitted = find_omissions(dialect(), conversation);
     for (Omission& part : omitted) ++part.message;
   }
   for (const Omission& part : omitted) {
@@ -162,27 +189,30 @@ MarkedText Prompter::render(const Chat& chat, std::vector<std::string>* notes) c
     notes->push_back("the model's chat template leaves out some earlier text, such as " +
                      omitted.front().name());
   }
-  return render(conversation);
+  return dialect().render(std::move(conversation));
 }
 
 // A model may think if it has a token for that, or if its template has just told it to.
 ReplyFormat Prompter::format_after(const MarkedText& text, const Chat& chat) const {
-  ReplyFormat format;
+  ReplyFormat format = {dialect().syntax()};
+  const ReplySyntax& syntax = *format.syntax;
   const std::string_view last_text = chat.turns.back().content;
   if (continues_last_turn(chat) && !last_text.empty()) {
-    const std::size_t open = last_text.rfind(kThinkOpen);
+    const std::size_t open = last_text.rfind(syntax.think_open);
     format.starts_thinking =
-        open != last_text.npos && last_text.find(kThinkClose, open) == last_text.npos;
+        open != last_text.npos && last_text.find(syntax.think_close, open) == last_text.npos;
     format.may_think = false;
   } else {
-    const bool template_thinks = template_wrote(text, kThinkOpen);
-    format.starts_thinking = template_thinks && opens_thinking(text.text());
-    format.may_think = (has_think_token_ || template_thinks) && !closes_thinking(text.text());
+    const bool template_thinks = template_wrote(text, syntax.think_open);
+    const bool has_thought = !syntax.has_channels && ends_as(syntax.think_close, text.text());
+    format.starts_thinking = template_thinks && ends_as(syntax.think_open, text.text());
+    format.may_think = (has_think_token_ || template_thinks || syntax.has_channels) && !has_thought;
   }
+  auto tools = std::make_shared<ToolTable>();
   for (const Tool& tool : chat.tools) {
     if (!tool.callable) continue;
-    format.tools = tool_style_;
-    format.tool_names.push_back(tool.name);
+    tools->add(tool.name, tool.definition["function"].value("parameters", OrderedJson()));
+    format.tools = tools;
   }
   return format;
 }
@@ -199,10 +229,10 @@ Prompt Prompter::prompt(const Chat& chat, const ContextLimit& context) const {
   prompt.notes.insert(prompt.notes.end(), notes.begin(), notes.end());
   const ReplyFormat& format = prompt.format.emplace(format_after(text, chat));
   prompt.continues_text = continues_last_turn(chat);
-  prompt.grammar = answer_grammar(chat, tool_style_);
+  prompt.grammar = answer_grammar(chat, dialect(), prompt.continues_text);
   prompt.text_is_free = !chat.constraint && !chat.must_call;
   if (prompt.grammar && (format.starts_thinking || format.may_think)) {
-    prompt.grammar = prompt.grammar->after_thinking(format.starts_thinking);
+    prompt.grammar = prompt.grammar->after_thinking(*format.syntax, format.starts_thinking);
   }
   return prompt;
 }

@@ -8,6 +8,7 @@
 #include "conversation/chat.h"
 #include "conversation/context_limit.h"
 #include "engine/model_text.h"
+#include "text/reply/dialect.h"
 #include "text/reply/reply.h"
 
 namespace pd {
@@ -33,6 +34,8 @@ class Prompter {
   const Tokenizer& tokenizer() const;
   bool has_chat_template() const;
   bool is_control(Token token) const { return !may_spell(spellers_, Origin::kInput, token); }
+  // The special tokens that mark up a reply, and so have to be decoded.
+  const std::vector<Token>& markup_tokens() const { return markup_tokens_; }
 
   // For the assistant's next turn. Only the template's own text gives control tokens, and a chat
   // that the template would cut is refused.
@@ -46,6 +49,7 @@ class Prompter {
   Encoded encode_chat(const MarkedText& text, std::size_t limit = SIZE_MAX) const;
 
  private:
+  const Dialect& dialect() const;
   OrderedJson conversation_of(const Chat& chat) const;
   ReplyFormat format_after(const MarkedText& text, const Chat& chat) const;
 
@@ -57,7 +61,8 @@ class Prompter {
   bool template_is_broken_ = false;
 
   std::vector<Origin> spellers_;
-  ToolStyle tool_style_ = ToolStyle::kNone;
+  std::optional<Dialect> dialect_;  // with the template
+  std::vector<Token> markup_tokens_;
   bool has_think_token_ = false;
 };
 

@@ -57,7 +57,8 @@ void ReplyStream::show(std::string content) {
 ReplyEnd ReplyStream::conclude(Answer answer) {
   if (rules_.detokenizer) read(rules_.detokenizer->finish());
   if (parser_) {
-    for (ReplyDelta& delta : parser_->finish()) pass(std::move(delta));
+    for (ReplyDelta& delta : parser_->finish(answer.outcome.finish == Finish::kStop))
+      pass(std::move(delta));
   }
   show(rules_.stops.finish());
 

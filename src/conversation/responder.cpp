@@ -78,7 +78,7 @@ std::shared_ptr<const TokenIndex> Responder::token_index() {
   const std::lock_guard lock(index_mutex_);
   if (!index_) {
     index_ = std::make_shared<TokenIndex>(prompter_.tokenizer(), engine_.model().spec.vocab,
-                                          defaults_.eos);
+                                          defaults_.eos, prompter_.markup_tokens());
   }
   return index_;
 }
@@ -93,7 +93,7 @@ ReplyRules Responder::rules_for(const Prompt& prompt, const ReplySettings& setti
   if (prompter_.has_tokenizer()) {
     const Tokenizer& tokenizer = prompter_.tokenizer();
     rules.detokenizer.emplace(tokenizer, prompt.continues_text,
-                              prompt.format ? marker_tokens(tokenizer) : std::vector<Token>());
+                              prompt.format ? prompter_.markup_tokens() : std::vector<Token>());
   }
   // What a stop cut out of a constrained answer would look complete.
   if (!prompt.text_is_free) {

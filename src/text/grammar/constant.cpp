@@ -55,17 +55,11 @@ std::string spelling(const OrderedJson& json) {
 }
 
 Constant to_constant(const OrderedJson& json) {
-  Constant constant = {json.is_null()      ? kNull
-                       : json.is_boolean() ? kBoolean
-                       : json.is_array()   ? kArray
-                                           : kObject,
-                       json.dump()};
+  Constant constant = {type_of(json), json.dump()};
   if (json.is_number()) {
-    constant.type = is_whole(json) ? kInteger : kFraction;
     constant.floor = to_fixed(json, false);
     constant.ceiling = to_fixed(json, true);
   } else if (json.is_string()) {
-    constant.type = kString;
     for (const char byte : json.get_ref<const std::string&>()) {
       constant.length += (byte & 0xC0) != 0x80;
     }

@@ -5,25 +5,14 @@
 
 #include "base/json.h"
 #include "text/grammar/rules.h"
+#include "text/reply/json_types.h"
 
 // The JSON values that a schema spells out, in the forms that they are compared in.
 namespace pd::grammar {
 
-// Sets of these are masks. The type "number" is kInteger | kFraction.
-enum Type : unsigned {
-  kNull = 1,
-  kBoolean = 2,
-  kInteger = 4,
-  kFraction = 8,
-  kString = 16,
-  kArray = 32,
-  kObject = 64,
-  kAnyType = 127,
-};
-
 // A value of `enum` or `const`.
 struct Constant {
-  Type type;
+  JsonType type;
   std::string text;      // as JSON
   Fixed floor, ceiling;  // of a number
   int length;            // of a string

@@ -9,7 +9,7 @@
 
 #include "base/json.h"
 #include "base/types.h"
-#include "text/reply/tool_style.h"
+#include "text/reply/syntax.h"
 
 namespace pd {
 
@@ -24,8 +24,9 @@ struct TokenTables;
 class TokenIndex {
  public:
   // `vocab` is the model's, and may exceed the tokenizer's size. Throws Error if no `eos` lies in
-  // it.
-  TokenIndex(const Tokenizer& tokenizer, int vocab, std::vector<Token> eos);
+  // it. `markers` are the special tokens that may spell a reply's markup.
+  TokenIndex(const Tokenizer& tokenizer, int vocab, std::vector<Token> eos,
+             std::span<const Token> markers = {});
 
  private:
   friend class Matcher;
@@ -43,23 +44,26 @@ class Grammar {
   // Exactly one of `texts`. Throws UsageError if there is none, or for a limit.
   static Grammar one_of(std::span<const std::string> texts);
 
-  // A call to any of `tools`, which is OpenAI's array, or with `several` one or more calls (but
-  // always one for Llama 3, whose templates take no more). Throws as json() does, and for kNone.
-  static Grammar tool_calls(ToolStyle style, const OrderedJson& tools, bool several);
+  // A call to any of `tools`, which is OpenAI's array, or with `several` as many as the syntax has
+  // room for. Throws as json() does, and for a syntax without calls.
+  static Grammar tool_calls(const ReplySyntax& syntax, const OrderedJson& tools, bool several);
 
-  // Any text, but from the style's opening marker on, only what tool_calls() allows. Llama 3's
-  // marker is a reply that begins with {"name", {"type": "function" or its tag.
-  static Grammar text_or_tool_calls(ToolStyle style, const OrderedJson& tools, bool several);
+  // Any text, but from where a ReplyParser would see a call open, only what tool_calls() allows.
+  static Grammar text_or_tool_calls(const ReplySyntax& syntax, const OrderedJson& tools,
+                                    bool several);
 
   // Whatever `a` or `b` allows.
   static Grammar either(const Grammar& a, const Grammar& b);
 
-  // The same, after free text up to </think>. Unless it is `already_open`, thinking is optional.
-  Grammar after_thinking(bool already_open) const;
+  // The same, after what the model opens an answer with.
+  Grammar as_answer(const ReplySyntax& syntax) const;
+
+  // The same, after a thought of free text. Unless it is `already_open`, the thought is optional.
+  Grammar after_thinking(const ReplySyntax& syntax, bool already_open) const;
 
  private:
   friend class Matcher;
-  explicit Grammar(std::shared_ptr<const grammar::Rules> rules) : rules_(std::move(rules)) {}
+  explicit Grammar(grammar::Rules rules);
 
   std::shared_ptr<const grammar::Rules> rules_;
 };

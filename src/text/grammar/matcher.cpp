@@ -34,7 +34,7 @@ struct TokenTables {
   static constexpr int kMaxPlain = 32;  // characters
   std::vector<std::string> bytes;       // empty for a token that is never text
   std::vector<Token> eos;
-  std::vector<Token> markers;  // the special tokens among kMarkers
+  std::vector<Token> markers;  // the special tokens that may spell markup
   Trie plain, other;
   std::vector<Mask> plain_within;  // by the most characters
 };
@@ -201,7 +201,8 @@ using grammar::Mask;
 using grammar::Thread;
 using grammar::TokenTables;
 
-TokenIndex::TokenIndex(const Tokenizer& tokenizer, int vocab, std::vector<Token> eos) {
+TokenIndex::TokenIndex(const Tokenizer& tokenizer, int vocab, std::vector<Token> eos,
+                       std::span<const Token> markers) {
   std::erase_if(eos, [&](Token token) { return token < 0 || token >= vocab; });
   if (eos.empty()) {
     fail("the model has no end-of-text token, so its replies cannot be held to a schema");
@@ -215,7 +216,7 @@ TokenIndex::TokenIndex(const Tokenizer& tokenizer, int vocab, std::vector<Token>
     const auto length =
         std::ranges::count_if(bytes, [](char byte) { return (byte & 0xC0) != 0x80; });
     if (tokenizer.is_special(token)) {
-      if (std::ranges::count(kMarkers, bytes) == 0) continue;
+      if (std::ranges::count(markers, token) == 0) continue;
       tables.markers.push_back(token);
     } else if (length <= TokenTables::kMaxPlain && std::ranges::all_of(bytes, grammar::is_plain) &&
                valid_utf8_prefix(bytes) == bytes.size()) {

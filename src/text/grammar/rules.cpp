@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/utf8.h"
 
 namespace pd::grammar {
 namespace {
@@ -129,9 +130,10 @@ int Builder::extend(int from, char byte) {
 }
 
 int Builder::marker(std::string_view text, int next) {
-  const int start = literal(text, next);
-  rules_.nodes[start].takes_marker = true;
-  return start;
+  for (auto byte = text.rbegin(); byte != text.rend(); ++byte) {
+    next = add({.edges = {edge(*byte, *byte, next)}, .takes_marker = true});
+  }
+  return next;
 }
 
 int Builder::pattern(std::string_view text, int next) {
@@ -248,38 +250,28 @@ int Builder::number(Fixed low, Fixed high, bool whole, int next) {
   return start;
 }
 
-int Builder::text_until(std::string_view marker, bool may_end, int next) {
-  std::vector<int> seen(marker.size() + 1, next);  // by how many of the marker's bytes
-  for (std::size_t at = 0; at < marker.size(); ++at) {
-    seen[at] = add({.ends = may_end, .takes_plain = at == 0, .takes_marker = true});
-  }
-  for (std::size_t at = 0; at < marker.size(); ++at) {
-    add_edges(seen[at], marker[at], marker[at], "", seen[at + 1]);
-    if (at > 0) add_edges(seen[at], marker[0], marker[0], "", seen[1]);
-    add_edges(seen[at], 0, 255, std::string{marker[0], marker[at]}, seen[0]);
-  }
-  return seen[0];
-}
-
-int Builder::text_except(std::span<const std::string_view> openings) {
-  const int free = add({.ends = true, .takes_plain = true, .takes_marker = true});
-  add_edges(free, 0, 255, "", free);
-  const auto after = [&](const auto& self, const std::string& seen) -> int {
-    if (std::ranges::count(openings, seen) > 0) return Rules::kNothing;
-    const int node = add({.ends = true, .takes_marker = true});
-    std::string taken = " \t\r\n";
-    for (const char byte : taken) add_edges(node, byte, byte, "", node);
-    for (const std::string_view opening : openings) {
-      if (!opening.starts_with(seen)) continue;
-      const char byte = opening[seen.size()];
-      if (taken.find(byte) != std::string::npos) continue;
-      taken += byte;
-      add_edges(node, byte, byte, "", self(self, seen + byte));
-    }
-    add_edges(node, 0, 255, taken, free);
-    return node;
+void Builder::add_characters(int from, char32_t low, char32_t high, int to) {
+  if (low > high) return;
+  const auto split_after = [&](char32_t last) {
+    if (last < low || last >= high) return false;
+    add_characters(from, low, last, to);
+    add_characters(from, last + 1, high, to);
+    return true;
   };
-  return after(after, "");
+  if (std::ranges::any_of(std::u32string_view(U"\x7F\x7FF\xD7FF\xDFFF\xFFFF"), split_after)) return;
+  if (low >= 0xD800 && low <= 0xDFFF) return;
+  // Once the two ends differ in a byte, each later byte must span its whole range.
+  for (char32_t tail = 0x3F; low >= 0x80 && (low | tail) != (high | tail);
+       tail = tail << 6 | 0x3F) {
+    if ((low & tail) != 0 && split_after(low | tail)) return;
+    if ((high & tail) != tail && split_after((high & ~tail) - 1)) return;
+  }
+  std::string first, last;
+  append_utf8(first, low);
+  append_utf8(last, high);
+  for (std::size_t at = first.size() - 1; at > 0; --at)
+    to = add({.edges = {edge(first[at], last[at], to)}});
+  rules_.nodes[from].edges.push_back(edge(first[0], last[0], to));
 }
 
 void Builder::add_edges(int from, int low, int high, std::string_view except, int to) {

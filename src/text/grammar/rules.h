@@ -18,7 +18,7 @@ inline constexpr Fixed kOne = 1'000'000'000'000'000'000;
 inline constexpr Fixed kLargest = kOne * kOne * 100 - 1;
 
 // A state of a pushdown automaton over bytes. A rule that is called reads a byte before it calls
-// or ends, and has one counter, which starts at 0.
+// itself, and has one counter, which starts at 0.
 struct Node {
   struct Edge {
     std::uint8_t low, high;
@@ -65,7 +65,9 @@ class Builder {
   int include(const Rules& other);
 
   int literal(std::string_view text, int next);
+  // As literal(), but special tokens may spell its parts.
   int marker(std::string_view text, int next);
+  void allow_marker(int node) { rules_.nodes[node].takes_marker = true; }
   // Takes bytes, [a-z], (a|b), ? and {n}, and has no escapes. Only for our own patterns.
   int pattern(std::string_view text, int next);
 
@@ -85,10 +87,9 @@ class Builder {
   int string_except(std::span<const std::string> names, int next);
   int number(Fixed low, Fixed high, bool whole, int next);
 
-  // Any bytes up to and including `marker`. With `may_end`, the text may also end before it.
-  int text_until(std::string_view marker, bool may_end, int next);
-  // Any bytes to the end, unless, whitespace aside, they open with one of `openings`.
-  int text_except(std::span<const std::string_view> openings);
+  // Adds edges for the UTF-8 of these code points, but for surrogates.
+  void add_characters(int from, char32_t low, char32_t high, int to);
+  void add_edges(int from, int low, int high, std::string_view except, int to);
 
   // Cuts off every node that cannot reach an end, and says which can.
   std::vector<bool> prune();
@@ -96,7 +97,6 @@ class Builder {
 
  private:
   int string_tail(int least, int most, int next);
-  void add_edges(int from, int low, int high, std::string_view except, int to);
 
   Rules rules_;
   std::size_t calls_ = 0;

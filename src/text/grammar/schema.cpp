@@ -21,7 +21,7 @@ unsigned types_of(const Parts& parts) {
 
 }  // namespace
 
-const Schema* Schemas::of_type(Type type) {
+const Schema* Schemas::of_type(JsonType type) {
   const Schema*& schema = typed_[type];
   if (schema == nullptr) {
     schema = &schemas_.emplace_back(Schema{.place = "#", .constrains = true, .bounds = {type}});

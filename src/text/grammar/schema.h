@@ -60,7 +60,7 @@ class Schemas {
   // A value satisfies `parts` if it satisfies the own keywords of all in one of the results.
   std::vector<Parts> alternatives(const Parts& parts);
 
-  const Schema* of_type(Type type);
+  const Schema* of_type(JsonType type);
 
   // Counts work against a limit, since combining schemas can take exponential time.
   void spend(std::size_t steps);
@@ -76,7 +76,7 @@ class Schemas {
 
   std::deque<Schema> schemas_;
   std::map<const Schema*, std::vector<Parts>> expanded_;
-  std::map<Type, const Schema*> typed_;
+  std::map<JsonType, const Schema*> typed_;
   std::size_t values_ = 0, steps_ = 0;
 };
 

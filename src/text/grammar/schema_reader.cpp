@@ -16,12 +16,6 @@ constexpr std::string_view kAnnotations[] = {"title",   "description", "default"
                                              "example", "deprecated",  "readOnly", "writeOnly",
                                              "$schema", "$comment",    "$defs",    "definitions"};
 
-constexpr std::pair<std::string_view, unsigned> kTypes[] = {
-    {"null", kNull},       {"boolean", kBoolean},
-    {"integer", kInteger}, {"number", kInteger | kFraction},
-    {"string", kString},   {"array", kArray},
-    {"object", kObject}};
-
 // RFC 3339 without the year 0 and leap seconds, which Python refuses.
 constexpr std::string_view kDateTime =
     "(([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])-"
@@ -217,11 +211,9 @@ class Schemas::Reader {
       unsigned types = 0;
       for (const OrderedJson& json : value.is_array() ? value : OrderedJson::array({value})) {
         const std::string_view name = keyword.text(json, "a type's name, or an array of them");
-        const auto* type =
-            std::ranges::find(kTypes, name, [](const auto& each) { return each.first; });
-        keyword.expect(type != std::end(kTypes),
+        keyword.expect(types_named(name) != 0,
                        "null, boolean, integer, number, string, array or object");
-        types |= type->second;
+        types |= types_named(name);
       }
       schema.bounds.types &= types;
     } else if (key == "enum" || key == "const") {

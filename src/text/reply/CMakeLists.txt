@@ -1,1 +1,4 @@
-pd_library(pd_reply SOURCES reply.cpp PUBLIC pd_base PRIVATE pd_chat pd_tokenizer)
+pd_library(pd_reply
+  SOURCES call_reader.cpp dialect.cpp json_types.cpp learning.cpp pattern.cpp reply.cpp syntax.cpp
+          tagged_reader.cpp tool_table.cpp value_reader.cpp
+  PUBLIC pd_base pd_chat)

@@ -1,285 +1,245 @@
 #include "text/reply/reply.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <optional>
-#include <span>
 #include <utility>
 
-#include "base/error.h"
-#include "text/chat/chat_template.h"
-#include "text/tokenizer/tokenizer.h"
+#include "text/reply/call_reader.h"
+#include "text/reply/pattern.h"
 
 namespace pd {
-namespace {
 
 using Kind = ReplyDelta::Kind;
 
-constexpr std::string_view kSpaces = " \t\r\n";
-
-bool is_space(char byte) { return kSpaces.find(byte) != std::string_view::npos; }
-
-// Follows the JSON object of one call. It is certain to be a call once it has named a tool and
-// opened its arguments, in either order.
-class CallReader {
- public:
-  enum class Status { kReading, kNotACall, kClosed, kLeftOpen };  // kLeftOpen: the byte is not its
-
-  // Unless a marker came first, the object must open as a call does and must have arguments.
-  CallReader(std::span<const std::string> tools, bool marked) : tools_(tools), marked_(marked) {}
-
-  Status push(char byte) {
-    if (depth_ == 0) {
-      depth_ = byte == '{';
-      return depth_ == 1 || is_space(byte) ? Status::kReading : Status::kNotACall;
-    }
-    if (!quoted_ && depth_ == 1) {
-      if (is_space(byte)) return Status::kReading;
-      if (byte == '<' || byte == ']') return certain() ? Status::kLeftOpen : Status::kNotACall;
-      if (byte == '}') return close();
-      if (byte == ',') return end_member() ? Status::kReading : Status::kNotACall;
-      if (byte == ':' && !in_value_) {
-        in_value_ = true;
-        return Status::kReading;
-      }
-      in_arguments_ = in_value_ && byte == '{' && !has_arguments_ && is_arguments_key();
-      has_arguments_ |= in_arguments_;
-    }
-    follow(byte);
-    (in_arguments_ ? arguments_ : in_value_ ? value_ : key_) += byte;
-    return certain() || in_value_ || may_be_key() ? Status::kReading : Status::kNotACall;
-  }
-
-  bool certain() const { return name_ != nullptr && has_arguments_; }
-  const std::string& name() const { return *name_; }
-  std::string take_arguments() { return std::exchange(arguments_, {}); }
-
- private:
-  void follow(char byte) {
-    if (std::exchange(escaped_, false)) return;
-    if (byte == '"') {
-      quoted_ = !quoted_;
-    } else if (quoted_) {
-      escaped_ = byte == '\\';
-    } else {
-      depth_ += (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
-    }
-  }
-
-  bool is_arguments_key() const { return key_ == R"("arguments")" || key_ == R"("parameters")"; }
-
-  bool may_be_key() const {
-    const auto begins = [&](std::string_view key) { return key.starts_with(key_); };
-    if (begins(R"("name")") || begins(R"("type")")) return true;
-    return (marked_ || name_ != nullptr) &&
-           (begins(R"("arguments")") || begins(R"("parameters")") || begins(R"("id")"));
-  }
-
-  // False if the member shows that this is no call.
-  bool end_member() {
-    bool fits = certain() || in_arguments_ || key_ == R"("id")" ||
-                (key_ == R"("type")" && value_ == R"("function")");
-    if (key_ == R"("name")" && name_ == nullptr) {
-      const Json name = Json::parse(value_, nullptr, false);
-      for (const std::string& tool : tools_) {
-        if (name.is_string() && name.get_ref<const std::string&>() == tool) name_ = &tool;
-      }
-      fits = name_ != nullptr;
-    }
-    key_.clear();
-    value_.clear();
-    in_value_ = in_arguments_ = false;
-    return fits;
-  }
-
-  Status close() {
-    if (!end_member()) return Status::kNotACall;
-    if (marked_ && !std::exchange(has_arguments_, true)) arguments_ = "{}";
-    return certain() ? Status::kClosed : Status::kNotACall;
-  }
-
-  std::span<const std::string> tools_;
-  bool marked_;
-  const std::string* name_ = nullptr;
-  std::string key_, value_, arguments_;
-  int depth_ = 0;
-  bool quoted_ = false, escaped_ = false;
-  bool in_value_ = false, in_arguments_ = false, has_arguments_ = false;
-};
-
-constexpr std::string_view kProbe = R"({
-  "tools": [{"type": "function", "function": {
-    "name": "probe_tool", "description": "Probes.",
-    "parameters": {"type": "object", "required": ["word"],
-                   "properties": {"word": {"type": "string", "description": "A word."}}}}}],
-  "messages": [
-    {"role": "user", "content": "Go on."},
-    {"role": "assistant", "content": "", "tool_calls": [{
-      "id": "abc123XYZ", "type": "function",
-      "function": {"name": "probe_tool", "arguments": {"word": "probe_word"}}}]}]})";
-
-bool reads_probe(ToolStyle style, std::string_view reply) {
-  ReplyParser parser({style, {"probe_tool"}});
-  std::string arguments;
-  for (const ReplyDelta& delta : parser.push(reply)) {
-    if (delta.kind == Kind::kCallArguments) arguments += delta.text;
-  }
-  std::erase_if(arguments, is_space);
-  return arguments == R"({"word":"probe_word"})";
-}
-
-}  // namespace
-
-// It takes a byte at a time, so the pieces' edges cannot matter.
+// It decides only what the text so far settles, so the pieces' edges cannot matter.
 class ReplyParser::State {
  public:
-  explicit State(ReplyFormat format) : format_(std::move(format)) {
-    if (format_.starts_thinking) enter(Phase::kOpening);
-  }
+  explicit State(ReplyFormat format)
+      : format_(std::move(format)),
+        syntax_(*format_.syntax),
+        calls_(format_.tools && syntax_.calls ? &*syntax_.calls : nullptr),
+        thinking_(format_.starts_thinking) {}
 
   std::vector<ReplyDelta> push(std::string_view piece) {
-    for (const char byte : piece) take(byte);
+    unread_ += piece;
+    text_ = unread_;
+    while (call_ ? read_call() : read_text()) continue;
+    unread_.erase(0, unread_.size() - text_.size());
     return std::exchange(deltas_, {});
   }
 
-  std::vector<ReplyDelta> finish() {
-    // Part of a closing marker is dropped, as the whole would have been.
-    if (phase_ == Phase::kAfterCall && kQwenCallClose.starts_with(partial_)) partial_.clear();
-    emit(Kind::kContent, std::exchange(held_, {}));
+  std::vector<ReplyDelta> finish(bool by_the_model) {
+    at_end_ = true;
+    deltas_ = push({});
+    if (call_ && !announced_) emit(Kind::kContent, held_ + unread_);
+    if (draft_ && by_the_model) conclude_draft();
     release();
     return std::exchange(deltas_, {});
   }
 
-  bool calls_complete() const { return calls_ > 0 && phase_ != Phase::kCall; }
-
-  bool thinking() const {
-    return phase_ == Phase::kThinking || (phase_ == Phase::kOpening && format_.starts_thinking);
-  }
+  bool calls_complete() const { return complete_calls_ > 0 && !call_; }
+  bool thinking() const { return thinking_; }
 
  private:
-  enum class Phase {
-    kOpening,    // nothing but whitespace yet
-    kThinking,   // up to </think>
-    kAnswer,     // nothing but whitespace since </think>
-    kContent,    // up to a call's marker
-    kCall,       // from there to the end of its object
-    kAfterCall,  // nothing but whitespace since
-  };
+  // Where the text stands, apart from white space.
+  enum class Place { kStart, kAfterMarker, kInText, kAfterArguments, kAfterCall };
 
-  void take(char byte) {
-    if (phase_ == Phase::kCall) return take_in_call(byte);
-    if (partial_.empty() && is_space(byte)) {
-      if (after_marker_) return drop(std::string(1, byte));
-      spaces_ += byte;
-      if (markers().front().empty() || (phase_ == Phase::kContent && format_.eager_spaces))
-        release();
-      return;
+  // Both return whether they got further.
+  bool read_text() {
+    if (text_.empty()) return false;
+    if (is_space(text_.front())) {
+      read_space();
+      return true;
     }
-    partial_ += byte;
-    for (const std::string_view marker : markers()) {
-      if (marker == partial_) return take_marker(marker);
-      if (marker.starts_with(partial_)) return;
-    }
-    const bool alone = partial_.size() == 1;
-    if (!alone) partial_.pop_back();
-    release();
-    if (!alone) take(byte);
+    undecided_ = false;
+    if (thinking_ ? read_marker_in_thought() : read_marker()) return true;
+    if (undecided_) return false;
+    spaces_ += take(1);
+    place_ = Place::kInText;
+    if (thinking_) keep_drafting();
+    if (!draft_) release();
+    return true;
   }
 
-  // What may come next and is not text; the rest are empty.
-  std::array<std::string_view, 3> markers() const {
-    if (thinking()) return {kThinkClose, phase_ == Phase::kOpening ? kThinkOpen : ""};
-    const std::string_view think = phase_ == Phase::kOpening && format_.may_think ? kThinkOpen : "";
-    const bool after_call = phase_ == Phase::kAfterCall;
-    switch (format_.tools) {
-      case ToolStyle::kQwen:
-        return {kQwenCallOpen, after_call ? kQwenCallClose : think};
-      case ToolStyle::kMistral:
-        return {kMistralCallOpen, after_call ? "," : think, after_call ? "]" : ""};
-      case ToolStyle::kLlama3:
-        if (phase_ == Phase::kContent || after_call) return {};
-        return {kLlama3CallOpen, "{", think};
-      case ToolStyle::kNone:
-        break;
-    }
-    return {think};
-  }
-
-  void take_marker(std::string_view marker) {
-    if (marker == kThinkOpen || marker == kThinkClose) {
-      drop(spaces_ + partial_);
-      return enter(marker == kThinkOpen ? Phase::kThinking : Phase::kAnswer);
-    }
-    if (marker == kQwenCallClose || marker == "]") return enter(Phase::kContent);
-    held_ = spaces_ + partial_;
-    enter(Phase::kCall);
-    wants_list_ = marker == kMistralCallOpen;
-    call_.emplace(format_.tool_names, marker != "{");
-    if (marker == "{") call_->push('{');
-  }
-
-  void take_in_call(char byte) {
-    using Status = CallReader::Status;
-    Status status = Status::kReading;
-    if (is_space(byte) || !std::exchange(wants_list_, false) || byte != '[') {
-      status = call_->push(byte);
-    }
-    if (status == Status::kNotACall) {
+  bool read_call() {
+    const std::string_view before = text_;
+    const CallReader::Status status = call_->read(text_, arguments_);
+    if (!announced_) held_ += before.substr(0, before.size() - text_.size());
+    if (status == CallReader::Status::kNotACall) {
       emit(Kind::kContent, std::exchange(held_, {}));
-      phase_ = Phase::kContent;
-      after_marker_ = false;
-      return take(byte);
+      call_.reset();
+      place_ = Place::kInText;
+      return true;
     }
-    if (!call_->certain()) {
-      held_ += byte;
+    if (call_->tool() && !std::exchange(announced_, true))
+      deltas_.push_back({Kind::kCallName, call_->tool()->name});
+    if (announced_) emit(Kind::kCallArguments, std::exchange(arguments_, {}));
+    if (status == CallReader::Status::kReading) return false;
+    call_.reset();
+    ++complete_calls_;
+    place_ = status == CallReader::Status::kClosed ? Place::kAfterCall : Place::kAfterArguments;
+    return true;
+  }
+
+  void read_space() {
+    const bool is_leading = place_ != Place::kInText && (place_ != Place::kStart || thinking_);
+    if (is_leading && !draft_) return drop(take(1));
+    spaces_ += take(1);
+    const bool marker_may_follow = thinking_ || calls_ || syntax_.has_channels ||
+                                   (place_ == Place::kStart && format_.may_think);
+    if (!marker_may_follow || (place_ == Place::kInText && !thinking_ && format_.eager_spaces))
+      release();
+  }
+
+  bool read_marker_in_thought() {
+    if (place_ == Place::kStart && pass(syntax_.think_open)) return true;
+    if (sees(syntax_.think_close)) {
+      const std::size_t drafted = trim_end(spaces_).size();
+      emit(Kind::kReasoning, spaces_.substr(0, drafted));
+      spaces_.erase(0, drafted);
+      draft_.reset();
+      thinking_ = false;
+      return pass(syntax_.think_close);
+    }
+    if (calls_ && !draft_ && std::ranges::any_of(calls_->openings, [&](const Pattern& opening) {
+          return syntax_.interrupts(opening) && sees(opening);
+        })) {
+      draft_ = std::make_unique<State>(ReplyFormat{format_.syntax, format_.tools, false, false});
+      drafted_.clear();
+      drafted_bytes_ = 0;
+    }
+    return false;
+  }
+
+  bool read_marker() {
+    const bool in_text = place_ == Place::kInText;
+    if (place_ == Place::kAfterArguments) {
+      if (!calls_->close.empty() && pass(calls_->close, true)) {
+        place_ = Place::kAfterCall;
+        return true;
+      }
+    }
+    if (place_ == Place::kAfterArguments || place_ == Place::kAfterCall) {
+      if (calls_->next && open_call(*calls_->next, !calls_->next->empty())) return true;
+      if (pass(calls_->end, true)) return true;
+    }
+    if (format_.may_think && (place_ == Place::kStart || (syntax_.has_channels && !in_text)) &&
+        pass(syntax_.think_open))
+      return thinking_ = true;
+    if (!in_text && std::ranges::any_of(syntax_.answer_opens,
+                                        [&](const Pattern& open) { return pass(open); })) {
+      if (syntax_.has_channels) place_ = Place::kInText;
+      return true;
+    }
+    if (calls_) {
+      for (const Pattern& opening : calls_->openings) {
+        if ((!in_text || syntax_.interrupts(opening)) && open_call(opening, !opening.empty()))
+          return true;
+      }
+      // Some models leave their markers out.
+      if (!in_text && calls_->is_object() && open_call("", false)) return true;
+    }
+    return (syntax_.has_channels && pass(syntax_.think_close, true)) ||
+           pass(syntax_.answer_close, true);
+  }
+
+  // No later pattern counts while an earlier one may yet fit.
+  std::optional<Match> sees(std::string_view pattern) {
+    if (undecided_ || pattern.empty()) return std::nullopt;
+    const Match found = match(pattern, text_, format_.tools.get());
+    undecided_ = found.status == Match::kSoFar && !at_end_;
+    return found.status == Match::kYes ? std::optional(found) : std::nullopt;
+  }
+
+  // Drops markup. If it `closes` something, so goes as much of it as the reply ends with.
+  bool pass(std::string_view pattern, bool closes = false) {
+    const std::optional<Match> found = sees(pattern);
+    const bool ends_within = closes && at_end_ && match(pattern, text_).status == Match::kSoFar &&
+                             (place_ != Place::kInText || is_marker(text_));
+    if (!found && !ends_within) return false;
+    drop(std::exchange(spaces_, {}));
+    drop(take(found ? found->length : text_.size()));
+    place_ = Place::kAfterMarker;
+    return true;
+  }
+
+  bool open_call(const Pattern& opening, bool is_marked) {
+    const std::optional<Match> found = sees(opening.empty() ? "{" : opening);
+    if (!found) return false;
+    held_ = std::exchange(spaces_, {});
+    held_ += take(opening.empty() ? 0 : found->length);
+    call_ =
+        CallReader::make(*calls_, *format_.tools, found->tool, is_marked || complete_calls_ > 0);
+    announced_ = false;
+    arguments_.clear();
+    return true;
+  }
+
+  // Calls in a thought are held back, and read on the side, until something else follows them.
+  void keep_drafting() {
+    if (!draft_) return;
+    const std::string_view fresh = std::string_view(spaces_).substr(drafted_bytes_);
+    drafted_bytes_ = spaces_.size();
+    for (ReplyDelta& delta : draft_->push(fresh)) drafted_.push_back(std::move(delta));
+    if (!drafted_.empty() && drafted_.back().kind == Kind::kContent) draft_.reset();
+  }
+
+  void conclude_draft() {
+    for (ReplyDelta& delta : draft_->finish(true)) drafted_.push_back(std::move(delta));
+    if (!draft_->calls_complete() ||
+        std::ranges::count(drafted_, Kind::kContent, &ReplyDelta::kind) > 0)
       return;
+    for (const ReplyDelta& delta : drafted_) {
+      delta.kind == Kind::kCallName ? deltas_.push_back(delta) : emit(delta.kind, delta.text);
     }
-    if (!std::exchange(held_, {}).empty()) {
-      deltas_.push_back({Kind::kCallName, call_->name()});
-      ++calls_;
-    }
-    emit(Kind::kCallArguments, call_->take_arguments());
-    if (status != Status::kReading) enter(Phase::kAfterCall);
-    if (status == Status::kLeftOpen) take(byte);
-  }
-
-  // Passes a marker.
-  void enter(Phase phase) {
-    phase_ = phase;
-    after_marker_ = true;
+    complete_calls_ = draft_->complete_calls_;
     spaces_.clear();
-    partial_.clear();
+    thinking_ = false;
   }
 
-  // What might have been a marker, or next to one, was text.
+  std::string_view take(std::size_t length) {
+    const std::string_view taken = text_.substr(0, length);
+    text_.remove_prefix(length);
+    return taken;
+  }
+
+  // What might have been next to a marker was text.
   void release() {
-    emit(thinking() ? Kind::kReasoning : Kind::kContent, spaces_ + partial_);
-    if (!partial_.empty()) phase_ = thinking() ? Phase::kThinking : Phase::kContent;
-    after_marker_ = false;
-    spaces_.clear();
-    partial_.clear();
+    emit(thinking_ ? Kind::kReasoning : Kind::kContent, std::exchange(spaces_, {}));
   }
 
-  void drop(const std::string& markup) {
+  void drop(std::string_view markup) {
     if (format_.gives_markup) emit(Kind::kMarkup, markup);
   }
 
-  void emit(Kind kind, const std::string& text) {
+  void emit(Kind kind, std::string_view text) {
     if (text.empty()) return;
     if (deltas_.empty() || deltas_.back().kind != kind) deltas_.push_back({kind, {}});
     deltas_.back().text += text;
   }
 
   ReplyFormat format_;
-  Phase phase_ = Phase::kOpening;
-  bool after_marker_ = false;
-  std::string spaces_;   // dropped if a marker follows
-  std::string partial_;  // the start of a marker
-  std::string held_;     // a call from its marker on, until it is certain
-  std::optional<CallReader> call_;
-  bool wants_list_ = false;  // Mistral's bracket has yet to come
-  int calls_ = 0;
+  const ReplySyntax& syntax_;
+  const CallSyntax* calls_;  // null to look for none
+
+  std::string unread_;
+  std::string_view text_;  // what is left of that, during a push
+  bool at_end_ = false;
+  bool undecided_ = false;
+  bool thinking_;
+  Place place_ = Place::kStart;
+  std::string spaces_;  // dropped if a marker follows; during a draft, all of that
   std::vector<ReplyDelta> deltas_;
+
+  std::unique_ptr<CallReader> call_;
+  bool announced_ = false;
+  std::string held_;  // the call from its opening on, until it is certain
+  std::string arguments_;
+  int complete_calls_ = 0;
+
+  std::unique_ptr<State> draft_;
+  std::vector<ReplyDelta> drafted_;
+  std::size_t drafted_bytes_ = 0;
 };
 
 ReplyParser::ReplyParser(ReplyFormat format) : state_(std::make_unique<State>(std::move(format))) {}
@@ -288,47 +248,10 @@ ReplyParser& ReplyParser::operator=(ReplyParser&&) noexcept = default;
 ReplyParser::~ReplyParser() = default;
 
 std::vector<ReplyDelta> ReplyParser::push(std::string_view piece) { return state_->push(piece); }
-std::vector<ReplyDelta> ReplyParser::finish() { return state_->finish(); }
+std::vector<ReplyDelta> ReplyParser::finish(bool by_the_model) {
+  return state_->finish(by_the_model);
+}
 bool ReplyParser::thinking() const { return state_->thinking(); }
 bool ReplyParser::calls_complete() const { return state_->calls_complete(); }
-
-ToolStyle find_tool_style(const ChatTemplate& chat_template) {
-  OrderedJson conversation = parse_ordered_json(kProbe, "the probe");
-  std::string prompt, whole;
-  try {
-    whole = chat_template.render(conversation, false).text();
-    conversation["messages"].erase(1);
-    prompt = chat_template.render(conversation, true).text();
-  } catch (const Error&) {
-    return ToolStyle::kNone;
-  }
-  if (prompt.find("probe_tool") == std::string::npos) return ToolStyle::kNone;
-
-  if (opens_thinking(prompt)) prompt.resize(prompt.rfind(kThinkOpen));
-  const std::size_t start = std::ranges::mismatch(prompt, whole).in2 - whole.begin();
-  for (const ToolStyle style : {ToolStyle::kQwen, ToolStyle::kMistral, ToolStyle::kLlama3}) {
-    if (reads_probe(style, std::string_view(whole).substr(start))) return style;
-  }
-  return ToolStyle::kNone;
-}
-
-bool opens_thinking(std::string_view prompt) {
-  // Only the template's own ending counts, since a message may hold anything.
-  return prompt.substr(0, prompt.find_last_not_of(kSpaces) + 1).ends_with(kThinkOpen);
-}
-
-bool closes_thinking(std::string_view prompt) {
-  return prompt.substr(0, prompt.find_last_not_of(kSpaces) + 1).ends_with(kThinkClose);
-}
-
-std::vector<Token> marker_tokens(const Tokenizer& tokenizer) {
-  std::vector<Token> tokens;
-  for (const Token token : tokenizer.added_tokens()) {
-    if (tokenizer.is_special(token) && std::ranges::count(kMarkers, tokenizer.token_bytes(token))) {
-      tokens.push_back(token);
-    }
-  }
-  return tokens;
-}
 
 }  // namespace pd

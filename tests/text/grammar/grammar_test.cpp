@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "support/support.h"
-#include "text/reply/reply.h"
+#include "text/reply/syntaxes.h"
 #include "text/tokenizer/byte_alphabet.h"
 #include "text/tokenizer/description.h"
 #include "walk.h"
@@ -13,8 +13,8 @@
 namespace pd {
 namespace {
 
-using enum ToolStyle;
-using test::has;
+using test::has, test::kGemma4, test::kHarmony, test::kLlama3, test::kMistral, test::kNoCalls,
+    test::kQwen, test::kQwen35;
 using testing::HasSubstr;
 using Texts = std::vector<std::string>;
 
@@ -22,7 +22,7 @@ constexpr Token kEos = 256, kCallsToken = 257, kOtherSpecial = 258;
 
 constexpr std::string_view kTools = R"([
   {"type": "function", "function": {"name": "f", "parameters": {"$ref": "#/$defs/A", "$defs": {"A":
-    {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}, "required": ["n"]}}}}},
+    {"properties": {"n": {"type": "integer"}, "s": {"type": "string", "maxLength": 20}}, "required": ["n"]}}}}},
   {"type": "function", "function": {"name": "go"}}])";
 
 OrderedJson parsed(std::string_view text) { return parse_ordered_json(text, "the test"); }
@@ -76,8 +76,8 @@ class GrammarTest : public testing::Test {
   }
 
   Tokenizer tokenizer = make_tokenizer();
-  std::shared_ptr<const TokenIndex> index =
-      std::make_shared<const TokenIndex>(tokenizer, 330, std::vector{kEos, 999});
+  std::shared_ptr<const TokenIndex> index = std::make_shared<const TokenIndex>(
+      tokenizer, 330, std::vector{kEos, 999}, std::array{kCallsToken});
 };
 
 TEST_F(GrammarTest, TakesOnlyValidJsonInValidUtf8) {
@@ -243,7 +243,7 @@ TEST_F(GrammarTest, AMaskAgreesWithTheTokensBytes) {
       json(
           R"({"items": {"anyOf": [{"type": "string", "minLength": 2, "maxLength": 3}, {"const": "abcd"}]}})"),
       json(R"({"type": "string", "maxLength": 41})"), json(R"({"type": "object"})"),
-      Grammar::text_or_tool_calls(kQwen, parsed(kTools), true).after_thinking(false)};
+      Grammar::text_or_tool_calls(kQwen, parsed(kTools), true).after_thinking(kQwen, false)};
   test::Walker walker(tokenizer, 6);
   for (int round = 0; round < 24; ++round) {
     const Grammar& grammar = grammars[round % 4];
@@ -289,24 +289,26 @@ TEST_F(GrammarTest, OutlivesItsCacheOfStates) {
 
 TEST_F(GrammarTest, ForcedCallsAreWhatTheParserReads) {
   test::Walker walker(tokenizer, 6);
-  for (int round = 0; round < 120; ++round) {
-    const ToolStyle style = std::array{kQwen, kLlama3, kMistral}[round % 3];
+  for (int round = 0; round < 280; ++round) {
+    const ReplySyntax& syntax = *test::kWithCalls[round % 7];
     const bool several = round % 2 == 0;
-    Matcher matcher(Grammar::tool_calls(style, parsed(kTools), several), index);
+    Matcher matcher(Grammar::tool_calls(syntax, parsed(kTools), several), index);
     std::string text;
     for (Token token = 0; (token = walker.choose(matcher.allowed(), 20)) != kEos;) {
       matcher.accept(token);
       text += tokenizer.token_bytes(token);
     }
-    ReplyParser parser({style, {"f", "go"}});
+    ReplyParser parser(test::format_of(syntax));
     const std::vector<ReplyDelta> deltas = parser.push(text);
     ASSERT_TRUE(parser.finish().empty() && parser.calls_complete()) << text;
-    EXPECT_TRUE(deltas.size() == 2 || (several && style != kLlama3)) << text;
+    EXPECT_TRUE(deltas.size() == 2 || several) << text;
     for (std::size_t at = 0; at < deltas.size(); at += 2) {
-      EXPECT_EQ(parsed(deltas.at(at + 1).text).contains("n"), deltas[at].text == "f") << text;
+      const OrderedJson arguments = parsed(deltas.at(at + 1).text);
+      EXPECT_EQ(arguments.value("n", OrderedJson()).is_number(), deltas[at].text == "f") << text;
+      EXPECT_TRUE(arguments.value("s", OrderedJson("")).is_string()) << text;
     }
   }
-  EXPECT_THROW(Grammar::tool_calls(kNone, parsed(kTools), true), UsageError);
+  EXPECT_THROW(Grammar::tool_calls(kNoCalls, parsed(kTools), true), UsageError);
   const OrderedJson bad = parsed(R"([{"function": {"name": "f", "parameters": {"if": {}}}}])");
   EXPECT_THAT(test::error_of([&] { Grammar::tool_calls(kQwen, bad, true); }),
               HasSubstr("'if' at tools[0].function.parameters"));
@@ -322,9 +324,44 @@ TEST_F(GrammarTest, TextIsFreeUntilACallOpens) {
         {"[1]", "a[TOOL_CALLS][" + call + "]"},
         {"[TOOL_CALLS][]", "[TOOL_CALLS][" + call + "," + call + "]"});
   check(Grammar::text_or_tool_calls(kLlama3, parsed(kTools), true),
-        {R"({"age": 1)", R"(a {"name")", R"(<|python_tag|>{"name": "go", "parameters": {}})",
+        {R"({"age": 1)", R"(a {"name")", R"({"name": "Ann"})",
+         R"(<|python_tag|>{"name": "go", "parameters": {}})",
          R"({"type": "function", "name": "f", "parameters": {"n": 1}})"},
-        {R"(  {  "name": "f", "parameters": {}})", R"({"type": "function"})", "<|python_tag|>x"});
+        {R"(  {  "name": "f", "parameters": {}})",
+         R"({"type": "function", "name": "f", "parameters": {}})", "<|python_tag|>x"});
+  const std::string next = "<|end|><|start|>assistant",
+                    to_f = " to=functions.f<|channel|>commentary json<|message|>";
+  check(Grammar::text_or_tool_calls(kHarmony, parsed(kTools), true).after_thinking(kHarmony, false),
+        {"<|channel|>final<|message|>a",
+         "<|channel|>analysis<|message|>a" + next + to_f + R"({"n": 1})",
+         "<|channel|>commentary<|message|>a" + next + to_f + R"({"n": 1})"},
+        {"a", to_f + "{}", "<|channel|>commentary<|message|>a" + next + to_f + "{}"});
+}
+
+TEST_F(GrammarTest, HoldsStringsThatHaveNoEscapes) {
+  const OrderedJson tools = parsed(R"([{"function": {"name": "f", "parameters": {"properties": {
+      "s": {"type": "string", "maxLength": 14}, "e": {"enum": ["a\"b", 1, {"k": ["c"]}]}},
+      "additionalProperties": {"type": "boolean"}}}}])");
+  const auto tags = [](const std::string& key, const std::string& value) {
+    return "<tool_call>\n<function=f>\n<parameter=" + key + ">\n" + value +
+           "\n</parameter>\n</function>\n</tool_call>";
+  };
+  check(Grammar::tool_calls(kQwen35, tools, false),
+        {tags("s", ""), tags("s", "\"é🦉\n</p>\\<<</p"), tags("e", "a\"b"), tags("e", "1"),
+         tags("se", "True")},
+        {tags("s", std::string(15, 'a')), tags("s", "<</parameter>"), tags("s", "\xC3"),
+         tags("s", "\xED\xA0\x80"), tags("e", "true"), tags("x", "1")});
+  const auto braces = [](const std::string& inside) {
+    return "<|tool_call>call:f{" + inside + "}<tool_call|>";
+  };
+  check(Grammar::tool_calls(kGemma4, tools, false),
+        {braces(R"(e:{k:[<|"|>c<|"|>]},s:<|"|>"<|<|"|>,x:true)"), braces("")},
+        {braces(R"(s:<|"|><|"|>,e:1)"), braces(R"(s:"a")"), braces("s:true"),
+         braces(R"(s:<|"|><|"|><|"|>)")});
+}
+
+TEST_F(GrammarTest, AnAnswerGoesInItsChannel) {
+  check(json(R"({"const": 1})").as_answer(kHarmony), {"<|channel|>final<|message|>1"}, {"1"});
 }
 
 TEST_F(GrammarTest, AMarkersSpecialTokenStandsOnlyForTheMarker) {
@@ -338,9 +375,9 @@ TEST_F(GrammarTest, CombinesGrammars) {
   const Grammar both =
       Grammar::either(json(R"({"items": {"const": 1}})"), json(R"({"items": {"const": 2}})"));
   check(both, {"[1, 1]", "[2, 2]"}, {"[1, 2]"});
-  check(both.after_thinking(false), {"[1]", "<think>a <</think>\n\n[2]"},
+  check(both.after_thinking(kQwen, false), {"[1]", "<think>a <</think>\n\n[2]"},
         {"<think>[1]", "a</think>[1]"});
-  check(both.after_thinking(true), {"a</think>[1]"}, {"[1]", "</think></think>[1]"});
+  check(both.after_thinking(kQwen, true), {"a</think>[1]"}, {"[1]", "</think></think>[1]"});
 }
 
 }  // namespace

@@ -1,1 +1,1 @@
-pd_test(reply_test SOURCES reply_test.cpp LIBRARIES pd_reply pd_chat pd_tokenizer)
+pd_test(reply_test SOURCES dialect_test.cpp reply_test.cpp LIBRARIES pd_reply)
