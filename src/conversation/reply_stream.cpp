@@ -69,7 +69,7 @@ ReplyEnd ReplyStream::conclude(Answer answer) {
     finish = Finish::kLength;
   }
   const bool calls_tools = finish == Finish::kStop && parser_ && parser_->calls_complete();
-  return {std::move(answer), calls_tools, reasoning_tokens_};
+  return {std::move(answer), calls_tools, reasoning_tokens_, rules_.stops.stop()};
 }
 
 }  // namespace pd

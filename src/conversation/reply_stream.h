@@ -17,6 +17,7 @@ struct ReplyEnd {
   Answer answer;
   bool calls_tools = false;  // it ended of itself, with at least one call and none cut short
   int reasoning_tokens = 0;  // with their markers
+  std::string stop;          // the stop string that ended it, if one did
 };
 
 // A token comes before the text that it completes, and an end token does not come at all. The last

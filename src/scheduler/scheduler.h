@@ -23,9 +23,11 @@ class PromptTooLong : public Error {
   PromptTooLong(const std::string& length, int context, std::string_view remedy)
       : Error(fmt::format("the prompt is too long: it has {} tokens and the context holds {}; {}",
                           length, context, remedy)),
-        tokens(length) {}
+        tokens(length),
+        limit(context) {}
 
   std::string tokens;  // such as "200" or "more than 9000"
+  int limit;
 };
 
 // Throws Error if the prompt is empty, and PromptTooLong if it does not fit.

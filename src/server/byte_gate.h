@@ -5,7 +5,7 @@
 #include <memory>
 #include <mutex>
 
-#include "server/responses.h"
+#include "server/api_error.h"
 
 namespace pd::server {
 

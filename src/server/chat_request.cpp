@@ -1,37 +1,10 @@
-#include <map>
-
+#include "server/chat_fields.h"
 #include "server/constraint_fields.h"
 #include "server/refused_fields.h"
 #include "server/request.h"
-#include "server/responses.h"
 
 namespace pd::server {
 namespace {
-
-constexpr std::size_t kMaxMessages = 50'000;
-constexpr std::size_t kMaxParts = 10'000;  // of one message: its texts, or its calls
-constexpr std::size_t kMaxTools = 4096;
-constexpr std::size_t kMaxNameBytes = 1024;
-constexpr std::size_t kMaxIdBytes = 64 << 10;  // some gateways keep a signature in one
-
-// What a template is given in any shape: tools, calls' arguments and variables. Each value costs it
-// some hundred bytes.
-class ValueBudget {
- public:
-  void spend(const OrderedJson& json, const Field& field) {
-    if (++spent_ > kMost) {
-      field.refuse(fmt::format(
-          "is too large: tools, calls and template variables may hold {} JSON values in all",
-          kMost));
-    }
-    if (!json.is_structured()) return;
-    for (const OrderedJson& element : json) spend(element, field);
-  }
-
- private:
-  static constexpr int kMost = 250'000;
-  int spent_ = 0;
-};
 
 std::string read_content(const Field& content) {
   if (!content) return "";
@@ -46,21 +19,10 @@ std::string read_content(const Field& content) {
   return joined;
 }
 
-// Templates expect the arguments as an object, and the API carries them as text.
 ToolCall read_call(const Field& field, ValueBudget& budget) {
   ToolCall call = {.name = field["function"]["name"].text(kMaxNameBytes),
-                   .arguments = OrderedJson::object()};
+                   .arguments = read_arguments(field["function"]["arguments"], budget)};
   if (field["id"]) call.id = field["id"].text(kMaxIdBytes);
-  const Field given = field["function"]["arguments"];
-  if (given && given.json() != OrderedJson("")) {
-    call.arguments = given.json();
-    try {
-      if (given.json().is_string()) call.arguments = parse_ordered_json(given.text(), "");
-    } catch (const Error&) {
-      call.arguments = given.text();  // a call that was cut short stays as the model wrote it
-    }
-  }
-  budget.spend(call.arguments, given);
   return call;
 }
 
@@ -118,21 +80,10 @@ Tool read_tool(const Field& field, bool from_router) {
 void read_tools(const Field& body, Chat& chat, ValueBudget& budget) {
   // vllm-router adds these two fields to every request, and takes `strict` out of its tools.
   const bool from_router = body["separate_reasoning"] && body["stream_reasoning"];
-  std::map<std::string, std::size_t> places;
   for (const Field& tool : body["tools"].elements(kMaxTools)) {
     budget.spend(tool.json(), body["tools"]);
     chat.tools.push_back(read_tool(tool, from_router));
-    places.emplace(chat.tools.back().name, chat.tools.size() - 1);
   }
-  const auto allow_only = [&](const std::vector<Field>& references) {
-    for (Tool& tool : chat.tools) tool.callable = false;
-    for (const Field& reference : references) {
-      const Field name = reference["function"]["name"];
-      const auto found = places.find(name.text());
-      if (found == places.end()) name.refuse("is not among the tools");
-      chat.tools[found->second].callable = true;
-    }
-  };
 
   chat.several_calls = body["parallel_tool_calls"].flag_or(true);
   const Field choice = body["tool_choice"];
@@ -141,28 +92,22 @@ void read_tools(const Field& body, Chat& chat, ValueBudget& budget) {
     mode = choice.text();
   } else if (const Field allowed = choice["allowed_tools"]) {
     mode = allowed["mode"].text();
-    allow_only(allowed["tools"].elements(kMaxTools));
+    std::vector<Field> names = allowed["tools"].elements(kMaxTools);
+    for (Field& name : names) name = name["function"]["name"];
+    allow_only(chat, names);
   } else if (choice) {
     mode = "required";
-    allow_only({choice});
+    allow_only(chat, std::array{choice["function"]["name"]});
     chat.several_calls = false;
   }
   if (mode == "none") return chat.tools.clear();
   if (mode != "auto" && mode != "required")
     choice.refuse("must be none, auto, required or a function");
-  chat.must_call = mode == "required";
-  if (chat.must_call && std::ranges::none_of(chat.tools, &Tool::callable))
-    choice.refuse("asks for a call, but there are no tools");
+  if (mode == "required") require_call(chat, choice);
 }
 
-// chat_template_kwargs has the last word.
 OrderedJson read_variables(const Field& body, ValueBudget& budget) {
-  OrderedJson variables = OrderedJson::object();
-  if (const Field given = body["chat_template_kwargs"]) {
-    budget.spend(given.object(), given);
-    variables = given.object();
-    for (const char* name : {"messages", "tools"}) refuse_unless(given[name], "[[]]");
-  }
+  OrderedJson variables = read_template_kwargs(body, budget);
   for (const char* name : {"add_generation_prompt", "enable_thinking"}) {
     if (body[name]) variables.emplace(name, body[name].flag_or(false));
   }
@@ -170,22 +115,15 @@ OrderedJson read_variables(const Field& body, ValueBudget& budget) {
       body["chat_template_kwargs"]["continue_final_message"].flag_or(false)) {
     variables["continue_final_message"] = true;
   }
-  if (const Field field = body["reasoning_effort"]) {
-    const std::string effort = field.text(kMaxNameBytes);
-    variables.emplace("reasoning_effort", effort);
-    variables.emplace("enable_thinking", effort != "none" && effort != "minimal");
-  }
+  if (const Field effort = body["reasoning_effort"])
+    set_effort(variables, effort.text(kMaxNameBytes));
   return variables;
 }
 
 }  // namespace
 
 Chat read_chat(const Field& body, const ServedModel& model) {
-  if (!model.responder->prompter().has_chat_template()) {
-    throw ApiError(400,
-                   "the model has no chat template; use /v1/completions, or start the server with "
-                   "--chat-template");
-  }
+  require_chat_template(model);
   refuse_unless(body["add_special_tokens"], "[false]");
   ValueBudget budget;
   Chat chat = {.variables = read_variables(body, budget)};

@@ -1,12 +1,12 @@
 #include "server/choice.h"
 
-#include "server/responses.h"
+#include "engine/account.h"
+#include "server/api_error.h"
 
 namespace pd::server {
 
-Choice::Choice(const CompletionRequest& request, int index, const ServedModel& model,
-               std::unique_ptr<ReplyStream> stream)
-    : request_(request), index_(index), stream_(std::move(stream)) {
+Choice::Choice(const CompletionRequest& request, int index, const ServedModel& model)
+    : request_(request), index_(index), model_(model) {
   if (request.top_logprobs) {
     logprobs_.emplace(model.tokenizer(), request.is_chat, *request.top_logprobs);
   }
@@ -18,22 +18,23 @@ Choice::Choice(const CompletionRequest& request, int index, const ServedModel& m
   }
 }
 
-bool Choice::poll(std::chrono::microseconds patience) {
-  if (end_) return false;
-  std::vector<ReplyEvent> events = stream_->poll(patience);
-  for (ReplyEvent& event : events) {
-    if (auto* token = std::get_if<OutputToken>(&event)) {
-      if (logprobs_) logprobs_->add(std::move(*token));
-    } else if (const auto* delta = std::get_if<ReplyDelta>(&event)) {
-      add(*delta);
-    } else {
-      end_ = std::get<ReplyEnd>(std::move(event));
-      emit(request_.is_chat ? OrderedJson::object() : OrderedJson(""), true);
-    }
-  }
+void Choice::add(const OutputToken& token) {
+  if (logprobs_) logprobs_->add(token);
+}
+
+void Choice::end(const ReplyEnd& end) {
+  end_ = &end;
+  emit(request_.is_chat ? OrderedJson::object() : OrderedJson(""), true);
+}
+
+void Choice::add_account_to(OrderedJson& json) const {
+  add_account(json, model_.responder->report(prompt(), end_->answer));
+}
+
+std::vector<OrderedJson> Choice::take_deltas() {
   // A prompt's scores have no text to go with.
   if (request_.settings.scores_prompt && !logprobs_->empty() && !end_) emit("");
-  return !events.empty();
+  return std::exchange(deltas_, {});
 }
 
 void Choice::add(const ReplyDelta& delta) {
@@ -69,7 +70,7 @@ void Choice::emit(OrderedJson content, bool last) {
       {{"index", index_},
        {request_.is_chat ? "delta" : "text", std::move(content)},
        {"logprobs", logprobs_ && !logprobs_->empty() ? logprobs_->take() : OrderedJson()},
-       {"finish_reason", last ? OrderedJson(finish_reason()) : OrderedJson()}});
+       {"finish_reason", last ? OrderedJson(finish_reason(*end_)) : OrderedJson()}});
 }
 
 OrderedJson Choice::message() const {
@@ -87,12 +88,7 @@ void Choice::write_whole(const Sink& sink) const {
                    request_.is_chat ? "message" : "text",
                    json_text(request_.is_chat ? message() : OrderedJson(content_))));
   logprobs_ ? logprobs_->write(sink) : sink("null");
-  sink(fmt::format(R"(,"finish_reason":"{}"}})", finish_reason()));
-}
-
-const char* Choice::finish_reason() const {
-  if (end_->answer.outcome.finish != Finish::kStop) return "length";
-  return end_->calls_tools ? "tool_calls" : "stop";
+  sink(fmt::format(R"(,"finish_reason":"{}"}})", finish_reason(*end_)));
 }
 
 }  // namespace pd::server

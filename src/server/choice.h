@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,31 +13,28 @@ namespace pd::server {
 class Choice {
  public:
   // `request` and `model` must outlive this.
-  Choice(const CompletionRequest& request, int index, const ServedModel& model,
-         std::unique_ptr<ReplyStream> stream);
+  Choice(const CompletionRequest& request, int index, const ServedModel& model);
 
-  // Takes in some of what has arrived, waiting up to `patience` for it, and returns whether
-  // anything had. Throws Error if the answer failed.
-  bool poll(std::chrono::microseconds patience);
-  // Once it has ended.
-  const std::optional<ReplyEnd>& end() const { return end_; }
-  const Prompt& prompt() const { return request_.prompts[index_ / request_.settings.choices]; }
-  const char* finish_reason() const;
+  void add(const OutputToken& token);
+  void add(const ReplyDelta& delta);
+  void end(const ReplyEnd& end);  // which must outlive this
+  // Adds `run`'s plan and timings, once it has ended.
+  void add_account_to(OrderedJson& json) const;
 
   // For a stream: what is new since the last call. The last of them all has the finish reason.
-  std::vector<OrderedJson> take_deltas() { return std::exchange(deltas_, {}); }
+  std::vector<OrderedJson> take_deltas();
   // For a reply that is not streamed, once the answer has ended.
   void write_whole(const Sink& sink) const;
 
  private:
-  void add(const ReplyDelta& delta);
+  const Prompt& prompt() const { return request_.prompts[index_ / request_.settings.choices]; }
   void emit(OrderedJson content, bool last = false);
   OrderedJson message() const;
 
   const CompletionRequest& request_;
   int index_;
-  std::unique_ptr<ReplyStream> stream_;
-  std::optional<ReplyEnd> end_;
+  const ServedModel& model_;
+  const ReplyEnd* end_ = nullptr;
 
   std::string content_;
   std::string reasoning_;

@@ -1,10 +1,6 @@
 #include "server/completion.h"
 
 #include <algorithm>
-#include <ctime>
-
-#include "engine/account.h"
-#include "server/responses.h"
 
 namespace pd::server {
 namespace {
@@ -15,29 +11,25 @@ constexpr auto kKeepAliveInterval = 1s;
 // How soon a client's leaving is noticed while no token comes.
 constexpr auto kPatience = 5ms;
 
-std::string event(const OrderedJson& data) { return "data: " + json_text(data) + "\n\n"; }
-
 }  // namespace
 
-Completion::Completion(CompletionRequest request, const ServedModel& model, Metrics& metrics,
+Completion::Completion(CompletionRequest request, const ServedModel& model,
+                       const MakeWriter& make_writer, Metrics& metrics,
                        std::shared_ptr<LogEntry> log, std::function<bool()> abandoned)
     : request_(std::move(request)),
-      model_(model),
       metrics_(metrics),
       log_(std::move(log)),
       abandoned_(std::move(abandoned)),
-      id_((request_.is_chat ? "chatcmpl-" : "cmpl-") + random_id(24)),
-      created_(std::time(nullptr)) {
-  for (auto& stream : model.responder->start(request_.prompts, request_.settings)) {
-    choices_.emplace_back(request_, static_cast<int>(choices_.size()), model, std::move(stream));
-  }
-  request_.settings.handover.reset();  // the choices have it now
+      streams_(model.responder->start(request_.prompts, request_.settings)),
+      ends_(streams_.size()),
+      writer_(make_writer(request_)) {
+  request_.settings.handover.reset();  // the streams have it now
 }
 
 Completion::~Completion() {
-  for (const Choice& choice : choices_) {
-    if (choice.end()) {
-      metrics_.count(choice.end()->answer);
+  for (const std::optional<ReplyEnd>& end : ends_) {
+    if (end) {
+      metrics_.count(end->answer);
     } else {
       metrics_.count(failure_.empty() ? Finish::kCancelled : Finish::kFailed);
     }
@@ -45,57 +37,65 @@ Completion::~Completion() {
   summarise();
 }
 
-void Completion::summarise() {
-  if (!std::ranges::all_of(choices_,
-                           [](const Choice& choice) { return choice.end().has_value(); })) {
-    return log_->add(failure_.empty() ? "cancelled" : "failed: " + failure_);
+bool Completion::has_ended() const {
+  return std::ranges::all_of(ends_, &std::optional<ReplyEnd>::has_value);
+}
+
+Usage Completion::usage() const {
+  Usage usage;
+  for (std::size_t i = 0; i < request_.prompts.size(); ++i) {
+    usage.prompt += request_.prompts[i].ids.size();
+    usage.cached += ends_[i * request_.settings.choices]->answer.outcome.cached_tokens();
   }
-  const OrderedJson counts = usage();
-  log_->add(fmt::format("{} tokens in ({} cached), {} out", counts["prompt_tokens"].dump(),
-                        counts["prompt_tokens_details"]["cached_tokens"].dump(),
-                        counts["completion_tokens"].dump()));
-  log_->add_prefill(choices_.front().end()->answer);
-  log_->add(choices_.size() == 1 ? choices_.front().finish_reason()
-                                 : fmt::format("{} choices", choices_.size()));
+  for (const std::optional<ReplyEnd>& end : ends_) {
+    usage.output += end->answer.tokens.size();
+    usage.reasoning += end->reasoning_tokens;
+  }
+  return usage;
+}
+
+void Completion::summarise() {
+  if (!has_ended()) return log_->add(failure_.empty() ? "cancelled" : "failed: " + failure_);
+  const Usage counts = usage();
+  log_->add(
+      fmt::format("{} tokens in ({} cached), {} out", counts.prompt, counts.cached, counts.output));
+  log_->add_prefill(ends_.front()->answer);
+  log_->add(ends_.size() == 1 ? finish_reason(*ends_.front())
+                              : fmt::format("{} choices", ends_.size()));
+}
+
+void Completion::take(std::size_t choice, ReplyEvent event) {
+  if (const auto* token = std::get_if<OutputToken>(&event)) return writer_->add(choice, *token);
+  if (const auto* delta = std::get_if<ReplyDelta>(&event)) return writer_->add(choice, *delta);
+  const ReplyEnd& end = ends_[choice].emplace(std::get<ReplyEnd>(std::move(event)));
+  log_->add_fallbacks(end.answer.outcome);
+  writer_->end(choice, end);
 }
 
 bool Completion::poll() {
   if (abandoned_()) throw ApiError(503, "the server stopped before the answer was complete");
-  bool ended = true;
-  const bool waits = !std::exchange(is_behind_, false);
+  // They run in the same steps, so waiting for one is waiting for all.
+  bool waits = !std::exchange(is_behind_, false);
   try {
-    // They run in the same steps, so waiting for one is waiting for all.
-    for (Choice& choice : choices_) {
-      if (choice.end()) continue;
-      is_behind_ |= choice.poll(ended && waits ? kPatience : 0ms);
-      if (choice.end()) log_->add_fallbacks(choice.end()->answer.outcome);
-      ended &= choice.end().has_value();
+    for (std::size_t choice = 0; choice < streams_.size(); ++choice) {
+      if (ends_[choice]) continue;
+      for (ReplyEvent& event : streams_[choice]->poll(waits ? kPatience : 0ms)) {
+        is_behind_ = true;
+        take(choice, std::move(event));
+      }
+      waits &= ends_[choice].has_value();
     }
   } catch (const Error& error) {
     failure_ = error.what();
     throw ApiError(500, error.what());
   }
-  return ended;
+  if (!has_ended()) return false;
+  writer_->finish(usage());
+  return true;
 }
 
 void Completion::wait() {
   while (!poll()) continue;
-}
-
-void Completion::write(const Sink& sink) const {
-  const std::string head = json_text(envelope());
-  sink(std::string_view(head).substr(0, head.size() - 1));
-  for (const Choice& choice : choices_) {
-    sink(&choice == &choices_.front() ? R"(,"choices":[)" : ",");
-    choice.write_whole(sink);
-  }
-  OrderedJson tail = {{"usage", usage()}};
-  add_account_of(choices_.front(), tail);
-  sink("]," + json_text(tail).substr(1));
-}
-
-void Completion::add_account_of(const Choice& choice, OrderedJson& json) const {
-  add_account(json, model_.responder->report(choice.prompt(), choice.end()->answer));
 }
 
 void Completion::stream(const HttpWrite& write) {
@@ -103,68 +103,14 @@ void Completion::stream(const HttpWrite& write) {
   try {
     for (bool ended = false; !ended;) {
       ended = poll();
-      std::string events;
-      for (Choice& choice : choices_) {
-        for (OrderedJson& delta : choice.take_deltas()) {
-          const bool last = !delta["finish_reason"].is_null();
-          OrderedJson chunk = chunk_of(OrderedJson::array({std::move(delta)}));
-          if (request_.stream_usage) chunk["usage"] = nullptr;
-          if (last) add_account_of(choice, chunk);
-          events += event(chunk);
-        }
-      }
+      const std::string events = writer_->take_events();
       if (events.empty() && Clock::now() - last_write < kKeepAliveInterval) continue;
-      if (!write(events.empty() ? ": keep-alive\n\n" : events)) return;
+      if (!write(events.empty() ? writer_->keep_alive() : events)) return;
       last_write = Clock::now();
     }
   } catch (const std::exception& error) {
-    write(event(error_json(refusal_for(error))));
-    return;
+    write(writer_->failure(refusal_for(error)));
   }
-  if (request_.stream_usage) {
-    OrderedJson chunk = chunk_of(OrderedJson::array());
-    chunk["usage"] = usage();
-    write(event(chunk));
-  }
-  write("data: [DONE]\n\n");
-}
-
-OrderedJson Completion::envelope() const {
-  const char* kind = !request_.is_chat ? "text_completion"
-                     : request_.stream ? "chat.completion.chunk"
-                                       : "chat.completion";
-  return {{"id", id_}, {"object", kind}, {"created", created_}, {"model", model_.name}};
-}
-
-OrderedJson Completion::chunk_of(OrderedJson choices) const {
-  OrderedJson chunk = envelope();
-  chunk["choices"] = std::move(choices);
-  return chunk;
-}
-
-// A prompt counts once, however many choices it has.
-OrderedJson Completion::usage() const {
-  std::size_t prompt = 0;
-  std::size_t cached = 0;
-  std::size_t output = 0;
-  std::size_t reasoning = 0;
-  for (std::size_t i = 0; i < request_.prompts.size(); ++i) {
-    prompt += request_.prompts[i].ids.size();
-    cached += choices_[i * request_.settings.choices].end()->answer.outcome.cached_tokens();
-  }
-  for (const Choice& choice : choices_) {
-    output += choice.end()->answer.tokens.size();
-    reasoning += choice.end()->reasoning_tokens;
-  }
-  OrderedJson usage = {{"prompt_tokens", prompt},
-                       {"completion_tokens", output},
-                       {"total_tokens", prompt + output},
-                       {"prompt_tokens_details", {{"cached_tokens", cached}}}};
-  if (const std::optional<ReplyFormat>& format = request_.prompts.front().format;
-      format && (format->starts_thinking || format->may_think)) {
-    usage["completion_tokens_details"] = {{"reasoning_tokens", reasoning}};
-  }
-  return usage;
 }
 
 }  // namespace pd::server

@@ -1,23 +1,27 @@
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <string>
+#include <vector>
 
-#include "server/choice.h"
 #include "server/http.h"
 #include "server/metrics.h"
+#include "server/reply_writer.h"
+#include "server/request.h"
 #include "server/request_log.h"
 
 namespace pd::server {
 
-// A chat or plain completion that is under way. Dropping it cancels what is left of it.
+// The request outlives the writer.
+using MakeWriter = std::function<std::unique_ptr<ReplyWriter>(const CompletionRequest&)>;
+
+// A request of any protocol that is being answered. Dropping it cancels what is left of it.
 class Completion {
  public:
   // Starts every choice, or throws as Responder::start does. `abandoned` is polled, and ends the
   // work.
-  Completion(CompletionRequest request, const ServedModel& model, Metrics& metrics,
-             std::shared_ptr<LogEntry> log, std::function<bool()> abandoned);
+  Completion(CompletionRequest request, const ServedModel& model, const MakeWriter& make_writer,
+             Metrics& metrics, std::shared_ptr<LogEntry> log, std::function<bool()> abandoned);
   ~Completion();
 
   // Call one of these, once. The first throws ApiError if the answer fails; the second says so in
@@ -25,25 +29,23 @@ class Completion {
   void wait();
   void stream(const HttpWrite& write);
   // The whole reply, after `wait`.
-  void write(const Sink& sink) const;
+  void write(const Sink& sink) const { writer_->write_whole(sink); }
 
  private:
   // Waits a moment for news. Returns whether every choice has ended. Throws ApiError.
   bool poll();
+  void take(std::size_t choice, ReplyEvent event);
+  bool has_ended() const;
+  Usage usage() const;
   void summarise();
-  void add_account_of(const Choice& choice, OrderedJson& json) const;
-  OrderedJson envelope() const;
-  OrderedJson chunk_of(OrderedJson choices) const;
-  OrderedJson usage() const;
 
   CompletionRequest request_;
-  const ServedModel& model_;
   Metrics& metrics_;
   std::shared_ptr<LogEntry> log_;
   std::function<bool()> abandoned_;
-  std::string id_;
-  std::int64_t created_;
-  std::deque<Choice> choices_;
+  std::vector<std::unique_ptr<ReplyStream>> streams_;
+  std::vector<std::optional<ReplyEnd>> ends_;
+  std::unique_ptr<ReplyWriter> writer_;
   bool is_behind_ = false;  // the last poll found news, so there may be more
   std::string failure_;
 };

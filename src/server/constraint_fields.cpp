@@ -36,6 +36,8 @@ std::optional<Grammar> read_object_flag(const Field& flag) {
   return flag.flag_or(false) ? std::optional(any_object()) : std::nullopt;
 }
 
+}  // namespace
+
 std::optional<Grammar> read_response_format(const Field& format) {
   const std::string type = format["type"].text();
   if (type == "text") return std::nullopt;
@@ -46,8 +48,6 @@ std::optional<Grammar> read_response_format(const Field& format) {
   if (type == "json_object" && (!schema || schema.json().empty())) return any_object();
   return read_schema(schema);
 }
-
-}  // namespace
 
 std::optional<Grammar> read_constraint(const Field& body) {
   const Field structured = body["structured_outputs"];

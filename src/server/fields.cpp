@@ -4,7 +4,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "server/responses.h"
+#include "server/api_error.h"
 
 namespace pd::server {
 

@@ -5,7 +5,7 @@
 
 #include "backends/remote/peer.h"
 #include "scheduler/checkpoints.h"
-#include "server/responses.h"
+#include "server/api_error.h"
 
 namespace pd::server {
 

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "base/utf8.h"
-#include "server/responses.h"
+#include "server/api_error.h"
 
 namespace pd::server {
 namespace {
@@ -67,8 +67,10 @@ void check_key(const HttpRequest& request, const ServerOptions& options) {
   if (options.api_key.empty()) return;
   constexpr std::string_view kScheme = "bearer ";
   const std::string given = request.header("Authorization");
-  if (!lower_case(given).starts_with(kScheme) ||
-      !same_secret(std::string_view(given).substr(kScheme.size()), options.api_key)) {
+  const bool is_bearer =
+      lower_case(given).starts_with(kScheme) &&
+      same_secret(std::string_view(given).substr(kScheme.size()), options.api_key);
+  if (!is_bearer && !same_secret(request.header("x-api-key"), options.api_key)) {
     throw ApiError(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
                    "", "invalid_api_key");
   }
@@ -77,7 +79,7 @@ void check_key(const HttpRequest& request, const ServerOptions& options) {
 HttpResponse preflight_response(const HttpRequest& request) {
   return {.status = 204,
           .headers = {
-              {"Access-Control-Allow-Methods", "GET, POST"},
+              {"Access-Control-Allow-Methods", "GET, POST, DELETE"},
               {"Access-Control-Allow-Headers", request.header("Access-Control-Request-Headers")},
               {"Access-Control-Max-Age", "600"}}};
 }

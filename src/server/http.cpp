@@ -3,8 +3,8 @@
 #define CPPHTTPLIB_LISTEN_BACKLOG 1024
 #include <httplib.h>
 
+#include "server/api_error.h"
 #include "server/listener.h"
-#include "server/responses.h"
 
 namespace pd::server {
 namespace {

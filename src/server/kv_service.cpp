@@ -5,8 +5,8 @@
 
 #include "backends/remote/identity.h"
 #include "backends/remote/wire.h"
+#include "server/api_error.h"
 #include "server/request.h"
-#include "server/responses.h"
 
 namespace pd::server {
 

@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <vector>
 
-#include "server/responses.h"
+#include "server/api_error.h"
 
 namespace pd::server {
 namespace {

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/utf8.h"
-#include "server/responses.h"
+#include "server/api_error.h"
 
 namespace pd::server {
 namespace {

@@ -1,17 +1,13 @@
 #pragma once
 
-#include <functional>
-#include <string_view>
 #include <vector>
 
 #include "base/json.h"
 #include "scheduler/request.h"
+#include "server/reply_writer.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace pd::server {
-
-// Gets a document piece by piece.
-using Sink = std::function<void(std::string_view)>;
 
 // A choice's `logprobs`. As JSON they take a hundred times the memory, so they become that late,
 // and a few at a time.

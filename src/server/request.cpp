@@ -2,9 +2,9 @@
 
 #include <charconv>
 
+#include "server/api_error.h"
 #include "server/constraint_fields.h"
 #include "server/refused_fields.h"
-#include "server/responses.h"
 #include "server/tokens.h"
 
 namespace pd::server {
@@ -25,6 +25,31 @@ void read_length(const Field& body, CompletionRequest& request) {
   }
   request.settings.ends_with_prompt = most == 0;
 }
+
+std::vector<LogitBias> read_biases(const Field& field, int vocab) {
+  std::vector<LogitBias> biases;
+  if (!field) return biases;
+  for (const auto& [key, amount] : field.object().items()) {
+    Token id = -1;
+    const auto parsed = std::from_chars(key.data(), key.data() + key.size(), id);
+    if (parsed.ptr != key.data() + key.size() || id < 0 || id >= vocab) {
+      field.refuse(fmt::format("must have token ids below {} as its keys", vocab));
+    }
+    if (!amount.is_number() || std::abs(amount.get<double>()) > 100) {
+      field.refuse("must have numbers from -100 to 100 as its values");
+    }
+    biases.push_back({id, amount.get<float>()});
+  }
+  return biases;
+}
+
+Prompt read_prompt(const Field& prompt, bool add_special, const ServedModel& model) {
+  if (!prompt.json().is_array()) return model.responder->prompt(prompt.text(), add_special);
+  model.responder->context().check(prompt.json().size());
+  return {.ids = prompt.tokens()};
+}
+
+}  // namespace
 
 // `top_k`, `min_p` and the repeat penalty are not OpenAI's, but are what other servers call them.
 void read_sampling(const Field& body, const ServedModel& model, GenerateOptions& options) {
@@ -54,23 +79,6 @@ void read_sampling(const Field& body, const ServedModel& model, GenerateOptions&
   }
 }
 
-std::vector<LogitBias> read_biases(const Field& field, int vocab) {
-  std::vector<LogitBias> biases;
-  if (!field) return biases;
-  for (const auto& [key, amount] : field.object().items()) {
-    Token id = -1;
-    const auto parsed = std::from_chars(key.data(), key.data() + key.size(), id);
-    if (parsed.ptr != key.data() + key.size() || id < 0 || id >= vocab) {
-      field.refuse(fmt::format("must have token ids below {} as its keys", vocab));
-    }
-    if (!amount.is_number() || std::abs(amount.get<double>()) > 100) {
-      field.refuse("must have numbers from -100 to 100 as its values");
-    }
-    biases.push_back({id, amount.get<float>()});
-  }
-  return biases;
-}
-
 std::vector<std::string> read_stops(const Field& field) {
   std::vector<std::string> stops;
   const bool single = field && field.json().is_string();
@@ -79,14 +87,6 @@ std::vector<std::string> read_stops(const Field& field) {
   }
   return stops;
 }
-
-Prompt read_prompt(const Field& prompt, bool add_special, const ServedModel& model) {
-  if (!prompt.json().is_array()) return model.responder->prompt(prompt.text(), add_special);
-  model.responder->context().check(prompt.json().size());
-  return {.ids = prompt.tokens()};
-}
-
-}  // namespace
 
 Prompt blaming(const char* field, const std::function<Prompt()>& make) {
   try {

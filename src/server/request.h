@@ -7,7 +7,7 @@
 #include "server/fields.h"
 #include "server/served_model.h"
 
-// From OpenAI's request bodies to prompts and settings. All of these throw Error for a request that
+// From request bodies to prompts and settings. All of these throw Error for a request that
 // cannot be honoured.
 namespace pd::server {
 
@@ -33,6 +33,8 @@ Chat read_chat(const Field& body, const ServedModel& model);
 // The fields that both kinds share. `request` says its kind and its log-probabilities already.
 void read_shared_fields(const Field& body, const ServedModel& model, CompletionRequest& request);
 
+void read_sampling(const Field& body, const ServedModel& model, GenerateOptions& options);
+std::vector<std::string> read_stops(const Field& field);
 std::string read_cache_salt(const Field& body);
 
 // Gives what `make` does, and names `field` in an error that names no other.

@@ -1,14 +1,18 @@
 #include "server/server.h"
 
-#include "server/completion.h"
+#include "server/api_error.h"
+#include "server/choices_writer.h"
 #include "server/fleet.h"
 #include "server/guard.h"
+#include "server/messages_api.h"
 #include "server/page.h"
-#include "server/responses.h"
+#include "server/responses_api.h"
 #include "server/tokens.h"
 
 namespace pd::server {
 namespace {
+
+constexpr std::string_view kStoredResponses = "/v1/responses/";
 
 OrderedJson model_json(const ServedModel& model) {
   return {{"id", model.name},
@@ -48,7 +52,10 @@ HttpResponse Server::respond(const HttpRequest& request) {
   // Counted before the state is read, so that a drain cannot miss it, and until its stream ends.
   ++under_way_;
   const std::shared_ptr<void> counted(nullptr, [this](void*) { --under_way_; });
-  const auto log = std::make_shared<LogEntry>(options_.log, request.method, request.path);
+  // A response's id opens its conversation, so it stays out of the log.
+  const auto log = std::make_shared<LogEntry>(
+      options_.log, request.method,
+      request.path.starts_with(kStoredResponses) ? kStoredResponses : request.path);
   std::string origin;
   HttpResponse response;
   try {
@@ -58,6 +65,8 @@ HttpResponse Server::respond(const HttpRequest& request) {
   } catch (const std::exception& error) {
     const ApiError refusal = refusal_for(error);
     response = error_response(refusal);
+    if (request.path.starts_with("/v1/messages"))
+      response.body = json_text(messages_error_json(refusal));
     // As in nginx's log, 499 is a client that did not wait for its answer.
     log->set_status(refusal.status == 503 && request.client_left() ? 499 : refusal.status);
     if (!refusal.param.empty()) log->add("refused for " + refusal.param);
@@ -109,6 +118,12 @@ HttpResponse Server::route(const HttpRequest& request, const Log& log) {
   if (is("POST", "/detokenize")) return json_response(detokenize(Field(body().json), model));
   if (is("POST", "/v1/chat/completions")) return complete(true, request, log);
   if (is("POST", "/v1/completions")) return complete(false, request, log);
+  if (is("POST", "/v1/messages")) return create_message(request, log);
+  if (is("POST", "/v1/messages/count_tokens"))
+    return json_response(count_message_tokens(Field(body().json), model));
+  if (is("POST", "/v1/responses")) return create_response(request, log);
+  if (path.starts_with(kStoredResponses))
+    return stored_response(request, path.substr(kStoredResponses.size()));
   if (is("GET", "/get_load")) {
     const SchedulerLoad load = model.engine().load();
     return json_response({{"load", load.running + load.waiting}});
@@ -118,7 +133,7 @@ HttpResponse Server::route(const HttpRequest& request, const Log& log) {
     kv_service().release(Field(body().json)["handle"].text());
     return json_response(OrderedJson::object());
   }
-  throw ApiError(404, "there is no such route; the OpenAI API is under /v1");
+  throw ApiError(404, "there is no such route; the APIs are under /v1");
 }
 
 Server::Body Server::read_body(const HttpRequest& request) {
@@ -155,10 +170,44 @@ HttpResponse Server::complete(bool chat, const HttpRequest& request, const Log& 
     }
     completion.settings.handover = std::move(handover);
   }
+  const auto make_writer = [&](const CompletionRequest& kept) {
+    return make_choices_writer(kept, model_);
+  };
+  return answer(std::move(completion), make_writer, request, log);
+}
+
+HttpResponse Server::create_message(const HttpRequest& request, const Log& log) {
+  CompletionRequest completion = read_messages_request(Field(read_body(request).json), model_);
+  const auto make_writer = [&](const CompletionRequest& kept) {
+    return make_message_writer(kept, model_);
+  };
+  return answer(std::move(completion), make_writer, request, log);
+}
+
+HttpResponse Server::create_response(const HttpRequest& request, const Log& log) {
+  ResponseContext context;
+  CompletionRequest completion =
+      read_responses_request(Field(read_body(request).json), model_, responses_, context);
+  const auto make_writer = [&](const CompletionRequest& kept) {
+    return make_response_writer(kept, model_, responses_, std::move(context));
+  };
+  return answer(std::move(completion), make_writer, request, log);
+}
+
+HttpResponse Server::stored_response(const HttpRequest& request, const std::string& id) {
+  if (request.method == "DELETE" && responses_.erase(id))
+    return json_response({{"id", id}, {"object", "response"}, {"deleted", true}});
+  if (const auto stored = request.method == "GET" ? responses_.find(id) : nullptr)
+    return {.body = stored->response};
+  throw ApiError(404, "no such response is stored here");
+}
+
+HttpResponse Server::answer(CompletionRequest completion, const MakeWriter& make_writer,
+                            const HttpRequest& request, const Log& log) {
   const bool stream = completion.stream;
   const bool may_be_huge = completion.top_logprobs.has_value();
-  const auto running = std::make_shared<Completion>(std::move(completion), model_, metrics_, log,
-                                                    abandoned(request));
+  const auto running = std::make_shared<Completion>(std::move(completion), model_, make_writer,
+                                                    metrics_, log, abandoned(request));
   if (stream) {
     return {.content_type = "text/event-stream",
             .stream = [running](const HttpWrite& write) { running->stream(write); },

@@ -5,18 +5,20 @@
 #include <string>
 
 #include "server/byte_gate.h"
+#include "server/completion.h"
 #include "server/http.h"
 #include "server/metrics.h"
 #include "server/options.h"
 #include "server/request_log.h"
+#include "server/response_store.h"
 #include "server/served_model.h"
 
 namespace pd::server {
 
 class KvService;
 
-// The OpenAI API over one model; see docs/server.md. One thread calls it, and it answers on
-// threads of its own.
+// OpenAI's and Anthropic's APIs over one model; see docs/server.md. One thread calls it, and it
+// answers on threads of its own.
 class Server {
  public:
   // Takes the port, or throws Error. Until it has a model, it answers 503.
@@ -49,6 +51,11 @@ class Server {
   Body read_body(const HttpRequest& request);
   HttpResponse health(LogEntry& log);
   HttpResponse complete(bool chat, const HttpRequest& request, const Log& log);
+  HttpResponse create_message(const HttpRequest& request, const Log& log);
+  HttpResponse create_response(const HttpRequest& request, const Log& log);
+  HttpResponse stored_response(const HttpRequest& request, const std::string& id);
+  HttpResponse answer(CompletionRequest completion, const MakeWriter& make_writer,
+                      const HttpRequest& request, const Log& log);
   std::function<bool()> abandoned(const HttpRequest& request) const;
   KvService& kv_service() const;
 
@@ -59,6 +66,7 @@ class Server {
   // Parsing and tokenizing take many times a body's size.
   ByteGate received_{16 * kMaxBodyBytes};
   ByteGate worked_on_{kMaxBodyBytes + kMaxBodyBytes / 2};
+  ResponseStore responses_{256 << 20};
   ServedModel model_;
   std::unique_ptr<KvService> kv_service_;
   HttpServer http_;  // last, so that its threads end before the rest goes

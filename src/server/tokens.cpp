@@ -7,11 +7,7 @@
 #include "server/request.h"
 
 namespace pd::server {
-namespace {
-
-constexpr std::size_t kMaxTokens = 2'000'000;
-
-}  // namespace
+namespace {}  // namespace
 
 std::string spell(const Field& ids, const ServedModel& model) {
   const int vocab = std::max(model.tokenizer().size(), model.engine().model().spec.vocab);
@@ -35,14 +31,15 @@ OrderedJson tokenize(const Field& body, const ServedModel& model) {
   Encoded encoded;
   if (body["messages"]) {
     const Prompter& prompter = model.responder->prompter();
-    encoded = prompter.encode_chat(prompter.render(read_chat(body, model)), kMaxTokens);
+    encoded = prompter.encode_chat(prompter.render(read_chat(body, model)), kMaxCountedTokens);
   } else {
     const bool add_special = body["content"] ? body["add_special"].flag_or(false)
                                              : body["add_special_tokens"].flag_or(true);
     encoded = model.tokenizer().encode({input.text(), Origin::kTemplate},
-                                       {.add_special = add_special, .limit = kMaxTokens});
+                                       {.add_special = add_special, .limit = kMaxCountedTokens});
   }
-  if (encoded.over_limit) input.refuse(fmt::format("may come to {} tokens at most", kMaxTokens));
+  if (encoded.over_limit)
+    input.refuse(fmt::format("may come to {} tokens at most", kMaxCountedTokens));
   return {{"tokens", encoded.ids},
           {"count", encoded.ids.size()},
           {"max_model_len", model.engine().context()}};

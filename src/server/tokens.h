@@ -7,6 +7,8 @@
 
 namespace pd::server {
 
+inline constexpr std::size_t kMaxCountedTokens = 2'000'000;
+
 // The text of an array of token ids, special ones too.
 std::string spell(const Field& ids, const ServedModel& model);
 

@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/remote/remote.h"
+#include "server/api_error.h"
 #include "server/kv_service.h"
-#include "server/responses.h"
 #include "support/answers.h"
 
 namespace pd::test {

@@ -178,7 +178,7 @@ TEST(Prompter, ALastTurnCanBeContinued) {
 TEST(Prompter, WhatATemplateHasNoPlaceForIsRefusedByName) {
   const Prompts texts(
       "{% for m in messages if m.role != 'system' or m == messages[0] %}"
-      "{{ m.content | upper }}{% endfor %}");
+      "{{ m.content | upper }}{% endfor %}{{ tools if tools }}");
   const Turn call = {.role = "assistant", .calls = {{"1", "f", OrderedJson::object()}}};
   EXPECT_EQ(texts.spelled(Chat{.turns = {{"system", "a"}, {"user", "b"}, {"system", " "}}}), "AB");
   EXPECT_THAT(error_of([&] { texts.of({.turns = {{"user", "a"}, {"system", "b"}}}); }),

@@ -76,8 +76,12 @@ std::vector<Json> Reply::events() const {
   for (std::size_t at = 0, end = 0; (end = body.find("\n\n", at)) != std::string::npos;
        at = end + 2) {
     if (body[at] == ':') continue;
-    const std::string data = body.substr(at + 6, end - at - 6);
+    const std::size_t start = body.find("data: ", at) + 6;
+    const std::string data = body.substr(start, end - start);
     all.push_back(data == "[DONE]" ? Json(data) : parse_json(data, "an event"));
+    if (body[at] == 'e' &&
+        body.substr(at, start - at) != "event: " + all.back().value("type", "") + "\ndata: ")
+      fail("an event is not named after its type");
   }
   return all;
 }

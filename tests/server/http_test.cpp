@@ -11,8 +11,8 @@
 #include <thread>
 
 #include "base/system.h"
+#include "server/api_error.h"
 #include "server/client.h"
-#include "server/responses.h"
 #include "support/support.h"
 
 namespace pd::test {

@@ -8,7 +8,7 @@
 #include "backends/remote/identity.h"
 #include "backends/remote/remote.h"
 #include "backends/remote/wire.h"
-#include "server/responses.h"
+#include "server/api_error.h"
 #include "support/models.h"
 #include "support/support.h"
 

@@ -2,35 +2,12 @@
 
 #include <fstream>
 
-#include "conversation/scripted_model.h"
-#include "server/served.h"
+#include "server/reciting.h"
 
 namespace pd::test {
 namespace {
 
 using testing::HasSubstr;
-
-class Reciting {
- public:
-  explicit Reciting(const std::vector<std::string>& script, bool thinks = true)
-      : model(script, thinks),
-        served([&](EngineOptions& engine, auto&) { engine = model.options(); }) {}
-
-  Json reply(Json body) const {
-    body["ignore_eos"] = false;
-    if (!body.contains("max_tokens")) body["max_tokens"] = 80;
-    const Reply got = served.chat(body);
-    EXPECT_EQ(got.status, 200) << got.body;
-    return got.json();
-  }
-  Json message(const Json& body) const { return reply(body)["choices"][0]["message"]; }
-  Json tokens(const Json& body) const {
-    return served.post("/tokenize", Served::with_defaults(body)).json().at("tokens");
-  }
-
-  ScriptedModel model;
-  Served served;
-};
 
 const Json kTide = R"([{"type": "function", "function": {"name": "tide", "parameters": {
     "type": "object", "properties": {"port": {"const": "Brest"}}, "required": ["port"],

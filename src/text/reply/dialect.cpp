@@ -186,11 +186,15 @@ void Dialect::probe_calls() {
         call_writer_ = own_template(source);
     }
   }
-  if (generic_) call_writer_ = own_template(kTaggedCalls);
+  has_tool_role_ =
+      shows({user, asks_for(1), result_of(0)}, {"Result"}, generic_ ? nullptr : &tools);
+  if (generic_) {
+    has_own_calls_ = shows({user, asks_for(1)}, {"Value0"});
+    call_writer_ = own_template(kTaggedCalls);
+  }
   const OrderedJson bare =
       OrderedJson::array({{{"type", "function"}, {"function", {{"name", name}}}}});
   has_bare_tools_ = shows(OrderedJson::array({user}), {name}, &bare);
-  has_tool_role_ = !generic_ && shows({user, asks_for(1), result_of(0)}, {"Result"}, &tools);
   has_several_calls_ =
       shows({user, asks_for(2), result_of(0), result_of(1)}, {"Value0", "Value1"}, &tools);
   has_user_after_tool_ =
@@ -219,14 +223,20 @@ void Dialect::probe_reasoning() {
 }
 
 MarkedText Dialect::render(OrderedJson conversation, bool add_generation_prompt) const {
+  const auto has_calls = [](const OrderedJson& message) { return message.contains("tool_calls"); };
+  const bool in_our_format =
+      generic_ && call_writer_ &&
+      (conversation.contains("tools") ||
+       (!has_own_calls_ && std::ranges::any_of(conversation["messages"], has_calls)));
   if (conversation.contains("tools")) reshape_tools(conversation);
   OrderedJson& messages = conversation["messages"];
   if (!has_several_calls_) messages = with_single_calls(std::move(messages));
   for (OrderedJson& message : messages) {
     if (!has_any_ids_) shorten_id(message, "tool_call_id");
-    if (message["role"] == "assistant") reshape_answer(message);
+    if (message["role"] == "assistant")
+      reshape_answer(message, generic_ ? in_our_format : call_writer_.has_value());
   }
-  messages = with_roles_it_has(std::move(messages));
+  messages = with_roles_it_has(std::move(messages), in_our_format || !has_tool_role_);
   return template_.render(conversation, add_generation_prompt);
 }
 
@@ -253,9 +263,9 @@ void Dialect::reshape_tools(OrderedJson& conversation) const {
   append_text(text, has_system_ ? about : std::exchange(text, about));
 }
 
-void Dialect::reshape_answer(OrderedJson& message) const {
+void Dialect::reshape_answer(OrderedJson& message, bool calls_as_text) const {
   const bool has_calls = message.contains("tool_calls");
-  if (has_calls && call_writer_) {
+  if (has_calls && calls_as_text) {
     const std::string calls = call_writer_->render(OrderedJson::array({message})).text();
     append_text(message["content"], calls, calls.starts_with("<|") ? "" : "\n");
     message.erase("tool_calls");
@@ -281,12 +291,12 @@ void Dialect::reshape_answer(OrderedJson& message) const {
 }
 
 // A message that has no place becomes the user's, or joins the one before it.
-OrderedJson Dialect::with_roles_it_has(OrderedJson messages) const {
+OrderedJson Dialect::with_roles_it_has(OrderedJson messages, bool results_as_text) const {
   OrderedJson result = OrderedJson::array();
   bool at_start = true;
   bool last_was_result = false;
   for (OrderedJson& message : messages) {
-    const bool is_result = message["role"] == "tool" && !has_tool_role_;
+    const bool is_result = message["role"] == "tool" && results_as_text;
     if (is_result) {
       message = {{"role", "user"},
                  {"content", fmt::format("<tool_response>\n{}\n</tool_response>",

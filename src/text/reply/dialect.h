@@ -35,8 +35,8 @@ class Dialect {
   void probe_reasoning();
 
   void reshape_tools(OrderedJson& conversation) const;
-  void reshape_answer(OrderedJson& message) const;
-  OrderedJson with_roles_it_has(OrderedJson messages) const;
+  void reshape_answer(OrderedJson& message, bool calls_as_text) const;
+  OrderedJson with_roles_it_has(OrderedJson messages, bool results_as_text) const;
 
   ChatTemplate template_;
   std::shared_ptr<const ReplySyntax> syntax_;
@@ -49,6 +49,7 @@ class Dialect {
 
   bool generic_ = false;
   std::optional<ChatTemplate> call_writer_;  // if calls have to go into the text
+  bool has_own_calls_ = true;                // even if it shows no tools
   bool has_tool_role_ = true;
   bool has_bare_tools_ = true;  // without a description or parameters
   bool has_any_ids_ = true;     // not only those of nine letters and digits

@@ -154,8 +154,9 @@ class ReplyParser::State {
   // Drops markup. If it `closes` something, so goes as much of it as the reply ends with.
   bool pass(std::string_view pattern, bool closes = false) {
     const std::optional<Match> found = sees(pattern);
-    const bool ends_within = closes && at_end_ && match(pattern, text_).status == Match::kSoFar &&
-                             (place_ != Place::kInText || is_marker(text_));
+    const bool ends_within =
+        closes && at_end_ && match(pattern, text_).status == Match::kSoFar &&
+        (place_ == Place::kAfterArguments || place_ == Place::kAfterCall || is_marker(text_));
     if (!found && !ends_within) return false;
     drop(std::exchange(spaces_, {}));
     drop(take(found ? found->length : text_.size()));

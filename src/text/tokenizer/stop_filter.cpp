@@ -36,7 +36,7 @@ StopFilter::StopFilter(std::vector<std::string> stops) : matched_(stops.size()) 
 }
 
 std::string StopFilter::push(std::string_view piece, bool hidden) {
-  if (stopped_) return {};
+  if (stopped()) return {};
   std::size_t partial = held_.size();
   for (const char byte : piece) {
     held_ += byte;
@@ -50,7 +50,7 @@ std::string StopFilter::push(std::string_view piece, bool hidden) {
       if (matched_[i] == search.stop.size()) complete = std::max(complete, matched_[i]);
     }
     if (complete > 0) {
-      stopped_ = true;
+      stop_ = held_.substr(held_.size() - complete);
       held_.resize(held_.size() - complete);
       return finish();
     }

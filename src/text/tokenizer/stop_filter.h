@@ -24,7 +24,8 @@ class StopFilter {
   // token's text, can be part of a stop string but is never shown.
   std::string push(std::string_view piece, bool hidden = false);
 
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return !stop_.empty(); }
+  const std::string& stop() const { return stop_; }  // that it stopped at
 
   // The text held back for a stop string that never came.
   std::string finish();
@@ -44,7 +45,7 @@ class StopFilter {
   std::vector<std::size_t> matched_;  // bytes of each stop string
   std::string held_;
   std::vector<bool> hidden_;  // for each held byte
-  bool stopped_ = false;
+  std::string stop_;
 };
 
 }  // namespace pd

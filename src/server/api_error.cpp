@@ -1,4 +1,4 @@
-#include "server/responses.h"
+#include "server/api_error.h"
 
 #include <nlohmann/json.hpp>
 #include <random>
@@ -11,8 +11,12 @@ ApiError refusal_for(const std::exception& error) {
   if (const auto* refusal = dynamic_cast<const ApiError*>(&error)) return *refusal;
   if (dynamic_cast<const Busy*>(&error)) return {429, error.what(), "", "queue_full"};
   if (dynamic_cast<const TooManyChoices*>(&error)) return {400, error.what(), "n"};
-  if (dynamic_cast<const PromptTooLong*>(&error)) {
-    return {400, error.what(), "", "context_length_exceeded"};
+  if (const auto* excess = dynamic_cast<const PromptTooLong*>(&error)) {
+    // Some clients know it only by OpenAI's words.
+    return {400,
+            fmt::format("{} (this model's maximum context length is {} tokens)", error.what(),
+                        excess->limit),
+            "", "context_length_exceeded"};
   }
   if (const auto* part = dynamic_cast<const ChatError*>(&error))
     return {400, error.what(), part->part};
