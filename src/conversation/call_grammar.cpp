@@ -8,8 +8,7 @@ constexpr int kMaxTrials = 128;
 
 bool can_enforce(const Tool& tool, const ReplySyntax& syntax) {
   try {
-    Grammar::tool_calls(syntax, OrderedJson::array({tool.definition}), false);
-    return true;
+    return Grammar::tool_calls(syntax, OrderedJson::array({tool.definition}), false).is_exact();
   } catch (const UsageError&) {
     return false;
   }

@@ -161,10 +161,12 @@ OrderedJson Prompter::conversation_of(const Chat& chat) const {
   conversation.erase("tools");
   for (const Tool& tool : chat.tools) conversation["tools"].push_back(tool.definition);
   OrderedJson& messages = conversation["messages"] = OrderedJson::array();
+  const bool marks_answers = !syntax.answer_opens.empty() &&
+                             std::ranges::any_of(units_of(syntax.answer_opens.front()), is_marker);
   for (const Turn& turn : chat.turns) {
     messages.push_back(message_of(turn));
     const bool is_whole = &turn != &chat.turns.back() || !continues_last_turn(chat);
-    if (turn.role == "assistant" && is_whole && !syntax.answer_opens.empty())
+    if (turn.role == "assistant" && is_whole && marks_answers)
       split_markup(messages.back(), dialect());
   }
   return conversation;

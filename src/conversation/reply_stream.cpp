@@ -44,6 +44,11 @@ void ReplyStream::read(const std::string& text) {
 
 void ReplyStream::pass(ReplyDelta delta) {
   if (rules_.stops.stopped()) return;
+  if (rules_.to_check) {
+    if (delta.kind == ReplyDelta::Kind::kContent) content_ += delta.text;
+    if (delta.kind == ReplyDelta::Kind::kCallName) calls_.emplace_back(delta.text, "");
+    if (delta.kind == ReplyDelta::Kind::kCallArguments) calls_.back().second += delta.text;
+  }
   if (delta.kind == ReplyDelta::Kind::kContent) return show(rules_.stops.push(delta.text));
   show(rules_.stops.finish());
   events_.emplace_back(std::move(delta));
@@ -52,6 +57,11 @@ void ReplyStream::pass(ReplyDelta delta) {
 void ReplyStream::show(std::string content) {
   if (!content.empty())
     events_.emplace_back(ReplyDelta{ReplyDelta::Kind::kContent, std::move(content)});
+}
+
+void ReplyStream::check() const {
+  if (calls_.empty()) rules_.to_check->check(content_);
+  for (const auto& [tool, arguments] : calls_) rules_.to_check->check(arguments, tool);
 }
 
 ReplyEnd ReplyStream::conclude(Answer answer) {
@@ -68,6 +78,7 @@ ReplyEnd ReplyStream::conclude(Answer answer) {
     answer.tokens.clear();
     finish = Finish::kLength;
   }
+  if (finish == Finish::kStop && rules_.to_check) check();
   const bool calls_tools = finish == Finish::kStop && parser_ && parser_->calls_complete();
   return {std::move(answer), calls_tools, reasoning_tokens_, rules_.stops.stop()};
 }

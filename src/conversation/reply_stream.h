@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/generation.h"
+#include "text/grammar/grammar.h"
 #include "text/reply/reply.h"
 #include "text/tokenizer/detokenizer.h"
 #include "text/tokenizer/stop_filter.h"
@@ -28,6 +29,7 @@ using ReplyEvent = std::variant<OutputToken, ReplyDelta, ReplyEnd>;
 struct ReplyRules {
   std::optional<Detokenizer> detokenizer;  // without one, there are only tokens
   std::optional<ReplyFormat> format;       // without one, all text is content
+  std::optional<Grammar> to_check;         // one whose masks leave something to check at the end
   std::vector<Token> end_tokens;
   // Stop strings end the content, and never the reasoning or a call.
   StopFilter stops{{}};
@@ -42,7 +44,7 @@ class ReplyStream {
   ReplyStream(std::unique_ptr<Generation> generation, ReplyRules rules);
 
   // Some or all of what has happened, after waiting up to `patience` for something to. Call it
-  // until a ReplyEnd comes. Throws Error if the answer failed.
+  // until a ReplyEnd comes. Throws Error if the answer failed, or breaks its schema.
   std::vector<ReplyEvent> poll(std::chrono::microseconds patience);
   // The reply ends soon, with what has been written.
   void cancel() { generation_->cancel(); }
@@ -52,11 +54,14 @@ class ReplyStream {
   void read(const std::string& text);
   void pass(ReplyDelta delta);
   void show(std::string content);
+  void check() const;
   ReplyEnd conclude(Answer answer);
 
   std::unique_ptr<Generation> generation_;
   ReplyRules rules_;
   std::optional<ReplyParser> parser_;
+  std::string content_;  // this and the calls are kept only to be checked
+  std::vector<std::pair<std::string, std::string>> calls_;  // name and arguments
   int reasoning_tokens_ = 0;
   std::vector<ReplyEvent> events_;
 };

@@ -88,6 +88,7 @@ ReplyRules Responder::rules_for(const Prompt& prompt, const ReplySettings& setti
   ReplyRules rules = {.format = prompt.format,
                       .stops = StopFilter(stops),
                       .ends_with_prompt = settings.ends_with_prompt};
+  if (prompt.grammar && !prompt.grammar->is_exact()) rules.to_check = prompt.grammar;
   // Nothing may follow a complete text.
   if (!settings.options.ignore_eos || prompt.grammar) rules.end_tokens = defaults_.eos;
   if (prompter_.has_tokenizer()) {

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 import jsonschema
 import pytest
 from openai.lib._pydantic import to_strict_json_schema
-from pydantic import BaseModel, Field
+from pydantic import AnyUrl, BaseModel, Field
 from test_tokenizer import real_qwen, stand_in
 
 
@@ -50,6 +50,10 @@ class Event(BaseModel):
     hour: datetime.time
     moment: datetime.datetime
     host: ipaddress.IPv4Address
+    other: ipaddress.IPv6Address
+    link: AnyUrl
+    length: datetime.timedelta
+    code: str = Field(pattern=r"^[A-Z]{2}-\d{3}$")
 
 
 class Tree(BaseModel):
@@ -77,6 +81,10 @@ EXAMPLES = [
         hour=MOMENT.timetz(),
         moment=MOMENT,
         host=ipaddress.IPv4Address("192.0.2.255"),
+        other=ipaddress.IPv6Address("2001:db8::7"),
+        link="https://tides.example:8443/a%20b?day=2#top",
+        length=datetime.timedelta(days=3, hours=2),
+        code="AB-123",
     ),
     Tree(value=-3, children=[Tree(value="a\\b", children=[Tree(value=True)]), Tree(value=0)]),
     Maps(counts={Colour.RED: 2**63}, anything={"a": [None, {"b": 1.5}], "": {}}),
@@ -151,6 +159,7 @@ VALUES = [
     {"a": 1},
 ]
 NUMBERS = [-100, -2.5, -1, 0, 1e-9, 0.1, 1, 7, 99.99, 1000, 2**63, 1e300]
+PATTERNS = ["a", "^a.?$", r"^\w+$", r"^[^\w\s]{2,}", "^(?!a)(b|é)*$", r"\d\D$"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
 
 
@@ -170,7 +179,14 @@ def random_schema(rng, depth):
         keywords[key] = lambda: rng.choice(NUMBERS)
     for key in ["minLength", "maxLength", "minItems", "maxItems"]:
         keywords[key] = lambda: rng.randint(0, 4)
+    keywords["pattern"] = lambda: rng.choice(PATTERNS)
+    keywords["uniqueItems"] = lambda: True
+    keywords["multipleOf"] = lambda: rng.choice([1, 2, 7])
+    keywords["minProperties"] = keywords["maxProperties"] = lambda: rng.randint(0, 2)
     if depth > 0:
+        keywords |= dict.fromkeys(["not", "if", "then", "else", "contains"], inner)
+        keywords["patternProperties"] = lambda: {key: inner() for key in rng.sample(PATTERNS, 2)}
+        keywords["dependentRequired"] = lambda: {"a": ["ab"]}
         keywords |= dict.fromkeys(["anyOf", "oneOf", "allOf", "prefixItems"], several)
         keywords |= dict.fromkeys(["items", "additionalProperties", "propertyNames"], inner)
         keywords["properties"] = lambda: {
@@ -194,9 +210,12 @@ def test_random_schemas(ask):
             continue
         validator = jsonschema.Draft202012Validator(schema)
         taken = [value for value, yes in zip(VALUES, answer["accepted"], strict=True) if yes]
-        for value in [*map(json.loads, answer["documents"]), *taken]:
+        written = [
+            text for text, yes in zip(answer["documents"], answer["passed"], strict=True) if yes
+        ]
+        for value in [*map(json.loads, written), *taken]:
             assert validator.is_valid(value), (schema, value)
-        documents += len(answer["documents"])
+        documents += len(written)
     assert documents > 4000
 
 

@@ -269,7 +269,7 @@ TEST_F(Api, WhatCannotBeHonouredIsRefusedByName) {
       ["tool_choice.function.name", {"tool_choice": {"function": {"name": "f"}}}],
       ["response_format.type", {"response_format": {"type": "xml"}}],
       ["response_format.json_schema.schema", {"response_format": {"type": "json_schema",
-          "json_schema": {"schema": {"not": {"type": "string"}}}}}]])"_json;
+          "json_schema": {"schema": {"unevaluatedItems": {"type": "string"}}}}}]])"_json;
   for (const Json& one : cases) {
     const Reply reply = served.chat(one[1]);
     ASSERT_EQ(reply.status, 400) << one;

@@ -94,7 +94,10 @@ TEST(Messages, ForcesACallOrASchema) {
 }
 
 TEST(Messages, RefusesInItsOwnShape) {
-  const Served served([](auto&, server::ServerOptions& options) { options.api_key = "secret"; });
+  const Served served([](EngineOptions& engine, server::ServerOptions& options) {
+    engine.context = 512;
+    options.api_key = "secret";
+  });
   const auto with_key = [&](const std::string& key) {
     return exchange(served.port(), http_request("POST", "/v1/messages?beta=true",
                                                 message_request({{"max_tokens", 1}}).dump(),
@@ -104,7 +107,7 @@ TEST(Messages, RefusesInItsOwnShape) {
   EXPECT_EQ(with_key("guess").json()["error"]["type"], "authentication_error");
 
   Json too_long = message_request();
-  too_long["system"] = std::string(500'000, 'a');
+  too_long["system"] = std::string(600, 'a');
   const std::pair<Json, std::string> cases[] = {
       {message_request({{"max_tokens", nullptr}}), "max_tokens is required"},
       {message_request(R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})"_json),
@@ -116,7 +119,7 @@ TEST(Messages, RefusesInItsOwnShape) {
        "tool_choice.name"},
       {too_long, "prompt is too long"}};
   for (const auto& [body, words] : cases) {
-    const Json error = served.post(kMessages, body).json();
+    const Json error = served.post(kMessages, body, "x-api-key: secret\r\n").json();
     EXPECT_EQ(error["type"], "error");
     EXPECT_EQ(error["error"]["type"], "invalid_request_error");
     EXPECT_THAT(error["error"]["message"].get<std::string>(), HasSubstr(words));

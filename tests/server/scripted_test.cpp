@@ -38,6 +38,19 @@ TEST(Scripted, StopsSpareReasoningAndCallsAndReasoningIsCounted) {
   }
 }
 
+TEST(Scripted, ADocumentThatBreaksItsSchemaIsAnError) {
+  const Reciting model({"[1", ", 1]"}, false);
+  Json body =
+      R"({"json_schema": {"type": "array", "uniqueItems": true}, "ignore_eos": false})"_json;
+  const Reply whole = model.served.chat(body);
+  EXPECT_EQ(whole.status, 500);
+  EXPECT_THAT(whole.error(), HasSubstr("breaks the schema's 'uniqueItems' at #"));
+  body["stream"] = true;
+  const std::vector<Json> events = model.served.chat(body).events();
+  EXPECT_THAT(Json(events).dump(), testing::Not(HasSubstr(R"("finish_reason":"stop")")));
+  EXPECT_TRUE(events.back().contains("error"));
+}
+
 TEST(Scripted, StopTokenIdsEndTheAnswer) {
   const Reciting model({"Nine.", " And", " so on."});
   EXPECT_EQ(model.message({{"stop_token_ids", {model.model.id(" And")}}})["content"], "Nine.");

@@ -18,7 +18,7 @@ class Calls {
     if (calls_.is_object())
       tail = build_.choice({markup(build_, calls_.tail, tail), markup(build_, "}", tail)});
     for (const Tool& tool : compiler_.schemas().read_tools(tools)) {
-      const int arguments = compiler_.arguments(*tool.parameters, tail);
+      const int arguments = compiler_.arguments(tool, tail);
       const bool is_json = calls_.notation == Notation::kJson;
       tools_.emplace_back(tool.name, is_json ? build_.gap(arguments) : arguments);
     }

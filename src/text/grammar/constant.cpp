@@ -54,18 +54,7 @@ std::string spelling(const OrderedJson& json) {
   return text + "}";
 }
 
-Constant to_constant(const OrderedJson& json) {
-  Constant constant = {type_of(json), json.dump()};
-  if (json.is_number()) {
-    constant.floor = to_fixed(json, false);
-    constant.ceiling = to_fixed(json, true);
-  } else if (json.is_string()) {
-    for (const char byte : json.get_ref<const std::string&>()) {
-      constant.length += (byte & 0xC0) != 0x80;
-    }
-  }
-  return constant;
-}
+Constant to_constant(const OrderedJson& json) { return {type_of(json), json.dump()}; }
 
 std::string json_string(const std::string& text) { return OrderedJson(text).dump(); }
 

@@ -13,9 +13,7 @@ namespace pd::grammar {
 // A value of `enum` or `const`.
 struct Constant {
   JsonType type;
-  std::string text;      // as JSON
-  Fixed floor, ceiling;  // of a number
-  int length;            // of a string
+  std::string text;  // as JSON
 };
 using Constants = std::map<std::string, Constant>;  // by their spelling
 

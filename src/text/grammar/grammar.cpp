@@ -1,9 +1,12 @@
 #include "text/grammar/grammar.h"
 
+#include <nlohmann/json.hpp>
+
 #include "base/error.h"
 #include "text/grammar/calls.h"
 #include "text/grammar/compiler.h"
 #include "text/grammar/text.h"
+#include "text/grammar/validator.h"
 #include "text/reply/pattern.h"
 
 namespace pd {
@@ -61,6 +64,21 @@ Grammar Grammar::after_thinking(const ReplySyntax& syntax, bool already_open) co
   if (!already_open)
     start = build.choice({rules_->start, grammar::markup(build, " " + syntax.think_open, start)});
   return Grammar(std::move(build).finish(start));
+}
+
+bool Grammar::is_exact() const { return rules_->unchecked.empty(); }
+
+void Grammar::check(std::string_view json, std::string_view tool) const {
+  const auto schema = rules_->unchecked.find(tool);
+  if (schema == rules_->unchecked.end()) return;
+  std::size_t steps = 0;
+  if (const auto breach = grammar::find_breach(
+          *schema->second, parse_ordered_json(json, "what the model wrote"), steps)) {
+    fail(
+        "what the model wrote breaks the schema's {}, which can only be checked afterwards; try "
+        "again",
+        *breach);
+  }
 }
 
 }  // namespace pd

@@ -37,8 +37,8 @@ class TokenIndex {
 class Grammar {
  public:
   // One JSON value that satisfies `schema`; {"type": "object"} is any object. Throws UsageError,
-  // naming the keyword and its place, for a schema that is malformed, passes a limit, cannot be
-  // enforced or allows nothing.
+  // naming the keyword and its place, for a schema that is malformed, passes a limit, can be
+  // neither enforced nor checked, or allows nothing.
   static Grammar json(const OrderedJson& schema);
 
   // Exactly one of `texts`. Throws UsageError if there is none, or for a limit.
@@ -60,6 +60,12 @@ class Grammar {
 
   // The same, after a thought of free text. Unless it is `already_open`, the thought is optional.
   Grammar after_thinking(const ReplySyntax& syntax, bool already_open) const;
+
+  // Whether the masks alone make sure that a whole text satisfies its schema.
+  bool is_exact() const;
+  // Otherwise this does, for a tool's arguments, or with no `tool` for the answer. Throws Error,
+  // naming the keyword that the JSON breaks.
+  void check(std::string_view json, std::string_view tool = {}) const;
 
  private:
   friend class Matcher;

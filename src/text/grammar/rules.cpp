@@ -13,7 +13,6 @@ namespace {
 
 constexpr std::size_t kMaxNodes = 250'000;
 constexpr int kMaxIndent = 40;
-constexpr std::size_t kMaxSharedStart = 128;  // bytes of a property's name that another may repeat
 
 Node::Edge edge(int low, int high, int to) {
   return {static_cast<std::uint8_t>(low), static_cast<std::uint8_t>(high), to};
@@ -110,6 +109,7 @@ int Builder::include(const Rules& other) {
     node.after += shift;
     add(std::move(node));
   }
+  rules_.unchecked.insert(other.unchecked.begin(), other.unchecked.end());
   return other.start + shift;
 }
 
@@ -208,36 +208,6 @@ int Builder::string_tail(int least, int most, int next) {
   const int more = repeat(loop, least, most, std::move(character), literal("\"", next));
   add_edges(more, ' ', 0x7F, "\"\\", loop);
   return loop;
-}
-
-int Builder::string_except(std::span<const std::string> names, int next) {
-  // For each start of a name, the bytes that go on with one; a quote where one ends.
-  std::map<std::string_view, std::string> onward = {{"", ""}};
-  const auto is_simple = [](unsigned char byte) {
-    return byte >= ' ' && byte < 0x80 && byte != '"' && byte != '\\';
-  };
-  for (const std::string_view name : names) {
-    const std::size_t simple = std::ranges::find_if_not(name, is_simple) - name.begin();
-    for (std::size_t at = 0; at <= std::min(simple, kMaxSharedStart); ++at) {
-      std::string& bytes = onward[name.substr(0, at)];
-      const char byte = at < simple ? name[at] : at == name.size() ? '"' : '\\';
-      if (bytes.find(byte) == std::string::npos) bytes += byte;
-    }
-    if (onward.size() > kMaxNodes) break;  // add() refuses it below
-  }
-  // A string must part from the names at a byte that needs no escape.
-  const int tail = string_tail(0, kUnbounded, next);
-  const int wide = pattern("[\xC2-\xDF][\x80-\xBF]|[\xE1-\xEC][\x80-\xBF]{2}", tail);
-  std::map<std::string_view, int> nodes;
-  for (const auto& [start, bytes] : onward) {
-    const int node = nodes[start] = add();
-    add_edges(node, ' ', 0x7F, bytes + "\"\\", tail);
-    if (bytes.find('"') == std::string::npos) add_edges(node, '"', '"', "", next);
-    if (bytes.find('\\') == std::string::npos) link(node, wide);
-    if (start.empty()) continue;
-    add_edges(nodes[start.substr(0, start.size() - 1)], start.back(), start.back(), "", node);
-  }
-  return literal("\"", nodes[""]);
 }
 
 int Builder::number(Fixed low, Fixed high, bool whole, int next) {

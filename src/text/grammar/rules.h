@@ -3,7 +3,8 @@
 #include <climits>
 #include <cstdint>
 #include <initializer_list>
-#include <span>
+#include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -41,12 +42,16 @@ constexpr bool is_plain(std::uint8_t byte) {
   return byte >= ' ' && byte != '"' && byte != '\\' && byte != '<' && byte != '[';
 }
 
+struct Schema;
+
 // Once pruned, the end can be reached from wherever the start leads.
 struct Rules {
   static constexpr int kEnd = 0;
   static constexpr int kNothing = 1;  // leads nowhere
   std::vector<Node> nodes = {{.ends = true}, {}};
   int start = kNothing;
+  // The schemas that the nodes do not wholly enforce, by tool, and under "" the answer's.
+  std::map<std::string, std::shared_ptr<const Schema>, std::less<>> unchecked;
 };
 
 // Builds from back to front: most methods give a node that reads something and goes on at `next`.
@@ -83,8 +88,6 @@ class Builder {
   int string(int least, int most, int next) {
     return literal("\"", string_tail(least, most, next));
   }
-  // A JSON string that is none of `names`, however they are escaped.
-  int string_except(std::span<const std::string> names, int next);
   int number(Fixed low, Fixed high, bool whole, int next);
 
   // Adds edges for the UTF-8 of these code points, but for surrogates.

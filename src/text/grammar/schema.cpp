@@ -44,7 +44,7 @@ std::vector<Parts> Schemas::alternatives(const Parts& parts) {
   return result;
 }
 
-// Takes oneOf for anyOf, which check_one_of() justifies.
+// Takes oneOf for anyOf.
 const std::vector<Parts>& Schemas::expand(const Schema& schema, int depth) {
   if (const auto found = expanded_.find(&schema); found != expanded_.end()) return found->second;
   if (depth > kMaxIndirections) {
@@ -90,7 +90,7 @@ std::vector<Parts> Schemas::product(const std::vector<Parts>& left, const std::v
   return result;
 }
 
-void Schemas::check_one_of(const Schema& schema) {
+bool Schemas::branches_overlap(const Schema& schema) {
   expand(schema, 0);
   std::vector<Parts> earlier;
   for (const Schema* branch : schema.one_of) {
@@ -98,14 +98,12 @@ void Schemas::check_one_of(const Schema& schema) {
     for (const Parts& option : options) {
       for (Parts both : earlier) {
         both.insert(both.end(), option.begin(), option.end());
-        if (impossible(both, true)) continue;
-        refuse(schema, "oneOf",
-               "cannot be enforced unless types, constants or a required tag tell its branches "
-               "apart; use anyOf");
+        if (!impossible(both, true)) return true;
       }
     }
     earlier.insert(earlier.end(), options.begin(), options.end());
   }
+  return false;
 }
 
 // True only if no value can satisfy them all.
@@ -139,6 +137,9 @@ Bounds bounds_of(const Parts& parts) {
     all.max_length = std::min(all.max_length, own.max_length);
     all.min_items = std::max(all.min_items, own.min_items);
     all.max_items = std::min(all.max_items, own.max_items);
+    all.min_properties = std::max(all.min_properties, own.min_properties);
+    all.max_properties = std::min(all.max_properties, own.max_properties);
+    all.unique_items |= own.unique_items;
     described |= part->described;
   }
   // Who lists properties and forgets the type means an object.
@@ -150,8 +151,13 @@ Parts property_of(const Parts& parts, const std::string& name) {
   Parts result;
   for (const Schema* part : parts) {
     const auto found = part->properties.find(name);
-    const Schema* schema = found != part->properties.end() ? found->second : part->additional;
-    if (schema != nullptr) result.push_back(schema);
+    bool is_listed = found != part->properties.end();
+    if (is_listed) result.push_back(found->second);
+    for (const auto& [pattern, schema] : part->pattern_properties) {
+      if (pattern->wide.has(name)) result.push_back(schema);
+      is_listed |= pattern->narrow.has(name);
+    }
+    if (!is_listed && part->additional != nullptr) result.push_back(part->additional);
   }
   return result;
 }

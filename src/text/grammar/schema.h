@@ -8,6 +8,7 @@
 
 #include "base/json.h"
 #include "text/grammar/constant.h"
+#include "text/grammar/regex.h"
 #include "text/grammar/rules.h"
 
 namespace pd::grammar {
@@ -21,6 +22,13 @@ struct Bounds {
   Fixed low = -kLargest, high = kLargest;
   int min_length = 0, max_length = kUnbounded;
   int min_items = 0, max_items = kUnbounded;
+  int min_properties = 0, max_properties = kUnbounded;
+  bool unique_items = false;
+};
+
+// The strings that match a `pattern`, in both readings.
+struct Matches {
+  Language narrow, wide;
 };
 
 // One schema object, checked.
@@ -30,18 +38,26 @@ struct Schema {
   bool nullable = false;
   Parts all_of;  // with $ref
   std::vector<const Schema*> any_of, one_of;
+  bool one_of_overlaps = false;  // as far as we can tell
+  const Schema *negated = nullptr, *condition = nullptr, *then = nullptr, *otherwise = nullptr;
 
   Bounds bounds;
   std::optional<Constants> constants;
-  std::string_view format;  // as a Builder::pattern
+  const Language* format = nullptr;
+  const Matches* pattern = nullptr;
+  Fixed multiple_of = 0;
 
   unsigned described = 0;  // kArray and kObject, if it has keywords for them
   std::vector<const Schema*> prefix_items;
   const Schema* items = nullptr;
+  const Schema* contains = nullptr;
+  int min_contains = 1, max_contains = kUnbounded;
 
   std::optional<std::vector<std::string>> names;  // of `properties`, in order
   std::map<std::string, const Schema*> properties;
   std::vector<std::string> required;
+  std::vector<std::pair<const Matches*, const Schema*>> pattern_properties;
+  std::multimap<std::string, const Schema*> dependents;  // apply to an object that has the property
   const Schema* additional = nullptr;
   const Schema* property_names = nullptr;
 };
@@ -71,11 +87,12 @@ class Schemas {
   const std::vector<Parts>& expand(const Schema& schema, int depth);
   std::vector<Parts> product(const std::vector<Parts>& left, const std::vector<Parts>& right,
                              const Schema& where);
-  void check_one_of(const Schema& schema);
+  bool branches_overlap(const Schema& schema);
   bool impossible(const Parts& parts, bool look_inside);
 
   std::deque<Schema> schemas_;
   std::map<const Schema*, std::vector<Parts>> expanded_;
+  std::map<std::string, Matches> patterns_;
   std::map<JsonType, const Schema*> typed_;
   std::size_t values_ = 0, steps_ = 0;
 };

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "text/grammar/references.h"
 #include "text/grammar/schema.h"
 
 namespace pd::grammar {
@@ -12,24 +13,10 @@ namespace {
 
 constexpr std::size_t kMaxValues = 100'000;
 
-constexpr std::string_view kAnnotations[] = {"title",   "description", "default",  "examples",
-                                             "example", "deprecated",  "readOnly", "writeOnly",
-                                             "$schema", "$comment",    "$defs",    "definitions"};
-
-// RFC 3339 without the year 0 and leap seconds, which Python refuses.
-constexpr std::string_view kDateTime =
-    "(([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])-"
-    "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|"
-    "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29)"
-    "T([01][0-9]|2[0-3])(:[0-5][0-9]){2}(.[0-9]([0-9]?){8})?(Z|[-+]([01][0-9]|2[0-3]):[0-5][0-9])";
-
-constexpr std::pair<std::string_view, std::string_view> kFormats[] = {
-    {"date-time", kDateTime},
-    {"date", kDateTime.substr(0, kDateTime.find('T'))},
-    {"time", kDateTime.substr(kDateTime.find('T') + 1)},
-    {"uuid", "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"},
-    {"uuid4", "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"},
-    {"ipv4", "(([1-9]?|1[0-9]|2[0-4])[0-9]|25[0-5])(.(([1-9]?|1[0-9]|2[0-4])[0-9]|25[0-5])){3}"}};
+// Any other keyword that is not read below constrains nothing, by the standard.
+constexpr std::string_view kRefused[] = {
+    "$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties",
+    "disallow",    "divisibleBy",   "extends"};
 
 std::size_t count_values(const OrderedJson& json, int depth) {
   if (depth > kMaxJsonDepth) {
@@ -55,7 +42,11 @@ class Schemas::Reader {
     for (; !waiting_.empty(); waiting_.pop_front()) {
       fill(*waiting_.front().first, *waiting_.front().second);
     }
-    for (const Schema* schema : with_one_of_) owner_.check_one_of(*schema);
+    for (Schema* schema : with_one_of_) {
+      schema->one_of_overlaps = owner_.branches_overlap(*schema);
+      schema->constrains |= schema->one_of_overlaps;
+    }
+    if (!with_one_of_.empty()) owner_.expanded_.clear();
     return root;
   }
 
@@ -81,15 +72,12 @@ class Schemas::Reader {
     }
     for (const auto& item : json.items()) {
       const std::string& key = item.key();
-      if (std::ranges::count(kAnnotations, key) > 0 || key.starts_with("x-")) continue;
-      if (key == "$id" && &json == &root_) continue;
-      const Keyword keyword = {schema, key, item.value()};
+      if (std::ranges::count(kRefused, key) > 0 && item.value() != true)
+        refuse(schema, key, "cannot be enforced; remove it");
+      const Keyword keyword = {schema, key, item.value(), json};
       if (read_combining(keyword)) continue;
-      schema.constrains = true;
-      if (read_bound(keyword) || read_scalar(keyword) || read_array(keyword) ||
-          read_object(keyword))
-        continue;
-      refuse(schema, key, "cannot be enforced; remove it");
+      schema.constrains |= read_condition(keyword) || read_bound(keyword) || read_scalar(keyword) ||
+                           read_array(keyword) || read_object(keyword);
     }
     const Bounds& bounds = schema.bounds;
     const std::string_view cause = "is above the maximum, so it allows nothing";
@@ -102,6 +90,7 @@ class Schemas::Reader {
     Schema& schema;
     std::string_view key;
     const OrderedJson& value;
+    const OrderedJson& siblings;
 
     void expect(bool holds, std::string_view what) const {
       if (!holds) refuse(schema, key, fmt::format("must be {}", what));
@@ -128,31 +117,36 @@ class Schemas::Reader {
 
   const Schema* follow(const Keyword& keyword) {
     const std::string& target = keyword.text(keyword.value, "a string");
-    keyword.expect(target == "#" || target.starts_with("#/"),
+    const auto [known, fresh] =
+        targets_.try_emplace({references_.scope_of(keyword.siblings), target});
+    if (!fresh) return known->second;
+    owner_.spend(owner_.values_ / 64);  // keys are searched one by one
+    const OrderedJson* found = references_.find(*known->first.first, target);
+    keyword.expect(found || target.starts_with('#'),
                    "a pointer into this schema, such as #/$defs/Name");
-    const Schema*& known = targets_[target];
-    if (known != nullptr) return known;
-    owner_.spend(owner_.values_ / 16);  // keys are searched one by one
-    std::string pointer;
-    for (std::size_t at = 1; at < target.size(); ++at) {
-      const bool escape = target[at] == '%' &&
-                          target.find_first_not_of("0123456789abcdefABCDEF", at + 1) > at + 2 &&
-                          at + 2 < target.size();
-      pointer +=
-          escape ? static_cast<char>(std::stoi(target.substr(at + 1, 2), nullptr, 16)) : target[at];
-      if (escape) at += 2;
-    }
-    try {
-      return known = meet(root_.at(OrderedJson::json_pointer(pointer)), place_ + shown(pointer));
-    } catch (const OrderedJson::exception&) {
+    if (!found)
       refuse(keyword.schema, keyword.key,
              fmt::format("names {}, which is not there", shown(target)));
+    return known->second = meet(
+               *found, place_ + shown(std::string_view(target).substr(target.starts_with('#'))));
+  }
+
+  const Matches* read_pattern(const Keyword& keyword, const std::string& pattern) {
+    if (const auto found = owner_.patterns_.find(pattern); found != owner_.patterns_.end())
+      return &found->second;
+    Matches matches;
+    try {
+      matches = {matching(pattern), matching(pattern, Reading::kWide)};
+    } catch (const UsageError& error) {
+      refuse(keyword.schema, keyword.key, fmt::format("cannot be enforced: {}", error.what()));
     }
+    owner_.spend(2000 + matches.narrow.size() + matches.wide.size() / 8);
+    return &owner_.patterns_.emplace(pattern, std::move(matches)).first->second;
   }
 
   // Each of these is false for a keyword that is not its own.
   bool read_combining(const Keyword& keyword) {
-    const auto& [schema, key, value] = keyword;
+    const auto& [schema, key, value, siblings] = keyword;
     if (key == "$ref") {
       schema.all_of.push_back(follow(keyword));
     } else if (key == "allOf") {
@@ -171,13 +165,28 @@ class Schemas::Reader {
     return true;
   }
 
+  bool read_condition(const Keyword& keyword) {
+    const auto& [schema, key, value, siblings] = keyword;
+    const Schema** part = key == "not"    ? &schema.negated
+                          : key == "if"   ? &schema.condition
+                          : key == "then" ? &schema.then
+                          : key == "else" ? &schema.otherwise
+                                          : nullptr;
+    if (part) *part = meet(value, keyword.place());
+    return part != nullptr;
+  }
+
   static bool read_bound(const Keyword& keyword) {
-    const auto& [schema, key, value] = keyword;
+    const auto& [schema, key, value, siblings] = keyword;
     const bool lower = key == "minimum" || key == "exclusiveMinimum";
     if (!lower && key != "maximum" && key != "exclusiveMaximum") return false;
+    // In draft 4, the exclusive keywords are flags for the other two.
+    if (key.starts_with("exclusive") && value.is_boolean()) return true;
+    const auto flag = siblings.find(lower ? "exclusiveMinimum" : "exclusiveMaximum");
     keyword.expect(value.is_number(), "a number");
     Fixed bound = to_fixed(value, lower);
-    if (const double near = value.get<double>(); key.starts_with("exclusive")) {
+    if (const double near = value.get<double>();
+        key.starts_with("exclusive") || (flag != siblings.end() && *flag == true)) {
       // By a whole double, so that no digits can round to the bound when they are read.
       const double next = std::nextafter(near, lower ? HUGE_VAL : -HUGE_VAL);
       bound =
@@ -205,8 +214,8 @@ class Schemas::Reader {
     keyword.schema.bounds.types &= types;
   }
 
-  static bool read_scalar(const Keyword& keyword) {
-    const auto& [schema, key, value] = keyword;
+  bool read_scalar(const Keyword& keyword) {
+    const auto& [schema, key, value, siblings] = keyword;
     if (key == "type") {
       unsigned types = 0;
       for (const OrderedJson& json : value.is_array() ? value : OrderedJson::array({value})) {
@@ -221,13 +230,12 @@ class Schemas::Reader {
     } else if (key == "minLength" || key == "maxLength") {
       (key == "minLength" ? schema.bounds.min_length : schema.bounds.max_length) = keyword.count();
     } else if (key == "format") {
-      const std::string_view name = keyword.text(value, "a string");
-      const auto* format =
-          std::ranges::find(kFormats, name, [](const auto& each) { return each.first; });
-      if (format == std::end(kFormats)) {
-        refuse(schema, key, fmt::format("is {}, which cannot be enforced; remove it", shown(name)));
-      }
-      schema.format = format->second;
+      schema.format = find_format(keyword.text(value, "a string"));
+    } else if (key == "pattern") {
+      schema.pattern = read_pattern(keyword, keyword.text(value, "a string"));
+    } else if (key == "multipleOf") {
+      keyword.expect(value.is_number() && value > 0, "a number above 0");
+      schema.multiple_of = to_fixed(value, true);
     } else {
       return false;
     }
@@ -235,23 +243,51 @@ class Schemas::Reader {
   }
 
   bool read_array(const Keyword& keyword) {
-    const auto& [schema, key, value] = keyword;
-    if (key == "items") {
-      keyword.expect(!value.is_array(), "one schema; a tuple takes prefixItems");
+    const auto& [schema, key, value, siblings] = keyword;
+    // Older drafts write a tuple as items and additionalItems.
+    const bool is_tuple = siblings.contains("items") && siblings["items"].is_array();
+    if (key == (is_tuple ? "additionalItems" : "items")) {
       schema.items = meet(value, keyword.place());
-    } else if (key == "prefixItems") {
-      schema.prefix_items = meet_each(keyword);
+    } else if (key == "prefixItems" || key == "items") {
+      if (value != OrderedJson::array()) schema.prefix_items = meet_each(keyword);
+    } else if (key == "contains") {
+      schema.contains = meet(value, keyword.place());
+    } else if (key == "minContains" || key == "maxContains") {
+      (key == "minContains" ? schema.min_contains : schema.max_contains) = keyword.count();
     } else if (key == "minItems" || key == "maxItems") {
       (key == "minItems" ? schema.bounds.min_items : schema.bounds.max_items) = keyword.count();
-    } else if (key != "uniqueItems" || value != false) {
+    } else if (key == "uniqueItems") {
+      keyword.expect(value.is_boolean(), "true or false");
+      schema.bounds.unique_items = value == true;
+    } else {
       return false;
     }
     schema.described |= kArray;
     return true;
   }
 
+  static void read_names(const Keyword& keyword, const OrderedJson& names, Schema& schema) {
+    keyword.expect(names.is_array(), "an array of names");
+    for (const OrderedJson& name : names)
+      schema.required.push_back(keyword.text(name, "an array of names"));
+  }
+
+  void read_dependents(const Keyword& keyword) {
+    keyword.expect(keyword.value.is_object(), "an object");
+    for (const auto& item : keyword.value.items()) {
+      const std::string place = keyword.place() + "/" + shown(item.key());
+      const Schema* dependent = item.value().is_array() ? nullptr : meet(item.value(), place);
+      if (!dependent) {
+        Schema& listed = owner_.schemas_.emplace_back(Schema{.place = place, .constrains = true});
+        read_names(keyword, item.value(), listed);
+        dependent = &listed;
+      }
+      keyword.schema.dependents.emplace(item.key(), dependent);
+    }
+  }
+
   bool read_object(const Keyword& keyword) {
-    const auto& [schema, key, value] = keyword;
+    const auto& [schema, key, value, siblings] = keyword;
     if (key == "properties") {
       keyword.expect(value.is_object(), "an object");
       schema.names.emplace();
@@ -259,16 +295,28 @@ class Schemas::Reader {
         schema.names->push_back(item.key());
         schema.properties[item.key()] =
             meet(item.value(), keyword.place() + "/" + shown(item.key()));
+        // As in draft 3.
+        if (item.value().contains("required") && item.value()["required"] == true)
+          schema.required.push_back(item.key());
       }
-    } else if (key == "required") {
-      keyword.expect(value.is_array(), "an array of names");
-      for (const OrderedJson& name : value) {
-        schema.required.push_back(keyword.text(name, "an array of names"));
-      }
-    } else if (key == "discriminator") {  // OpenAPI's: the tag must be there, even with a default
-      keyword.expect(value.contains("propertyName"), "an object with a propertyName");
+    } else if (key == "required" && !value.is_boolean()) {
+      read_names(keyword, value, schema);
+    } else if (key == "discriminator" && value.contains("propertyName")) {
+      // OpenAPI's: the tag must be there, even with a default.
       schema.required.push_back(
           keyword.text(value["propertyName"], "an object with a propertyName"));
+    } else if (key == "patternProperties") {
+      keyword.expect(value.is_object(), "an object");
+      for (const auto& item : value.items()) {
+        schema.pattern_properties.emplace_back(
+            read_pattern(keyword, item.key()),
+            meet(item.value(), keyword.place() + "/" + shown(item.key())));
+      }
+    } else if (key == "dependencies" || key == "dependentRequired" || key == "dependentSchemas") {
+      read_dependents(keyword);
+    } else if (key == "minProperties" || key == "maxProperties") {
+      (key == "minProperties" ? schema.bounds.min_properties : schema.bounds.max_properties) =
+          keyword.count();
     } else if (key == "additionalProperties") {
       schema.additional = meet(value, keyword.place());
     } else if (key == "propertyNames") {
@@ -284,9 +332,10 @@ class Schemas::Reader {
   const OrderedJson& root_;
   std::string place_;
   std::map<const OrderedJson*, Schema*> met_;
-  std::map<std::string, const Schema*> targets_;
+  std::map<std::pair<const OrderedJson*, std::string>, const Schema*> targets_;  // by scope too
   std::deque<std::pair<Schema*, const OrderedJson*>> waiting_;
-  std::vector<const Schema*> with_one_of_;
+  std::vector<Schema*> with_one_of_;
+  References references_{root_};
 };
 
 const Schema* Schemas::read(const OrderedJson& document, const std::string& place) {

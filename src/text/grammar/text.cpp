@@ -1,24 +1,16 @@
 #include "text/grammar/text.h"
 
 #include <algorithm>
-#include <bit>
 #include <optional>
 #include <set>
 #include <vector>
 
-#include "base/utf8.h"
 #include "text/reply/pattern.h"
 
 namespace pd::grammar {
 namespace {
 
 using Words = std::set<std::string>;
-
-constexpr char32_t kLastCodePoint = 0x10FFFF;
-
-bool is_key_byte(char byte) {
-  return is_word_byte(byte) || byte == '-' || byte == '.' || byte == '$';
-}
 
 bool is_a_start(const Words& words, const std::string& text) {
   const auto found = words.lower_bound(text);
@@ -43,47 +35,6 @@ std::string bytes_after(const Words& words, const std::string& start) {
 bool none_starts_plain(const Words& words) {
   return std::ranges::none_of(bytes_after(words, ""), is_plain);
 }
-
-// Of valid UTF-8.
-std::set<char32_t> characters_in(const Words& words) {
-  std::set<char32_t> characters;
-  for (const std::string& word : words) {
-    for (std::size_t at = 0; at < word.size();) {
-      const int length = std::countl_one(static_cast<std::uint8_t>(word[at]));
-      char32_t character = word[at++] & (0x7F >> length);
-      for (int i = 1; i < length; ++i) character = character << 6 | (word[at++] & 0x3F);
-      characters.insert(character);
-    }
-  }
-  return characters;
-}
-
-// Makes a node for each state as it is first named, and then has each of them filled.
-template <class State>
-class States {
- public:
-  explicit States(Builder& build) : build_(build) {}
-
-  int node_of(const State& state, Node node = {}) {
-    const auto [found, fresh] = nodes_.try_emplace(state);
-    if (fresh) waiting_.emplace_back(state, found->second = build_.add(std::move(node)));
-    return found->second;
-  }
-
-  template <class Fill>
-  void fill_each(const Fill& fill) {
-    while (!waiting_.empty()) {
-      const auto [state, node] = waiting_.back();
-      waiting_.pop_back();
-      fill(state, node);
-    }
-  }
-
- private:
-  Builder& build_;
-  std::map<State, int> nodes_;
-  std::vector<std::pair<State, int>> waiting_;
-};
 
 }  // namespace
 
@@ -119,17 +70,25 @@ int free_text(Builder& build, const FreeText& text) {
 
   // The start of an opening that the text is so far, and that of an exit which it ends with.
   using State = std::pair<std::optional<std::string>, std::string>;
-  States<State> states(build);
+  std::map<State, int> nodes;
+  std::vector<State> waiting;
   const auto node_of = [&](State state) {
     if (state.first && openings.contains(*state.first)) return Rules::kNothing;
     if (exits.contains(state.second)) return text.exits.at(state.second);
     if (state.first && !is_a_start(openings, *state.first)) state.first.reset();
-    return states.node_of(state, {.ends = text.may_end,
-                                  .takes_plain = state == State() && none_starts_plain(exits),
-                                  .takes_marker = true});
+    if (!nodes.contains(state)) {
+      nodes[state] = build.add({.ends = text.may_end,
+                                .takes_plain = state == State() && none_starts_plain(exits),
+                                .takes_marker = true});
+      waiting.push_back(state);
+    }
+    return nodes[state];
   };
   const int start = node_of({"", ""});
-  states.fill_each([&](const State& state, int node) {
+  while (!waiting.empty()) {
+    const State state = std::move(waiting.back());
+    waiting.pop_back();
+    const int node = nodes[state];
     const auto& [opened, tail] = state;
     const std::string telling =
         exit_bytes + (opened ? bytes_after(openings, *opened) += kSpaces : "");
@@ -142,59 +101,7 @@ int free_text(Builder& build, const FreeText& text) {
       build.add_edges(node, byte & 0xFF, byte & 0xFF, "", node_of(next));
     }
     build.add_edges(node, 0, 0xFF, taken, node_of({}));
-  });
-  return start;
-}
-
-int characters_without(Builder& build, std::span<const std::string> words, int least, int most,
-                       int next) {
-  const Words banned(words.begin(), words.end());
-  const std::set<char32_t> telling = characters_in(banned);
-  States<std::string> states(build);  // by the start of a word that the text ends with
-  const int start = states.node_of("");
-  states.fill_each([&](const std::string& tail, int node) {
-    const int more = build.repeat(node, least, most,
-                                  {.takes_plain = tail.empty() && none_starts_plain(banned)}, next);
-    char32_t low = 0;
-    for (const char32_t character : telling) {
-      std::string longer = tail;
-      append_utf8(longer, character);
-      longer = longest_start(banned, longer);
-      if (longer.empty()) continue;
-      if (character > low) build.add_characters(more, low, character - 1, start);
-      if (!banned.contains(longer))
-        build.add_characters(more, character, character, states.node_of(longer));
-      low = character + 1;
-    }
-    build.add_characters(more, low, kLastCodePoint, start);
-  });
-  return start;
-}
-
-bool is_bare_key(std::string_view name) {
-  return !name.empty() && std::ranges::all_of(name, is_key_byte);
-}
-
-int bare_key_except(Builder& build, std::span<const std::string> names, int next) {
-  const Words taken(names.begin(), names.end());
-  std::string others;
-  for (char byte = '$'; byte <= 'z'; ++byte) others += std::string(is_key_byte(byte) ? 0 : 1, byte);
-  const int tail = build.choice({next});
-  build.add_edges(tail, '$', 'z', others, tail);
-  build.add_characters(tail, 0xA1, kLastCodePoint, tail);
-
-  States<std::string> states(build);  // by the start of a name that the key is so far
-  const int start = states.node_of("");
-  states.fill_each([&](const std::string& key, int node) {
-    const std::string onward = bytes_after(taken, key);
-    if (!key.empty() && !taken.contains(key)) build.link(node, next);
-    if (std::ranges::all_of(onward, is_key_byte))
-      build.add_characters(node, 0xA1, kLastCodePoint, tail);
-    build.add_edges(node, '$', 'z', others + onward, tail);
-    for (const char byte : onward) {
-      if (is_key_byte(byte)) build.add_edges(node, byte, byte, "", states.node_of(key + byte));
-    }
-  });
+  }
   return start;
 }
 

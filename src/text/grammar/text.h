@@ -1,13 +1,12 @@
 #pragma once
 
 #include <map>
-#include <span>
 #include <string>
 #include <string_view>
 
 #include "text/grammar/rules.h"
 
-// Rules for what is not JSON: markup, free text and strings without escapes. Each gives the node
+// Rules for what is not JSON: markup and free text. Each gives the node
 // that it starts at, as Builder's methods do.
 namespace pd::grammar {
 
@@ -20,12 +19,5 @@ struct FreeText {
   bool may_end = true;
 };
 int free_text(Builder& build, const FreeText& text);
-
-// From `least` to `most` characters, among which none of `words` occurs.
-int characters_without(Builder& build, std::span<const std::string> words, int least, int most,
-                       int next);
-
-bool is_bare_key(std::string_view name);
-int bare_key_except(Builder& build, std::span<const std::string> names, int next);
 
 }  // namespace pd::grammar

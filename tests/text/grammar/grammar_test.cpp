@@ -138,6 +138,56 @@ TEST_F(GrammarTest, SpellsConstants) {
         {"2", R"("a\", b")", R"("too long")"});
 }
 
+TEST_F(GrammarTest, FollowsPatterns) {
+  check(json(R"({"pattern": "^[A-Z]{2}-\\d+(\"|\\n)?$"})"),
+        {R"("AB-12")", R"("AB-1\"")", R"("AB-1\n")"}, {R"("AB-")", R"("xAB-1")", R"("AB-١")"});
+  check(json(R"({"pattern": "b|^é$", "maxLength": 3})"), {R"("🦉ab")", R"("é")"},
+        {R"("éa")", R"("aaab")"});
+  check(json(R"({"pattern": "^(?!.*\\.\\.)(?=.*\\p{Lu})[^\\s]+$"})"), {R"("a.É")"},
+        {R"("a..B")", R"("ab")", R"("A b")"});
+  EXPECT_FALSE(after(json(R"({"pattern": "b$", "maxLength": 2})"), "\"a\xC3"));
+}
+
+TEST_F(GrammarTest, HoldsOtherKeysToTheirPatterns) {
+  check(
+      json(
+          R"({"properties": {"x-a": {"minimum": 5}}, "patternProperties": {"^x-": {"type": "integer"}}, "minProperties": 1})"),
+      {R"({"x-a":5,"x-b":1})", R"({"x-":1})"},
+      {"{}", R"({"x-a":1})", R"({"x-a":5.5})", R"({"x-b":null})", R"({"y":1})"});
+}
+
+TEST_F(GrammarTest, KeepsAFewConstantsUnique) {
+  const Grammar grammar =
+      json(R"({"items": {"enum": [1, 12, "a"]}, "uniqueItems": true, "minItems": 2})");
+  EXPECT_TRUE(grammar.is_exact());
+  check(grammar, {"[12, 1]", R"(["a",1,12])"}, {"[1]", "[1,1]", "[1,12,1]"});
+}
+
+TEST_F(GrammarTest, ChecksAfterwardsWhatMasksCannotHold) {
+  const std::array<std::string, 4> cases[] = {
+      {"uniqueItems", "true", "[[1, 2], [2, 1]]", "[1, 1.0]"},
+      {"multipleOf", "0.1", "0.3", "0.35"},
+      {"oneOf", R"([{"type": "integer"}, {"type": "number"}])", "1.5", "1"},
+      {"not", R"({"required": ["a"]})", "{}", R"({"a": 1})"},
+      {"contains", R"({"const": 1})", "[2, 1]", "[2]"},
+      {"maxProperties", "1", R"({"a": 1})", R"({"a": 1, "b": 1})"}};
+  for (const std::array<std::string, 4>& each : cases) {
+    const Grammar grammar = json(fmt::format(R"({{"{}": {}}})", each[0], each[1]));
+    EXPECT_NO_THROW(grammar.check(each[2]));
+    EXPECT_THAT(test::error_of([&] { grammar.check(each[3]); }),
+                HasSubstr("'" + each[0] + "' at #"));
+  }
+}
+
+TEST_F(GrammarTest, ReadsOlderDraftsAndSkipsNotes) {
+  check(
+      json(
+          R"({"id": "http://a.example/s#", "x": 1, "items": [{"$ref": "#n"}, {"$ref": "http://a.example/s#/definitions/n"}],
+                 "additionalItems": false,
+                 "definitions": {"n": {"id": "#n", "type": "integer", "format": "int32", "minimum": 1, "exclusiveMinimum": true}}})"),
+      {"[2, 3]"}, {"[1]", "[2, 1]", "[2, 3, 4]"});
+}
+
 TEST_F(GrammarTest, AmbiguityDoesNotGrowWithDepth) {
   const Grammar grammar = json(R"({"anyOf": [
       {"type": "array", "prefixItems": [{"$ref": "#"}, {"const": 1}], "items": false},
@@ -149,18 +199,20 @@ TEST_F(GrammarTest, AmbiguityDoesNotGrowWithDepth) {
 
 TEST_F(GrammarTest, NamesWhatItRefuses) {
   const std::pair<std::string, std::string> cases[] = {
-      {R"({"properties": {"a": {"pattern": "x"}}})", "'pattern' at #/properties/a cannot"},
-      {R"({"$ref": "#/$defs/A", "$defs": {"A": {"not": {}}}})", "'not' at #/$defs/A cannot"},
-      {R"({"items": {"uniqueItems": true}})", "'uniqueItems' at #/items"},
-      {R"({"anyOf": [{"format": "email"}]})", "'format' at #/anyOf/0 is email"},
-      {R"({"format": "date", "maxLength": 5})", "'format' at # cannot"},
-      {R"({"enum": ["a"], "format": "date"})", "'enum' at # cannot"},
-      {R"({"oneOf": [{"type": "integer"}, {"type": "number"}]})", "'oneOf' at # cannot"},
+      {R"j({"properties": {"a": {"pattern": "(a)\\1"}}})j",
+       "'pattern' at #/properties/a cannot be enforced: it has \\1"},
+      {R"({"pattern": "(?<=a)b"})", "it looks behind"},
+      {R"({"pattern": "a(?=b)c"})", "it looks ahead"},
+      {R"({"pattern": "[a"})", "it ends too soon"},
+      {R"({"pattern": "a.{40}$"})", "more than the limit"},
+      {R"({"$ref": "#/$defs/A", "$defs": {"A": {"unevaluatedItems": false}}})",
+       "'unevaluatedItems' at #/$defs/A cannot"},
+      {R"({"type": "string", "format": "date", "maxLength": 5})", "allows nothing"},
       {R"({"$ref": "other.json"})", "'$ref' at # must be a pointer"},
       {R"({"$ref": "#/no"})", "names #/no, which is not there"},
       {R"({"anyOf": [{"$ref": "#"}]})", "is part of a loop"},
       {R"({"type": "text"})", "'type' at # must be"},
-      {R"({"min\nLength": 1})", "'min\\nLength' at #"},
+      {R"({"properties": {"a\nb": 1}})", "#/properties/a\\nb"},
       {R"({"minLength": -1})", "'minLength' at # must be"},
       {R"({"minimum": 2, "maximum": 1})", "'minimum' at # is above"},
       {R"({"type": "integer", "minimum": 1.2, "maximum": 1.8})", "allows nothing"},
@@ -209,7 +261,16 @@ TEST_F(GrammarTest, ADamagedSchemaIsRefusedOrCanBeFollowed) {
                       "additionalProperties",
                       "propertyNames",
                       "discriminator",
-                      "nullable"};
+                      "nullable",
+                      "pattern",
+                      "patternProperties",
+                      "uniqueItems",
+                      "not",
+                      "if",
+                      "multipleOf",
+                      "minProperties",
+                      "dependencies",
+                      "contains"};
   std::mt19937 random(6);
   const std::function<std::string(int)> schema = [&](int depth) {
     std::string text;
@@ -243,10 +304,11 @@ TEST_F(GrammarTest, AMaskAgreesWithTheTokensBytes) {
       json(
           R"({"items": {"anyOf": [{"type": "string", "minLength": 2, "maxLength": 3}, {"const": "abcd"}]}})"),
       json(R"({"type": "string", "maxLength": 41})"), json(R"({"type": "object"})"),
+      json(R"({"type": "string", "pattern": "b.*é", "maxLength": 9})"),
       Grammar::text_or_tool_calls(kQwen, parsed(kTools), true).after_thinking(kQwen, false)};
   test::Walker walker(tokenizer, 6);
-  for (int round = 0; round < 24; ++round) {
-    const Grammar& grammar = grammars[round % 4];
+  for (int round = 0; round < 30; ++round) {
+    const Grammar& grammar = grammars[round % 5];
     Matcher matcher(grammar, index);
     std::string text;
     for (int step = 0; step < 12; ++step) {
@@ -309,9 +371,10 @@ TEST_F(GrammarTest, ForcedCallsAreWhatTheParserReads) {
     }
   }
   EXPECT_THROW(Grammar::tool_calls(kNoCalls, parsed(kTools), true), UsageError);
-  const OrderedJson bad = parsed(R"([{"function": {"name": "f", "parameters": {"if": {}}}}])");
+  const OrderedJson bad =
+      parsed(R"([{"function": {"name": "f", "parameters": {"$dynamicRef": "#"}}}])");
   EXPECT_THAT(test::error_of([&] { Grammar::tool_calls(kQwen, bad, true); }),
-              HasSubstr("'if' at tools[0].function.parameters"));
+              HasSubstr("'$dynamicRef' at tools[0].function.parameters"));
 }
 
 TEST_F(GrammarTest, TextIsFreeUntilACallOpens) {

@@ -1,5 +1,6 @@
 // Reads a line of JSON at a time, {"schema", "walks", "texts"}, and answers with a line: that many
-// random "documents", whether each text is "accepted", and the "microseconds" of each mask.
+// random "documents" and whether each "passed" the check afterwards, whether the masks are "exact",
+// whether each text is "accepted", and the "microseconds" of each mask.
 
 #include "walk.h"
 
@@ -28,7 +29,17 @@ OrderedJson answer(const OrderedJson& request, const Tokenizer& tokenizer,
     return mask;
   };
 
+  const auto passes = [&](const std::string& text) {
+    try {
+      grammar.check(text);
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+
   std::vector<std::string> documents;
+  std::vector<bool> passed;
   test::Walker walker(tokenizer, 6);
   for (int walks = request.at("walks"); walks > 0; --walks) {
     Matcher matcher(grammar, index);
@@ -38,6 +49,7 @@ OrderedJson answer(const OrderedJson& request, const Tokenizer& tokenizer,
       matcher.accept(token);
       if (token == eos) {
         documents.push_back(text);
+        passed.push_back(passes(text));
         break;
       }
       text += tokenizer.token_bytes(token);
@@ -53,9 +65,13 @@ OrderedJson answer(const OrderedJson& request, const Tokenizer& tokenizer,
     while (at < tokens.size() && test::has(mask_of(matcher), tokens[at])) {
       matcher.accept(tokens[at++]);
     }
-    accepted.push_back(at == tokens.size());
+    accepted.push_back(at == tokens.size() && passes(text));
   }
-  return {{"documents", documents}, {"accepted", accepted}, {"microseconds", times}};
+  return {{"documents", documents},
+          {"passed", passed},
+          {"exact", grammar.is_exact()},
+          {"accepted", accepted},
+          {"microseconds", times}};
 }
 
 }  // namespace
