@@ -111,7 +111,7 @@ std::u32string code_points(std::string_view text) {
     utf8proc_int32_t character = 0;
     const utf8proc_ssize_t length = utf8proc_iterate(
         reinterpret_cast<const std::uint8_t*>(text.data()), std::ssize(text), &character);
-    characters += length > 0 ? character : 0xFFFD;
+    characters += length > 0 ? static_cast<char32_t>(character) : U'\uFFFD';
     text.remove_prefix(std::max<utf8proc_ssize_t>(length, 1));
   }
   return characters;

@@ -115,6 +115,7 @@ class Nfa {
     std::vector<Run> runs;
     for (const char32_t last : lasts) {
       std::vector<bool> within;
+      within.reserve(sets.size());
       for (const CharacterSet* set : sets) within.push_back(contains(*set, last));
       runs.push_back({last, groups.try_emplace(std::move(within), groups.size()).first->second});
     }
@@ -168,8 +169,8 @@ Language matching(std::string_view pattern, Reading reading) {
   for (std::size_t at = 1, size = 0; is_anchored && at < parts.size(); ++at) {
     const Kind kind = parts[at].kind;
     if (kind != Kind::kAhead && kind != Kind::kNotAhead) break;
-    Language ahead = Nfa(parts[at].parts.front(), false).language();
-    result = result & (kind == Kind::kAhead ? std::move(ahead) : ~std::move(ahead));
+    const Language ahead = Nfa(parts[at].parts.front(), false).language();
+    result = result & (kind == Kind::kAhead ? ahead : ~ahead);
     check_growth(0, size += 10'000 + result.size());
     parts[at] = {};
   }

@@ -64,8 +64,9 @@ OrderedJson result_of(int index) {
 
 void append_text(OrderedJson& text, const OrderedJson& more, std::string_view between = "\n\n") {
   std::string& own = text.get_ref<std::string&>();
-  if (!own.empty() && more != "") own += between;
-  own += more.get_ref<const std::string&>();
+  const auto& added = more.get_ref<const std::string&>();
+  if (!own.empty() && !added.empty()) own += between;
+  own += added;
 }
 
 void shorten_id(OrderedJson& object, const char* key) {

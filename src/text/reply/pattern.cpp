@@ -95,7 +95,8 @@ Match match(std::string_view pattern, std::string_view text, const ToolTable* to
     if (taken.empty() || taken.size() > kMaxSlotBytes) return {};
     if (wanted == kNameSlot && !(tools && tools->has_prefix(taken))) return {};
     if (taken.size() == rest.size()) return {Match::kSoFar};
-    if (wanted == kNameSlot && !(result.tool = tools->find(taken))) return {};
+    if (wanted == kNameSlot) result.tool = tools->find(taken);
+    if (wanted == kNameSlot && !result.tool) return {};
     if (wanted == kKeySlot) result.key = trim_end(taken);
     result.length += taken.size();
   }
