@@ -60,8 +60,12 @@ void ReplyStream::show(std::string content) {
 }
 
 void ReplyStream::check() const {
-  if (calls_.empty()) rules_.to_check->check(content_);
-  for (const auto& [tool, arguments] : calls_) rules_.to_check->check(arguments, tool);
+  try {
+    if (calls_.empty()) rules_.to_check->check(content_);
+    for (const auto& [tool, arguments] : calls_) rules_.to_check->check(arguments, tool);
+  } catch (const Error& error) {
+    throw SchemaBreach(error.what());
+  }
 }
 
 ReplyEnd ReplyStream::conclude(Answer answer) {

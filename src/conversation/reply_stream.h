@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/error.h"
 #include "engine/generation.h"
 #include "text/grammar/grammar.h"
 #include "text/reply/reply.h"
@@ -36,6 +37,12 @@ struct ReplyRules {
   // The special tokens in stop strings, and their text, which only the stop strings see.
   std::map<Token, std::string> hidden;
   bool ends_with_prompt = false;  // no token of the answer is wanted
+};
+
+// An answer that breaks its schema. The message quotes the schema, so it is not for a log.
+class SchemaBreach : public Error {
+ public:
+  using Error::Error;
 };
 
 // One answer as it is written. Dropping it cancels it. For one thread at a time.

@@ -86,7 +86,8 @@ bool Completion::poll() {
       waits &= ends_[choice].has_value();
     }
   } catch (const Error& error) {
-    failure_ = error.what();
+    failure_ =
+        dynamic_cast<const SchemaBreach*>(&error) ? "the answer broke its schema" : error.what();
     throw ApiError(500, error.what());
   }
   if (!has_ended()) return false;

@@ -94,7 +94,7 @@ TEST(Work, EachRequestIsLoggedWithoutItsText) {
   EXPECT_THAT(lines.pop(),
               testing::MatchesRegex("POST /v1/completions 200 in [0-9]+ ms: 6 tokens in .0 "
                                     "cached., 8 out, prefill 6 on cpu in [0-9]+ ms, length"));
-  served.chat({{"response_format", {{"type", "json_schema"}, {"schema", {{"secret", 1}}}}}});
+  served.chat({{"response_format", {{"type", "json_schema"}, {"schema", {{"$ref", "secret"}}}}}});
   EXPECT_THAT(
       lines.pop(),
       testing::MatchesRegex(
