@@ -38,7 +38,7 @@ Completion::~Completion() {
 }
 
 bool Completion::has_ended() const {
-  return std::ranges::all_of(ends_, &std::optional<ReplyEnd>::has_value);
+  return std::ranges::all_of(ends_, [](const auto& end) { return end.has_value(); });
 }
 
 Usage Completion::usage() const {
