@@ -179,11 +179,12 @@ def test_prometheus_reads_the_metrics(server):
     assert server.metric("pd_time_to_first_token_seconds_bucket", le="+Inf") == count > 0
 
 
-def test_tools_are_refused_by_a_template_that_ignores_them_and_sigterm_drains(pd):
+def test_a_template_without_tools_can_still_call_them_and_sigterm_drains(pd):
     with serving(pd, SMOLLM2, "--device", "cpu") as server:
         tools = [openai.pydantic_function_tool(LookUp)]
-        with pytest.raises(openai.BadRequestError, match="--chat-template"):
-            server.client.chat.completions.create(**asking("Hello", tools=tools))
+        forced = asking("What is the weather in Paris?", tools=tools, tool_choice="required")
+        reply = server.client.chat.completions.create(**forced, parallel_tool_calls=False)
+        LookUp.model_validate_json(reply.choices[0].message.tool_calls[0].function.arguments)
         request = asking("Tell a story.", max_tokens=40, extra_body={"ignore_eos": True})
         stream = server.client.chat.completions.create(**request, stream=True)
         server.process.send_signal(signal.SIGTERM)
