@@ -57,7 +57,8 @@ void AttentionLayers::run(const AttentionSpec& spec, int layer) {
                                 most_splits(heads, pass_.in_order().gpu, grids.singles));
     attend_singles(pass_.next_launch(), args, grids.singles, std::max(splits, 1));
   }
-  if (grids.tiles > 0) attend_tiles(pass_.next_launch(), args, grids.rows, grids.tiles);
+  if (grids.tiles > 0)
+    attend_tiles(pass_.next_launch(), args, grids.rows, grids.tiles, grids.short_tiles);
 }
 
 }  // namespace pd::cuda

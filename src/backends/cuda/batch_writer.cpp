@@ -130,7 +130,8 @@ std::size_t write_batch(std::span<Placed> items, int vocab, std::byte* host, std
   const std::array batches = {
       Batch{static_cast<int>(rows.size()), singles, static_cast<int>(tiles.size()), count,
             writer.append(rows), writer.append(tiles), writer.append(outputs),
-            longest_of(std::span(rows).first(singles))},
+            longest_of(std::span(rows).first(singles)),
+            longest_of(std::span(rows).subspan(singles))},
       Batch{.row_count = count,
             .single_count = count,
             .rows = writer.append(output_rows),

@@ -76,6 +76,7 @@ Grids Forward::grids_for(const Batch* batch, const Batch* counts) const {
   Grids grids = {batch, grid(all.row_count), grid(all.single_count), grid(all.tile_count),
                  grid(all.output_count)};
   grids.context = context_for(grids.singles, all.longest_single);
+  grids.short_tiles = all.longest_in_tiles <= kShortContext;
   if (most<AttentionSpec>(spec_, [](const AttentionSpec& one) { return one.kv_from ? 1 : 0; }) >
       0) {
     grids.context = std::max(grids.context, context_for(grids.outputs, counts[1].longest_single));
@@ -164,7 +165,8 @@ void Forward::run_layer(int layer) {
               {w.mixer_out_bias, w.mixer_output_norm, eps, spec.has_feed_forward() ? 1 : scale});
   }
 
-  if (layer == last_for_all_) pass_.fuse_if_few();
+  // After cuBLASLt's kernels, a fused end makes the driver leave longer gaps in the whole graph.
+  if (layer == last_for_all_ && weights_.any_packed) pass_.fuse_if_few();
 
   const Joining how = {nullptr, w.feed_forward_output_norm, eps, scale};
   const Overloaded feed_forward = {

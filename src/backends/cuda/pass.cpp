@@ -17,6 +17,17 @@ Launch make_launch(cudaStream_t stream, const CudaOptions& options, int shared_s
   return {stream, options.kernels.empty() ? gpu : gpu.as_baseline(), false, shared_share};
 }
 
+bool all_small(const DeviceWeights& weights, const Gpu& gpu) {
+  const auto is_small = [&](const Projection* weight) {
+    std::size_t bytes = 0;
+    for (const DeviceMatrix& part : weight->parts) bytes += part.bytes();
+    return is_small_product(gpu, bytes);
+  };
+  return std::ranges::all_of(weights.layers, [&](const DeviceWeights::Layer& w) {
+    return w.experts.router.rows == 0 && std::ranges::all_of(w.projections(), is_small);
+  });
+}
+
 }  // namespace
 
 Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int most_rows,
@@ -29,7 +40,8 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
       in_order_(make_launch(stream, options, kMostlyCache)),
       overlapped_(make_launch(stream, options, weights.any_packed ? kAllShared : kMostlyCache)),
       products_(stream, in_order_.gpu),
-      most_fused_(weights.any_packed ? kFewTokens : 1) {
+      most_fused_(weights.any_packed ? kFewTokens : 1),
+      all_small_(all_small(weights, in_order_.gpu)) {
   const auto widest = [&](const auto& size_of_layer) -> std::size_t {
     return size_of_layer(std::ranges::max(weights.layers, {}, size_of_layer));
   };
@@ -48,6 +60,7 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
   narrowed_ =
       device_zeros(sizeof(float) * std::max(max_rows * widest_normed,
                                             most_fused_ * std::max(widest_mixer, widest_mlp)));
+  quads_ = device_zeros(quads_bytes(kFewRoutedTokens, kMostMatvecCols));
   mixed_ = allocate_rows(widest_mixer);
   kept_ = device_zeros(outputs * widest_mixer * sizeof(float));
   const bool in_parts = std::ranges::any_of(
@@ -94,6 +107,7 @@ Launch Pass::next_launch() {
   // Later kernels read the step's lookups before they wait, so the first must see them complete.
   Launch launch = overlapped_;
   launch.overlap = std::exchange(launched_, true) && launch.overlap;
+  launch.overlap &= fused_ || weights.any_packed;  // between cuBLASLt's kernels, it only costs time
   return launch;
 }
 
@@ -110,6 +124,12 @@ void Pass::matvec(const Projection& weight, const Input& input, Matvec args) {
   args.eps = spec.norm_eps;
   args.norm_size = input.wide;
   args.tokens = rows();
+  if (all_small_) {
+    // Then each product fits on the card beside the next one, and the mixer's beside its attention.
+    const int sms = in_order_.gpu.multiprocessors;
+    args.sms = args.then == Then::kActivate ? sms - sms / 3 : sms / (input.rows == mixed() ? 4 : 3);
+  }
+  args.quads = quads_.get();
   Matvec::Chosen& chosen = args.chosen;
   chosen.out_step = weight.rows / (args.then == Then::kActivate ? inputs_of(args.activation) : 1);
   chosen.bias_step = weight.rows;

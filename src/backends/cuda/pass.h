@@ -20,7 +20,8 @@ struct Grids {
   int singles = 0;
   int tiles = 0;
   int outputs = 0;
-  int context = 0;  // of the longest row that attends alone, as far as that matters
+  int context = 0;           // of the longest row that attends alone, as far as that matters
+  bool short_tiles = false;  // whether their contexts are all short
 
   auto operator<=>(const Grids&) const = default;
 };
@@ -119,6 +120,7 @@ class Pass {
   Products products_;
 
   int most_fused_;
+  bool all_small_;
 
   Grids grids_;
   bool fused_ = false;
@@ -127,7 +129,7 @@ class Pass {
 
   DeviceArray<float> all_hidden_, output_hidden_, result_, projected_;
   DeviceArray<float2> angles_;
-  DeviceArray<> narrowed_, mixed_, kept_, gate_up_, activated_;
+  DeviceArray<> narrowed_, quads_, mixed_, kept_, gate_up_, activated_;
 };
 
 }  // namespace pd::cuda

@@ -84,18 +84,23 @@ TEST_F(CudaKernels, AFewTokensTimesPackedWeights) {
     SCOPED_TRACE(test::describe(scheme));
     const Packed packed(scheme, 75, 17 * 256 + scheme.block);
     const int cols = packed.matrix.cols;
-    for (const int tokens : {1, kFewTokens + 1}) {
+    for (const int tokens : {1, kQuadTokens - 1, kFewTokens + 1}) {
       std::vector<float> x = random_numbers(2, tokens * cols, 1e6F);
       x[300] *= 100;
       const std::vector<float> truth = product(packed.weights, x, cols);
       const auto input = to_device(x);
+      const auto quads = device_zeros(quads_bytes(tokens, cols));
       for (const Gpu gpu :
            {whole, Gpu{1, whole.block_shared_bytes, whole.hopper}, Gpu{1, 99 << 10, whole.hopper},
             Gpu{2, 99 << 10, false}, whole.as_baseline()}) {
         const auto out = device_zeros<float>(truth.size());
-        packed_matvec(
-            {nullptr, gpu}, {&packed.matrix, 1},
-            {.x = input.get(), .out = out.get(), .tokens = tokens, .x_step = cols, .out_step = 75});
+        packed_matvec({nullptr, gpu}, {&packed.matrix, 1},
+                      {.x = input.get(),
+                       .out = out.get(),
+                       .tokens = tokens,
+                       .x_step = cols,
+                       .out_step = 75,
+                       .quads = quads.get()});
         EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 3e-4);
       }
     }
@@ -115,6 +120,7 @@ TEST_F(CudaKernels, PartsInDifferentEncodingsShareAKernelAndANorm) {
   }
   const std::vector<float> gains = random_numbers(9, kCols, 2);
   const auto norm = to_device(gains);
+  const auto quads = device_zeros(quads_bytes(kFewTokens, kCols));
   std::vector<float> x;
   std::vector<float> truth;
   for (int tokens = 1; tokens <= kFewTokens; ++tokens) {
@@ -132,7 +138,8 @@ TEST_F(CudaKernels, PartsInDifferentEncodingsShareAKernelAndANorm) {
                        .out = out.get(),
                        .tokens = tokens,
                        .x_step = kCols,
-                       .out_step = static_cast<int>(weights.size()) / kCols});
+                       .out_step = static_cast<int>(weights.size()) / kCols,
+                       .quads = quads.get()});
         EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 1e-4)
             << tokens << " on " << sms;
       }
@@ -142,14 +149,23 @@ TEST_F(CudaKernels, PartsInDifferentEncodingsShareAKernelAndANorm) {
 
 TEST_F(CudaKernels, ANanOrInfiniteInputReachesEveryResult) {
   const Packed packed(grouped_scheme(6), 16, 512);
+  const auto quads = device_zeros(quads_bytes(2, 512));
   for (const float bad : {NAN, INFINITY}) {
-    std::vector<float> x = random_numbers(2, 512, 1);
+    std::vector<float> x = random_numbers(2, 2 * 512, 1);
     x[77] = bad;
     const auto input = to_device(x);
-    const auto out = device_zeros<float>(16);
-    packed_matvec({nullptr, current_gpu()}, {&packed.matrix, 1},
-                  {.x = input.get(), .out = out.get()});
-    for (const float result : to_host(out, 16)) EXPECT_TRUE(std::isnan(result));
+    for (const int tokens : {1, 2}) {
+      const auto out = device_zeros<float>(2 * 16);
+      packed_matvec({nullptr, current_gpu()}, {&packed.matrix, 1},
+                    {.x = input.get(),
+                     .out = out.get(),
+                     .tokens = tokens,
+                     .x_step = 512,
+                     .out_step = 16,
+                     .quads = quads.get()});
+      const std::vector<float> results = to_host(out, 2 * 16);
+      for (int i = 0; i < 2 * 16; ++i) EXPECT_EQ(std::isnan(results[i]), i < 16) << i;
+    }
   }
 }
 
@@ -207,7 +223,7 @@ TEST_F(CudaKernels, AttendsToALongContext) {
     for (const Gpu& gpu : both_gpus(1)) {
       const auto out = device_zeros<float>(kTokens * shape.q_width());
       args.out = out.get();
-      attend_tiles({nullptr, gpu}, args, kTokens, tile_count);
+      attend_tiles({nullptr, gpu}, args, kTokens, tile_count, false);
       const std::vector<float> found = to_host(out, kTokens * shape.q_width());
       for (int row = kLast; row >= 0; row -= 43) {
         const float* first = &found[row * shape.q_width()];

@@ -99,7 +99,7 @@ struct Joined {
 
 // What a head's weighted sums are multiplied by, given its largest score and its total weight.
 __device__ inline float share_of(const Attention& args, int head, float largest, float total) {
-  return __frcp_rn(args.sinks ? total + exp2f(args.sinks[head] * kLog2E - largest) : total);
+  return __fdividef(1, args.sinks ? total + exp2f(args.sinks[head] * kLog2E - largest) : total);
 }
 
 // Applies the gates of columns `col` and `col + 1` of a row's result.
@@ -177,7 +177,8 @@ class HeadFinisher {
         squares += x[p][side] * x[p][side];
       }
     }
-    const float scale = normed_ ? growth_ * rsqrtf(warp_sum(squares) / dim_ + eps_) : growth_;
+    const float scale =
+        normed_ ? growth_ * rsqrtf(__fdividef(warp_sum(squares), dim_) + eps_) : growth_;
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) {
       const float a = x[p][0] * scale * gain_[p][0];

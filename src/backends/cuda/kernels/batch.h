@@ -79,6 +79,7 @@ struct Batch {
   const Tile* tiles = nullptr;
   const Output* outputs = nullptr;
   int longest_single = 0;  // in positions
+  int longest_in_tiles = 0;
 };
 
 }  // namespace pd::cuda

@@ -28,7 +28,7 @@ __device__ float squares_of(const Chunk<float>& values) {
 
 // What rms multiplies a row by. The whole block calls it.
 __device__ float rms_scale(float own_squares, int size, float eps) {
-  return rsqrtf(block_sum(own_squares) / size + eps);
+  return rsqrtf(__fdividef(block_sum(own_squares), size) + eps);
 }
 
 // A thread keeps its first chunk of a row in registers. Only a very long row has later ones.

@@ -77,6 +77,10 @@ struct Matvec {
   int tokens = 1;
   int x_step = 0;  // between two tokens
   int out_step = 0;
+  // Only for packed weights: scratch of quads_bytes for several tokens, and if not 0, how many SMs
+  // a small product takes.
+  void* quads = nullptr;
+  int sms = 0;
 
   // With choices, a token has `count` products, each by its expert's weights.
   struct Chosen {
@@ -92,10 +96,20 @@ struct Matvec {
   } chosen;
 };
 // Packed weights are read once for this many tokens, and plain ones for each.
-inline constexpr int kFewTokens = 4;
+inline constexpr int kFewTokens = 8;
+inline constexpr int kQuadTokens = 4;
+inline constexpr int kQuadBytes = 2336;  // for the columns of a patch
+constexpr std::size_t quads_bytes(int tokens, int cols) {
+  return std::size_t{kQuadBytes} * round_up(tokens, +kFewTokens) / kQuadTokens *
+         ceil_div(cols, +kPatchCols);
+}
 // Of packed weights, rounded up to whole patches, and over all choices that are summed.
 inline constexpr int kMostMatvecCols = 64 << 10;
 inline constexpr int kMostParts = 4;
+// Whether the SMs have room for about all of its weights, and can fetch them ahead of time.
+constexpr bool is_small_product(const Gpu& gpu, std::size_t bytes) {
+  return gpu.hopper && bytes < (std::size_t{200} << 10) * gpu.multiprocessors;
+}
 void plain_matvec(const Launch& launch, const DeviceMatrix& weight, const Matvec& args);
 void packed_matvec(const Launch& launch, std::span<const DeviceMatrix> parts, const Matvec& args);
 
@@ -187,8 +201,10 @@ struct Attention {
 // For the batch's single rows. A long context is cut into up to `splits` parts, a block for each.
 void attend_singles(const Launch& launch, const Attention& args, int rows, int splits);
 int positions_per_split(const Heads& heads);
-// For the batch's other rows: two kernels.
-void attend_tiles(const Launch& launch, const Attention& args, int rows, int tiles);
+// For the batch's other rows: two kernels. A short context has up to kShortContext positions.
+inline constexpr int kShortContext = 256;
+void attend_tiles(const Launch& launch, const Attention& args, int rows, int tiles,
+                  bool short_context);
 // The second of them, on a card with warpgroups.
 inline constexpr int kMostWarpgroupDim = 256;
 void attend_with_warpgroups(const Launch& launch, const Attention& args, int tiles);

@@ -55,12 +55,18 @@ __device__ float warp_sums(float (&values)[kRows]) {
   return values[0];
 }
 
-// A thread holds kSlices chunks of each of kRows rows at a time.
-template <class W, int kRows, int kSlices, bool kNormed>
+// A thread holds kSlices chunks of each of kRows rows at a time. A block is so brief that merely
+// checking for experts, biases and further tokens would slow a kSimple product down.
+template <class W, int kRows, int kSlices, bool kNormed, bool kSimple>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
                                                : kSlices == 3 ? 3
                                                               : 4)
-    matvec_kernel(const DeviceMatrix weight, const Matvec args) {
+    matvec_kernel(const DeviceMatrix weight, Matvec args) {
+  if constexpr (kSimple) {
+    args.chosen = {};
+    args.bias = nullptr;
+    args.x_step = args.out_step = 0;
+  }
   const int cols = weight.cols;
   const int stride = blockDim.x * kPad;
   if (args.chosen.fresh) wait_for_previous();
@@ -84,13 +90,16 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
   };
   int first = threadIdx.x * kPad;
   fetch(first);
+  const auto find_result = [&] {
+    return Result(args, weight, blockIdx.x * kRows + threadIdx.x, blockIdx.z, threadIdx.x < kRows);
+  };
+  // A norm leaves no registers for this, and never comes with a residual.
+  Result result = kNormed ? Result() : find_result();
+  const float* input = args.x + (blockIdx.z * args.x_step + blockIdx.y * args.chosen.x_step);
   wait_for_previous();
 
-  const auto result = [&] {
-    return Result(args, weight, threadIdx.x < kRows ? blockIdx.x * kRows + threadIdx.x : INT_MAX);
-  };
-  const float addend = kNormed ? 0 : result().bias(args) + result().residual(args, blockIdx.z);
-  const float* input = args.x + (blockIdx.z * args.x_step + blockIdx.y * args.chosen.x_step);
+  // Nothing uses it until the end, so the input's loads do not wait for it.
+  const float residual = kNormed ? 0 : result.residual(args);
   float sums[kRows] = {};
   float squares = 0;
   while (first < cols) {
@@ -135,7 +144,14 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
     total += of_warps[warp][lane % kRows];
     squares += of_warps[warp][kRows];
   }
-  result().finish(args, blockIdx.z, total, squares, kNormed ? result().bias(args) : addend);
+  if constexpr (kNormed) result = find_result();
+  result.finish(args, total, squares, result.bias(args) + residual);
+}
+
+template <class W, int kRows, int kSlices, bool kSimple>
+auto kernel_for(const Matvec& args) {
+  return args.norm ? matvec_kernel<W, kRows, kSlices, true, kSimple>
+                   : matvec_kernel<W, kRows, kSlices, false, kSimple>;
 }
 
 template <class W, int kRows, int kSlices>
@@ -143,8 +159,9 @@ void start_matvec(const Launch& launch, const DeviceMatrix& weight, const Matvec
   const int chunks = weight.cols / kPad;
   const int rounds = ceil_div(chunks, kSlices * kMaxThreads);
   const int threads = round_up(ceil_div(chunks, kSlices * rounds), 32);
-  const auto kernel =
-      args.norm ? matvec_kernel<W, kRows, kSlices, true> : matvec_kernel<W, kRows, kSlices, false>;
+  const auto kernel = !args.chosen.choices && !args.bias && args.tokens == 1
+                          ? kernel_for<W, kRows, kSlices, true>(args)
+                          : kernel_for<W, kRows, kSlices, false>(args);
   share_sms(launch, kernel);
   start(launch, kernel, dim3(ceil_div(weight.rows, kRows), args.chosen.count, args.tokens), threads,
         0, weight, args);

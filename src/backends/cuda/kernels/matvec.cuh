@@ -16,15 +16,23 @@ __device__ inline Choice choice_at(const Matvec& args, int choice) {
   return {both.x, __int_as_float(both.y)};
 }
 
-// The results for a row of the block's weights, if they have that row.
+// A token's result for a row of the block's weights, if they have that row and the token is `real`.
 class Result {
  public:
-  __device__ Result(const Matvec& args, const DeviceMatrix& weight, int row) {
+  Result() = default;
+  __device__ Result(const Matvec& args, const DeviceMatrix& weight, int row, int token, bool real) {
     const bool pairs = args.then == Then::kActivate && inputs_of(args.activation) == 2;
-    number_ = row < weight.rows ? weight.out_of(row) : -1;
-    at_ = number_ < 0 || (pairs && row % 2 == 1)
-              ? -1
-              : static_cast<int>(blockIdx.y) * args.chosen.out_step + (pairs ? row / 2 : number_);
+    number_ = real && row < weight.rows ? weight.out_of(row) : -1;
+    const int first = token * args.out_step + static_cast<int>(blockIdx.y) * args.chosen.out_step;
+    at_ = number_ < 0 || (pairs && row % 2 == 1) ? -1 : first + (pairs ? row / 2 : number_);
+    asm volatile("" : "+r"(at_));  // now, and not after the wait
+  }
+
+  // That of a later token.
+  __device__ Result further(const Matvec& args, int tokens) const {
+    Result later = *this;
+    later.at_ += at_ >= 0 ? tokens * args.out_step : 0;
+    return later;
   }
 
   __device__ float bias(const Matvec& args) const {
@@ -42,13 +50,12 @@ class Result {
     return sum;
   }
 
-  __device__ float residual(const Matvec& args, int token) const {
-    return args.then == Then::kAdd && at_ >= 0 ? args.out[token * args.out_step + at_] : 0;
+  __device__ float residual(const Matvec& args) const {
+    return args.then == Then::kAdd && at_ >= 0 ? args.out[at_] : 0;
   }
 
   // The whole warp calls it. `squares` is that of the whole input.
-  __device__ void finish(const Matvec& args, int token, float total, float squares,
-                         float addend) const {
+  __device__ void finish(const Matvec& args, float total, float squares, float addend) const {
     // The norm's scale is one number for the whole input, so it can wait until now.
     if (args.norm) total *= rsqrtf(__fdividef(squares, args.norm_size) + args.eps);
     total += addend;
@@ -56,12 +63,12 @@ class Result {
       const float next = __shfl_xor_sync(kAllLanes, total, 1);
       total = activated(args.activation, total, inputs_of(args.activation) == 2 ? next : total);
     }
-    if (at_ >= 0) args.out[token * args.out_step + at_] = total;
+    if (at_ >= 0) args.out[at_] = total;
   }
 
  private:
-  int number_;  // of the product
-  int at_;      // within a token's results
+  int number_ = -1;  // of the product
+  int at_ = -1;      // in `out`
 };
 
 }  // namespace pd::cuda

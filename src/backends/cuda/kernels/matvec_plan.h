@@ -5,12 +5,11 @@
 // How packed_matvec shares out its work.
 namespace pd::cuda {
 
+inline constexpr int kMatvecWarps = 16;
 inline constexpr int kMostWarpSlots = 6;
 
-// Several tokens need more registers.
-constexpr int matvec_warps(int tokens) { return tokens == 1 ? 16 : 8; }
 // A lane looks after each patch of its warp.
-static_assert(kMostMatvecCols == 32 * matvec_warps(kFewTokens) * kPatchCols);
+static_assert(kMostMatvecCols <= 32 * kMatvecWarps * kPatchCols);
 
 struct MatvecPlan {
   struct Part {
@@ -23,7 +22,7 @@ struct MatvecPlan {
   };
 
   int first_block[kMostParts] = {};
-  int tokens = 1;  // for a block: 1 or kFewTokens
+  int tokens = 1;  // for a block: 1, or whole quads
   int blocks = 0;
   int shared_bytes = 0;
   bool bulk = false;

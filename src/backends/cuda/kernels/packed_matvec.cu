@@ -1,8 +1,8 @@
 // A few tokens times packed weights. A block takes some strips, and has an SM to itself: if two
-// could share one, some SMs would get two and others none. Its warps
-// share out their patches, column by column, and each keeps a ring of them on their way into shared
-// memory, from before the input even exists. A layer is several such kernels of a few microseconds,
-// so all that can be worked out before the wait is.
+// could share one, some SMs would get two and others none. Its warps share out their patches,
+// column by column, and each keeps a ring of them on their way into shared memory, from before the
+// input even exists. A layer is several such kernels of a few microseconds, so all that can be
+// worked out before the wait is.
 
 #include "backends/cuda/kernels/matvec.cuh"
 #include "backends/cuda/kernels/matvec_plan.h"
@@ -13,6 +13,7 @@ namespace pd::cuda {
 namespace {
 
 using Part = MatvecPlan::Part;
+constexpr int kWarps = kMatvecWarps;
 
 template <class T>
 __device__ T of_lane(T value, int lane) {
@@ -27,9 +28,9 @@ struct Patches {
   int term;  // of a sum over choices
   float weight = 1;
 
-  __device__ Patches(const Part& part, unsigned warp, unsigned warps) {
-    const int first = warp * part.patches / warps;
-    count = (warp + 1) * part.patches / warps - first;
+  __device__ Patches(const Part& part, unsigned warp) {
+    const int first = warp * part.patches / kWarps;
+    count = (warp + 1) * part.patches / kWarps - first;
     const int mine = min(first + threadIdx.x % 32, part.patches - 1);
     const int column = quotient(mine, part.strips);
     strip = mine - column * part.strips;
@@ -87,82 +88,98 @@ class PatchQueue {
   int count_;
 };
 
-// The input's column for a patch. Tokens past the last repeat it, and groups past the last repeat
-// that, to be cleared before use.
-template <int kTokens>
-struct Column {
-  LaneNumbers x[kTokens];
-  LaneNumbers gains;
-  int offset;  // within the token's input
-  bool real;
+// The grid is [patches across][quads]. Tokens past the last repeat it.
+__global__ void make_quads_kernel(const Matvec args, int cols) {
+  let_next_start();
+  const LaneColumns columns(blockIdx.x, cols, args.norm);
+  const int warp = threadIdx.x / 32;
+  const int token = min(blockIdx.y * kQuadTokens + warp, args.tokens - 1);
+  wait_for_previous();
+  const FixedPoint x(LaneNumbers(args.x + token * args.x_step + columns.first), columns);
+  static_cast<Quad*>(args.quads)[blockIdx.x * gridDim.y + blockIdx.y].set(warp, x);
+}
 
+// Where a warp finds the input for a patch. `find` reads only what the step does not change. The
+// warp that has a column's first patch counts its squares.
+class OneToken {
+ public:
   __device__ void find(const Matvec& args, const Part& part, const Patches& patches, int index) {
-    const int first =
-        of_lane(patches.across, index) * kPatchCols + threadIdx.x % 32 / 4 * kGroupCols;
-    const int col = min(first, part.weight.cols - kGroupCols) + threadIdx.x % 4 * 2;
-    real = first < part.weight.cols;
-    offset = (blockIdx.y + of_lane(patches.term, index)) * args.chosen.x_step + col;
-    gains = args.norm ? LaneNumbers(args.norm + col) : LaneNumbers(1.0F);
+    columns_ = LaneColumns(of_lane(patches.across, index), part.weight.cols, args.norm);
+    const int choice = blockIdx.y + of_lane(patches.term, index);
+    from_ = args.x + (blockIdx.z * args.x_step + choice * args.chosen.x_step + columns_.first);
   }
 
-  __device__ void load(const Matvec& args) {
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      const int token = kTokens == 1 ? blockIdx.z : min(blockIdx.z * kTokens + t, args.tokens - 1);
-      x[t] = LaneNumbers(args.x + (token * args.x_step + offset));
-    }
+  __device__ void start_loading() { x_ = LaneNumbers(from_); }
+
+  template <class P>
+  __device__ TokenInput<P> take(float weight, bool counted) {
+    const FixedPoint x(x_, columns_);
+    squares_ += counted ? x.squares : 0;
+    return {x, weight};
   }
+
+  __device__ void store_squares(float (&squares)[1][kWarps], int warp) const {
+    const float all = warp_sum(squares_);
+    if (threadIdx.x % 32 == 0) squares[0][warp] = all;
+  }
+
+ private:
+  LaneColumns columns_;
+  const float* from_;
+  LaneNumbers x_;
+  float squares_ = 0;
 };
 
-// Adds the warp's patches to its `sums`, which are [strip][token][row]. The warp that has a
-// column's first patch counts its squares.
-template <class P, int kTokens>
+// These leave no registers for loading the next column early.
+template <int kQuads>
+class SomeQuads {
+ public:
+  __device__ void find(const Matvec& args, const Part&, const Patches& patches, int index) {
+    from_ = static_cast<const Quad*>(args.quads) +
+            (of_lane(patches.across, index) * gridDim.z + blockIdx.z) * kQuads;
+  }
+
+  __device__ void start_loading() {}
+
+  template <class P>
+  __device__ QuadsInput<P, kQuads> take(float /*weight*/, bool counted) {
+    const QuadsInput<P, kQuads> input(from_);
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q) squares_[q] += counted ? input.squares(q) : 0;
+    return input;
+  }
+
+  __device__ void store_squares(float (&squares)[kQuads * kQuadTokens][kWarps], int warp) const {
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q) {
+      if (threadIdx.x % 32 < kQuadTokens)
+        squares[q * kQuadTokens + threadIdx.x % 32][warp] = squares_[q];
+    }
+  }
+
+ private:
+  const Quad* from_;
+  float squares_[kQuads] = {};
+};
+
+// Adds the warp's patches to its `sums`, which are [strip][token][row].
+template <class P, int kTokens, class Source>
 __device__ void multiply(const Matvec& args, const Part& part, const Patches& patches,
-                         Column<kTokens> column, PatchQueue& queue, float* sums,
-                         float (&squares)[kTokens]) {
-  const int lane = threadIdx.x % 32;
+                         Source& source, PatchQueue& queue, float* sums) {
   for (int index = 0; index < patches.count;) {
     const int first_strip = of_lane(patches.strip, index);
     const int end = min(index + part.strips - first_strip, patches.count);
-    const float weight = of_lane(patches.weight, index);
-    PatchInput<P> inputs[kTokens];
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      float2 more = {};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float2& x = column.x[t].at[i];
-        more = {more.x + x.x * x.x, more.y + x.y * x.y};
-        x = {x.x * column.gains.at[i].x, x.y * column.gains.at[i].y};
-      }
-      squares[t] += first_strip == 0 && column.real ? more.x + more.y : 0;
-      inputs[t] = PatchInput<P>(column.x[t], column.real, weight);
+    const auto input = source.template take<P>(of_lane(patches.weight, index), first_strip == 0);
+    if (end < patches.count) {
+      source.find(args, part, patches, end);
+      source.start_loading();
     }
-    const auto load_next = [&] {
-      column.find(args, part, patches, end);
-      column.load(args);
-    };
-    // Several tokens leave no registers for loading early.
-    if (kTokens == 1 && end < patches.count) load_next();
-
-    // Lanes 0 and 1 of each four end with a row each.
-    float* mine = sums + first_strip * kTokens * kStripRows + lane / 4 * 2 + lane % 2;
+    float* of_strip = sums + first_strip * kTokens * kStripRows;
 #pragma unroll 1
-    for (; index < end; ++index, mine += kTokens * kStripRows) {
-      float2 products[kTokens];
-      PatchInput<P>::times(inputs, queue.front(), part.layout, part.weight.scheme, products);
+    for (; index < end; ++index, of_strip += kTokens * kStripRows) {
+      input.multiply(queue.front(), part.layout, part.weight.scheme, of_strip);
       queue.pop(index);
-#pragma unroll
-      for (int t = 0; t < kTokens; ++t) {
-        const auto [even, odd] = products[t];
-        float sum = (lane % 2 == 1 ? odd : even) +
-                    __shfl_xor_sync(kAllLanes, lane % 2 == 1 ? even : odd, 1);
-        sum += __shfl_xor_sync(kAllLanes, sum, 2);
-        if (lane % 4 < 2) mine[t * kStripRows] += sum;
-      }
     }
-    if (kTokens > 1 && index == patches.count) break;
-    if (kTokens > 1) load_next();
   }
 }
 
@@ -174,8 +191,14 @@ __device__ float sum_of(const Term& term) {
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-template <int kTokens, int kWarps = matvec_warps(kTokens)>
-__global__ void __launch_bounds__(kWarps * 32, 1)
+// With 120 registers, a block of make_quads_kernel fits on the same SM.
+template <int kTokens>
+__global__ void
+#if CUDART_VERSION >= 12040
+__maxnreg__(120)
+#else
+__launch_bounds__(kWarps * 32, 1)
+#endif
     packed_matvec_kernel(const __grid_constant__ Matvec args,
                          const __grid_constant__ MatvecPlan plan) {
   extern __shared__ uint4 shared[];
@@ -193,7 +216,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
   const int warp_sums = part.strips * kTokens * kStripRows;
   auto* sums = kept_at_hand(reinterpret_cast<float*>(shared));
   auto* slots = reinterpret_cast<std::byte*>(sums + kWarps * warp_sums);
-  Patches patches(part, warp, kWarps);
+  Patches patches(part, warp);
   PatchQueue queue(part, plan.bulk, slots + warp * part.slots * part.layout.patch,
                    kept_at_hand(barriers[warp]));
   const auto start_fetching = [&] {
@@ -205,52 +228,50 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
   };
   if (!args.chosen.fresh) start_fetching();
 
-  Column<kTokens> column;
-  column.find(args, part, patches, 0);
-  if (args.norm && threadIdx.x * 32 < weight.cols) prefetch(args.norm + threadIdx.x * 32);
+  std::conditional_t<kTokens == 1, OneToken, SomeQuads<ceil_div(kTokens, +kQuadTokens)>> source;
+  source.find(args, part, patches, 0);
+  if (kTokens == 1 && args.norm && threadIdx.x * 32 < weight.cols)
+    prefetch(args.norm + threadIdx.x * 32);
 #pragma unroll 1
   for (int i = threadIdx.x % 32; i < warp_sums; i += 32) sums[warp * warp_sums + i] = 0;
   __syncwarp();
+
+  // Each team has a thread for each row, and the teams share out the tokens.
   const int rows = part.strips * kStripRows;
-  const int row = first_strip * kStripRows + threadIdx.x;
-  const Result result(args, weight,
-                      threadIdx.x < rows && row >= own_strip * kStripRows ? row : INT_MAX);
+  const int team_size = round_up(rows, 32);
+  const int teams = kTokens == 1 ? 1 : quotient(kWarps * 32, team_size);
+  const int team = kTokens == 1 ? warp * 32 >= rows : quotient(warp * 32, team_size);
+  const int tokens = team < teams ? min(args.tokens - blockIdx.z * kTokens, kTokens) : 0;
+  const int mine = threadIdx.x - team * team_size;
+  const int row = first_strip * kStripRows + mine;
+  const Result result(args, weight, mine < rows && row >= own_strip * kStripRows ? row : INT_MAX,
+                      blockIdx.z * kTokens + team, team < tokens);
   float bias = args.chosen.fresh ? 0 : result.bias(args);
-  const auto is_token = [&](int t) {
-    return kTokens == 1 || blockIdx.z * kTokens + t < args.tokens;
-  };
   wait_for_previous();
 
-  column.load(args);
-  float residuals[kTokens];
-#pragma unroll
-  for (int t = 0; t < kTokens; ++t)
-    residuals[t] = is_token(t) ? result.residual(args, blockIdx.z * kTokens + t) : 0;
+  source.start_loading();
+  float residual = result.residual(args);
   if (args.chosen.fresh) {
     start_fetching();
     bias = result.bias(args);
   }
-  float squares[kTokens] = {};
   with_patch(weight.scheme, [&]<class P>(P) {
-    multiply<P>(args, part, patches, column, queue, sums + warp * warp_sums, squares);
+    multiply<P, kTokens>(args, part, patches, source, queue, sums + warp * warp_sums);
   });
-#pragma unroll
-  for (int t = 0; t < kTokens; ++t) {
-    if (args.norm) squares[t] = warp_sum(squares[t]);
-    if (threadIdx.x % 32 == 0) squares_of[t][warp] = squares[t];
-  }
+  if (args.norm) source.store_squares(squares_of, warp);
   __syncthreads();
-  if (warp * 32 >= rows) return;
 
-  const int at = min(threadIdx.x, rows - 1);
+  const int at = min(mine, rows - 1);
   sums += at / kStripRows * kTokens * kStripRows + at % kStripRows;
-#pragma unroll
-  for (int t = 0; t < kTokens; ++t) {
+#pragma unroll 1
+  for (int t = team; t < tokens; t += teams) {
     const float total =
         sum_of<kWarps>([&](int from) { return sums[from * warp_sums + t * kStripRows]; });
-    const float all_squares = sum_of<kWarps>([&](int from) { return squares_of[t][from]; });
-    if (is_token(t))
-      result.finish(args, blockIdx.z * kTokens + t, total, all_squares, bias + residuals[t]);
+    const float squares = sum_of<kWarps>([&](int from) { return squares_of[t][from]; });
+    const Result of_token = result.further(args, t - team);
+    if (t > team) residual = of_token.residual(args);
+    of_token.finish(args, total, squares, bias + residual);
+    if (kTokens == 1) break;
   }
 }
 
@@ -260,8 +281,15 @@ void packed_matvec(const Launch& launch, std::span<const DeviceMatrix> parts, co
   const MatvecPlan plan = plan_matvec(launch.gpu, parts, args);
   const dim3 grid(plan.blocks, args.chosen.summed ? 1 : args.chosen.count,
                   ceil_div(args.tokens, plan.tokens));
-  start_large(launch, plan.tokens > 1 ? packed_matvec_kernel<kFewTokens> : packed_matvec_kernel<1>,
-              grid, matvec_warps(plan.tokens) * 32, plan.shared_bytes, args, plan);
+  if (plan.tokens > 1) {
+    start_small(launch, make_quads_kernel,
+                dim3(parts.front().patches_across(), grid.z * plan.tokens / kQuadTokens),
+                kQuadTokens * 32, args, parts.front().cols);
+  }
+  const auto kernel = plan.tokens == 1             ? packed_matvec_kernel<1>
+                      : plan.tokens == kQuadTokens ? packed_matvec_kernel<kQuadTokens>
+                                                   : packed_matvec_kernel<kFewTokens>;
+  start_large(launch, kernel, grid, kWarps * 32, plan.shared_bytes, args, plan);
 }
 
 }  // namespace pd::cuda

@@ -17,8 +17,6 @@ struct Tiling {
   static constexpr int kKeys = std::min(+kPageTokens, 8192 / kDim);
   using Queries = QueryTile<kDim, kSlices, kWarps, kKeys>;
   using Run = typename Queries::Keys[2];  // keys, then values
-  // For a warp that finishes heads: enough loads in flight to fill the bus.
-  static constexpr int kWarpHeads = std::min(4, 512 / kDim);
 };
 
 __host__ __device__ int heads_to_finish(const Attention& args) {
@@ -26,35 +24,50 @@ __host__ __device__ int heads_to_finish(const Attention& args) {
 }
 
 // The grid is [rows][heads of all three kinds, a warp for each kWarpHeads].
-template <int kDim>
+template <int kDim, int kWarpHeads>
 __global__ void finish_heads_kernel(const Attention args) {
-  constexpr int kWarpHeads = Tiling<kDim>::kWarpHeads;
   const Heads& shape = args.heads;
   const int index = blockIdx.x;
   const int first = (blockIdx.y * blockDim.x + threadIdx.x) / 32 * kWarpHeads;
   const int last = heads_to_finish(args) - 1;
   let_next_start();
-  if (index < args.batch->single_count || index >= args.batch->row_count || first > last) return;
-  const Row row = args.batch->rows[index];
+  const Batch batch = *args.batch;
+  if (index < batch.single_count || index >= batch.row_count || first > last) return;
+  const Row row = batch.rows[index];
   HeadFinisher<kDim> finishers[kWarpHeads];
   typename HeadFinisher<kDim>::Raw raws[kWarpHeads];
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i)
     finishers[i] = HeadFinisher<kDim>(args, index, row.position, min(first + i, last));
+  half* queries = static_cast<half*>(args.queries) + std::size_t{1} * index * shape.heads * kDim;
+  half* keys = key_at(args, row, 0, row.position);
   wait_for_previous();
-  if (blockIdx.y == 0 && threadIdx.x == 0) clear_padding(args, index);
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) raws[i] = finishers[i].read();
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) {
     const int head = first + i;
     const int kv = head - shape.heads;
-    if (head > last) return;
-    finishers[i].write(raws[i], kv < 0 ? static_cast<half*>(args.queries) +
-                                             (std::size_t{1} * index * shape.heads + head) * kDim
-                                       : key_at(args, row, kv % shape.kv_heads, row.position) +
-                                             kv / shape.kv_heads * kPageTokens * kDim);
+    const int is_value = kv >= shape.kv_heads;
+    if (head > last) break;
+    finishers[i].write(raws[i], kv < 0 ? queries + head * kDim
+                                       : keys + shape.keys_offset(kv - is_value * shape.kv_heads) +
+                                             is_value * kPageTokens * kDim);
   }
+  if (blockIdx.y == 0 && threadIdx.x == 0) clear_padding(args, index);
+}
+
+// Several heads to a warp keep enough loads in flight to fill the bus, but a few rows are done
+// sooner with one.
+template <int kDim>
+void finish_heads(const Launch& launch, const Attention& args, int rows) {
+  constexpr int kMany = std::min(4, 512 / kDim);
+  constexpr int kWarpsPerSm = 64;
+  const int heads = heads_to_finish(args);
+  const bool few = rows * heads <= kWarpsPerSm * launch.gpu.multiprocessors;
+  const int warps = few ? 4 : 2;
+  start_small(launch, few ? finish_heads_kernel<kDim, 1> : finish_heads_kernel<kDim, kMany>,
+              dim3(rows, ceil_div(heads, warps * (few ? 1 : kMany))), warps * 32, args);
 }
 
 // Positions that were never written arrive as zeros: a stray NaN would survive a weight of 0.
@@ -118,13 +131,13 @@ __global__ void __launch_bounds__(Tiling<kDim>::kWarps * 32)
 
 }  // namespace
 
-void attend_tiles(const Launch& launch, const Attention& args, int rows, int tiles) {
+void attend_tiles(const Launch& launch, const Attention& args, int rows, int tiles,
+                  bool short_context) {
   with_padded_dim(args.heads, [&](auto dim) {
     using Tiles = Tiling<dim()>;
-    constexpr int kFinishers = 2;
-    const int blocks = ceil_div(heads_to_finish(args), kFinishers * Tiles::kWarpHeads);
-    start_small(launch, finish_heads_kernel<dim()>, dim3(rows, blocks), kFinishers * 32, args);
-    if (launch.gpu.warpgroups && dim() <= kMostWarpgroupDim)
+    finish_heads<dim()>(launch, args, rows);
+    // That kernel takes longer to get going.
+    if (launch.gpu.warpgroups && !short_context && dim() <= kMostWarpgroupDim)
       return attend_with_warpgroups(launch, args, tiles);
     start_large(launch, prefill_attention_kernel<dim()>, dim3(args.heads.heads, tiles),
                 Tiles::kWarps * 32, 2 * sizeof(typename Tiles::Run), args);
