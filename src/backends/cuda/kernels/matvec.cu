@@ -55,18 +55,12 @@ __device__ float warp_sums(float (&values)[kRows]) {
   return values[0];
 }
 
-// A thread holds kSlices chunks of each of kRows rows at a time. A block is so brief that merely
-// checking for experts, biases and further tokens would slow a kSimple product down.
-template <class W, int kRows, int kSlices, bool kNormed, bool kSimple>
+// A thread holds kSlices chunks of each of kRows rows at a time.
+template <class W, int kRows, int kSlices, bool kNormed>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
                                                : kSlices == 3 ? 3
                                                               : 4)
-    matvec_kernel(const DeviceMatrix weight, Matvec args) {
-  if constexpr (kSimple) {
-    args.chosen = {};
-    args.bias = nullptr;
-    args.x_step = args.out_step = 0;
-  }
+    matvec_kernel(const DeviceMatrix weight, const Matvec args) {
   const int cols = weight.cols;
   const int stride = blockDim.x * kPad;
   if (args.chosen.fresh) wait_for_previous();
@@ -148,20 +142,13 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
   result.finish(args, total, squares, result.bias(args) + residual);
 }
 
-template <class W, int kRows, int kSlices, bool kSimple>
-auto kernel_for(const Matvec& args) {
-  return args.norm ? matvec_kernel<W, kRows, kSlices, true, kSimple>
-                   : matvec_kernel<W, kRows, kSlices, false, kSimple>;
-}
-
 template <class W, int kRows, int kSlices>
 void start_matvec(const Launch& launch, const DeviceMatrix& weight, const Matvec& args) {
   const int chunks = weight.cols / kPad;
   const int rounds = ceil_div(chunks, kSlices * kMaxThreads);
   const int threads = round_up(ceil_div(chunks, kSlices * rounds), 32);
-  const auto kernel = !args.chosen.choices && !args.bias && args.tokens == 1
-                          ? kernel_for<W, kRows, kSlices, true>(args)
-                          : kernel_for<W, kRows, kSlices, false>(args);
+  const auto kernel =
+      args.norm ? matvec_kernel<W, kRows, kSlices, true> : matvec_kernel<W, kRows, kSlices, false>;
   share_sms(launch, kernel);
   start(launch, kernel, dim3(ceil_div(weight.rows, kRows), args.chosen.count, args.tokens), threads,
         0, weight, args);
