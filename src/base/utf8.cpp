@@ -25,6 +25,11 @@ void append_utf8(std::string& text, char32_t code_point) {
   text.append(reinterpret_cast<const char*>(bytes.data()), length);
 }
 
+void append(std::string& text, std::string_view more, std::string_view between) {
+  if (!text.empty() && !more.empty()) text += between;
+  text += more;
+}
+
 std::string lower_case(std::string_view text) {
   std::string lower(text);
   for (char& c : lower) {

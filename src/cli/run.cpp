@@ -18,7 +18,7 @@ int run_command(const Arguments& arguments, Console& console) {
   EngineOptions engine_options = arguments.engine;
   CoreMlMeter meter(engine_options);
   const auto open = std::make_shared<OpenModel>(engine_options);
-  Prompter prompter(open->text);
+  Prompter prompter(open->text, open->config.generation.eos);
   Prompt prompt = make_prompt(std::move(text), arguments.prompt, prompter,
                               {open->config.spec, engine_options}, console);
   engine_options.only_prompt = std::max(static_cast<int>(prompt.ids.size()), 1);

@@ -102,7 +102,7 @@ Prompt prompt_of(Encoded encoded, const ContextLimit& context) {
 
 }  // namespace
 
-Prompter::Prompter(ModelText& model) {
+Prompter::Prompter(ModelText& model, const std::vector<Token>& eos) {
   no_tokenizer_ = error_from([&] { tokenizer_ = model.tokenizer(); });
   // Only a tokenizer that is absent is excused, since a model's end token may be in it.
   if (no_tokenizer_ && model.has_tokenizer()) std::rethrow_exception(no_tokenizer_);
@@ -115,8 +115,9 @@ Prompter::Prompter(ModelText& model) {
   spellers_ = find_spellers(*tokenizer_, template_ ? &*template_ : nullptr);
   if (!template_) return;
   std::vector<std::string> ends;
-  for (const Token token : end_tokens({}, *tokenizer_))
+  for (const Token token : end_tokens(eos, *tokenizer_))
     ends.push_back(tokenizer_->token_bytes(token, true));
+  std::erase(ends, "");  // of an id past the vocabulary
   const ReplySyntax& syntax = *dialect_.emplace(*template_, ends).syntax();
   for (const Token token : tokenizer_->added_tokens()) {
     if (tokenizer_->is_special(token) && syntax.mentions(tokenizer_->token_bytes(token)))

@@ -28,7 +28,8 @@ struct Prompt {
 // their files later does not matter. Any thread may use it, and its functions throw Error.
 class Prompter {
  public:
-  explicit Prompter(ModelText& model);
+  // `eos` has the ids that the model's config lists.
+  explicit Prompter(ModelText& model, const std::vector<Token>& eos = {});
 
   bool has_tokenizer() const { return tokenizer_.has_value(); }
   const Tokenizer& tokenizer() const;

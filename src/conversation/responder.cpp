@@ -56,7 +56,7 @@ Responder::Responder(const EngineOptions& options)
     : Responder(std::make_shared<OpenModel>(options), options) {}
 
 Responder::Responder(const std::shared_ptr<OpenModel>& open, const EngineOptions& options)
-    : Responder(open, Prompter(open->text), options) {}
+    : Responder(open, Prompter(open->text, open->config.generation.eos), options) {}
 
 Responder::Responder(std::shared_ptr<OpenModel> open, Prompter prompter,
                      const EngineOptions& options)
@@ -67,6 +67,7 @@ Responder::Responder(std::shared_ptr<OpenModel> open, Prompter prompter,
       retention_(engine_.model().spec) {}
 
 Prompt Responder::prompt(const Chat& chat) const {
+  require_head(engine_.model().spec);
   Prompt prompt = prompter_.prompt(chat, context_);
   if (!retention_.keeps_all(static_cast<int>(prompt.ids.size()))) {
     prompt.branch_points = find_branch_points(prompter_, chat, prompt.ids);
@@ -120,6 +121,7 @@ ReplyRules Responder::rules_for(const Prompt& prompt, const ReplySettings& setti
 
 std::vector<std::unique_ptr<ReplyStream>> Responder::start(std::span<const Prompt> prompts,
                                                            const ReplySettings& settings) {
+  require_head(engine_.model().spec);
   if (const auto most = engine_.scheduler().max_requests();
       std::ssize(prompts) * settings.choices > most) {
     fail<TooManyChoices>("--parallel and --queue leave room for {} choices in all; ask for fewer",

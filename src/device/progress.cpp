@@ -107,7 +107,7 @@ std::string Progress::fault(const Item& item, Range layers) const {
     }
   }
   if (item.tokens.empty() &&
-      (sequence.sampled_at != item.start || layers.size() < spec_.layer_count())) {
+      (spec_.embeds || sequence.sampled_at != item.start || layers.size() < spec_.layer_count())) {
     return fmt::format("there is no sampled token to feed at position {}", item.start);
   }
   if (item.outputs > item.size() || (item.outputs > 0 && layers.end < spec_.layer_count())) {

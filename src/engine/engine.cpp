@@ -22,6 +22,11 @@ std::filesystem::path find_files(const EngineOptions& options, bool needs_text) 
 
 }  // namespace
 
+void require_head(const ModelSpec& spec) {
+  if (spec.embeds)
+    fail("this is an embedding model, which predicts no text; serve it, and use /v1/embeddings");
+}
+
 OpenModel::OpenModel(const EngineOptions& options, bool needs_text)
     : path(find_files(options, needs_text)), config(read_config(path)), text(path, options) {
   // Before the weights, which can take so long that the folder is replaced meanwhile.
@@ -88,6 +93,7 @@ Request Engine::default_request() {
 }
 
 std::unique_ptr<Generation> Engine::start(Request request) {
+  if (request.max_tokens > 1) require_head(model().spec);
   open_->check_tokens(request.prompt);
   for (const LogitBias& bias : request.biases) open_->check_tokens({&bias.id, 1});
   request.times_answer = trace_ != nullptr;

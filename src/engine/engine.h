@@ -17,6 +17,9 @@ class Peer;
 class Team;
 class TraceLog;
 
+// Throws Error for an embedding model.
+void require_head(const ModelSpec& spec);
+
 // A model's files, found or downloaded and read, but not yet on a device.
 struct OpenModel {
   // Throws Error. With `needs_text`, a model whose tokenizer we cannot read is not downloaded.
@@ -46,6 +49,8 @@ class Engine {
   ~Engine();
 
   const Model& model() const { return *open_->model; }
+  const Config& config() const { return open_->config; }
+  void check_tokens(std::span<const Token> tokens) const { open_->check_tokens(tokens); }
   ModelText& text() { return open_->text; }
   // As it was named. For `auto`, that word, or the decoder if nothing else is worth loading.
   const std::string& prefill_device() const { return prefill_device_; }

@@ -92,6 +92,7 @@ double score(const LoadedDevices& loaded, const ModelSpec& spec, std::span<const
 Perplexity measure_perplexity(OpenModel& open, const EngineOptions& options, std::string_view text,
                               const PerplexityProgress& progress) {
   const ModelSpec& spec = open.model->spec;
+  require_head(spec);
   const int size = window_size(spec, options);
   const Tokenizer& tokenizer = open.text.tokenizer();
   if (text.ends_with('\n')) text.remove_suffix(1);

@@ -8,7 +8,8 @@ pd_library(pd_model
           rope_config.cpp row_view.cpp spec_identity.cpp tensor_reader.cpp gguf/tensor_names.cpp
           gguf/end_tokens.cpp turn_ends.cpp gguf/architectures.cpp gguf/heads.cpp gguf/settings.cpp
           family_keys.cpp feed_forward_config.cpp hybrid_config.cpp hybrid_families.cpp
-          gguf/feed_forwards.cpp gguf/hybrid_architectures.cpp gguf/mixers.cpp
+          gguf/feed_forwards.cpp gguf/hybrid_architectures.cpp gguf/mixers.cpp pooling.cpp
+          pooling_config.cpp
   PUBLIC pd_base
   PRIVATE PkgConfig::xxhash)
 target_sources(pd_model PRIVATE encodings/floats.cpp encodings/gguf_blocks.cpp encodings/integers.cpp

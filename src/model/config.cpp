@@ -7,6 +7,7 @@
 #include "model/encodings/settings.h"
 #include "model/family_config.h"
 #include "model/gguf/gguf.h"
+#include "model/pooling_config.h"
 
 namespace pd {
 namespace {
@@ -46,6 +47,13 @@ void Config::fit_context(int context) {
   short_rope.reset();
 }
 
+void Config::embed_with(Pooling how) {
+  pooling = std::move(how);
+  spec.embeds = true;
+  spec.logit_cap = 0;
+  logit_scale = 1;
+}
+
 Config read_config(const std::filesystem::path& folder) {
   if (gguf::is_file(folder)) return gguf::read_config(folder);
   const std::filesystem::path path = folder / "config.json";
@@ -58,6 +66,7 @@ Config read_config(const std::filesystem::path& folder) {
 
   Config config;
   read_architecture(fields, config);
+  if (std::optional<Pooling> pooling = read_pooling(folder)) config.embed_with(std::move(*pooling));
   encodings::read_settings(json, path.string());  // so that a refusal comes before any download
   const Fields text = text_fields(fields);
   const auto dtype_in = [](const Fields& one, const std::string& fallback) {

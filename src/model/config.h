@@ -6,6 +6,7 @@
 
 #include "base/numbers.h"
 #include "base/types.h"
+#include "model/pooling.h"
 #include "model/roles.h"
 #include "model/spec.h"
 
@@ -35,6 +36,7 @@ struct Config {
   DType dtype = DType::kBF16;  // as config.json declares it; stored tensors carry their own
   float initializer_range = 0;
   GenerationDefaults generation;
+  std::optional<Pooling> pooling;  // of an embedding model
 
   TensorTable tensors = usual_tensors();
   float logit_scale = 1;            // goes into the final norm's weights
@@ -44,6 +46,8 @@ struct Config {
   // Chooses longrope's factors, once, by the context that will be served: 0 for the model's own.
   // No result then depends on how long a sequence is, or on how it is cut into steps.
   void fit_context(int context);
+  // Makes it an embedding model, and so drops all that its files say of a head.
+  void embed_with(Pooling how);
 };
 
 // Reads config.json and any generation_config.json, or the metadata if given a GGUF file instead.

@@ -64,7 +64,7 @@ TensorTable nemotron_tensors() {
                                    {kExpertDown, "@mixer.experts.down_proj"}},
                                   experts_under("@mixer.experts.*."),
                                   experts_under("@mixer.switch_mlp.", "", "fc1", "fc2")});
-  table.prefixes = {"model.", "backbone."};
+  table.prefixes = {"model.", "backbone.", ""};
   return table;
 }
 

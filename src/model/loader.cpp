@@ -51,7 +51,14 @@ class Loader {
 
     const std::size_t behind_kv = model_.stored.size();
     model_.final_norm = times(vector(Role::kFinalNorm, hidden_), config_.logit_scale);
-    model_.head = spec.tied_embeddings ? model_.embedding : table(Role::kHead, hidden_);
+    if (spec.embeds) {
+      // It goes unused, but a file may have no tensor that is not read.
+      if (has_head) reader_.matrix({Role::kHead, 0, spec.vocab, hidden_});
+      spec.tied_embeddings = false;
+      if (!shapes_only_) model_.head = identity_matrix();
+    } else {
+      model_.head = spec.tied_embeddings ? model_.embedding : table(Role::kHead, hidden_);
+    }
     model_.stored.resize(behind_kv);
     model_.source->refuse_unread();
   }
@@ -282,6 +289,19 @@ class Loader {
   // An error in these goes straight into every token and every logit.
   Matrix table(Role role, int cols) {
     return converted(reader_.matrix({role, 0, model_.spec.vocab, cols}), options_.bits > 0 ? 8 : 0);
+  }
+
+  Matrix identity_matrix() {
+    Matrix result = {model_.type(), hidden_, hidden_};
+    std::byte* data = model_.converted.emplace_back(result.bytes()).data();
+    std::vector<float> row(hidden_);
+    for (int i = 0; i < hidden_; ++i) {
+      row[i] = 1;
+      convert(row.data(), DType::kF32, data + i * result.row_bytes(), result.type, hidden_);
+      row[i] = 0;
+    }
+    result.data = data;
+    return result;
   }
 
   Matrix converted(const Matrix& stored, int bits) {

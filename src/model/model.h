@@ -24,7 +24,7 @@ struct Model {
   std::vector<float> input_norm;  // [width]
   std::vector<LayerWeights> layers;
   std::vector<float> final_norm;  // [hidden]
-  Matrix head;                    // [vocab, hidden]; the embedding itself if they are tied
+  Matrix head;                    // [logit_count, hidden]; the embedding itself if tied
 
   // The tensors that KV depends on, by usual_name and before any conversion. A vector is one row.
   // A layer's experts have an entry each, under one name.

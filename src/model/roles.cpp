@@ -22,7 +22,8 @@ TensorTable TensorTable::with(std::initializer_list<TensorPlaces> own) const {
 const TensorTable& usual_tensors() {
   using enum Role;
   static const TensorTable table = {
-      .prefixes = {"model.", "model.language_model.", "language_model.model."},
+      .prefixes = {"model.", "model.language_model.", "language_model.model.", "",
+                   "language_model."},
       .layer_prefix = "layers.",
       .places = {{kEmbedding, "$embed_tokens.weight"},
                  {kFinalNorm, "$norm.weight"},

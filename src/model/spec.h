@@ -204,7 +204,11 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   bool tied_embeddings = false;
   float logit_cap = 0;  // if above 0, logits become cap * tanh(logit / cap)
+  // An embedding model's head changes nothing, so its logits are its final hidden state. Its
+  // samples mean nothing, and cannot be fed back.
+  bool embeds = false;
 
+  int logit_count() const { return embeds ? hidden : vocab; }
   int layer_count() const { return static_cast<int>(layers.size()); }
   // Only for a layer of that kind.
   const AttentionSpec& attention(int layer) const {

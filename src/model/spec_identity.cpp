@@ -106,7 +106,7 @@ Json identity_of(const LayerInputSpec& input) {
 
 Json spec_identity(const ModelSpec& spec) {
   const auto& [vocab, hidden, context, norm_eps, embedding_norm, embedding_scale, layer_input,
-               ropes, layers, tied_embeddings, logit_cap] = spec;
+               ropes, layers, tied_embeddings, logit_cap, embeds] = spec;
   Json identity = {{"vocab", vocab},
                    {"hidden", hidden},
                    {"norm_eps", norm_eps},
@@ -114,6 +114,7 @@ Json spec_identity(const ModelSpec& spec) {
                    {"embedding_scale", embedding_scale},
                    {"layer_input", layer_input ? identity_of(*layer_input) : Json()},
                    {"head", {{"tied", tied_embeddings}, {"logit_cap", logit_cap}}}};
+  if (embeds) identity["head"] = "none";
   for (const auto& [frequencies, scale] : ropes) {
     identity["ropes"].push_back({{"frequencies", frequencies}, {"scale", scale}});
   }

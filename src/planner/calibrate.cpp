@@ -259,7 +259,8 @@ std::shared_ptr<const Model> slice_of(const std::shared_ptr<const Model>& model,
     slice.spec.layers.back() = model->spec.layers[with_kv];
     slice.layers.back() = model->layers[with_kv];
   }
-  slice.spec.vocab = slice.embedding.rows = slice.head.rows = std::min(slice.spec.vocab, kVocab);
+  slice.spec.vocab = slice.embedding.rows = std::min(slice.spec.vocab, kVocab);
+  slice.head.rows = slice.spec.logit_count();
   slice.input_table.rows = std::min(slice.input_table.rows, kVocab);
   return {both, &slice};
 }

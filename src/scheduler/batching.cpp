@@ -95,7 +95,8 @@ bool Scheduler::send_whole_step(Lane& lane) {
     if (set_aside > 0 && seq == oldest->seq) set_aside = 0;
     int share = prompt_left > 0 ? room - set_aside : room;
     if (prompt_left > share) share = std::min(share, most_unfinished);
-    if (job->is_scoring()) share = std::min({share, 1 + spare_outputs, kMaxScoredAtOnce});
+    if (job->is_scoring()) share = std::min(share, 1 + spare_outputs);
+    if (job->is_scoring() && job->request.logprobs > 0) share = std::min(share, kMaxScoredAtOnce);
     Range tokens = job->parts.empty() ? next_on_decoder(*job, share)
                                       : job->parts.front().sweep.next_chunk(share);
     if (tokens.empty()) continue;

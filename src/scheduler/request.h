@@ -3,7 +3,9 @@
 #include <climits>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -43,6 +45,8 @@ struct Request {
   // 0 is a group of its own.
   std::uint64_t group = 0;
   bool scores_prompt = false;  // the prompt's tokens after the first are reported too, as if drawn
+  // Gets the logits of each token that is reported, in order, on the scheduler's thread.
+  std::function<void(std::span<const float>)> on_logits;
 
   std::vector<LogitBias> biases;
   // Taken from the logit of each token of the answer so far: once, and for each time it came.

@@ -14,10 +14,11 @@ using namespace std::chrono_literals;
 constexpr auto kEditsPatience = 2ms;
 
 // `logits` are those that the token was, or might have been, drawn from.
-OutputToken reported(Token id, std::span<const float> logits, int logprobs) {
+OutputToken reported(Token id, std::span<const float> logits, const Request& request) {
   OutputToken token = {.id = id, .time = Clock::now()};
-  if (logprobs == 0) return token;
-  token.top = top_logprobs(logits, logprobs);
+  if (request.on_logits) request.on_logits(logits);
+  if (request.logprobs == 0) return token;
+  token.top = top_logprobs(logits, request.logprobs);
   const TokenLogprob best = token.top.front();
   token.logprob = best.logprob + (logits[id] - logits[best.id]);
   return token;
@@ -52,7 +53,7 @@ Item Scheduler::make_item(const Sent& sent, Job& job, const Lane& lane) {
     item.sampling = job.request.sampling;
     if (item.sampling.repeat_penalty != 1) item.history.assign(job.tokens.begin(), first);
     item.edits = job.edits;
-    item.want_logits = job.request.logprobs > 0;
+    item.want_logits = job.request.logprobs > 0 || job.request.on_logits;
   }
   return item;
 }
@@ -208,10 +209,10 @@ void Scheduler::on_outputs(const Sent& sent, Job& job, const ItemResult& result)
     const int position = sent.piece.tokens.end - outputs + output;
     const auto logits = std::span(result.logits).subspan(output * vocab, vocab);
     if (position + 1 == job.known()) {
-      return on_token(sent.seq, job, reported(result.tokens[output], logits, job.request.logprobs));
+      return on_token(sent.seq, job, reported(result.tokens[output], logits, job.request));
     }
     if (position != job.scored) continue;
-    OutputToken token = reported(job.tokens[++job.scored], logits, job.request.logprobs);
+    OutputToken token = reported(job.tokens[++job.scored], logits, job.request);
     token.in_prompt = true;
     job.events->push(std::move(token));
   }

@@ -1,7 +1,7 @@
 pd_library(pd_server
   SOURCES api_error.cpp chat_fields.cpp chat_request.cpp choice.cpp choices_writer.cpp completion.cpp
-          connection.cpp constraint_fields.cpp fields.cpp fleet.cpp guard.cpp http.cpp kv_service.cpp
-          listener.cpp logprobs.cpp message_writer.cpp messages_request.cpp metrics.cpp page.cpp
+          connection.cpp constraint_fields.cpp embeddings.cpp fields.cpp fleet.cpp guard.cpp http.cpp
+          kv_service.cpp listener.cpp logprobs.cpp message_writer.cpp messages_request.cpp metrics.cpp page.cpp
           parts_writer.cpp refused_fields.cpp request.cpp request_log.cpp response_store.cpp
           response_writer.cpp responses_request.cpp server.cpp tokens.cpp
   PUBLIC pd_conversation

@@ -71,9 +71,4 @@ void require_call(Chat& chat, const Field& choice) {
   chat.must_call = true;
 }
 
-void append(std::string& text, std::string_view more, std::string_view between) {
-  if (!text.empty() && !more.empty()) text += between;
-  text += more;
-}
-
 }  // namespace pd::server

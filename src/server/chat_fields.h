@@ -50,7 +50,4 @@ void allow_only(Chat& chat, std::span<const Field> names);
 // `choice` is to blame if there is nothing to call.
 void require_call(Chat& chat, const Field& choice);
 
-// After `between`, if both have something.
-void append(std::string& text, std::string_view more, std::string_view between);
-
 }  // namespace pd::server

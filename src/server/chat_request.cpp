@@ -1,3 +1,4 @@
+#include "base/utf8.h"
 #include "server/chat_fields.h"
 #include "server/constraint_fields.h"
 #include "server/refused_fields.h"
@@ -14,7 +15,7 @@ std::string read_content(const Field& content) {
     const std::string type = part["type"].text();
     if (type != "text" && type != "refusal")
       part["type"].refuse("must be text; this model reads no media");
-    joined += (joined.empty() ? "" : "\n") + part[type].text();
+    append(joined, part[type].text(), "\n");
   }
   return joined;
 }

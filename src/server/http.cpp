@@ -204,4 +204,6 @@ HttpServer::HttpServer(const std::string& host, int port, int max_connections, H
 
 HttpServer::~HttpServer() = default;
 
+std::string base64(const std::string& bytes) { return httplib::detail::base64_encode(bytes); }
+
 }  // namespace pd::server

@@ -74,4 +74,6 @@ class HttpServer {
   int port_;
 };
 
+std::string base64(const std::string& bytes);
+
 }  // namespace pd::server

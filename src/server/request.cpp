@@ -98,6 +98,12 @@ Prompt blaming(const char* field, const std::function<Prompt()>& make) {
   }
 }
 
+std::vector<Field> one_or_several_prompts(const Field& field, std::size_t most) {
+  const OrderedJson& value = field.json();
+  const bool several = value.is_array() && !value.empty() && !value.front().is_number();
+  return several ? field.elements(most) : std::vector{field};
+}
+
 std::string read_cache_salt(const Field& body) {
   return body["cache_salt"] ? body["cache_salt"].text(kMaxSaltBytes) : "";
 }
@@ -136,10 +142,7 @@ CompletionRequest read_completion_request(const Field& body, const ServedModel& 
   read_shared_fields(body, model, request);
   const std::optional<Grammar> constraint = read_constraint(body);
 
-  const Field prompt = body["prompt"];
-  const bool several =
-      prompt.json().is_array() && !prompt.json().empty() && !prompt.json().front().is_number();
-  const std::vector<Field> prompts = several ? prompt.elements(kMaxChoices) : std::vector{prompt};
+  const std::vector<Field> prompts = one_or_several_prompts(body["prompt"], kMaxChoices);
   if (prompts.size() * request.settings.choices > kMaxChoices) {
     throw ApiError(400, fmt::format("one request may ask for {} choices in all", kMaxChoices), "n");
   }

@@ -35,6 +35,8 @@ void read_shared_fields(const Field& body, const ServedModel& model, CompletionR
 
 void read_sampling(const Field& body, const ServedModel& model, GenerateOptions& options);
 std::vector<std::string> read_stops(const Field& field);
+// Each prompt is a text or a list of token ids.
+std::vector<Field> one_or_several_prompts(const Field& field, std::size_t most);
 std::string read_cache_salt(const Field& body);
 
 // Gives what `make` does, and names `field` in an error that names no other.

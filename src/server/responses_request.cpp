@@ -1,5 +1,6 @@
 #include <array>
 
+#include "base/utf8.h"
 #include "server/chat_fields.h"
 #include "server/constraint_fields.h"
 #include "server/http.h"

@@ -2,6 +2,7 @@
 
 #include "server/api_error.h"
 #include "server/choices_writer.h"
+#include "server/embeddings.h"
 #include "server/fleet.h"
 #include "server/guard.h"
 #include "server/messages_api.h"
@@ -122,6 +123,10 @@ HttpResponse Server::route(const HttpRequest& request, const Log& log) {
   if (is("POST", "/v1/messages/count_tokens"))
     return json_response(count_message_tokens(Field(body().json), model));
   if (is("POST", "/v1/responses")) return create_response(request, log);
+  if (is("POST", "/v1/embeddings")) {
+    const EmbeddingRequest texts = read_embedding_request(Field(body().json), model);
+    return {.body = embed(texts, model, metrics_, *log, abandoned(request))};
+  }
   if (path.starts_with(kStoredResponses))
     return stored_response(request, path.substr(kStoredResponses.size()));
   if (is("GET", "/get_load")) {

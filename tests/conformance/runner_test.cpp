@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "conformance/devices.h"
 #include "device/compare.h"
@@ -57,6 +58,34 @@ class Alone : public testing::TestWithParam<Device> {
   Range all;
   std::vector<Token> sequence;
 };
+
+// The head of the same model, applied here, must turn the states into its logits.
+TEST_P(Alone, AnEmbeddingModelGivesItsHiddenStates) {
+  for (const char* family : {"llama2", "qwen3"}) {
+    SCOPED_TRACE(family);
+    use(family);
+    const std::filesystem::path folder = fixture("families") / family;
+    Config config = read_config(folder);
+    config.embed_with({.modes = {Pooling::Mode::kMean}});
+    const auto runner = device.load(load_model(folder, config, {.random = true}));
+    const Truth truth(model, first(41));
+    runner->open(1, std::nullopt);
+    for (const Range part : {Range{0, 40}, Range{40, 41}}) {
+      ItemResult result = run_item(*runner, all, item(1, part, part.size()));
+      const std::vector<float> states = std::exchange(result.logits, {});
+      std::vector<float> row(model->spec.hidden);
+      ASSERT_EQ(states.size(), row.size() * part.size());
+      for (auto state = states.begin(); state != states.end(); state += model->spec.hidden) {
+        for (Token token = 0; token < model->spec.vocab; ++token) {
+          model->head.read_row(token, row.data());
+          result.logits.push_back(std::inner_product(row.begin(), row.end(), state, 0.F));
+        }
+      }
+      expect_close(result, truth, part.end);
+    }
+    EXPECT_THAT(run_item(*runner, all, {.seq = 1, .start = 41}).error, HasSubstr("no sampled"));
+  }
+}
 
 TEST_P(Alone, LongContextInStepsOfItsOwnSize) {
   for (const char* family : {"llama2", "mistral", "qwen3"}) {

@@ -81,7 +81,7 @@ def add_tokenizer(writer, folder, pre):
         settings = json.loads(path.read_text())
         writer.add_bos_token_id(ids[settings["bos_token"]])
         writer.add_eos_token_id(ids[settings["eos_token"]])
-        if "chat_template" in settings:
+        if settings.get("chat_template"):
             writer.add_chat_template(settings["chat_template"])
 
 
@@ -92,12 +92,14 @@ def finish(writer):
     writer.close()
 
 
-def convert(folder, path, pre=None, store=lambda name, matrix: (matrix, None)):
+def convert(folder, path, pre=None, store=lambda name, matrix: (matrix, None), pooling=None):
     """`store` gives a matrix's bytes and type; by default they stay f32. No `pre`, no tokenizer."""
     config = json.loads((folder / "config.json").read_text())
     architecture = config["model_type"].replace("mistral", "llama")
     writer = gguf.GGUFWriter(path, architecture)
     add_config(writer, config)
+    if pooling:
+        writer.add_pooling_type(pooling)
     if pre:
         add_tokenizer(writer, folder, pre)
     else:

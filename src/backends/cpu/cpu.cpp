@@ -126,7 +126,7 @@ class CpuRunner : public PagedRunner {
     }
     std::vector<ItemResult> results;
     for (const Item& item : items) {
-      const std::size_t count = static_cast<std::size_t>(item.outputs) * spec_.vocab;
+      const std::size_t count = static_cast<std::size_t>(item.outputs) * spec_.logit_count();
       results.push_back(forward_.kv_is_finite(static_cast<int>(results.size()))
                             ? sample_on_host(item, item.tokens, logits.first(count))
                             : ItemResult::not_finite());

@@ -75,10 +75,13 @@ std::span<const float> Forward::logits() {
   if (batch_.rows.empty()) return {};
   const ModelSpec& spec = batch_.spec;
   batch_.projector.project(batch_.normed(batch_.model.final_norm), batch_.weights->head(),
-                           {logits_.reshape(batch_.size(), spec.vocab)});
+                           {logits_.reshape(batch_.size(), spec.logit_count())});
   if (spec.logit_cap > 0) {
     batch_.for_each_row(
-        [&](int row) { batch_.kernels.soft_cap(logits_.row(row), spec.logit_cap, spec.vocab); }, 1);
+        [&](int row) {
+          batch_.kernels.soft_cap(logits_.row(row), spec.logit_cap, spec.logit_count());
+        },
+        1);
   }
   return {logits_.row(0), logits_.row(batch_.size())};
 }

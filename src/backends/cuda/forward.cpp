@@ -62,7 +62,7 @@ std::size_t Forward::working_bytes(const ModelSpec& spec, int max_rows, int max_
   const std::size_t inputs = spec.layer_table_parameters() / spec.vocab;
   constexpr std::size_t kForProducts = 64 << 20;  // SplitScratch, and cuBLASLt's
   return kForProducts + sizeof(float) * (max_rows * (8 * hidden + 3 * mlp + rest + inputs) +
-                                         std::size_t{2} * max_outputs * spec.vocab);
+                                         std::size_t{2} * max_outputs * spec.logit_count());
 }
 
 std::byte* Forward::hidden(int row) const {
@@ -187,8 +187,8 @@ void Forward::sample() {
     soft_cap(pass_.next_launch(), spec_.logit_cap, logits_.get(),
              static_cast<std::size_t>(step_.outputs) * weights_.head.rows);
   }
-  cuda::sample(pass_.next_launch(), {step_.batch, logits_.get(), scratch_.get(), spec_.vocab},
-               step_.outputs);
+  cuda::sample(pass_.next_launch(),
+               {step_.batch, logits_.get(), scratch_.get(), spec_.logit_count()}, step_.outputs);
 }
 
 }  // namespace pd::cuda

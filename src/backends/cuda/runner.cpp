@@ -69,7 +69,7 @@ class CudaRunner : public PagedRunner {
       const std::size_t outputs = placed.item->outputs;
       computed.push_back(ItemResult::sampled(
           {placed.tokens, placed.tokens + outputs},
-          {placed.logits, placed.logits + (placed.logits ? outputs * spec_.vocab : 0)}));
+          {placed.logits, placed.logits + (placed.logits ? outputs * spec_.logit_count() : 0)}));
     }
     merge_results(flight.results, std::move(computed));
     return std::move(flight.results);
@@ -134,7 +134,7 @@ class CudaRunner : public PagedRunner {
       if (!slot) slot = sample_slots_.allocate(sizeof(Token));
       if (!slot) check(cudaErrorMemoryAllocation);
       std::byte* logits =
-          item.want_logits ? take(sizeof(float) * item.outputs * spec_.vocab) : nullptr;
+          item.want_logits ? take(sizeof(float) * item.outputs * spec_.logit_count()) : nullptr;
       flight.placed.push_back({&item, &memory_of(item.seq), reinterpret_cast<Token*>(slot), tokens,
                                reinterpret_cast<float*>(logits)});
       tokens += item.outputs;
@@ -147,7 +147,7 @@ class CudaRunner : public PagedRunner {
       batch_room_ = 2 * room;
     }
     std::byte* host = take(room);
-    const std::size_t bytes = write_batch(flight.placed, spec_.vocab, host, batch_.get());
+    const std::size_t bytes = write_batch(flight.placed, spec_.logit_count(), host, batch_.get());
     check(cudaMemcpyAsync(batch_.get(), host, bytes, cudaMemcpyHostToDevice, stream_));
     return forward_->grids_for(reinterpret_cast<const Batch*>(batch_.get()),
                                reinterpret_cast<const Batch*>(host));

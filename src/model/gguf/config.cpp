@@ -36,6 +36,7 @@ class SpecReader {
       metadata_.refuse("a model without any attention", "use another model");
     read_feed_forwards(settings_, spec_);
     read_embedding_and_head();
+    read_pooling_type();
     settings_.refuse_other_keys();
     config_.tensors = architecture_.tensors;
   }
@@ -201,6 +202,15 @@ class SpecReader {
     const float scale = settings_.factor("logit_scale").value_or(1);
     config_.logit_scale = architecture_.logit_scale_divides ? 1 / scale : scale;
     spec_.logit_cap = settings_.factor("final_logit_softcapping").value_or(0);
+  }
+
+  // 0 is none. The files do not say whether to normalise; llama.cpp does.
+  void read_pooling_type() {
+    using enum Pooling::Mode;
+    constexpr std::array kModes = {kMean, kFirst, kLast};
+    const int type = metadata_.integer(key("pooling_type"), 0, 4, 0);
+    if (type == 4) metadata_.refuse("a reranker's pooling_type", "use another model");
+    if (type > 0) config_.embed_with({.modes = {kModes[type - 1]}, .normalised = true});
   }
 
   const Parts& parts_;

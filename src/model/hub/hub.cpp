@@ -14,6 +14,7 @@
 #include "model/hub/preflight.h"
 #include "model/hub/repository.h"
 #include "model/hub/retry.h"
+#include "model/pooling_config.h"
 
 namespace pd {
 namespace hub {
@@ -44,6 +45,7 @@ std::vector<std::string> choose(ModelFiles files, const FileNames& listing) {
   if (files == ModelFiles::kTokenizer) return chosen;
   add("config.json", true);
   add("generation_config.json");
+  std::copy_if(listing.begin(), listing.end(), std::back_inserter(chosen), is_pooling_file);
   if (files == ModelFiles::kConfig) return chosen;
   add(listing.contains(kIndex) && !listing.contains(kWeights) ? kIndex : kWeights, true);
   return chosen;

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/utf8.h"
 #include "text/reply/learning.h"
 #include "text/reply/pattern.h"
 
@@ -63,10 +64,7 @@ OrderedJson result_of(int index) {
 }
 
 void append_text(OrderedJson& text, const OrderedJson& more, std::string_view between = "\n\n") {
-  std::string& own = text.get_ref<std::string&>();
-  const auto& added = more.get_ref<const std::string&>();
-  if (!own.empty() && !added.empty()) own += between;
-  own += added;
+  append(text.get_ref<std::string&>(), more.get_ref<const std::string&>(), between);
 }
 
 void shorten_id(OrderedJson& object, const char* key) {

@@ -1,5 +1,6 @@
 // Names, the choice of files, and what the hub may refuse or get wrong.
 
+#include "model/config.h"
 #include "model/hub/hub_fixture.h"
 
 namespace pd::test {
@@ -53,6 +54,17 @@ TEST_F(FindModel, FetchesOnlyWhatIsAskedFor) {
   EXPECT_EQ(checked_files(find(ModelFiles::kConfig)), expected);
   expected.insert(kWeights);
   EXPECT_EQ(checked_files(find(ModelFiles::kAll)), expected);
+}
+
+TEST_F(FindModel, FetchesWhatNamesAnEmbeddingModelsPooling) {
+  model.files["modules.json"] = R"([{"type": "sentence_transformers.models.Transformer"},
+      {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}])";
+  model.files["1_Pooling/config.json"] = R"({"pooling_mode_lasttoken": true})";
+  model.files["../1_Pooling/config.json"] = "{}";
+  const std::filesystem::path folder = find();
+  EXPECT_EQ(read_config(folder).pooling.value_or(Pooling()).modes,
+            std::vector{Pooling::Mode::kLast});
+  EXPECT_FALSE(std::filesystem::exists(folder / "../1_Pooling"));
 }
 
 TEST_F(FindModel, FetchesTheShardsThatTheIndexNames) {
