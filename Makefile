@@ -21,8 +21,8 @@ CTEST = .deps/env/bin/ctest $(CTEST_FLAGS) --parallel $(JOBS)
 # Keeps the user's own Python packages out of the pinned environment.
 PYTHON = PYTHONNOUSERSITE=1 PYTHONPATH= .deps/oracles/bin/python
 
-.PHONY: pd-engine run e2e test test-asan test-tsan test-oracles test-neon check-macos fixtures \
-	install package check-package lint format lock cuda-toolkit clean
+.PHONY: pd-engine run e2e test test-asan test-tsan test-oracles test-clients test-neon \
+	check-macos fixtures install package check-package lint format lock cuda-toolkit clean
 .NOTPARALLEL:
 
 pd-engine:
@@ -57,6 +57,10 @@ test-oracles:
 	  grammar_walk safetensors_expand
 	@$(SETUP) oracles
 	$(PYTHON) -m pytest tests/oracles $(PYTEST_FLAGS)
+
+test-clients: pd-engine
+	@$(SETUP) clients
+	$(subst oracles,clients,$(PYTHON)) -m pytest tests/oracles/clients $(PYTEST_FLAGS)
 
 test-neon:
 	@bash scripts/test_neon.sh

@@ -98,7 +98,7 @@ install_pip_packages() {
   say "Installing the PyPI packages of $list in ${prefix#"$root"/}"
   rm -f "$stamp"
   echo "$pins" >"$prefix/pins.txt"
-  PYTHONNOUSERSITE=1 PYTHONPATH= "$python" -m pip install --quiet --no-user --no-deps \
+  PYTHONNOUSERSITE=1 PYTHONPATH= "$python" -m pip install --quiet --no-user --no-deps --no-compile \
     --only-binary :all: --root-user-action ignore --requirement "$prefix/pins.txt" </dev/null >&2 ||
     die "cannot install the PyPI packages of $list; check the network, and the message above"
   echo "$pins" >"$stamp"
