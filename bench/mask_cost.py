@@ -35,6 +35,8 @@ def main() -> None:
             free = server.complete(prompt, tokens)
             rates = free["timings"]["decode_tok_s"], masked["timings"]["decode_tok_s"]
             steps.append((1e3 / rates[0], 1e3 / rates[1]))
+    if not steps:
+        raise SystemExit(f"no answer could be timed; the last reply was {masked}")
     added = median(masked / free - 1 for free, masked in steps)
     step = median(free for free, _ in steps)
     print(f"{len(steps)} schemas: masks add {added:.1%} to a step of {step:.2f} ms")
