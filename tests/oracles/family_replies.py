@@ -1,4 +1,4 @@
-"""How each family's models write a thought, a text and calls. Templates are named as in llama.cpp."""
+"""How each family writes a thought, a text and calls. Templates are named as in llama.cpp."""
 
 import json
 from collections.abc import Callable

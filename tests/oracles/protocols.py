@@ -1,4 +1,4 @@
-"""One conversation in each of the server's three chat protocols, as a plain HTTP client holds it."""
+"""One conversation in each of the three chat protocols, as a plain HTTP client holds it."""
 
 import json
 from dataclasses import dataclass, field

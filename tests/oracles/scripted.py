@@ -1,6 +1,6 @@
 """Writes a tiny model that recites a script after each cue, a token that a test puts in its prompt.
 
-Head h looks exactly h tokens back. If it finds a cue there, it gives the token that the cue's script
+Head h looks exactly h tokens back. If it finds a cue there, it gives the token that its script
 has for that distance. A nearer cue speaks louder, so those of earlier turns do no harm.
 """
 
