@@ -5,6 +5,8 @@ source "$(dirname "$0")/common.sh"
 
 if [ -z "${SPLITS:-}" ] && build/bin/pd-engine devices | grep -q '^cuda  *available'; then
   export SPLITS="cuda,cpu cpu:0,cpu:1"
+elif [ -z "${SPLITS:-}" ] && [ "$(uname -sm)" = "Darwin arm64" ]; then
+  export SPLITS="ane,mlx mlx,mlx cpu:0,cpu:1"
 fi
 
 check() {

@@ -26,6 +26,9 @@ struct Stamp {
   std::size_t size = 0;
   std::uint64_t modified = 0;  // mtime, in nanoseconds
   std::uint64_t changed = 0;   // ctime
+  std::uint64_t inode = 0;
+
+  std::string text() const { return fmt::format("{} {} {} {}\n", inode, size, modified, changed); }
 };
 
 std::optional<Stamp> stamp_of(int descriptor) {
@@ -36,10 +39,10 @@ std::optional<Stamp> stamp_of(int descriptor) {
   };
 #ifdef __APPLE__
   return Stamp{static_cast<std::size_t>(status.st_size), count(status.st_mtimespec),
-               count(status.st_ctimespec)};
+               count(status.st_ctimespec), status.st_ino};
 #else
   return Stamp{static_cast<std::size_t>(status.st_size), count(status.st_mtim),
-               count(status.st_ctim)};
+               count(status.st_ctim), status.st_ino};
 #endif
 }
 
@@ -79,6 +82,7 @@ class MappedFile::Source {
 
   int descriptor() const { return descriptor_; }
   std::size_t size() const { return opened_.size; }
+  const Stamp& opened() const { return opened_; }
   void guard(std::span<std::byte> mapping) { guard_.emplace(mapping); }
 
   void check() {
@@ -155,6 +159,15 @@ void MappedFile::release(std::span<const std::byte> part) const {
 
 void MappedFile::check() const {
   if (source_) source_->check();
+}
+
+std::string MappedFile::stamp() const { return source_ ? source_->opened().text() : ""; }
+
+std::string file_stamp(const std::filesystem::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  const Stamp stamp = stamp_of(descriptor).value_or(Stamp());
+  if (descriptor >= 0) ::close(descriptor);
+  return stamp.text();
 }
 
 std::unique_ptr<MappedFile> map_file(const std::filesystem::path& path) {

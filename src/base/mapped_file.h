@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "pd/error.h"
@@ -37,6 +38,7 @@ class MappedFile {
   // Renaming, replacing, linking or deleting it changes nothing. Costs one fstat; any thread may
   // call it.
   void check() const;
+  std::string stamp() const;  // as file_stamp, when it was opened
 
  private:
   class Source;
@@ -44,6 +46,9 @@ class MappedFile {
   std::span<std::byte> bytes_;
   std::unique_ptr<Source> source_;
 };
+
+// A line that is another once the file has been written to or replaced. It reads none of the file.
+std::string file_stamp(const std::filesystem::path& path);
 
 // How a reader gets its files: map_file, or something that makes stand-ins.
 using MapFile = std::function<std::unique_ptr<MappedFile>(const std::filesystem::path&)>;

@@ -55,10 +55,13 @@ CLI::Option* add_model(CLI::App& command, EngineOptions& engine) {
 void add_packages(CLI::App& command, ExportOptions& out, Pending& pending,
                   const std::string& prefix) {
   CLI::App& group = *command.add_option_group("Core ML packages");
-  group.add_option(prefix + "context", out.context, "Positions they cover (2048, or the model's)")
+  group.add_option(prefix + "context", out.context, "Positions they cover (16384, or the model's)")
       ->check(between(1, kMaxTokens));
   group.add_option(prefix + "weights", pending.package_weights, "Their type (f16)")
-      ->check(CLI::IsMember({"f16", "q8"}));
+      ->check(CLI::IsMember(std::vector<std::string>(ExportOptions::kWeightNames.begin(),
+                                                     ExportOptions::kWeightNames.end())));
+  group.add_option("--macos", out.macos, "The earliest that must run them (15, or this Mac's)")
+      ->check(CLI::IsMember({14, 15}));
   group.add_option("--chunk", out.chunk, "Tokens in one call (128)")->check(between(1, kMaxTokens));
   group.add_option("--layers-per-package", out.layers_per_package, "By default, by a layer's size")
       ->check(between(1, kMaxTokens));
@@ -210,7 +213,9 @@ void resolve(const Pending& pending, Arguments& out) {
   out.engine.decode = pending.decode.value_or(pending.device.value_or("auto"));
   choose_weights(pending.weights, out.engine.weights);
   ExportOptions& shape = out.engine.core_ml.shape;
-  shape.int8 = pending.package_weights == "q8";
+  const auto& types = ExportOptions::kWeightNames;
+  shape.weights = static_cast<ExportOptions::Weights>(
+      std::ranges::find(types, pending.package_weights) - types.begin());
   if (pending.attention == "head") shape.attention = ExportOptions::Attention::kHeadByHead;
   out.engine.remote.q8 = pending.wire == "q8";
   if (out.command == serve_command) {

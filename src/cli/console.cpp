@@ -1,5 +1,6 @@
 #include "cli/console.h"
 
+#include <fcntl.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <unistd.h>
@@ -34,6 +35,7 @@ std::string escape_controls(std::string_view text, std::string_view allowed) {
 struct Console::State {
   std::recursive_mutex mutex;
   spdlog::logger log{"", std::make_shared<spdlog::sinks::stderr_color_sink_st>()};
+  std::FILE* output = stdout;
   bool output_is_terminal = ::isatty(STDOUT_FILENO) != 0;
   bool line_is_open = false;
 
@@ -57,13 +59,20 @@ struct Console::State {
 Console::Console() : state_(std::make_unique<State>()) {}
 Console::~Console() = default;
 
+void Console::reserve_output() {
+  if (std::FILE* own = ::fdopen(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3), "w")) {
+    state_->output = own;
+    ::dup2(STDERR_FILENO, STDOUT_FILENO);
+  }
+}
+
 void Console::print(std::string_view text) {
   if (text.empty()) return;
   const std::lock_guard lock(state_->mutex);
   const std::string shown =
       state_->output_is_terminal ? escape_controls(text, "\n\t") : std::string(text);
-  if (std::fwrite(shown.data(), 1, shown.size(), stdout) != shown.size() ||
-      std::fflush(stdout) != 0) {
+  if (std::fwrite(shown.data(), 1, shown.size(), state_->output) != shown.size() ||
+      std::fflush(state_->output) != 0) {
     state_->line_is_open = false;
     fail("cannot write to standard output: {}", std::strerror(errno));
   }

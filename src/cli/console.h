@@ -17,6 +17,8 @@ class Console {
   Console();
   ~Console();
 
+  // From now on, whatever else in the process prints to standard output goes to standard error.
+  void reserve_output();
   // Throws Error if standard output cannot be written.
   void print(std::string_view text);
   // Ends the line that print left open, if there is one.

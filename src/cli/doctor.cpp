@@ -7,10 +7,12 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "backends/coreml/ane/energy.h"
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/core_ml_meter.h"
 #include "cli/report.h"
+#include "device/compare.h"
 #include "engine/devices.h"
 #include "engine/measure.h"
 
@@ -85,7 +87,7 @@ class Doctor {
         decoders_.push_back(device.name);
       } else if (neural_.empty()) {  // the simulator only where there is no Neural Engine
         neural_ = device.name;
-        imitated_ = neural_ != "ane" || !environment(kAneRuntimeVariable).empty();
+        imitated_ = neural_ != "ane" || ane_is_imitated();
       }
     }
     readers_ = decoders_;
@@ -129,32 +131,83 @@ class Doctor {
   }
 
   // Apple's compiler may refuse a graph or keep it off the Neural Engine, and take another. Leaves
-  // the first layout that works in options_, or else the one that was asked for.
+  // the faster of the two attention layouts in options_, or else the first other one that works.
   void find_working_packages() {
     const ExportOptions asked = options_.core_ml.shape;
+    std::vector layouts(2, asked);
     using enum ExportOptions::Attention;
-    const auto other = asked.attention == kGrouped ? kHeadByHead : kGrouped;
-    std::vector layouts = {std::pair(asked.attention, asked.layers_per_package),
-                           std::pair(other, asked.layers_per_package)};
-    if (asked.layers_per_package != 1) layouts.emplace_back(asked.attention, 1);
+    layouts[1].attention = asked.attention == kGrouped ? kHeadByHead : kGrouped;
+    if (asked.layers_per_package != 1) layouts.emplace_back(asked).layers_per_package = 1;
+    if (asked.macos == 0 && asked.weights < ExportOptions::Weights::kPalette8)
+      layouts.emplace_back(asked).macos = 14;
 
     say("\n== Core ML placement\n");
-    for (const auto& [attention, layers] : layouts) {
-      options_.core_ml.shape.attention = attention;
-      options_.core_ml.shape.layers_per_package = layers;
-      std::string flags = attention == kGrouped ? "--attention grouped" : "--attention head";
-      if (layers > 0) flags += fmt::format(" --layers-per-package {}", layers);
-      OrderedJson& entry = report_["placement"].emplace_back(OrderedJson{{"flags", flags}});
-      say("{}: ", flags);
-      placement_.reset();
-      attempt(entry, [&] { place(on("ane", "cpu"), *open_->model).devices[1].load(open_->model); });
-      if (entry.contains("error") || !placement_) continue;
-      entry["summary"] = placement_->summary();
-      entry["neural_engine"] = placement_->neural_engine;
-      say("{}\n", placement_->summary());
-      if (!placement_->unknown.empty() || placement_->neural_engine >= kWellPlaced) return;
+    std::optional<double> best_ms;
+    ExportOptions best = asked;
+    for (std::size_t i = 0; i < layouts.size() && (i < 2 || !best_ms); ++i) {
+      const std::optional<double> call_ms = try_packages(layouts[i]);
+      if (!call_ms || (best_ms && *best_ms <= *call_ms)) continue;
+      best_ms = call_ms;
+      best = layouts[i];
     }
-    options_.core_ml.shape = asked;
+    options_.core_ml.shape = best;
+  }
+
+  // The time of a call, if they load and are not known to leave the Neural Engine.
+  std::optional<double> try_packages(const ExportOptions& shape) {
+    options_.core_ml.shape = shape;
+    std::string flags = shape.attention == ExportOptions::Attention::kGrouped
+                            ? "--attention grouped"
+                            : "--attention head";
+    if (shape.layers_per_package > 0)
+      flags += fmt::format(" --layers-per-package {}", shape.layers_per_package);
+    if (shape.macos > 0) flags += fmt::format(" --macos {}", shape.macos);
+    OrderedJson& entry = report_["placement"].emplace_back(OrderedJson{{"flags", flags}});
+    say("{}: ", flags);
+    placement_.reset();
+    PrefillStatistics calls;
+    attempt(entry, [&] {
+      const auto runner = place(on("ane", "cpu"), *open_->model).devices[1].load(open_->model);
+      for (const SeqId seq : {1, 2}) {  // the first is a warm-up
+        meter_.take();
+        runner->open(seq, std::nullopt);
+        run_alone(*runner, open_->model->spec.layer_count(), {.seq = seq, .tokens = {0}});
+      }
+      calls = meter_.take();
+    });
+    if (entry.contains("error") || !placement_) return std::nullopt;
+    const double call_ms = calls.call_ms / calls.calls;
+    entry.update({{"summary", placement_->summary()},
+                  {"neural_engine", placement_->neural_engine},
+                  {"call_ms", call_ms},
+                  {"first_load_ms", placement_->first_load_ms},
+                  {"load_ms", placement_->load_ms}});
+    say("{}\n  {:.2f} ms a call; loading took {:.1f} s with compiling, and {:.1f} s now\n",
+        placement_->summary(), call_ms, placement_->first_load_ms / 1e3, placement_->load_ms / 1e3);
+    const bool placed = !placement_->unknown.empty() || placement_->neural_engine >= kWellPlaced ||
+                        environment(kAneUnitsVariable) == "cpu";
+    return placed ? std::optional(call_ms) : std::nullopt;
+  }
+
+  struct Reading {
+    int length = 0;
+    Timing timing;
+    std::optional<Joules> energy;  // for one prompt
+  };
+
+  Reading read_prompts(Engine& engine, int length) {
+    energy_.take();
+    Reading reading = {length, measure(engine, {.prompt_tokens = length, .repeat = kRepeat}),
+                       energy_.take()};
+    if (std::optional<Joules>& all = reading.energy) {  // the warm-up's too
+      for (double* part : {&all->neural_engine, &all->gpu, &all->cpu}) *part /= kRepeat + 1;
+    }
+    return reading;
+  }
+
+  static OrderedJson energy_json(const std::optional<Joules>& energy) {
+    if (!energy) return nullptr;
+    return {{"neural_engine", energy->neural_engine}, {"gpu", energy->gpu}, {"cpu", energy->cpu}};
   }
 
   void check_pair(const std::string& prefill, const std::string& decode) {
@@ -188,13 +241,12 @@ class Doctor {
     OrderedJson& comparison = report_["comparison"] = {{"prefill", neural_}, {"against", gpu}};
     say("\n== first token with prefill on {}, against {} alone (medians of {})\n", neural_, gpu,
         kRepeat);
-    std::vector<std::pair<int, double>> alone;  // one engine at a time, to spare memory
+    std::vector<Reading> alone;  // one engine at a time, to spare memory
     {
       Engine engine(open_, on(gpu, gpu));
       for (const int length : {10, 64, 128, 512}) {
         if (length > engine.context() || (imitated_ && length > kLongestImitated)) break;
-        alone.emplace_back(length,
-                           measure(engine, {.prompt_tokens = length, .repeat = kRepeat}).ttft_ms);
+        alone.push_back(read_prompts(engine, length));
       }
       const int answer = std::clamp(engine.context() - 1, 1, kAnswerTokens);
       comparison["decode_tok_s"] =
@@ -206,9 +258,11 @@ class Doctor {
         gpu + " ms");
     std::vector<int> sooner;
     bool fell_back = false;
-    for (const auto& [length, gpu_ms] : alone) {
+    std::string energies;
+    for (const Reading& against : alone) {
       meter_.take();
-      const Timing timing = measure(engine, {.prompt_tokens = length, .repeat = kRepeat});
+      const auto [length, timing, energy] = read_prompts(engine, against.length);
+      const double gpu_ms = against.timing.ttft_ms;
       const PrefillStatistics all = meter_.take();  // the warm-up's too
       const int calls = all.calls / (kRepeat + 1);
       const int padding = all.padded_tokens / (kRepeat + 1);
@@ -222,14 +276,24 @@ class Doctor {
                                     {"padded_tokens", padding},
                                     {"call_ms", call_ms},
                                     {"largest_activation", all.largest_activation},
+                                    {"joules", energy_json(energy)},
+                                    {"against_joules", energy_json(against.energy)},
                                     {"plan", plan_json(timing.outcome.plan)},
                                     {"notes", timing.outcome.notes}});
+      if (energy && against.energy) {
+        energies += fmt::format("{:6}  {:10.3f}  {:10.3f}  {:.3f} on the Neural Engine\n", length,
+                                energy->total(), against.energy->total(), energy->neural_engine);
+      }
       say("{:6}  {:10.1f}  {:10.1f}  {:6.2f}  {:5}  {:7}  {:9.2f}  {}\n", length, timing.ttft_ms,
           gpu_ms, ratio, calls, padding, call_ms, plan_text(timing.outcome.plan));
       for (const std::string& note : timing.outcome.notes) say("        {}\n", note);
       fell_back |= !timing.outcome.notes.empty();
       if (ratio < 1) sooner.push_back(length);
     }
+
+    say("{}", energies.empty()
+                  ? "This system reports no energy.\n"
+                  : "The whole chip's energy for each prompt, in joules:\n" + energies);
 
     const std::string verdict =
         imitated_ ? "this was a simulator on the CPU, so the times say nothing of the Neural Engine"
@@ -246,6 +310,7 @@ class Doctor {
   bool json_;
   EngineOptions options_;
   CoreMlMeter meter_;
+  EnergyMeter energy_{environment(kAneRuntimeVariable)};
   std::optional<AnePlacement> placement_;  // of the last load
 
   std::vector<std::string> readers_;

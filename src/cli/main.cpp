@@ -43,6 +43,8 @@ int main(int argc, char** argv) {
     std::optional<pd::cli::Arguments> arguments = pd::cli::parse_arguments(argc, argv);
     if (!arguments) return 0;
     report_to(console, arguments->engine);
+    // Core ML prints diagnostics there. A trace may be meant for /dev/stdout.
+    if (arguments->json && arguments->engine.trace.empty()) console.reserve_output();
     return arguments->command(*arguments, console);
   } catch (const pd::UsageError& error) {
     console.error(error.what());

@@ -40,7 +40,7 @@ int run_command(const Arguments& arguments, Console& console) {
     const bool simulated = arguments.engine.prefill.find("ane-sim") != std::string::npos;
     console.info(fmt::format(
         "{:8} {} calls{} of {:.1f} ms each, {} tokens of padding, largest activation {:.0f} of "
-        "f16's 65504",
+        "32768",
         simulated ? "ane-sim" : "ane", calls.calls, simulated ? " to the simulator" : "",
         calls.call_ms / calls.calls, calls.padded_tokens, calls.largest_activation));
   }

@@ -32,7 +32,8 @@ Backends all_backends(const EngineOptions& options) {
   backends.push_back(
       make_ane_backend(options.core_ml, {.check_against = cpu,
                                          .placement = options.on_placement,
-                                         .runtime = environment(kAneRuntimeVariable)}));
+                                         .runtime = environment(kAneRuntimeVariable),
+                                         .cpu_only = environment(kAneUnitsVariable) == "cpu"}));
   backends.push_back(make_ane_sim_backend(options.core_ml));
   backends.push_back(make_reference_backend());
   return backends;
@@ -142,7 +143,7 @@ void add_optional(const Model& model, const Backends& backends, std::vector<Plac
   for (const auto& backend : backends) {
     const std::string name = backend->name();
     if (name != "cuda" && name != "cpu" && !(name == "mlx" && kMlxHasGpu) &&
-        !(name == "ane" && environment(kAneRuntimeVariable).empty())) {
+        !(name == "ane" && !ane_is_imitated())) {
       continue;
     }
     if (backend == decode.backend && backend->uses_host_threads()) continue;
@@ -195,6 +196,10 @@ LoadedDevices::LoadedDevices(const Placements& placements,
     readers.push_back(index > 0 ? owned.back().get() : owned.front().get());
   }
   if (readers.empty()) readers = {owned.front().get()};
+}
+
+bool ane_is_imitated() {
+  return !environment(kAneRuntimeVariable).empty() || environment(kAneUnitsVariable) == "cpu";
 }
 
 std::vector<DeviceInfo> list_devices() {

@@ -15,6 +15,8 @@ class Peer;
 
 // Every device of every back end, usable or not.
 std::vector<DeviceInfo> list_devices();
+// Whether the environment has `ane` run on a stand-in, or on the CPU alone.
+bool ane_is_imitated();
 
 // One runner to be loaded.
 struct Placement {

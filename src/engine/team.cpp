@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/coreml/export.h"
 #include "backends/remote/peer.h"
 #include "base/error.h"
 #include "base/system.h"
@@ -50,8 +51,8 @@ std::string profile_key(const Placement& placement, const ExportOptions& package
                                 detail.substr(0, detail.find(',')), placement.host_threads(),
                                 placement.options.context);
   if (!is_core_ml(placement)) return key;
-  return key + fmt::format(", packages {} {} {} {} {}", packages.chunk, packages.context,
-                           packages.layers_per_package, packages.int8,
+  return key + fmt::format(", packages {} {} {} {} {} {}", packages.chunk, packages.context,
+                           packages.layers_per_package, packages.weights_name(), packages.macos,
                            static_cast<int>(packages.attention));
 }
 
@@ -197,6 +198,8 @@ planner::Situation Team::situation(int prompt_tokens) const {
     if (member.worker) continue;
     device.load_ms = member.profile->load_ms;
     device.weight_bytes = model_->bytes();
+    if (is_core_ml(*member.placement) && member.obstacle.empty())
+      device.weight_bytes = coreml::resident_bytes(*model_, packages_);
     // A card has said for itself whether the weights fit.
     if (member.placement->backend->name() != "cuda") device.free_bytes = available_memory();
   }

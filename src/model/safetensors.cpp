@@ -126,6 +126,12 @@ class Safetensors : public TensorSource {
     for (const auto& file : files_) file->check();
   }
 
+  std::string stamp() const override {
+    std::string all;
+    for (const auto& file : files_) all += file->stamp();
+    return all;
+  }
+
  private:
   std::unique_ptr<Quantised> find_decoder(const std::string& name,
                                           const encodings::Shape& shape) const {

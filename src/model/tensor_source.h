@@ -34,6 +34,8 @@ class TensorSource {
 
   // See Model::check_files.
   virtual void check_files() const {}
+  // MappedFile::stamp of all its files, or "" if it has none.
+  virtual std::string stamp() const { return ""; }
 };
 
 }  // namespace pd

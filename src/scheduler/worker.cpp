@@ -14,7 +14,13 @@ namespace {
 
 // Naps delay a step's end by about a hundredth, and leave the core to other runners.
 std::chrono::microseconds nap_after(Clock::duration quiet) {
+#ifdef __APPLE__
+  // A busy core would cost more power than the GPU's answer does, and the next step is queued
+  // already.
+  if (quiet < 10ms) return 100us;
+#else
   if (quiet < 10ms) return 0us;
+#endif
   return std::min<std::chrono::microseconds>(quiet / 100us * 1us, 1ms);
 }
 

@@ -393,14 +393,28 @@ TEST_F(Cli, DoctorComparesPrefillAndKnowsAStandIn) {
   EXPECT_EQ(report["pairs"][0]["verify"]["passed"], true);
   const Json& rows = report["comparison"]["rows"];
   ASSERT_EQ(rows.size(), 3);  // 512 would fit, but a stand-in is spared it
+  EXPECT_EQ(report["placement"][1]["flags"], "--attention head");
+  EXPECT_EQ(rows[1]["joules"]["neural_engine"], 0.5);
   EXPECT_EQ(rows[1]["calls"], 2);
   EXPECT_EQ(rows[1]["padded_tokens"], 1);
   EXPECT_EQ(rows[1]["plan"][0], Json({{"device", "ane"}, {"start", 0}, {"end", 63}}));
   EXPECT_THAT(report["comparison"]["verdict"].get<std::string>(), HasSubstr("say nothing"));
 }
 
+TEST_F(Cli, DoctorCatchesAFailedCompileAndKeepsCoreMlOutOfItsJson) {
+  const Words words = {"--decode", "cpu", "--prefill", "ane", "--ane-context", "128", "--json"};
+  environment = {"PD_COREML_STAND_IN=" PD_STAND_IN, "PD_STAND_IN_FAULT=load:chatter"};
+  const Done chatty = spawn(command("doctor") + words);
+  EXPECT_TRUE(Json::accept(chatty.out));
+  EXPECT_THAT(chatty.err, HasSubstr("has something to say"));
+  environment.back() = "PD_STAND_IN_FAULT=load:uncompiled";
+  const Done failed = spawn(command("doctor") + words + Words{"--chunk", "32"});
+  EXPECT_EQ(failed.status, 1);
+  EXPECT_THAT(failed.out, HasSubstr("the Neural Engine's compiler refused"));
+}
+
 TEST_F(Cli, DoctorLeavesOutCoreMlForAFamilyThatItLacks) {
-  dir.write("model/config.json", read_file(test::fixture("families/lfm2/config.json")));
+  dir.write("model/config.json", read_file(test::fixture("families/qwen3_moe/config.json")));
   const Json report = json("doctor", {"--decode", "cpu"});
   EXPECT_THAT(report["not_tried"].get<std::string>(), HasSubstr("it lacks"));
   EXPECT_EQ(report["pairs"][0]["verify"]["passed"], true);

@@ -1,6 +1,8 @@
 pd_library(pd_coreml
-  SOURCES cache.cpp chunk.cpp coreml.cpp driver.cpp export.cpp graph.cpp group_pass.cpp
-          layout.cpp staging.cpp
+  SOURCES cache.cpp chunk.cpp coreml.cpp driver.cpp export.cpp group_pass.cpp layout.cpp
+          staging.cpp
+          graph/attention.cpp graph/graph.cpp graph/palette.cpp graph/parts.cpp graph/recurrent.cpp
+          graph/weight.cpp
           package/builder.cpp package/decode.cpp package/encode.cpp package/program.cpp
           package/protobuf.cpp package/reader.cpp package/writer.cpp
           sim/arithmetic.cpp sim/kernels.cpp sim/movement.cpp sim/parameters.cpp sim/products.cpp

@@ -6,6 +6,7 @@
 #include "backends/coreml/exporter.h"
 #include "backends/coreml/staging.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "base/system.h"
 #include "model/spec_identity.h"
 
@@ -31,14 +32,46 @@ std::uint64_t hash_codes(const Matrix& matrix) {
 
 namespace fs = std::filesystem;
 
-// Covers all that goes into the packages. The embedding stays on the host.
-std::string cache_key(const Model& model, const std::string& settings) {
-  std::string summary = settings + spec_identity_text(model.spec);
+constexpr const char* kStampFile = "stamp.txt";
+
+std::string digest(const std::string& text) {
+  const XXH128_hash_t key = XXH3_128bits(text.data(), text.size());
+  return fmt::format("{:016x}{:016x}", key.high64, key.low64);
+}
+
+fs::path folder_of(int version, const fs::path& cache) {
+  return cache / fmt::format("coreml-v{}", version);
+}
+
+// Notes only save time, so one that cannot be read or written is no fault.
+std::string read_note(const fs::path& path) {
+  try {
+    return read_file(path);
+  } catch (const Error&) {
+    return "";
+  }
+}
+
+void write_note(const fs::path& path, const std::string& text) {
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  try {
+    write_file(path, text);
+  } catch (const Error&) {
+    return;
+  }
+}
+
+// Covers all weights that go into the packages. The embedding stays on the host.
+std::string hash_weights(const Model& model) {
+  std::string summary;
   const auto add = [&](const void* data, std::size_t bytes, DType type) {
     const XXH128_hash_t hash = XXH3_128bits(data, bytes);
     summary += fmt::format(" {}:{:x}:{:x}", name_of(type), hash.high64, hash.low64);
   };
+  add(model.input_norm.data(), model.input_norm.size() * sizeof(float), DType::kF32);
   for (const LayerWeights& w : model.layers) {
+    add(&w.scale, sizeof(w.scale), DType::kF32);
     for (const Matrix* matrix : w.matrices()) {
       if (matrix->quantised) {
         const std::uint64_t hash = hash_codes(*matrix);
@@ -51,19 +84,46 @@ std::string cache_key(const Model& model, const std::string& settings) {
       add(vector->data(), vector->size() * sizeof(float), DType::kF32);
     }
   }
-  const XXH128_hash_t key = XXH3_128bits(summary.data(), summary.size());
-  return fmt::format("{:016x}{:016x}", key.high64, key.low64);
+  return digest(summary);
+}
+
+// The same, from a note if these very files have been hashed before, and read in the same way.
+std::string weights_key(const Model& model, const fs::path& notes) {
+  std::string stamp = model.source ? model.source->stamp() : "";
+  if (stamp.empty()) return hash_weights(model);
+  stamp += spec_identity_text(model.spec);
+  for (const LayerWeights& w : model.layers) {
+    for (const Matrix* matrix : w.matrices()) stamp += matrix->type_name();
+  }
+  const fs::path note = notes / digest(stamp);
+  std::string key = read_note(note);
+  if (key.size() != note.filename().string().size()) {
+    key = hash_weights(model);
+    model.check_files();
+    write_note(note, key);
+  }
+  return key;
+}
+
+// Reads the packages only if they have been touched since they were last found whole.
+bool is_whole(const Exporter& exporter, const fs::path& folder) {
+  const std::string stamp = exporter.stamp(folder);
+  if (stamp == read_note(folder / kStampFile)) return true;
+  if (!exporter.intact(folder)) return false;
+  write_note(folder / kStampFile, stamp);
+  return true;
 }
 
 void write_entry(const Model& model, const Exporter& exporter, const Export& entry,
-                 const CoreMlReports& reports) {
+                 const CoreMlOptions& options) {
+  const CoreMlReports& reports = options.reports;
   bool waited = false;
   Staging staging(entry.folder, [&] {
     if (!std::exchange(waited, true))
       reports.info("waiting for another Core ML export of this model");
     reports.progress(0, entry.bytes);
   });
-  if (exporter.intact(entry.folder)) {
+  if (is_whole(exporter, entry.folder)) {
     if (waited) reports.progress(entry.bytes, entry.bytes);
     return;
   }
@@ -73,10 +133,14 @@ void write_entry(const Model& model, const Exporter& exporter, const Export& ent
     fs::remove_all(entry.folder);
   }
   Staging::sweep(entry.folder.parent_path());
+  std::error_code ignored;
+  for (int version = 1; version < kExportVersion; ++version)
+    fs::remove_all(folder_of(version, entry.folder.parent_path().parent_path()), ignored);
   reports.info(fmt::format("exporting the model for Core ML, once: {} of disk in {}",
                            format_bytes(entry.bytes), entry.folder.string()));
-  exporter.write(staging.folder(), reports);
+  exporter.write(staging.folder(), reports, options.disk_copies);
   model.check_files();  // or other weights would be kept for good under this model's key
+  write_note(staging.folder() / kStampFile, exporter.stamp(staging.folder()));
   staging.commit();
 }
 
@@ -86,12 +150,14 @@ Export cached_export(const Model& model, const CoreMlOptions& options) {
   const Exporter exporter(model, options.shape);
   const fs::path cache = options.cache.empty() ? fs::path(cache_folder()) : options.cache;
   try {
-    Export entry = exporter.at(fs::absolute(cache) / fmt::format("coreml-v{}", kExportVersion) /
-                               cache_key(model, exporter.settings()));
+    const fs::path entries = folder_of(kExportVersion, fs::absolute(cache));
+    const std::string weights = weights_key(model, entries / "hashes");
+    Export entry = exporter.at(
+        entries / digest(exporter.settings() + spec_identity_text(model.spec) + weights));
     model.check_files();
-    if (exporter.intact(entry.folder)) return entry;
+    if (is_whole(exporter, entry.folder)) return entry;
     if (!options.may_export) fail("the model has not been exported; run once with --prefill ane");
-    write_entry(model, exporter, entry, options.reports);
+    write_entry(model, exporter, entry, options);
     return entry;
   } catch (const fs::filesystem_error& error) {
     fail("cannot use the Core ML cache in {}: {}; set XDG_CACHE_HOME to a writable folder",

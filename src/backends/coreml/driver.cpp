@@ -35,9 +35,13 @@ class PrefillRunner : public FlatRunner<Half, DType::kF16> {
         model_(std::move(model)),
         layout_(exported.layout),
         reports_(std::move(reports)),
+        paths_(exported.packages),
         executor_(std::move(executor)) {
-    for (const std::filesystem::path& path : exported.packages)
-      packages_.push_back(executor_->load(path));
+    for (std::size_t index = 0; index < paths_.size(); ++index) {
+      for (const int past : layout_.pasts)
+        executor_->prepare(paths_[index], layout_.function(past));
+      function(index, layout_.pasts.front());
+    }
   }
 
   void submit(Step step) override {
@@ -57,7 +61,7 @@ class PrefillRunner : public FlatRunner<Half, DType::kF16> {
     FlatRunner::export_kv(seq, tokens, [&](KvSlab slab) {
       const std::span numbers(reinterpret_cast<const Half*>(slab.data.get()),
                               slab.bytes() / sizeof(Half));
-      if (!std::isfinite(largest_magnitude(numbers)))
+      if (slab.width > 0 && !std::isfinite(largest_magnitude(numbers)))
         fail("fp16 overflow in the KV that layer {} was handed", slab.layer);
       sink(std::move(slab));
     });
@@ -68,23 +72,42 @@ class PrefillRunner : public FlatRunner<Half, DType::kF16> {
 
   void forget(SeqId seq) override { paused_.erase(seq); }
 
+  // The larger ones take memory for their past, so they are loaded when a prompt first needs them.
+  LoadedPackage& function(std::size_t package, int past) {
+    std::unique_ptr<LoadedPackage>& loaded = functions_[{package, past}];
+    if (!loaded) loaded = executor_->load(paths_[package], layout_.function(past));
+    return *loaded;
+  }
+
+  // The largest past may be a chunk short of the context. A chunk then starts right there.
   std::vector<Chunk> chunks_of(const Item& item) const {
+    const int latest = layout_.pasts.back();
     std::vector<Chunk> chunks;
-    for (int start = item.start; start < item.end(); start += layout_.chunk) {
-      chunks.emplace_back(layout_, Range{start, std::min(start + layout_.chunk, item.end())});
+    for (int start = item.start; start < item.end(); start = chunks.back().positions().end) {
+      int end = std::min(start + layout_.chunk, item.end());
+      if (start < latest && end < item.end()) end = std::min(end, latest);
+      chunks.emplace_back(layout_, start,
+                          std::span(item.tokens).subspan(start - item.start, end - start));
     }
     return chunks;
   }
 
-  Hidden embed(const Item& item) const {
-    Hidden hidden;
-    for (const Chunk& chunk : chunks_of(item)) {
-      const Range positions = chunk.positions();
-      const auto tokens =
-          std::span(item.tokens).subspan(positions.begin - item.start, positions.size());
-      hidden.push_back(chunk.embed(model_->embedding, tokens));
+  // Leaves the layers' states as they were if it throws.
+  void run_package(std::size_t index, const Item& item, const std::vector<Chunk>& chunks,
+                   Hidden& hidden, PrefillStatistics& statistics) {
+    const Range layers = layout_.packages[index];
+    const std::span<LayerKv> kv = kv_of(item.seq);
+    std::vector<std::vector<float>> states;
+    for (int layer = layers.begin; layer < layers.end; ++layer) states.push_back(kv[layer].state);
+    try {
+      GroupPass pass(*model_, layout_, std::bind_front(&PrefillRunner::function, this, index),
+                     layers, kv);
+      for (std::size_t i = 0; i < chunks.size(); ++i) pass.run(chunks[i], hidden[i], statistics);
+    } catch (const Error&) {
+      for (int layer = layers.begin; layer < layers.end; ++layer)
+        kv[layer].state = std::move(states[layer - layers.begin]);
+      throw;
     }
-    return hidden;
   }
 
   ItemResult run(const Item& item, Range layers, PrefillStatistics& statistics) {
@@ -92,22 +115,22 @@ class PrefillRunner : public FlatRunner<Half, DType::kF16> {
       return ItemResult::failure("this device only prefills; decode on another");
     if (!reserve(item.seq, item.end())) return ItemResult::out_of_memory();
     statistics.tokens += item.size();
-    statistics.padded_tokens += round_up(item.size(), layout_.chunk) - item.size();
+    const std::vector<Chunk> chunks = chunks_of(item);
+    statistics.padded_tokens += static_cast<int>(chunks.size()) * layout_.chunk - item.size();
 
     std::map<int, Hidden>& paused = paused_[item.seq];
-    const std::vector<Chunk> chunks = chunks_of(item);
     // A copy, so that a failure leaves the item as Progress knows it.
-    Hidden hidden = layers.begin == 0 ? embed(item) : paused.at(item.start);
-    for (int first = layers.begin; first < layers.end; first += layout_.layers_per_package) {
-      const int index = first / layout_.layers_per_package;
-      const Range group = layout_.packages[index];
+    Hidden hidden = layers.begin == 0 ? Hidden() : paused.at(item.start);
+    for (std::size_t i = hidden.size(); i < chunks.size(); ++i)
+      hidden.push_back(chunks[i].embed(*model_));
+    for (int layer = layers.begin; layer < layers.end; ++layer) {
       try {
-        GroupPass pass(spec(), layout_, *packages_[index], group, kv_of(item.seq), item.start);
-        for (std::size_t i = 0; i < chunks.size(); ++i) pass.run(chunks[i], hidden[i], statistics);
+        if (layer % layout_.layers_per_package == 0 && layer <= layout_.last_layer)
+          run_package(layer / layout_.layers_per_package, item, chunks, hidden, statistics);
       } catch (const Error& error) {
         return ItemResult::failure(error.what());
       }
-      for (int layer = group.begin; layer < group.end; ++layer) finish_layer(item, layer);
+      finish_layer(item, layer);
     }
     progress().advance(item, layers);
     if (layers.end < spec().layer_count()) {
@@ -121,8 +144,9 @@ class PrefillRunner : public FlatRunner<Half, DType::kF16> {
   std::shared_ptr<const Model> model_;
   Layout layout_;
   CoreMlReports reports_;
+  std::vector<std::filesystem::path> paths_;
   std::unique_ptr<Executor> executor_;
-  std::vector<std::unique_ptr<LoadedPackage>> packages_;
+  std::map<std::pair<std::size_t, int>, std::unique_ptr<LoadedPackage>> functions_;
   std::map<SeqId, std::map<int, Hidden>> paused_;  // by the item's start
   FinishedSteps done_;
 };

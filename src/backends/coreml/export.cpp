@@ -1,12 +1,13 @@
 #include "backends/coreml/export.h"
 
+#include <fmt/ranges.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <array>
 
 #include "backends/coreml/exporter.h"
-#include "backends/coreml/graph.h"
+#include "backends/coreml/graph/graph.h"
 #include "backends/coreml/package/format.h"
 #include "backends/coreml/staging.h"
 #include "base/error.h"
@@ -22,7 +23,6 @@ namespace fs = std::filesystem;
 constexpr const char* kExportFile = "export.json";
 constexpr std::string_view kSignature = "{\n  \"format\": \"pd-engine-coreml\",\n";
 constexpr std::array kPackageFiles = {kManifestFile, kModelFile, kWeightFile};
-constexpr int kMaxAxis = 16384;  // what the Neural Engine is reported to take
 
 std::string package_name(Range layers) {
   return fmt::format("layers-{:03}-{:03}.mlpackage", layers.begin, layers.end - 1);
@@ -91,7 +91,7 @@ void check_replaceable(const fs::path& folder) {
 }  // namespace
 
 Exporter::Exporter(const Model& model, const ExportOptions& options)
-    : layout_(make_layout(model.spec, options)) {
+    : layout_(make_layout(model, options)) {
   try {
     for (const Range layers : layout_.packages) {
       bytes_ += drafts_.emplace_back(draft_package(model, layout_, layers)).bytes();
@@ -111,10 +111,13 @@ Export Exporter::at(const fs::path& folder) const {
 
 std::string Exporter::settings() const {
   return fmt::format(
-      "  \"version\": {},\n  \"chunk\": {},\n  \"context\": {},\n  \"past\": {},\n"
-      "  \"layers_per_package\": {},\n  \"weights\": \"{}\",\n  \"attention\": \"{}\",\n",
-      kExportVersion, layout_.chunk, layout_.context, layout_.past, layout_.layers_per_package,
-      layout_.int8 ? "q8" : "f16", layout_.head_by_head() ? "head" : "grouped");
+      "  \"version\": {},\n  \"chunk\": {},\n  \"context\": {},\n  \"past\": {},\n  \"pasts\": "
+      "{},\n"
+      "  \"layers_per_package\": {},\n  \"weights\": \"{}\",\n  \"attention\": \"{}\",\n"
+      "  \"hidden_scale\": {},\n",
+      kExportVersion, layout_.chunk, layout_.context, layout_.pasts.back(), layout_.pasts,
+      layout_.layers_per_package, layout_.weights_name(),
+      layout_.head_by_head() ? "head" : "grouped", layout_.hidden_scale);
 }
 
 std::string Exporter::manifest(const fs::path& folder) const {
@@ -129,6 +132,15 @@ std::string Exporter::manifest(const fs::path& folder) const {
                      settings(), bytes_, packages);
 }
 
+std::string Exporter::stamp(const fs::path& folder) const {
+  std::string stamps = file_stamp(folder / kExportFile);
+  for (const Range layers : layout_.packages) {
+    for (const char* name : kPackageFiles)
+      stamps += file_stamp(folder / package_name(layers) / name);
+  }
+  return stamps;
+}
+
 bool Exporter::intact(const fs::path& folder) const {
   try {
     return read_file(folder / kExportFile) == manifest(folder);
@@ -140,7 +152,7 @@ bool Exporter::intact(const fs::path& folder) const {
 void Exporter::warn_of_limits(const CoreMlReports& reports) const {
   int longest = 0;
   for (const Draft& draft : drafts_) {
-    for (const Op& op : draft.program.ops) {
+    for (const Op& op : draft.functions.back().ops) {
       for (const int size : op.output.type.shape) longest = std::max(longest, size);
     }
   }
@@ -157,12 +169,13 @@ void Exporter::warn_of_limits(const CoreMlReports& reports) const {
   }
 }
 
-void Exporter::write(const fs::path& folder, const CoreMlReports& reports) const {
+void Exporter::write(const fs::path& folder, const CoreMlReports& reports, int copies) const {
   warn_of_limits(reports);
   fs::create_directories(folder);
-  if (const std::uintmax_t free = fs::space(folder).available; free < bytes_) {
-    fail("the Core ML export needs {} of disk, but only {} is free at {}; free some space",
-         format_bytes(bytes_), format_bytes(free), folder.string());
+  if (const std::uintmax_t free = fs::space(folder).available; free < copies * bytes_) {
+    fail("the Core ML export needs {} of disk{}, but only {} is free at {}; free some space",
+         format_bytes(copies * bytes_), copies > 1 ? " with its compiled forms" : "",
+         format_bytes(free), folder.string());
   }
   std::uint64_t done = 0;
   reports.progress(done, bytes_);
@@ -175,6 +188,19 @@ void Exporter::write(const fs::path& folder, const CoreMlReports& reports) const
 
 std::uint64_t export_bytes(const Model& model, const ExportOptions& options) {
   return Exporter(model, options).at({}).bytes;
+}
+
+std::uint64_t resident_bytes(const Model& model, const ExportOptions& options) {
+  const Layout layout = make_layout(model, options);
+  std::uint64_t bytes = 0;
+  for (const Range layers : layout.packages) {
+    const Draft draft = draft_package(model, layout, layers);
+    bytes += draft.weight_file_bytes();
+    for (const Program& function : draft.functions) {
+      for (const Variable& input : function.inputs) bytes += bytes_of(input.type);
+    }
+  }
+  return bytes;
 }
 
 Export write_export(const Model& model, const ExportOptions& options, const fs::path& folder,

@@ -13,7 +13,7 @@
 namespace pd::coreml {
 
 // Goes up whenever the same model and options would give other bytes.
-inline constexpr int kExportVersion = 1;
+inline constexpr int kExportVersion = 2;
 
 struct Export {
   std::filesystem::path folder;
@@ -24,6 +24,9 @@ struct Export {
 
 // What Export::bytes will be. Reads no matrix.
 std::uint64_t export_bytes(const Model& model, const ExportOptions& options);
+
+// The memory that the Neural Engine needs: the weights, and the past KV of every function.
+std::uint64_t resident_bytes(const Model& model, const ExportOptions& options);
 
 // Writes the packages and export.json under a temporary name, then renames that to `folder`.
 // `folder` may be missing, empty, or hold an unchanged export and nothing else, at any depth.

@@ -18,10 +18,13 @@ class Exporter {
 
   // What the export is once it lies in `folder`.
   Export at(const std::filesystem::path& folder) const;
-  // Creates `folder` and fills it, after checking that there is room.
-  void write(const std::filesystem::path& folder, const CoreMlReports& reports) const;
+  // Creates `folder` and fills it, after checking that there is room for so many copies.
+  void write(const std::filesystem::path& folder, const CoreMlReports& reports,
+             int copies = 1) const;
   // Whether `folder` holds this export with every byte as it was written. Never throws Error.
   bool intact(const std::filesystem::path& folder) const;
+  // Changes whenever one of its files there does, and reads none of them.
+  std::string stamp(const std::filesystem::path& folder) const;
   // The manifest's account of the version and the options.
   std::string settings() const;
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <map>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -11,38 +14,45 @@ namespace pd::coreml {
 
 using LayerKv = FlatKv<Half>;
 
-// Takes consecutive chunks of one sequence through one package, and keeps the past KV in the form
-// that the package reads. Its references must outlive it.
+// Takes consecutive chunks of one sequence through one package. A function's inputs keep the past
+// KV, so each chunk adds only its own. Its references must outlive it.
 class GroupPass {
  public:
-  // `kv` has all layers of the sequence; those in `layers` hold at least `start` positions.
-  // Throws Error if those are not finite.
-  GroupPass(const ModelSpec& spec, const Layout& layout, LoadedPackage& package, Range layers,
-            std::span<LayerKv> kv, int start);
+  // The package's function for one of the layout's pasts.
+  using FunctionFor = std::function<LoadedPackage&(int past)>;
+
+  // `kv` has all layers of the sequence.
+  GroupPass(const Model& model, const Layout& layout, FunctionFor function_for, Range layers,
+            std::span<LayerKv> kv)
+      : model_(model),
+        layout_(layout),
+        function_for_(std::move(function_for)),
+        layers_(layers),
+        kv_(kv) {}
 
   // Replaces `hidden` with the group's result, and puts the chunk's KV after the sequence's.
-  // Throws Error if the call fails, or if a result is not finite.
+  // Throws Error if the call fails, or if a number that goes in or arises is not finite.
   void run(const Chunk& chunk, std::vector<Half>& hidden, PrefillStatistics& statistics);
 
  private:
-  // A layer's keys, or its values.
-  struct Stream {
-    std::string past_name;
-    std::string new_name;
-    std::vector<Half>* stored = nullptr;
-    std::vector<Half> past;   // [kv_dim][layout.past]; empty in the last layer
-    std::vector<Half> fresh;  // [kv_dim][layout.chunk]
-  };
+  void write(const std::string& name, std::span<const Half> columns);
+  void write_handed(const char* part, int layer, Range columns, std::span<const Half> numbers);
+  void prepare_attention(const Chunk& chunk, int layer, const AttentionSpec& spec);
+  void prepare_state(int layer, const ConvSpec& conv);
+  void prepare_layer_inputs(const Chunk& chunk);
+  void keep(int layer, Range positions);
 
-  void extend_past(Stream& stream, Range positions) const;
-  // The largest magnitude in the real columns. Throws Error unless it is finite.
-  float check(std::span<const Half> output, Range positions) const;
-
-  const ModelSpec& spec_;
+  const Model& model_;
   const Layout& layout_;
-  LoadedPackage& package_;
+  FunctionFor function_for_;
   Range layers_;
-  std::vector<Stream> streams_;
+  std::span<LayerKv> kv_;
+
+  int past_ = 0;                       // of the function in use
+  LoadedPackage* function_ = nullptr;  // whose inputs hold the KV before position `held_`
+  int held_ = 0;
+  std::set<std::string> written_;                     // for this chunk, of what layers share
+  std::map<std::string, std::vector<Half>> results_;  // by the output's name
 };
 
 }  // namespace pd::coreml

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "base/numbers.h"
 
@@ -20,6 +21,12 @@ inline float from_half(Half half) {
   float value = 0;
   convert(&half, DType::kF16, &value, DType::kF32, 1);
   return value;
+}
+
+inline std::vector<Half> to_halves(std::span<const float> values) {
+  std::vector<Half> halves(values.size());
+  convert(values.data(), DType::kF32, halves.data(), DType::kF16, values.size());
+  return halves;
 }
 
 // Infinite or NaN if any of the values is. Without their signs, the bits sort as the numbers do.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -10,12 +11,19 @@ namespace pd {
 // The shape of the exported packages.
 struct ExportOptions {
   enum class Attention { kGrouped, kHeadByHead };
+  enum class Weights { kF16, kInt8, kPalette8, kPalette4 };
+  static constexpr std::array kWeightNames = {"f16", "q8", "palette8", "palette4"};
 
   int chunk = 128;             // tokens in one call
-  int context = 0;             // 0 for 2,048, or the model's if that is less
+  int context = 0;             // 0 for 16,384, or 2,048 on macOS 14, or the model's if that is less
   int layers_per_package = 0;  // 0 to choose by the size of a layer
-  bool int8 = false;           // per-channel int8 weights instead of f16
+  Weights weights = Weights::kF16;
   Attention attention = Attention::kGrouped;
+  // The earliest that must run them. 14 has one capacity and no palettes. 0 is 15, unless `ane`
+  // finds that the system cannot run that.
+  int macos = 0;
+
+  const char* weights_name() const { return kWeightNames.at(static_cast<std::size_t>(weights)); }
 };
 
 // What the prefill driver did in one step. A step of several layer groups counts its tokens once.
@@ -24,8 +32,8 @@ struct PrefillStatistics {
   int tokens = 0;         // real ones
   int padded_tokens = 0;  // those added to fill the last chunk of each item
   double call_ms = 0;     // inside the predictions
-  // The largest finite magnitude, against f16's 65,504. The simulator sees every op's result;
-  // with Core ML only the packages' outputs can be seen.
+  // The largest finite magnitude; a product overflows at 32,768. The simulator sees every op's
+  // result, and Core ML those that the packages watch.
   float largest_activation = 0;
 };
 
@@ -44,6 +52,7 @@ struct CoreMlOptions {
   std::filesystem::path cache;  // for exports; empty for the user's own cache folder
   CoreMlReports reports;
   bool may_export = true;  // if not, an export that is missing is an error
+  int disk_copies = 1;     // of the export, that its use will come to
 };
 
 }  // namespace pd

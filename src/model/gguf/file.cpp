@@ -225,4 +225,10 @@ void Parts::check_files() const {
   for (const auto& file : files_) file->check_files();
 }
 
+std::string Parts::stamp() const {
+  std::string all;
+  for (const auto& file : files_) all += file->stamp();
+  return all;
+}
+
 }  // namespace pd::gguf

@@ -46,6 +46,7 @@ class File {
   bool is_stand_in() const { return mapped_->is_stand_in(); }
   // Even the names and the metadata are read in place; see MappedFile::check.
   void check_files() const { mapped_->check(); }
+  std::string stamp() const { return mapped_->stamp(); }
 
  private:
   void read_tensors(Cursor& cursor, std::uint64_t count);
@@ -70,6 +71,7 @@ class Parts {
   const Tensor& require(std::string_view name, const std::vector<int>& shape) const;
 
   void check_files() const;
+  std::string stamp() const;
 
  private:
   std::vector<std::unique_ptr<const File>> files_;

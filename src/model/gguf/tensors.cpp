@@ -113,6 +113,7 @@ class Source : public TensorSource {
   }
 
   void check_files() const override { parts_.check_files(); }
+  std::string stamp() const override { return parts_.stamp(); }
 
   void refuse_unread() const override {
     for (const auto& [name, tensor] : parts_.tensors()) {

@@ -8,6 +8,7 @@
 #include "backends/coreml/sim/simulator.h"
 #include "backends/reference/reference.h"
 #include "base/error.h"
+#include "base/random.h"
 #include "device/compare.h"
 #include "support/models.h"
 #include "support/support.h"
@@ -15,13 +16,16 @@
 namespace pd::coreml {
 namespace {
 
+using enum ExportOptions::Weights;
 using test::run_item;
 using testing::HasSubstr;
 
 // Relative KV errors. f16 rounds each op by up to 5e-4, and int8 each weight by up to 4e-3 of its
 // row's largest; the families' large weights multiply both from layer to layer.
 constexpr double kF16Error = 6e-3;
-constexpr double kInt8Error = 0.05;
+// Sixteen levels leave a twentieth of each weight, which is uniform here.
+constexpr std::array kErrors = {std::pair(kF16, kF16Error), std::pair(kInt8, 0.05),
+                                std::pair(kPalette8, 0.05), std::pair(kPalette4, 0.5)};
 
 class Driver : public testing::Test {
  protected:
@@ -96,13 +100,12 @@ TEST_F(Driver, AgreesOnEveryFamilyInEveryForm) {
     const std::vector<KvSlab> expected = truth(90);
     for (const auto attention :
          {ExportOptions::Attention::kGrouped, ExportOptions::Attention::kHeadByHead}) {
-      for (const bool int8 : {false, true}) {
+      for (const auto& [weights, most] : kErrors) {
         options.shape.attention = attention;
-        options.shape.int8 = int8;
+        options.shape.weights = weights;
         teed.clear();
         ASSERT_EQ(run_item(*load(), all, part(0, 90)).error, "");
-        EXPECT_LE(error(teed, expected), int8 ? kInt8Error : kF16Error)
-            << family << " int8 " << int8;
+        EXPECT_LE(error(teed, expected), most) << family << " " << options.shape.weights_name();
       }
     }
   }
@@ -169,16 +172,92 @@ TEST_F(Driver, RefusesOutputsAndKeepsToItsMemory) {
   EXPECT_EQ(runner->free_kv_bytes(), 50 * position);
 }
 
-TEST_F(Driver, NormsAResidualOfTensOfThousands) {
-  scale(model->layers[0].mlp.down, 8000);
+TEST_F(Driver, NormsAResidualThatF16CouldNotHold) {
+  scale(model->layers[0].mlp.down, 32000);
   ASSERT_EQ(run_item(*load(), all, part(0, 40)).error, "");
-  EXPECT_GT(steps.back().largest_activation, 20000);
+  EXPECT_GT(steps.back().largest_activation / kBranchScale, 80000);
   EXPECT_LE(error(teed, truth(40)), kF16Error);
+}
+
+TEST_F(Driver, ScalesTheHiddenStateByWhatItsNormsAllow) {
+  use("gemma3");
+  for (float& gain : model->layers[0].feed_forward_output_norm) gain *= 3e5F;
+  ASSERT_EQ(run_item(*load(), all, part(0, 12)).error, "");
+  EXPECT_LE(error(teed, truth(12)), kF16Error);
+}
+
+TEST_F(Driver, GoesThroughEachCapacityAndAroundAWindow) {
+  options.shape = {.chunk = 8, .context = 800, .layers_per_package = 2};
+  prompt = test::random_tokens(1, 800, model->spec.vocab);
+  ASSERT_THAT(make_layout(*model, options.shape).pasts, testing::ElementsAre(96, 480, 800));
+  const auto runner = load();
+  for (const Range tokens : {Range{0, 301}, Range{301, 303}, Range{303, 800}})
+    ASSERT_EQ(run_item(*runner, all, part(tokens.begin, tokens.end)).error, "");
+  EXPECT_LE(error(held(*runner), truth(800)), kF16Error);
+}
+
+TEST_F(Driver, EndsAPromptAsLongAsAnAxis) {
+  options.shape = {.chunk = 32, .context = kMaxAxis};
+  model->spec.context = kMaxAxis;
+  prompt = test::random_tokens(1, kMaxAxis, model->spec.vocab);
+  constexpr int kStart = kMaxAxis - 75;
+  const auto reference = make_reference_backend()->load(model, {.step_tokens = 75});
+  const auto runner = load();
+  reference->open(1, std::nullopt);
+  for (int layer = 0; layer < all.end; ++layer) {
+    const KvSlab slab =
+        KvSlab::allocate(layer, {0, kStart}, DType::kF32, model->spec.kv_width(layer));
+    const std::span numbers(reinterpret_cast<float*>(slab.data.get()),
+                            slab.bytes() / sizeof(float));
+    for (std::size_t i = 0; i < numbers.size(); ++i) numbers[i] = 4 * random_unit(layer, i) - 2;
+    ASSERT_TRUE(reference->import_kv(1, slab) && runner->import_kv(1, slab));
+  }
+  ASSERT_EQ(run_item(*reference, all, part(kStart, kMaxAxis)).error, "");
+  const std::vector<KvSlab> expected = std::exchange(teed, {});
+  ASSERT_EQ(run_item(*runner, all, part(kStart, kMaxAxis)).error, "");
+  EXPECT_LE(error(teed, expected), kF16Error);
+}
+
+TEST_F(Driver, CutsAWideMlpIntoBlocks) {
+  Config config = read_config(test::fixture("families/qwen2"));
+  for (LayerSpec& layer : config.spec.layers) std::get<MlpSpec>(layer.feed_forward).width = 17000;
+  model = std::const_pointer_cast<Model>(load_model({}, config, {.random = true}));
+  options.reports.warn = [](const std::string& line) { ADD_FAILURE() << line; };
+  ASSERT_EQ(run_item(*load(), all, part(0, 9)).error, "");
+  EXPECT_LE(error(teed, truth(9)), kF16Error);
+}
+
+// The hardware has no NaN, so an infinity can turn into a plausible number. Each matrix in turn
+// is made large enough to overflow, but not in `reference`. The item must then fail, or be right.
+TEST_F(Driver, CatchesAnOverflowAnywhere) {
+  options.shape.layers_per_package = 6;
+  int caught = 0;
+  for (const char* family : {"qwen3", "gemma4_edge", "qwen3_5", "lfm2"}) {
+    use(family);
+    for (int layer = 0; layer < 2; ++layer) {
+      for (const Matrix* original : model->layers[layer].matrices()) {
+        Matrix& matrix = const_cast<Matrix&>(*original);
+        const Matrix before = matrix;
+        std::vector<float> row(matrix.cols);
+        matrix.read_row(0, row.data());
+        scale(matrix, 5e4F / std::ranges::max(row));
+        teed.clear();
+        if (const std::string fault = run_item(*load(), all, part(0, 12)).error; fault.empty()) {
+          EXPECT_LE(error(teed, truth(12)), 0.05) << family << ", layer " << layer;
+        } else {
+          EXPECT_THAT(fault, HasSubstr("fp16 overflow"));
+          ++caught;
+        }
+        matrix = before;
+      }
+    }
+  }
+  EXPECT_GT(caught, 40);
 }
 
 TEST_F(Driver, FailsOnOverflowAndHandsOverOnlyEarlierGroups) {
   options.shape.layers_per_package = 1;
-  scale(model->layers[1].mlp.down, 100000);
+  scale(model->layers[1].mlp.down, 200000);
   const auto runner = load();
   EXPECT_THAT(run_item(*runner, all, part(0, 40)).error,
               HasSubstr("fp16 overflow or NaN in layers 1"));
@@ -219,18 +298,23 @@ class Flaky : public Executor {
  public:
   explicit Flaky(int good_calls) : good_calls_(good_calls) {}
 
-  std::unique_ptr<LoadedPackage> load(const std::filesystem::path& path) override {
+  std::unique_ptr<LoadedPackage> load(const std::filesystem::path& path,
+                                      const std::string& function) override {
     auto package = std::make_unique<Counted>();
-    package->real = make_simulator(1)->load(path);
+    package->real = make_simulator(1)->load(path, function);
     package->good_calls = &good_calls_;
     return package;
   }
 
  private:
   struct Counted : LoadedPackage {
-    void predict(const Inputs& inputs, const Outputs& outputs) override {
+    bool has_input(const std::string& name) const override { return real->has_input(name); }
+    void write(const std::string& name, Range columns, std::span<const Half> numbers) override {
+      real->write(name, columns, numbers);
+    }
+    void predict(const Outputs& outputs) override {
       if ((*good_calls)-- == 0) fail("the device is busy");
-      real->predict(inputs, outputs);
+      real->predict(outputs);
     }
     std::unique_ptr<LoadedPackage> real;
     int* good_calls = nullptr;

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <thread>
 
+#include "backends/coreml/exporter.h"
 #include "backends/coreml/package/format.h"
 #include "backends/coreml/package/reader.h"
 #include "base/error.h"
@@ -18,6 +19,7 @@ namespace pd::coreml {
 namespace {
 
 namespace fs = std::filesystem;
+using enum ExportOptions::Weights;
 using test::error_of;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -55,8 +57,8 @@ class Exporting : public testing::Test {
 };
 
 TEST_F(Exporting, KnowsItsSizeBeforehand) {
-  for (const bool int8 : {false, true}) {
-    options.shape.int8 = int8;
+  for (const auto weights : {kF16, kInt8, kPalette8, kPalette4}) {
+    options.shape.weights = weights;
     std::uint64_t reported = 0;
     options.reports.progress = [&](std::uint64_t done, std::uint64_t) { reported = done; };
     const Export result = write();
@@ -78,12 +80,58 @@ TEST_F(Exporting, HasAMaskForEachWindowAndOnlyKvInTheLastLayer) {
   const Export result = write();
   ASSERT_EQ(result.packages.size(), 2);
   const Package first(result.packages[0]);
-  EXPECT_THAT(names_of(first.program().inputs),
+  EXPECT_THAT(names_of(first.functions()[0].inputs),
               ElementsAre("x", "rope_cos", "rope_sin", "k_past_0", "v_past_0", "mask", "k_past_1",
                           "v_past_1", "mask_70"));
   const Package last(result.packages[1]);
-  EXPECT_THAT(names_of(last.program().inputs), ElementsAre("x", "rope_cos", "rope_sin"));
-  EXPECT_THAT(names_of(last.program().outputs), ElementsAre("k_new_2", "v_new_2"));
+  EXPECT_THAT(names_of(last.functions()[0].inputs), ElementsAre("x", "rope_cos", "rope_sin"));
+  EXPECT_THAT(names_of(last.functions()[0].outputs), ElementsAre("k_new_2", "v_new_2", "peak"));
+}
+
+TEST_F(Exporting, HasCapacitiesThatShareTheirWeights) {
+  options.shape = {.context = kMaxAxis};
+  const Export several = write();
+  EXPECT_THAT(several.layout.pasts, ElementsAre(384, 1920, 8064, kMaxAxis - 128));
+  EXPECT_EQ(Package(several.packages[0]).functions().size(), 4);
+  const std::string weights = read_file(several.packages[0] / kWeightFile);
+  options.shape.macos = 14;
+  const Export one = write();
+  EXPECT_EQ(Package(one.packages[0]).functions().size(), 1);
+  EXPECT_TRUE(read_file(one.packages[0] / kWeightFile) == weights);
+  EXPECT_THAT(warnings, IsEmpty());
+}
+
+TEST_F(Exporting, ReplacesWhatVersion1Wrote) {
+  write();
+  std::string manifest = read_file(out / "export.json");
+  manifest.replace(manifest.find("\"version\": 2"), 12, "\"version\": 1");
+  write_file(out / "export.json", manifest);
+  fs::create_directory(dir.path() / "coreml-v1");
+  fs::copy(out, dir.path() / "coreml-v1/0123", fs::copy_options::recursive);
+  write();
+  EXPECT_THAT(read_file(out / "export.json"), HasSubstr("\"version\": 2"));
+  EXPECT_TRUE(fs::exists(cached().packages[0]));
+  EXPECT_FALSE(fs::exists(dir.path() / "coreml-v1"));
+}
+
+// What is changed behind an unchanged stamp goes unnoticed, and so was not read.
+TEST_F(Exporting, ReadsNothingAgainWhileItsFilesAreUntouched) {
+  struct Stamped : TensorSource {
+    bool has(const std::string&) const override { return false; }
+    Matrix get(const std::string&, const std::vector<int>&) override { return {}; }
+    std::string stamp() const override { return text; }
+    std::string text = "first";
+  };
+  const std::unique_ptr<TensorSource> weights = std::move(model->source);
+  model->source = std::make_unique<Stamped>();
+  const Export first = cached();
+  std::swap(model->layers[0].mlp.gate, model->layers[0].mlp.up);
+  write_file(first.packages[0] / kWeightFile, "other");
+  write_file(first.folder / "stamp.txt", Exporter(*model, options.shape).stamp(first.folder));
+  EXPECT_EQ(cached().folder, first.folder);
+  EXPECT_EQ(infos.size(), 1);
+  static_cast<Stamped&>(*model->source).text = "second";
+  EXPECT_NE(cached().folder, first.folder);
 }
 
 TEST_F(Exporting, NeverDestroysOtherFiles) {
@@ -143,7 +191,7 @@ TEST_F(Exporting, KeepsNothingOfWeightsThatChangedMeanwhile) {
 TEST_F(Exporting, KeepsTheEarlierExportIfStopped) {
   write();
   const std::string manifest = read_file(out / "export.json");
-  options.shape.int8 = true;
+  options.shape.weights = kInt8;
   options.reports.progress = [](std::uint64_t done, std::uint64_t total) {
     if (done > total / 2) fail("stopped");
   };
@@ -163,8 +211,9 @@ TEST_F(Exporting, RefusesByName) {
   std::vector<float> huge(model->spec.hidden * model->layers[1].mlp.up.rows, 1e5F);
   model->layers[1].mlp.up.type = DType::kF32;
   model->layers[1].mlp.up.data = reinterpret_cast<const std::byte*>(huge.data());
-  for (const bool int8 : {false, true}) {
-    EXPECT_THAT(refusal({.int8 = int8}), HasSubstr("layer 1's up projection has a weight beyond"));
+  for (const auto weights : {kF16, kInt8, kPalette4}) {
+    EXPECT_THAT(refusal({.weights = weights}),
+                HasSubstr("layer 1's up projection has a weight beyond"));
   }
   EXPECT_THAT(names_in(dir.path()), IsEmpty());
 }
@@ -201,7 +250,7 @@ TEST_F(Exporting, CachesByWeightsAndOptions) {
       [&] { model->layers[2].attention.v_bias[3] += 1; },
       [&] { model->spec.norm_eps *= 2; },
       [&] { model->spec.attention(1).window = 9; },
-      [&] { options.shape.int8 = true; },
+      [&] { options.shape.weights = kInt8; },
       [&] { options.shape.chunk = 64; },
       [&] { options.shape.context = 90; },
       [&] { options.shape.layers_per_package = 1; },
@@ -239,7 +288,7 @@ TEST_F(Exporting, ClearsUpAfterAKilledExport) {
   };
   for (const bool same_key : {true, false}) {
     options.cache = killed.cache = dir.path() / (same_key ? "same" : "other");
-    killed.shape.int8 = !same_key;
+    killed.shape.weights = same_key ? kF16 : kInt8;
     EXPECT_EXIT(cached_export(*model, killed), testing::KilledBySignal(SIGKILL), "");
     const fs::path entry = cached().folder;
     EXPECT_THAT(names_in(entry.parent_path()), ElementsAre(entry.filename()));

@@ -35,20 +35,20 @@ class Simulator : public testing::Test {
   static Draft projection() {
     Builder ops;
     const Variable x = ops.input("x", {1, 5, 1, 2});
-    ops.conv(x, ops.constant({2, 5, 1, 1}, halves({1, 2, 3, 4, 5, 1, 0, 0, 0, 60000})), nullptr);
-    ops.output_last("y");
+    const Variable weight = ops.constant({2, 5, 1, 1}, halves({1, 2, 3, 4, 5, 0, 0, 0, 0, 16384}));
+    ops.output(ops.conv(x, weight, nullptr), "y");
     return ops.finish();
   }
 
   std::unique_ptr<LoadedPackage> load(const Draft& draft) {
     write_package(draft, path);
-    return simulator->load(path);
+    return simulator->load(path, kOnlyFunction);
   }
 
   std::string refusal(const std::function<void(Op& conv)>& change) {
     Draft draft = projection();
-    change(draft.program.ops.back());
-    draft.program.outputs = {draft.program.ops.back().output};
+    change(draft.functions[0].ops.back());
+    draft.functions[0].outputs = {draft.functions[0].ops.back().output};
     return error_of([&] { load(draft); });
   }
 
@@ -62,46 +62,48 @@ TEST_F(Simulator, RoundsAsF16Does) {
   for (int i = 0; i < 20003; ++i)
     values.push_back(std::bit_cast<float>(static_cast<std::uint32_t>(random_bits(1, i))));
   std::vector<float> rounded = values;
-  EXPECT_EQ(sim::best_kernels().round(rounded.data(), rounded.size()), 65504);
+  EXPECT_EQ(sim::best_kernels().round(rounded.data(), rounded.size(), sim::kF16Limit), 65504);
   for (std::size_t i = 0; i < values.size(); ++i) {
     const float expected = from_half(to_half(values[i]));
-    ASSERT_TRUE(std::isnan(expected) ? std::isnan(rounded[i]) : rounded[i] == expected)
-        << values[i];
+    ASSERT_TRUE(rounded[i] == (std::isnan(expected) ? 0 : expected)) << values[i];
   }
 }
 
-TEST_F(Simulator, SoftmaxAndSigmoidPassNanOn) {
-  for (const float bad : {NAN, INFINITY}) {
-    std::vector<float> line = {1, bad, 3};
-    sim::best_kernels().softmax(line.data(), line.size());
-    EXPECT_TRUE(std::isnan(line[0]));
-  }
-  std::vector<float> line = {NAN, 0, 1000};
-  sim::best_kernels().sigmoid(line.data(), line.data(), line.size());
-  EXPECT_THAT(line, testing::ElementsAre(testing::IsNan(), 0.5F, 1.0F));
+TEST_F(Simulator, HasTheWorstErrorMeasuredForTanh) {
+  constexpr int kCount = 4096;
+  Builder ops;
+  ops.output(ops.tanh(ops.input("x", {kCount})), "y");
+  const auto package = load(ops.finish());
+  std::vector<Half> x(kCount), y(kCount);
+  for (int i = 0; i < kCount; ++i) x[i] = to_half(static_cast<float>(i - 2048) / 256);
+  package->write("x", {0, kCount}, x);
+  package->predict({{"y", y}});
+  float worst = 0;
+  for (int i = 0; i < kCount; ++i)
+    worst = std::max(worst, std::abs(from_half(y[i]) - std::tanh(from_half(x[i]))));
+  EXPECT_NEAR(worst, 0.0017, 0.0001);
 }
 
-TEST_F(Simulator, RoundsEachResultAndRecordsTheLargestFiniteOne) {
+TEST_F(Simulator, OverflowsAProductAtHalfOfF16sRange) {
   const auto package = load(projection());
-  std::vector<Half> x(10, to_half(1));
-  x[9] = to_half(2);
   std::vector<Half> y(4);
-  package->predict({{"x", x}}, {{"y", y}});
-  EXPECT_THAT(y, testing::ElementsAre(to_half(15), to_half(20), to_half(60000), to_half(INFINITY)));
-  EXPECT_EQ(package->largest_activation(), 60000);
+  package->write("x", {0, 2}, std::vector(10, to_half(1)));
+  package->write("x", {1, 2}, to_halves(std::vector<float>{1, 1, 1, 1, 2}));
+  package->predict({{"y", y}});
+  EXPECT_THAT(y, testing::ElementsAre(to_half(15), to_half(20), to_half(16384), to_half(INFINITY)));
+  package->write("x", {1, 2}, to_halves(std::vector<float>{0, 0, 0, 0, 1.999F}));
+  package->predict({{"y", y}});
+  EXPECT_EQ(package->largest_activation(), 32752);
 }
 
 TEST_F(Simulator, RefusesWrongArrays) {
   const auto package = load(projection());
-  const std::vector<Half> x(10);
-  std::vector<Half> y(4);
-  EXPECT_THAT(error_of([&] { package->predict({}, {{"y", y}}); }), HasSubstr("input x is missing"));
-  EXPECT_THAT(error_of([&] { package->predict({{"x", y}}, {{"y", y}}); }),
-              HasSubstr("given 4 numbers"));
-  EXPECT_THAT(error_of([&] { package->predict({{"x", x}, {"z", x}}, {{"y", y}}); }),
-              HasSubstr("no input z"));
-  EXPECT_THAT(error_of([&] { package->predict({{"x", x}}, {}); }),
-              HasSubstr("output y is missing"));
+  std::vector<Half> x(10);
+  EXPECT_THAT(error_of([&] { package->write("x", {0, 1}, x); }), HasSubstr("given 10 numbers"));
+  EXPECT_THAT(error_of([&] { package->write("x", {1, 3}, x); }), HasSubstr("columns 1 to 2"));
+  EXPECT_THAT(error_of([&] { package->write("z", {0, 2}, x); }), HasSubstr("no array z"));
+  EXPECT_THAT(error_of([&] { package->predict({{"y", x}}); }), HasSubstr("given 10 numbers"));
+  EXPECT_THAT(error_of([&] { simulator->load(path, "other"); }), HasSubstr("no function other"));
 }
 
 TEST_F(Simulator, RefusesWrongOps) {
@@ -118,16 +120,17 @@ TEST_F(Simulator, RefusesWrongOps) {
 
 TEST_F(Simulator, RefusesWrongDescriptionsAndBlobs) {
   Draft draft = projection();
-  draft.program.outputs[0].type.shape[3] = 7;
+  draft.functions[0].outputs[0].type.shape[3] = 7;
   EXPECT_THAT(error_of([&] { load(draft); }), HasSubstr("description disagrees"));
   for (const std::uint64_t offset : {0ULL, 65ULL, 128ULL, ~63ULL}) {
     draft = projection();
-    draft.program.ops[0].attributes.at("val").blob = offset;
+    draft.functions[0].ops[0].attributes.at("val").blob = offset;
     EXPECT_THAT(error_of([&] { load(draft); }), HasSubstr("at offset"));
   }
   load(projection());
   std::filesystem::resize_file(path / kWeightFile, projection().weight_file_bytes() - 1);
-  EXPECT_THAT(error_of([&] { simulator->load(path); }), HasSubstr("outside the weight file"));
+  EXPECT_THAT(error_of([&] { simulator->load(path, kOnlyFunction); }),
+              HasSubstr("outside the weight file"));
 }
 
 // Every op, so that every check is reached. A damaged package is refused, or else it runs.
@@ -138,11 +141,19 @@ TEST_F(Simulator, SurvivesDamagedFiles) {
   const Variable weight = ops.quantized({4, 4, 1, 1}, levels, halves({1, 2, 3, 4}));
   const Variable bias = ops.constant({4}, halves({1, 2, 3, 4}));
   Variable y = ops.layer_norm(ops.conv(x, weight, &bias), 1, 1e-3F);
-  y = ops.reshape(ops.slice(ops.concat({y, ops.sigmoid(y)}, 1), 1, {2, 6}), {1, 2, 2, 3});
+  y = ops.conv(y,
+               ops.palettised(
+                   {4, 4, 1, 1}, 4, [](std::byte* data) { std::memset(data, 33, 8); },
+                   halves(std::vector(16, 1.F))),
+               nullptr);
+  y = ops.conv(ops.concat({y, ops.reduce_max(y, {3})}, 3),
+               ops.constant({4, 1, 1, 2}, halves(std::vector(8, 1.F))), &bias);
+  y = ops.reshape(ops.slice(ops.concat({y, ops.tanh(y)}, 1), 1, {2, 6}), {1, 2, 2, 3});
   y = ops.softmax(ops.matmul(y, true, y, false), 3);
-  ops.add(y, ops.mul(y, ops.scalar(2)));
-  ops.output_last("y");
-  load(ops.finish());
+  ops.output(ops.add(y, ops.mul(y, ops.scalar(2))), "y");
+  Draft draft = ops.finish();
+  draft.functions.emplace_back(draft.functions[0]).name = "other";
+  load(draft);
 
   test::Mutator mutator;
   constexpr int kTrials = 900;
@@ -154,8 +165,11 @@ TEST_F(Simulator, SurvivesDamagedFiles) {
                                                : kModelFile);
     const std::string original = read_file(file);
     write_file(file, trial % 9 == 0 ? mutator.json(original) : mutator.bytes(original));
-    mutator.attempt(fmt::format("trial {}", trial),
-                    [&] { simulator->load(path)->predict({{"x", input}}, {{"y", output}}); });
+    mutator.attempt(fmt::format("trial {}", trial), [&] {
+      const auto package = simulator->load(path, kOnlyFunction);
+      package->write("x", {0, 3}, input);
+      package->predict({{"y", output}});
+    });
     write_file(file, original);
   }
   EXPECT_GT(mutator.refused(), kTrials / 2);

@@ -20,6 +20,10 @@ struct AnePlacement {
   double gpu = 0;
   double cpu = 0;
   std::map<std::string, int> ops_elsewhere;  // how many of each op leave the Neural Engine
+  // Of the functions that a runner starts with. The first was in the probe's process and compiled
+  // them. The second is ours, and is as long only if Core ML had to compile them again.
+  double first_load_ms = 0;
+  double load_ms = 0;
 
   // Such as "97% Neural Engine, 0% GPU, 3% CPU (elsewhere: 2 softmax)".
   std::string summary() const;
@@ -27,6 +31,8 @@ struct AnePlacement {
 
 // The environment variable whose value a program passes as AneOptions::runtime.
 inline constexpr const char* kAneRuntimeVariable = "PD_COREML_STAND_IN";
+// That which is "cpu" for AneOptions::cpu_only.
+inline constexpr const char* kAneUnitsVariable = "PD_COREML_UNITS";
 
 struct AneOptions {
   // The device whose KV the Neural Engine's must match on first use; null for no such check.
@@ -37,6 +43,8 @@ struct AneOptions {
   std::function<void(const AnePlacement&)> placement = [](const AnePlacement&) {};
   // A library that stands in for Apple's frameworks; empty for the system's own.
   std::filesystem::path runtime;
+  // Core ML then keeps off the Neural Engine, so that a virtual machine can test all the rest.
+  bool cpu_only = false;
   // Empty for the pd-ane-probe that lies beside the running program.
   std::filesystem::path probe_program;
 };

@@ -1,6 +1,7 @@
 #include "backends/coreml/ane/compiled_model.h"
 
 #include "backends/coreml/ane/block.h"
+#include "backends/coreml/package/program.h"
 #include "backends/coreml/staging.h"
 
 namespace pd::ane {
@@ -8,6 +9,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr Integer kCpuOnly = 0;
 constexpr Integer kCpuAndNeuralEngine = 3;
 
 // Core ML's temporary folder may be on another volume.
@@ -34,36 +36,40 @@ void compile(const ObjC& objc, const fs::path& package, const fs::path& to) {
 }
 
 // Null, with `*error` set, if it does not load.
-Ref try_load(const ObjC& objc, const fs::path& compiled, Id* error) {
+Ref try_load(const ObjC& objc, const fs::path& compiled, const std::string& function, Id* error) {
   return objc.retain(objc.send(objc.type("MLModel"), "modelWithContentsOfURL:configuration:error:",
-                               objc.folder_url(compiled), configuration(objc).get(), error));
+                               objc.folder_url(compiled), configuration(objc, function).get(),
+                               error));
 }
 
 }  // namespace
 
-fs::path beside(const ObjC& objc, const fs::path& package, const char* extension) {
-  return package.parent_path() / fmt::format("{}{}.{}", package.stem().string(),
-                                             objc.stand_in().empty() ? "" : ".stand-in", extension);
+fs::path beside(const ObjC& objc, const fs::path& package, const std::string& extension) {
+  return package.parent_path() / fmt::format("{}{}{}.{}", package.stem().string(),
+                                             objc.stand_in().empty() ? "" : ".stand-in",
+                                             objc.cpu_only() ? ".cpu-only" : "", extension);
 }
 
-Ref configuration(const ObjC& objc) {
+Ref configuration(const ObjC& objc, const std::string& function) {
   Ref made = objc.create("MLModelConfiguration");
-  objc.send<void>(made.get(), "setComputeUnits:", kCpuAndNeuralEngine);
+  objc.send<void>(made.get(), "setComputeUnits:", objc.cpu_only() ? kCpuOnly : kCpuAndNeuralEngine);
+  if (function != coreml::kOnlyFunction)
+    objc.send<void>(made.get(), "setFunctionName:", objc.string(function));
   return made;
 }
 
-Ref load_compiled(const ObjC& objc, const fs::path& package) {
+Ref load_compiled(const ObjC& objc, const fs::path& package, const std::string& function) {
   const fs::path compiled = compiled_path(objc, package);
   Id error = nullptr;
   try {
     // Held while loading too, so that nobody replaces the folder meanwhile.
     coreml::Staging staging(compiled, [] {});
     if (fs::exists(compiled)) {
-      if (Ref model = try_load(objc, compiled, &error)) return model;
+      if (Ref model = try_load(objc, compiled, function, &error)) return model;
     }
     compile(objc, package, staging.folder());
     staging.commit();
-    if (Ref model = try_load(objc, compiled, &error)) return model;
+    if (Ref model = try_load(objc, compiled, function, &error)) return model;
   } catch (const fs::filesystem_error& fault) {
     fail("cannot write {}: {}; check the folder", compiled.string(), fault.code().message());
   }

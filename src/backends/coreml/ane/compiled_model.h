@@ -7,9 +7,9 @@
 namespace pd::ane {
 
 // Where something derived from `package` is kept: beside it, with `extension` in place of its own.
-// What a stand-in makes has other names than what Core ML makes.
+// What a stand-in or the CPU alone makes has other names.
 std::filesystem::path beside(const ObjC& objc, const std::filesystem::path& package,
-                             const char* extension);
+                             const std::string& extension);
 
 // The compiled form. Core ML caches its Neural Engine code against this path, so it never changes.
 inline std::filesystem::path compiled_path(const ObjC& objc, const std::filesystem::path& package) {
@@ -18,10 +18,12 @@ inline std::filesystem::path compiled_path(const ObjC& objc, const std::filesyst
 
 // An MLModelConfiguration for the CPU and the Neural Engine. Given the GPU too, Core ML may choose
 // that instead, and compete with decoding.
-Ref configuration(const ObjC& objc);
+Ref configuration(const ObjC& objc, const std::string& function);
 
-// The package's MLModel. Compiles it first, unless a compiled form is there and still loads. Other
-// processes may do the same at once, or be killed half way. Needs a Pool. Throws Error.
-Ref load_compiled(const ObjC& objc, const std::filesystem::path& package);
+// One function's MLModel. Compiles the package first, unless a compiled form is there and still
+// loads. Other processes may do the same at once, or be killed half way. Needs a Pool. Throws
+// Error.
+Ref load_compiled(const ObjC& objc, const std::filesystem::path& package,
+                  const std::string& function);
 
 }  // namespace pd::ane

@@ -5,30 +5,22 @@
 namespace pd::ane {
 namespace {
 
-template <class Arrays>
-void check_arrays(const Arrays& given, const std::map<std::string, Surface>& surfaces) {
-  for (const auto& [name, surface] : surfaces) {
-    const auto found = given.find(name);
-    if (found == given.end() || found->second.size() != surface.size()) {
-      fail("the package needs an array '{}' of {} numbers; export it again", name, surface.size());
-    }
-  }
-  for (const auto& entry : given) {
-    if (!surfaces.contains(entry.first)) {
-      fail("the package has no array '{}'; export it again", entry.first);
-    }
-  }
+Surface& surface_named(std::map<std::string, Surface>& surfaces, const std::string& name) {
+  const auto found = surfaces.find(name);
+  if (found == surfaces.end()) fail("the package has no array '{}'; export it again", name);
+  return found->second;
 }
 
 }  // namespace
 
-CoreMlPackage::CoreMlPackage(std::shared_ptr<const ObjC> objc, const std::filesystem::path& package)
+CoreMlPackage::CoreMlPackage(std::shared_ptr<const ObjC> objc, const std::filesystem::path& package,
+                             const std::string& function)
     : objc_(std::move(objc)),
       features_(objc_->adopt(nullptr)),
       options_(objc_->adopt(nullptr)),
       model_(objc_->adopt(nullptr)) {
   const Pool pool(*objc_);
-  model_ = load_compiled(*objc_, package);
+  model_ = load_compiled(*objc_, package, function);
   Id description = objc_->send(model_.get(), "modelDescription");
   inputs_ = make_surfaces(objc_->send(description, "inputDescriptionsByName"));
   outputs_ = make_surfaces(objc_->send(description, "outputDescriptionsByName"));
@@ -74,32 +66,29 @@ CoreMlPackage::Surfaces CoreMlPackage::make_surfaces(Id descriptions) const {
   return surfaces;
 }
 
-Id CoreMlPackage::run() {
+void CoreMlPackage::write(const std::string& name, Range columns,
+                          std::span<const coreml::Half> numbers) {
+  Surface& surface = surface_named(inputs_, name);
+  check_columns(name, surface.size() / surface.width(), surface.width(), columns, numbers.size());
+  surface.write(columns, numbers);
+}
+
+void CoreMlPackage::predict(const coreml::Outputs& outputs) {
+  const Pool pool(*objc_);
   Id error = nullptr;
   Id result = objc_->send(model_.get(), "predictionFromFeatures:options:error:", features_.get(),
                           options_.get(), &error);
   if (!result) fail("a Core ML prediction failed: {}; use another device", objc_->describe(error));
-  return result;
-}
-
-void CoreMlPackage::predict(const coreml::Inputs& inputs, const coreml::Outputs& outputs) {
-  check_arrays(inputs, inputs_);
-  check_arrays(outputs, outputs_);
-  const Pool pool(*objc_);
-  for (auto& [name, surface] : inputs_) surface.write(inputs.at(name));
-  Id result = run();
   // A backing is only a request, so what counts is the array that came back.
-  for (const auto& [name, surface] : outputs_) {
+  for (const auto& [name, numbers] : outputs) {
+    const Surface& surface = surface_named(outputs_, name);
+    if (numbers.size() != surface.size())
+      fail("the package's '{}' has {} numbers; export it again", name, surface.size());
     Id value = objc_->send(result, "featureValueForName:", objc_->string(name));
     Id array = value ? objc_->send(value, "multiArrayValue") : nullptr;
     if (!array) fail("a Core ML prediction left out '{}'; use another device", name);
-    surface.read(array, outputs.at(name));
+    surface.read(array, numbers);
   }
-}
-
-void CoreMlPackage::rehearse() {
-  const Pool pool(*objc_);
-  run();
 }
 
 }  // namespace pd::ane

@@ -11,22 +11,23 @@
 
 namespace pd::ane {
 
-// A package loaded by Core ML in this process.
+// One function of a package, loaded by Core ML in this process.
 class CoreMlPackage : public coreml::LoadedPackage {
  public:
   // Throws Error.
-  CoreMlPackage(std::shared_ptr<const ObjC> objc, const std::filesystem::path& package);
+  CoreMlPackage(std::shared_ptr<const ObjC> objc, const std::filesystem::path& package,
+                const std::string& function);
   ~CoreMlPackage() override;
 
-  void predict(const coreml::Inputs& inputs, const coreml::Outputs& outputs) override;
-  // One prediction whose result is dropped, on the last inputs or on zeros.
-  void rehearse();
+  bool has_input(const std::string& name) const override { return inputs_.contains(name); }
+  void write(const std::string& name, Range columns,
+             std::span<const coreml::Half> numbers) override;
+  void predict(const coreml::Outputs& outputs) override;
 
  private:
   using Surfaces = std::map<std::string, Surface>;
 
   Surfaces make_surfaces(Id descriptions) const;
-  Id run();
 
   std::shared_ptr<const ObjC> objc_;
   // Made once. No array is both an input and an output, which is known to slow Core ML down.

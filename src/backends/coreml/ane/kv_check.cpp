@@ -13,9 +13,9 @@
 namespace pd::ane {
 namespace {
 
-// Relative errors. They are to tell a wrong result from rounding, not to measure the rounding.
-constexpr double kF16Limit = 0.05;
-constexpr double kInt8Limit = 0.15;
+// Relative errors, for each kind of weights. They are to tell a wrong result from rounding, not to
+// measure the rounding.
+constexpr std::array kLimits = {0.05, 0.15, 0.15, 0.9};
 constexpr int kTokensPastChunk = 9;
 constexpr SeqId kSplit = 1;
 constexpr SeqId kWhole = 2;
@@ -41,7 +41,7 @@ void check_kv(Runner& runner, const Backend& other, const std::shared_ptr<const 
               const std::string& system) {
   std::optional<Verdict> verdict = read_verdict(file, system);
   if (!verdict) {
-    const coreml::Layout layout = coreml::make_layout(model->spec, options.shape);
+    const coreml::Layout layout = coreml::make_layout(*model, options.shape);
     const int wanted = std::min(layout.chunk + kTokensPastChunk, layout.context);
     const int length = std::min(wanted, runner.capacity().context);
     double error = 0;
@@ -54,7 +54,7 @@ void check_kv(Runner& runner, const Backend& other, const std::shared_ptr<const 
       return;
     }
     verdict = {.system = system};
-    if (const double limit = layout.int8 ? kInt8Limit : kF16Limit; error > limit) {
+    if (const double limit = kLimits.at(static_cast<std::size_t>(layout.weights)); error > limit) {
       verdict->error = fmt::format(
           "the Neural Engine's KV differs from that of {} by {:.0f}%, and rounding explains "
           "{:.0f}%",

@@ -22,6 +22,9 @@ std::vector<void*> open_libraries(const std::filesystem::path& stand_in) {
     libraries.push_back(::dlopen(path, RTLD_LAZY | RTLD_LOCAL));
     if (!libraries.back()) fail("cannot open {}; use another device", path);
   }
+  // Only for measuring energy, so it may be missing.
+  if (void* reports = ::dlopen("/usr/lib/libIOReport.dylib", RTLD_LAZY | RTLD_LOCAL))
+    libraries.push_back(reports);
   return libraries;
 #else
   fail("needs a Mac with Apple silicon; ane-sim simulates it on any machine");
@@ -30,8 +33,9 @@ std::vector<void*> open_libraries(const std::filesystem::path& stand_in) {
 
 }  // namespace
 
-ObjC::ObjC(const std::filesystem::path& stand_in)
+ObjC::ObjC(const std::filesystem::path& stand_in, bool cpu_only)
     : stand_in_(stand_in),
+      cpu_only_(cpu_only),
       libraries_(open_libraries(stand_in)),
       get_class_(symbol<Id(const char*)>("objc_getClass")),
       class_of_(symbol<Id(Id)>("object_getClass")),

@@ -36,9 +36,10 @@ struct Selector {
 class ObjC {
  public:
   // Opens the system's frameworks, or `stand_in` if that is not empty. Throws Error.
-  explicit ObjC(const std::filesystem::path& stand_in);
+  explicit ObjC(const std::filesystem::path& stand_in, bool cpu_only = false);
 
   const std::filesystem::path& stand_in() const { return stand_in_; }
+  bool cpu_only() const { return cpu_only_; }  // as in AneOptions
 
   // A C function or the address of a variable. Throws Error if no framework has it.
   template <class T>
@@ -92,6 +93,7 @@ class ObjC {
   void* find_symbol(const char* name) const;
 
   std::filesystem::path stand_in_;
+  bool cpu_only_;
   std::vector<void*> libraries_;  // never closed: Objective-C classes cannot be unloaded
   Id (*get_class_)(const char*);
   Id (*class_of_)(Id);

@@ -34,9 +34,10 @@ void normalise(AnePlacement& placement) {
   placement.cpu /= total;
 }
 
-AnePlacement add_up(const ObjC& objc, Id plan) {
+AnePlacement add_up(const ObjC& objc, Id plan, const std::string& function_name) {
   Id program = objc.send(objc.send(plan, "modelStructure"), "program");
-  Id function = objc.send(objc.send(program, "functions"), "objectForKey:", objc.string("main"));
+  Id function =
+      objc.send(objc.send(program, "functions"), "objectForKey:", objc.string(function_name));
   AnePlacement placement;
   for (Id op : objc.elements(objc.send(objc.send(function, "block"), "operations"))) {
     Id usage = objc.send(plan, "computeDeviceUsageForMLProgramOperation:", op);
@@ -66,12 +67,13 @@ bool has_neural_engine(const ObjC& objc) {
       [&](Id device) { return objc.is_a(device, "MLNeuralEngineComputeDevice"); });
 }
 
-AnePlacement read_placement(const ObjC& objc, const std::filesystem::path& compiled) {
+AnePlacement read_placement(const ObjC& objc, const std::filesystem::path& compiled,
+                            const std::string& function) {
   if (!objc.has_class("MLComputePlan")) return {.unknown = "compute plans need macOS 14.4"};
   const Pool pool(objc);
   AnePlacement placement;
   try {
-    const Ref units = configuration(objc);
+    const Ref units = configuration(objc, function);
     const auto failure = await_result(
         objc,
         [&](Id block) {
@@ -79,7 +81,7 @@ AnePlacement read_placement(const ObjC& objc, const std::filesystem::path& compi
                           "loadContentsOfURL:configuration:completionHandler:",
                           objc.folder_url(compiled), units.get(), block);
         },
-        [&](Id plan) { placement = add_up(objc, plan); });
+        [&](Id plan) { placement = add_up(objc, plan, function); });
     if (failure) placement.unknown = "Core ML gave no compute plan: " + *failure;
   } catch (const Error& error) {
     placement = {.unknown = error.what()};

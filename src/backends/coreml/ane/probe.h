@@ -5,6 +5,7 @@
 
 #include "backends/coreml/ane/ane.h"
 #include "backends/coreml/ane/objc.h"
+#include "backends/coreml/ane/verdict.h"
 
 namespace pd::ane {
 
@@ -17,11 +18,11 @@ inline constexpr std::string_view kPlanning = "planning";
 // AneOptions::probe_program, or its default. Throws Error.
 std::filesystem::path probe_program(const AneOptions& options);
 
-// Makes sure that Core ML can load and run `package`, and returns its placement. Core ML is known
+// Makes sure that Core ML can load and run a function of `package`. Core ML is known
 // to hang, or to have its process killed, on a model that it dislikes, so the first try on each
 // version of the system is in a child process. Throws Error. A pass, a crash and a hang are
 // remembered beside the package; a hang only until a longer deadline is allowed.
-AnePlacement probe(const ObjC& objc, const std::filesystem::path& package,
-                   const AneOptions& options, const CoreMlReports& reports);
+Verdict probe(const ObjC& objc, const std::filesystem::path& package, const std::string& function,
+              const AneOptions& options, const CoreMlReports& reports);
 
 }  // namespace pd::ane

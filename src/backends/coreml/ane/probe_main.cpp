@@ -12,14 +12,14 @@
 #include "backends/coreml/ane/placement.h"
 #include "backends/coreml/ane/probe.h"
 #include "backends/coreml/ane/verdict.h"
+#include "base/system.h"
 
 namespace pd::ane {
 namespace {
 
 // The verdict is rewritten before each stage, so that it tells how far a dead process came.
-void try_package(const std::filesystem::path& package, const std::filesystem::path& file,
-                 const std::filesystem::path& stand_in) {
-  const auto objc = std::make_shared<const ObjC>(stand_in);
+void try_package(const std::filesystem::path& package, const std::string& function,
+                 const std::filesystem::path& file, const std::shared_ptr<const ObjC>& objc) {
   Verdict verdict = {.system = objc->system_version()};
   const auto enter = [&](std::string_view stage) {
     verdict.stage = stage;
@@ -28,12 +28,14 @@ void try_package(const std::filesystem::path& package, const std::filesystem::pa
   try {
     enter(kLoading);
     {
-      CoreMlPackage loaded(objc, package);
+      const Clock::time_point began = Clock::now();
+      CoreMlPackage loaded(objc, package, function);
+      verdict.load_ms = milliseconds(Clock::now() - began);
       enter(kPredicting);
-      loaded.rehearse();
+      loaded.predict({});
     }
     enter(kPlanning);
-    verdict.placement = read_placement(*objc, compiled_path(*objc, package));
+    verdict.placement = read_placement(*objc, compiled_path(*objc, package), function);
   } catch (const Error& error) {
     verdict.error = error.what();
   }
@@ -44,17 +46,17 @@ void try_package(const std::filesystem::path& package, const std::filesystem::pa
 }  // namespace pd::ane
 
 int main(int count, char** words) {
-  if (count != 5) {
-    std::fputs("usage: pd-ane-probe PACKAGE VERDICT DEADLINE_MS STAND_IN (pd-engine runs this)\n",
-               stderr);
+  if (count != 7) {
+    std::fputs("usage: pd-ane-probe PACKAGE FUNCTION VERDICT DEADLINE_MS STAND_IN UNITS\n", stderr);
     return 2;
   }
   try {
     const rlimit no_core = {0, 0};
     ::setrlimit(RLIMIT_CORE, &no_core);
     // Ends a hang even if the parent, which keeps the deadline, has died.
-    ::alarm(static_cast<unsigned>(std::stoll(words[3]) / 1000 + 10));
-    pd::ane::try_package(words[1], words[2], words[4]);
+    ::alarm(static_cast<unsigned>(std::stoll(words[4]) / 1000 + 10));
+    pd::ane::try_package(words[1], words[2], words[3],
+                         std::make_shared<pd::ane::ObjC>(words[5], words[6] == std::string("cpu")));
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());

@@ -106,10 +106,10 @@ Surface::Surface(const ObjC& objc, std::vector<Integer> shape)
   if (!array_) fail("Core ML refused an array of shape {}; use another device", shape_);
 }
 
-void Surface::write(std::span<const std::uint16_t> from) {
+void Surface::write(Range columns, std::span<const std::uint16_t> from) {
   const Lock lock(*this, kReadWrite);
   for (std::size_t row = 0; row < rows_; ++row) {
-    std::copy_n(&from[row * width_], width_, lock.row(row));
+    std::copy_n(&from[row * columns.size()], columns.size(), lock.row(row) + columns.begin);
   }
 }
 

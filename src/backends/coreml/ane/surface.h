@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/coreml/ane/objc.h"
+#include "base/types.h"
 
 namespace pd::ane {
 
@@ -19,8 +20,10 @@ class Surface {
 
   Id array() const { return array_.get(); }
   std::size_t size() const { return rows_ * width_; }
+  std::size_t width() const { return width_; }
 
-  void write(std::span<const std::uint16_t> from);
+  // `from` has just those columns.
+  void write(Range columns, std::span<const std::uint16_t> from);
   // Copies out what a prediction returned for this surface: its own array, or any other of its
   // shape, whatever the strides. Throws Error for another shape or type.
   void read(Id returned, std::span<std::uint16_t> to) const;

@@ -16,6 +16,7 @@ std::optional<Verdict> read_verdict(const std::filesystem::path& file, const std
     json.at("stage").get_to(verdict.stage);
     json.at("error").get_to(verdict.error);
     json.at("missed_deadline_ms").get_to(verdict.missed_deadline_ms);
+    json.at("load_ms").get_to(verdict.load_ms);
     json.at("placement_unknown").get_to(verdict.placement.unknown);
     json.at("neural_engine").get_to(verdict.placement.neural_engine);
     json.at("gpu").get_to(verdict.placement.gpu);
@@ -34,6 +35,7 @@ void write_verdict(const std::filesystem::path& file, const Verdict& verdict) {
                      {"stage", verdict.stage},
                      {"error", verdict.error},
                      {"missed_deadline_ms", verdict.missed_deadline_ms},
+                     {"load_ms", verdict.load_ms},
                      {"placement_unknown", verdict.placement.unknown},
                      {"neural_engine", verdict.placement.neural_engine},
                      {"gpu", verdict.placement.gpu},

@@ -15,6 +15,7 @@ struct Verdict {
   std::string stage;   // what the probe's process was about to do; "" once it has finished
   std::string error;   // "" for a pass
   std::int64_t missed_deadline_ms = 0;  // if that is the error
+  double load_ms = 0;                   // with compiling
   AnePlacement placement;
 };
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "backends/coreml/package/format.h"
 #include "base/numbers.h"
@@ -17,8 +18,8 @@ constexpr std::size_t kMinBlobElements = 10;
 
 Variable Builder::emit(Op op) {
   count_of(op.output.type.shape);
-  op.output.name = fmt::format("{}_{}_{}", scope_, op.type, draft_.program.ops.size());
-  return draft_.program.ops.emplace_back(std::move(op)).output;
+  op.output.name = fmt::format("{}_{}_{}", scope_, op.type, program_.ops.size());
+  return program_.ops.emplace_back(std::move(op)).output;
 }
 
 Variable Builder::emit(const std::string& type, Arguments inputs, const Shape& shape) {
@@ -55,15 +56,24 @@ std::string Builder::flag(bool value) { return parameter({{Element::kBool}, {val
 
 Variable Builder::input(const std::string& name, const Shape& shape) {
   Variable variable = {name, {Element::kF16, shape}};
-  std::vector<Variable>& inputs = draft_.program.inputs;
+  std::vector<Variable>& inputs = program_.inputs;
   if (std::ranges::find(inputs, variable) == inputs.end()) inputs.push_back(variable);
   return variable;
 }
 
-Variable Builder::output_last(const std::string& name) {
-  Variable& last = draft_.program.ops.back().output;
-  last.name = name;
-  return draft_.program.outputs.emplace_back(last);
+Variable Builder::output(const Variable& result, const std::string& name) {
+  for (Op& op : program_.ops | std::views::reverse) {
+    for (auto& [parameter, names] : op.inputs) std::ranges::replace(names, result.name, name);
+    if (op.output.name != result.name) continue;
+    op.output.name = name;
+    break;
+  }
+  return program_.outputs.emplace_back(Variable{name, result.type});
+}
+
+Draft Builder::finish() {
+  draft_.functions.push_back(std::move(program_));
+  return std::move(draft_);
 }
 
 Variable Builder::scalar(float value) {
@@ -86,6 +96,14 @@ Variable Builder::quantized(const Shape& shape, Fill int8, Fill f16_scales) {
   return emit(std::move(op));
 }
 
+Variable Builder::palettised(const Shape& shape, int bits, Fill indices, Fill f16_palette) {
+  Op op = {"constexpr_lut_to_dense", {}, {.type = {Element::kF16, shape}}};
+  op.values["indices"] =
+      store({bits == 4 ? Element::kUint4 : Element::kUint8, shape}, std::move(indices));
+  op.values["lut"] = store({Element::kF16, {1, 1, 1, 1, 1 << bits, 1}}, std::move(f16_palette));
+  return emit(std::move(op));
+}
+
 Variable Builder::conv(const Variable& x, const Variable& weight, const Variable* bias) {
   Arguments inputs = {{"x", {x.name}},
                       {"weight", {weight.name}},
@@ -93,10 +111,11 @@ Variable Builder::conv(const Variable& x, const Variable& weight, const Variable
                       {"pad_type", {parameter({.type = {Element::kString}, .bytes = "valid"})}},
                       {"pad", {integers({0, 0, 0, 0})}},
                       {"dilations", {integers({1, 1})}},
-                      {"groups", {integer(1)}}};
+                      {"groups", {integer(x.type.shape[1] / weight.type.shape[1])}}};
   if (bias) inputs["bias"] = {bias->name};
   Shape shape = x.type.shape;
   shape[1] = weight.type.shape[0];
+  shape[3] -= weight.type.shape[3] - 1;
   return emit("conv", std::move(inputs), shape);
 }
 
@@ -112,16 +131,22 @@ Variable Builder::matmul(const Variable& x, bool transpose_x, const Variable& y,
       {std::max(a[0], b[0]), std::max(a[1], b[1]), a[transpose_x ? 3 : 2], b[transpose_y ? 2 : 3]});
 }
 
-Variable Builder::add(const Variable& x, const Variable& y) {
-  return emit("add", {{"x", {x.name}}, {"y", {y.name}}}, x.type.shape);
+Variable Builder::unary(const std::string& type, const Variable& x) {
+  return emit(type, {{"x", {x.name}}}, x.type.shape);
 }
 
-Variable Builder::mul(const Variable& x, const Variable& y) {
-  return emit("mul", {{"x", {x.name}}, {"y", {y.name}}}, x.type.shape);
+Variable Builder::binary(const std::string& type, const Variable& x, const Variable& y) {
+  Shape shape = x.type.shape;
+  for (std::size_t axis = 0; axis < y.type.shape.size(); ++axis)
+    shape[axis] = std::max(shape[axis], y.type.shape[axis]);
+  return emit(type, {{"x", {x.name}}, {"y", {y.name}}}, shape);
 }
 
-Variable Builder::sigmoid(const Variable& x) {
-  return emit("sigmoid", {{"x", {x.name}}}, x.type.shape);
+Variable Builder::reduce_max(const Variable& x, const std::vector<int>& axes) {
+  Shape shape = x.type.shape;
+  for (const int axis : axes) shape[axis] = 1;
+  return emit("reduce_max",
+              {{"x", {x.name}}, {"axes", {integers(axes)}}, {"keep_dims", {flag(true)}}}, shape);
 }
 
 Variable Builder::softmax(const Variable& x, int axis) {

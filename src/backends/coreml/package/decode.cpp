@@ -28,8 +28,8 @@ std::string decode_name(std::string_view name) {
 }
 
 Element decode_element(std::uint64_t code) {
-  for (const Element element :
-       {Element::kBool, Element::kString, Element::kF16, Element::kInt8, Element::kInt32}) {
+  for (const Element element : {Element::kBool, Element::kString, Element::kF16, Element::kInt8,
+                                Element::kInt32, Element::kUint8, Element::kUint4}) {
     if (code == static_cast<std::uint64_t>(element)) return element;
   }
   fail("data type {} is not supported", code);
@@ -59,7 +59,7 @@ Variable decode_variable(const ProtoReader& message) {
 Value decode_value(const ProtoReader& message) {
   Value value = {decode_type(message.message(field::Value::kType))};
   const Element element = value.type.element;
-  const bool numbers = element == Element::kF16 || element == Element::kInt8;
+  const bool numbers = blob_type(element) != 0;
   if (message.has(field::Value::kBlob)) {
     const ProtoReader blob = message.message(field::Value::kBlob);
     if (!numbers || blob.bytes(field::BlobFileValue::kFileName) != kBlobFileName) {
@@ -89,10 +89,14 @@ Op decode_op(const ProtoReader& message) {
   if (outputs.size() != 1) fail("a {} op has {} outputs", op.type, outputs.size());
   op.output = decode_variable(outputs[0]);
   for (const ProtoReader& entry : message.messages(field::Operation::kInputs)) {
-    std::vector<std::string>& names = op.inputs[decode_name(entry.bytes(field::MapEntry::kKey))];
+    const std::string parameter = decode_name(entry.bytes(field::MapEntry::kKey));
     for (const ProtoReader& binding :
          entry.message(field::MapEntry::kValue).messages(field::Argument::kBindings)) {
-      names.push_back(decode_name(binding.bytes(field::Binding::kName)));
+      if (binding.has(field::Binding::kValue)) {
+        op.values[parameter] = decode_value(binding.message(field::Binding::kValue));
+      } else {
+        op.inputs[parameter].push_back(decode_name(binding.bytes(field::Binding::kName)));
+      }
     }
   }
   for (const ProtoReader& entry : message.messages(field::Operation::kAttributes)) {
@@ -117,20 +121,12 @@ std::vector<Variable> decode_features(const ProtoReader& description, int list) 
   return features;
 }
 
-}  // namespace
+Program decode_function(const ProtoReader& entry, std::string_view opset) {
+  const ProtoReader function = entry.message(field::MapEntry::kValue);
+  if (function.bytes(field::Function::kOpset) != opset) fail("the opset is not {}", opset);
+  const ProtoReader block = only_entry(function, field::Function::kBlocks, opset);
 
-Program decode_model(std::string_view bytes) {
-  const ProtoReader model(bytes);
-  const ProtoReader functions = model.message(field::Model::kProgram);
-  if (model.number(field::Model::kVersion) != kSpecificationVersion ||
-      functions.number(field::Program::kVersion) != 1) {
-    fail("the model is not an ML Program of specification version {}", kSpecificationVersion);
-  }
-  const ProtoReader function = only_entry(functions, field::Program::kFunctions, kFunction);
-  if (function.bytes(field::Function::kOpset) != kOpset) fail("the opset is not {}", kOpset);
-  const ProtoReader block = only_entry(function, field::Function::kBlocks, kOpset);
-
-  Program program;
+  Program program = {decode_name(entry.bytes(field::MapEntry::kKey))};
   std::map<std::string, TensorType> defined;
   const auto define = [&](const Variable& variable) {
     if (!defined.emplace(variable.name, variable.type).second)
@@ -154,12 +150,44 @@ Program decode_model(std::string_view bytes) {
     program.outputs.push_back(look_up(decode_name(name)));
   }
 
-  const ProtoReader description = model.message(field::Model::kDescription);
-  if (decode_features(description, field::ModelDescription::kInput) != program.inputs ||
-      decode_features(description, field::ModelDescription::kOutput) != program.outputs) {
-    fail("the model's description disagrees with its program's inputs or outputs");
-  }
   return program;
+}
+
+bool describes(const ProtoReader& description, const std::vector<Program>& functions) {
+  using Whole = field::ModelDescription;
+  using One = field::FunctionDescription;
+  const auto has_features = [](const ProtoReader& one, int in, int out, const Program& program) {
+    return decode_features(one, in) == program.inputs &&
+           decode_features(one, out) == program.outputs;
+  };
+  if (functions.size() == 1) {
+    return functions[0].name == kOnlyFunction &&
+           has_features(description, Whole::kInput, Whole::kOutput, functions[0]);
+  }
+  return !functions.empty() && description.bytes(Whole::kDefaultFunction) == functions[0].name &&
+         std::ranges::equal(description.messages(Whole::kFunctions), functions,
+                            [&](const ProtoReader& one, const Program& program) {
+                              return one.bytes(One::kName) == program.name &&
+                                     has_features(one, One::kInput, One::kOutput, program);
+                            });
+}
+
+}  // namespace
+
+std::vector<Program> decode_model(std::string_view bytes) {
+  const ProtoReader model(bytes);
+  const ProtoReader program = model.message(field::Model::kProgram);
+  const std::uint64_t version = model.number(field::Model::kVersion);
+  if ((version != kMacOs14 && version != kMacOs15) ||
+      program.number(field::Program::kVersion) != 1) {
+    fail("the model is not an ML Program of specification version {} or {}", kMacOs14, kMacOs15);
+  }
+  std::vector<Program> functions;
+  for (const ProtoReader& entry : program.messages(field::Program::kFunctions))
+    functions.push_back(decode_function(entry, opset_of(static_cast<int>(version))));
+  if (!describes(model.message(field::Model::kDescription), functions))
+    fail("the model's description disagrees with its program's inputs or outputs");
+  return functions;
 }
 
 }  // namespace pd::coreml

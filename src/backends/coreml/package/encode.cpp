@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backends/coreml/package/format.h"
 #include "backends/coreml/package/protobuf.h"
 
@@ -57,6 +59,10 @@ ProtoWriter encode(const Op& op) {
     }
     out.entry(field::Operation::kInputs, parameter, argument);
   }
+  for (const auto& [parameter, value] : op.values) {
+    out.entry(field::Operation::kInputs, parameter,
+              wrap(field::Argument::kBindings, wrap(field::Binding::kValue, encode(value))));
+  }
   out.message(field::Operation::kOutputs, encode(op.output));
   out.entry(field::Operation::kAttributes, "name",
             encode(Value{.type = {Element::kString}, .bytes = op.output.name}));
@@ -75,30 +81,52 @@ ProtoWriter describe(const Variable& variable) {
       .message(field::FeatureDescription::kType, wrap(field::FeatureType::kMultiArray, array));
 }
 
-}  // namespace
+void describe(const Program& program, int input_field, int output_field, ProtoWriter& out) {
+  for (const Variable& input : program.inputs) out.message(input_field, describe(input));
+  for (const Variable& output : program.outputs) out.message(output_field, describe(output));
+}
 
-std::string encode_model(const Program& program) {
+ProtoWriter describe(const std::vector<Program>& functions) {
+  using Whole = field::ModelDescription;
+  using One = field::FunctionDescription;
   ProtoWriter description;
+  if (functions.size() == 1) {
+    describe(functions.front(), Whole::kInput, Whole::kOutput, description);
+    return description;
+  }
+  for (const Program& function : functions) {
+    ProtoWriter one;
+    describe(function, One::kInput, One::kOutput, one.bytes(One::kName, function.name));
+    description.message(Whole::kFunctions, one);
+  }
+  return description.bytes(Whole::kDefaultFunction, functions.front().name);
+}
+
+ProtoWriter encode(const Program& program, std::string_view opset) {
   ProtoWriter function;
   ProtoWriter block;
-  for (const Variable& input : program.inputs) {
-    description.message(field::ModelDescription::kInput, describe(input));
+  for (const Variable& input : program.inputs)
     function.message(field::Function::kInputs, encode(input));
-  }
-  for (const Variable& output : program.outputs) {
-    description.message(field::ModelDescription::kOutput, describe(output));
-    block.bytes(field::Block::kOutputs, output.name);
-  }
+  for (const Variable& output : program.outputs) block.bytes(field::Block::kOutputs, output.name);
   for (const Op& op : program.ops) block.message(field::Block::kOperations, encode(op));
-  function.bytes(field::Function::kOpset, kOpset).entry(field::Function::kBlocks, kOpset, block);
+  return function.bytes(field::Function::kOpset, opset)
+      .entry(field::Function::kBlocks, opset, block);
+}
 
-  ProtoWriter functions;
-  functions.number(field::Program::kVersion, 1)
-      .entry(field::Program::kFunctions, kFunction, function);
+}  // namespace
+
+std::string encode_model(const std::vector<Program>& functions) {
+  const bool has_values =
+      std::ranges::any_of(functions.front().ops, [](const Op& op) { return !op.values.empty(); });
+  const int version = functions.size() > 1 || has_values ? kMacOs15 : kMacOs14;
+  ProtoWriter program;
+  program.number(field::Program::kVersion, 1);
+  for (const Program& function : functions)
+    program.entry(field::Program::kFunctions, function.name, encode(function, opset_of(version)));
   return ProtoWriter()
-      .number(field::Model::kVersion, kSpecificationVersion)
-      .message(field::Model::kDescription, description)
-      .message(field::Model::kProgram, functions)
+      .number(field::Model::kVersion, version)
+      .message(field::Model::kDescription, describe(functions))
+      .message(field::Model::kProgram, program)
       .data();
 }
 

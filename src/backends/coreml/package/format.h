@@ -15,16 +15,19 @@ inline constexpr const char* kManifestFile = "Manifest.json";
 inline constexpr const char* kModelFile = "Data/com.apple.CoreML/model.mlmodel";
 inline constexpr const char* kWeightFile = "Data/com.apple.CoreML/weights/weight.bin";
 
-inline constexpr int kSpecificationVersion = 8;  // macOS 14
-inline constexpr std::string_view kOpset = "CoreML7";
-inline constexpr std::string_view kFunction = "main";
+// Specification versions. The later is needed for several functions, and for Op::values.
+inline constexpr int kMacOs14 = 8;
+inline constexpr int kMacOs15 = 9;
+constexpr std::string_view opset_of(int version) {
+  return version == kMacOs14 ? "CoreML7" : "CoreML8";
+}
 inline constexpr std::string_view kBlobFileName = "@model_path/weights/weight.bin";
 inline constexpr int kF16Array = 65552;  // a feature's data type
 
-// The contents of kModelFile.
-std::string encode_model(const Program& program);
+// The contents of kModelFile, in the earliest version that will do.
+std::string encode_model(const std::vector<Program>& functions);
 // Throws Error. Values in the weight file are not looked at.
-Program decode_model(std::string_view bytes);
+std::vector<Program> decode_model(std::string_view bytes);
 
 // The weight file is a header, then for each blob a record and its data. Records are aligned.
 inline constexpr std::uint64_t kBlobAlignment = 64;
@@ -43,18 +46,27 @@ struct BlobRecord {
   std::uint32_t sentinel = kSentinel;
   std::uint32_t type = 0;
   std::uint64_t bytes = 0;
-  std::uint64_t data = 0;  // from the start of the file
-  std::array<std::uint64_t, 5> unused{};
+  std::uint64_t data = 0;        // from the start of the file
+  std::uint64_t spare_bits = 0;  // in the last byte
+  std::array<std::uint64_t, 4> unused{};
 };
 
 static_assert(sizeof(WeightHeader) == kBlobAlignment && sizeof(BlobRecord) == kBlobAlignment);
 static_assert(std::endian::native == std::endian::little);
 
-// Both are for kF16 and kInt8 only.
-constexpr std::uint32_t blob_type(Element element) { return element == Element::kF16 ? 1 : 4; }
-inline std::size_t bytes_of(const TensorType& type) {
-  return count_of(type.shape) * (type.element == Element::kF16 ? 2 : 1);
+// 0 for what a blob cannot hold.
+constexpr std::uint32_t blob_type(Element element) {
+  if (element == Element::kF16) return 1;
+  if (element == Element::kUint8) return 3;
+  if (element == Element::kInt8) return 4;
+  return element == Element::kUint4 ? 11 : 0;
 }
+// Both are only for what it can.
+inline std::size_t bits_of(const TensorType& type) {
+  const int each = type.element == Element::kF16 ? 16 : type.element == Element::kUint4 ? 4 : 8;
+  return count_of(type.shape) * each;
+}
+inline std::size_t bytes_of(const TensorType& type) { return (bits_of(type) + 7) / 8; }
 
 // Field numbers, by the names of Apple's messages.
 namespace field {
@@ -66,7 +78,10 @@ struct Model {
   enum { kVersion = 1, kDescription = 2, kProgram = 502 };
 };
 struct ModelDescription {
-  enum { kInput = 1, kOutput = 10 };
+  enum { kInput = 1, kOutput = 10, kFunctions = 20, kDefaultFunction = 21 };
+};
+struct FunctionDescription {
+  enum { kName = 1, kInput = 2, kOutput = 3 };
 };
 struct FeatureDescription {
   enum { kName = 1, kType = 3 };
@@ -93,7 +108,7 @@ struct Argument {
   enum { kBindings = 1 };
 };
 struct Binding {
-  enum { kName = 1 };
+  enum { kName = 1, kValue = 2 };
 };
 struct NamedValueType {
   enum { kName = 1, kType = 2 };

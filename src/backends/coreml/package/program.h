@@ -12,7 +12,7 @@ namespace pd::coreml {
 
 using Shape = std::vector<int>;  // empty for a scalar
 
-inline constexpr int kMaxRank = 5;
+inline constexpr int kMaxRank = 6;  // that of a palette
 inline constexpr std::size_t kMaxElements = std::size_t{1} << 30;
 
 // Throws Error for an empty axis, or a shape beyond kMaxRank or kMaxElements.
@@ -21,7 +21,15 @@ std::size_t count_of(const Shape& shape);
 std::string to_string(const Shape& shape);
 
 // The numbers are the format's own.
-enum class Element { kBool = 1, kString = 2, kF16 = 10, kInt8 = 21, kInt32 = 23 };
+enum class Element {
+  kBool = 1,
+  kString = 2,
+  kF16 = 10,
+  kInt8 = 21,
+  kInt32 = 23,
+  kUint8 = 31,
+  kUint4 = 35,  // two in a byte, the first in its low bits
+};
 
 struct TensorType {
   Element element = Element::kF16;
@@ -34,7 +42,7 @@ struct TensorType {
 struct Value {
   TensorType type;
   std::vector<int> ints;              // kInt32 and kBool
-  std::string bytes;                  // kString; kF16 and kInt8 unless they are in a blob
+  std::string bytes;                  // the rest, unless they are in a blob
   std::optional<std::uint64_t> blob;  // where its record starts in the weight file
 };
 
@@ -50,10 +58,14 @@ struct Op {
   std::map<std::string, std::vector<std::string>> inputs;  // variables' names, by parameter
   Variable output;
   std::map<std::string, Value> attributes;  // all but "name", which repeats the output's
+  std::map<std::string, Value> values;      // parameters that are given in place, from macOS 15 on
 };
 
-// One function, "main". Its inputs and outputs are f16 arrays.
+inline constexpr const char* kOnlyFunction = "main";
+
+// One function of a package. Its inputs and outputs are f16 arrays.
 struct Program {
+  std::string name = kOnlyFunction;
   std::vector<Variable> inputs;
   std::vector<Variable> outputs;
   std::vector<Op> ops;  // each variable is defined before it is used

@@ -1,5 +1,6 @@
 #include "backends/coreml/package/reader.h"
 
+#include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -38,17 +39,26 @@ T read_at(std::span<const std::byte> file, std::uint64_t offset) {
 Package::Package(const std::filesystem::path& folder) {
   try {
     check_manifest(folder / kManifestFile);
-    program_ = decode_model(read_file(folder / kModelFile));
+    functions_ = decode_model(read_file(folder / kModelFile));
     weights_ = std::make_unique<MappedFile>(folder / kWeightFile);
     if (read_at<WeightHeader>(weights_->bytes(), 0).version != WeightHeader::kVersion) {
       fail("the weight file is not of version {}", WeightHeader::kVersion);
     }
-    for (const Op& op : program_.ops) {
-      for (const auto& attribute : op.attributes) data(attribute.second);
+    for (const Program& program : functions_) {
+      for (const Op& op : program.ops) {
+        for (const auto& attribute : op.attributes) data(attribute.second);
+        for (const auto& parameter : op.values) data(parameter.second);
+      }
     }
   } catch (const Error& error) {
     fail("cannot read the package {}: {}; export it again", folder.string(), error.what());
   }
+}
+
+const Program& Package::function(std::string_view name) const {
+  const auto found = std::ranges::find(functions_, name, &Program::name);
+  if (found == functions_.end()) fail("the package has no function {}; export it again", name);
+  return *found;
 }
 
 std::span<const std::byte> Package::data(const Value& value) const {

@@ -17,16 +17,17 @@ class Package {
   // Whether the ops make sense is left to what runs them. Throws Error naming the package.
   explicit Package(const std::filesystem::path& folder);
 
-  const Program& program() const { return program_; }
+  const std::vector<Program>& functions() const { return functions_; }
+  const Program& function(std::string_view name) const;  // Throws Error if there is none such.
 
-  // The numbers of one of the program's f16 or int8 constants, aligned for their type.
+  // The numbers of one of the functions' constants that a blob may hold, aligned for their type.
   std::span<const std::byte> data(const Value& value) const;
 
   // What was computed from data() holds only once this has passed; see MappedFile::check.
   void check_files() const { weights_->check(); }
 
  private:
-  Program program_;
+  std::vector<Program> functions_;
   std::unique_ptr<MappedFile> weights_;
 };
 

@@ -60,7 +60,8 @@ void write_weights(const std::vector<Blob>& blobs, const std::filesystem::path& 
     const std::uint64_t before = size;
     const BlobRecord record = {.type = blob_type(blob.type.element),
                                .bytes = bytes_of(blob.type),
-                               .data = blob.offset + sizeof(BlobRecord)};
+                               .data = blob.offset + sizeof(BlobRecord),
+                               .spare_bits = 8 * bytes_of(blob.type) - bits_of(blob.type)};
     blob.fill(data.fit<std::byte>(record.bytes));
     constexpr std::array<char, kBlobAlignment> kZeros{};
     append(kZeros.data(), blob.offset - size);
@@ -79,7 +80,7 @@ std::uint64_t Draft::weight_file_bytes() const {
 }
 
 std::uint64_t Draft::bytes() const {
-  return kManifest.size() + encode_model(program).size() + weight_file_bytes();
+  return kManifest.size() + encode_model(functions).size() + weight_file_bytes();
 }
 
 void write_package(const Draft& draft, const std::filesystem::path& folder,
@@ -88,7 +89,7 @@ void write_package(const Draft& draft, const std::filesystem::path& folder,
   std::filesystem::create_directories((folder / kWeightFile).parent_path(), error);
   if (error) fail("cannot create {}: {}", folder.string(), error.message());
   write_weights(draft.blobs, folder / kWeightFile, wrote);
-  const std::string model = encode_model(draft.program);
+  const std::string model = encode_model(draft.functions);
   write_file(folder / kModelFile, model);
   write_file(folder / kManifestFile, kManifest);
   wrote(model.size() + kManifest.size());

@@ -22,8 +22,8 @@ struct Blob {
 
 // A package that is ready to be written.
 struct Draft {
-  Program program;
-  std::vector<Blob> blobs;  // in the order of their offsets
+  std::vector<Program> functions;
+  std::vector<Blob> blobs;  // which they share, in the order of their offsets
 
   std::uint64_t weight_file_bytes() const;
   std::uint64_t bytes() const;  // of all its files

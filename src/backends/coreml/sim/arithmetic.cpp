@@ -1,6 +1,8 @@
 // The ops that work on each number, or on each line along an axis.
 
+#include <array>
 #include <cmath>
+#include <numbers>
 
 #include "backends/coreml/sim/ops.h"
 #include "base/error.h"
@@ -75,6 +77,36 @@ Kernel along_axis(
           }};
 }
 
+template <class Function>
+Kernel unary(Parameters& parameters, const Function& function) {
+  const Shape shape = parameters.tensor("x");
+  return {shape, [=, count = count_of(shape)](Machine& machine, Operands in, float* out) {
+            machine.split(count, 1, [&](std::size_t begin, std::size_t end, int /*thread*/) {
+              std::transform(in[0] + begin, in[0] + end, out + begin, function);
+            });
+          }};
+}
+
+// The Neural Engine draws straight lines between 33 points of a function, here from 0 to `end`.
+class Table {
+ public:
+  Table(float (*function)(float), float end) : per_unit_(kSegments / end) {
+    for (int knot = 0; knot <= kSegments; ++knot)
+      knots_[knot] = function(static_cast<float>(knot) / per_unit_);
+  }
+
+  float operator()(float x) const {
+    const int knot = std::min(static_cast<int>(x * per_unit_), kSegments - 1);
+    return knots_[knot] +
+           (knots_[knot + 1] - knots_[knot]) * (x * per_unit_ - static_cast<float>(knot));
+  }
+
+ private:
+  static constexpr int kSegments = 32;
+  float per_unit_;
+  std::array<float, kSegments + 1> knots_{};
+};
+
 void normalise(std::span<float> line, float epsilon) {
   const auto size = static_cast<double>(line.size());
   double sum = 0;
@@ -116,15 +148,54 @@ std::size_t broadcast_source(const Shape& from, const Shape& to, std::size_t ind
 }
 
 Kernel add(Parameters& parameters) { return binary(parameters, &Kernels::add); }
+Kernel sub(Parameters& parameters) { return binary(parameters, &Kernels::sub); }
 Kernel mul(Parameters& parameters) { return binary(parameters, &Kernels::mul); }
+Kernel maximum(Parameters& parameters) { return binary(parameters, &Kernels::maximum); }
+Kernel minimum(Parameters& parameters) { return binary(parameters, &Kernels::minimum); }
 
-Kernel sigmoid(Parameters& parameters) {
-  const Shape shape = parameters.tensor("x");
-  return {shape, [count = count_of(shape)](Machine& machine, Operands in, float* out) {
-            machine.split(count, 1, [&](std::size_t begin, std::size_t end, int /*thread*/) {
-              machine.kernels.sigmoid(in[0] + begin, out + begin, end - begin);
-            });
-          }};
+Kernel abs(Parameters& parameters) {
+  return unary(parameters, [](float x) { return std::abs(x); });
+}
+
+Kernel exp(Parameters& parameters) {
+  const Table fraction([](float x) { return std::exp2(x); }, 1);
+  return unary(parameters, [fraction](float x) {
+    const float power = std::clamp(x, -40.F, 40.F) * std::numbers::log2e_v<float>;
+    const float whole = std::floor(power);
+    return std::ldexp(fraction(power - whole), static_cast<int>(whole));
+  });
+}
+
+// A table to 4 has the worst error that was measured on the hardware, 0.0017.
+Kernel tanh(Parameters& parameters) {
+  constexpr float kEnd = 4;
+  const Table table([](float x) { return std::tanh(x); }, kEnd);
+  return unary(parameters, [table](float x) {
+    return std::copysign(std::abs(x) < kEnd ? table(std::abs(x)) : 1, x);
+  });
+}
+
+Kernel reduce_max(Parameters& parameters) {
+  const Shape x = with_rank(parameters.tensor("x"), 1);
+  if (!parameters.flag("keep_dims")) fail("dropping axes is not simulated");
+  Shape shape = x;
+  for (const int axis : parameters.integers("axes")) shape[checked_axis(axis, x)] = 1;
+  const Shape from(x.begin(), x.end() - 1);
+  const Shape to(shape.begin(), shape.end() - 1);
+  const auto run = [=](Machine& machine, Operands in, float* out) {
+    const std::size_t width = x.back();
+    std::fill_n(out, count_of(shape), -INFINITY);
+    for (std::size_t i = 0; i < count_of(from); ++i) {
+      const float* line = in[0] + i * width;
+      float* kept = out + broadcast_source(to, from, i) * shape.back();
+      if (shape.back() > 1) {
+        machine.kernels.maximum({kept}, {line}, kept, width);
+      } else {
+        *kept = std::max(*kept, *std::max_element(line, line + width));
+      }
+    }
+  };
+  return {shape, run, false};
 }
 
 Kernel softmax(Parameters& parameters) {

@@ -62,17 +62,18 @@ void widen(const void* from, float* to, std::size_t count) {
   }
 }
 
-float round_to_f16(float* values, std::size_t count) {
+float round_to_f16(float* values, std::size_t count, float least_infinite) {
   const Floats infinity = hn::Set(kTag, INFINITY);
   Floats largest = hn::Zero(kTag);
   for (std::size_t i = 0; i < count; i += kLanes) {
-    const Floats x = load(values + i, count - i);
+    const Floats given = load(values + i, count - i);
+    const Floats x = hn::IfThenZeroElse(hn::IsNaN(given), given);
     const Floats size = hn::Abs(x);
     // f32 has 13 more bits than f16, so adding 2^13 times a number's power of two rounds them off.
     const Floats power = hn::Max(hn::And(size, infinity), hn::Set(kTag, 0x1p-14F));
     const Floats shift = hn::Mul(power, hn::Set(kTag, 0x1p13F));
     const Floats rounded = hn::Sub(hn::Add(size, shift), shift);
-    const Floats limit = hn::Set(kTag, 65520);
+    const Floats limit = hn::Set(kTag, least_infinite);
     largest = hn::Max(largest, hn::IfThenElseZero(hn::Lt(size, limit), rounded));
     store(hn::CopySign(hn::IfThenElse(hn::Ge(size, limit), infinity, rounded), x), values + i,
           count - i);
@@ -103,23 +104,19 @@ void multiply(const float* rows, const float* panel, std::size_t depth, float* t
   }
 }
 
-void add(Run x, Run y, float* out, std::size_t count) {
-  for (std::size_t i = 0; i < count; i += kLanes) {
-    store(hn::Add(load(x, i, count), load(y, i, count)), out + i, count - i);
-  }
-}
+enum class Rule { kAdd, kSub, kMul, kMax, kMin };
 
-void mul(Run x, Run y, float* out, std::size_t count) {
+template <Rule kRule>
+void combine(Run x, Run y, float* out, std::size_t count) {
   for (std::size_t i = 0; i < count; i += kLanes) {
-    store(hn::Mul(load(x, i, count), load(y, i, count)), out + i, count - i);
-  }
-}
-
-void sigmoid(const float* x, float* out, std::size_t count) {
-  const Floats one = hn::Set(kTag, 1);
-  for (std::size_t i = 0; i < count; i += kLanes) {
-    store(hn::Div(one, hn::Add(one, exponential(hn::Neg(load(x + i, count - i))))), out + i,
-          count - i);
+    const Floats a = load(x, i, count);
+    const Floats b = load(y, i, count);
+    store(kRule == Rule::kAdd   ? hn::Add(a, b)
+          : kRule == Rule::kSub ? hn::Sub(a, b)
+          : kRule == Rule::kMul ? hn::Mul(a, b)
+          : kRule == Rule::kMax ? hn::Max(a, b)
+                                : hn::Min(a, b),
+          out + i, count - i);
   }
 }
 
@@ -136,12 +133,22 @@ void softmax(float* values, std::size_t count) {
     sum = hn::Add(sum, share);
   }
   const float scale = 1 / hn::ReduceSum(kTag, sum);
-  mul({values}, {&scale, true}, values, count);
+  combine<Rule::kMul>({values}, {&scale, true}, values, count);
 }
 
 }  // namespace
 
-Kernels kernels() { return {widen, round_to_f16, multiply, add, mul, sigmoid, softmax}; }
+Kernels kernels() {
+  return {widen,
+          round_to_f16,
+          multiply,
+          combine<Rule::kAdd>,
+          combine<Rule::kSub>,
+          combine<Rule::kMul>,
+          combine<Rule::kMax>,
+          combine<Rule::kMin>,
+          softmax};
+}
 
 }  // namespace pd::coreml::sim::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -40,14 +40,21 @@ struct Kernel {
   Shape shape;  // of its result
   std::function<void(Machine&, Operands, float* out)> run;
   bool rounds = true;  // false if it only moves numbers
+  float limit = kF16Limit;
 };
 
 // Each throws Error for parameters that Core ML would refuse, or that are not simulated.
 Kernel conv(Parameters& parameters);
 Kernel matmul(Parameters& parameters);
 Kernel add(Parameters& parameters);
+Kernel sub(Parameters& parameters);
 Kernel mul(Parameters& parameters);
-Kernel sigmoid(Parameters& parameters);
+Kernel maximum(Parameters& parameters);
+Kernel minimum(Parameters& parameters);
+Kernel abs(Parameters& parameters);
+Kernel exp(Parameters& parameters);
+Kernel tanh(Parameters& parameters);
+Kernel reduce_max(Parameters& parameters);
 Kernel softmax(Parameters& parameters);
 Kernel layer_norm(Parameters& parameters);
 Kernel concat(Parameters& parameters);

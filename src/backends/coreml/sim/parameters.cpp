@@ -7,8 +7,9 @@ namespace pd::coreml::sim {
 namespace {
 
 const Value& attribute(const Op& op, const std::string& name, const TensorType& type) {
-  const auto found = op.attributes.find(name);
-  if (found == op.attributes.end()) fail("attribute {} of {} is missing", name, op.output.name);
+  const auto& given = op.type == "constexpr_lut_to_dense" ? op.values : op.attributes;
+  const auto found = given.find(name);
+  if (found == given.end()) fail("attribute {} of {} is missing", name, op.output.name);
   if (found->second.type != type) {
     fail("attribute {} of {} has the wrong type or shape", name, op.output.name);
   }
@@ -18,7 +19,8 @@ const Value& attribute(const Op& op, const std::string& name, const TensorType& 
 }  // namespace
 
 bool Constant::defined_by(const Op& op) {
-  return op.type == "const" || op.type == "constexpr_affine_dequantize";
+  return op.type == "const" || op.type == "constexpr_affine_dequantize" ||
+         op.type == "constexpr_lut_to_dense";
 }
 
 Constant::Constant(const Package& package, const Op& op) : shape_(op.output.type.shape) {
@@ -27,6 +29,19 @@ Constant::Constant(const Package& package, const Op& op) : shape_(op.output.type
   row_size_ = count_of(shape_) / rows;
   if (op.type == "const") {
     data_ = package.data(attribute(op, "val", op.output.type)).data();
+    return;
+  }
+  if (op.type == "constexpr_lut_to_dense") {
+    const auto indices = op.values.find("indices");
+    const bool narrow =
+        indices != op.values.end() && indices->second.type.element == Element::kUint4;
+    const int size = narrow ? 16 : 256;
+    data_ =
+        package.data(attribute(op, "indices", {narrow ? Element::kUint4 : Element::kUint8, shape_}))
+            .data();
+    palette_.resize(size);
+    convert(package.data(attribute(op, "lut", {Element::kF16, {1, 1, 1, 1, size, 1}})).data(),
+            DType::kF16, palette_.data(), DType::kF32, size);
     return;
   }
   if (attribute(op, "axis", {Element::kInt32}).ints[0] != 0)
@@ -40,19 +55,25 @@ Constant::Constant(const Package& package, const Op& op) : shape_(op.output.type
 }
 
 void Constant::read_row(const Kernels& kernels, std::size_t row, float* out) const {
+  if (!palette_.empty()) {
+    const auto* indices = reinterpret_cast<const std::uint8_t*>(data_);
+    for (std::size_t at = row * row_size_; at < (row + 1) * row_size_; ++at)
+      *out++ = palette_[palette_.size() == 16 ? indices[at / 2] >> at % 2 * 4 & 15 : indices[at]];
+    return;
+  }
   if (scales_.empty()) return kernels.widen(data_ + 2 * row * row_size_, out, row_size_);
   const auto* levels = reinterpret_cast<const std::int8_t*>(data_) + row * row_size_;
   const float scale = scales_[row];
   for (std::size_t i = 0; i < row_size_; ++i)
     out[i] = static_cast<float>(levels[i] - zero_point_) * scale;
-  kernels.round(out, row_size_);
+  kernels.round(out, row_size_, kF16Limit);
 }
 
 std::vector<float> Constant::read_all() const {
   std::vector<float> values(count_of(shape_));
-  if (scales_.empty()) convert(data_, DType::kF16, values.data(), DType::kF32, values.size());
-  for (std::size_t row = 0; row < scales_.size(); ++row)
-    read_row(best_kernels(), row, &values[row * row_size_]);
+  const Kernels kernels = best_kernels();
+  for (std::size_t row = 0; row * row_size_ < values.size(); ++row)
+    read_row(kernels, row, &values[row * row_size_]);
   return values;
 }
 
@@ -98,6 +119,7 @@ const Value& Parameters::value(const std::string& name, Element element, int ran
 }
 
 std::vector<std::string> Parameters::finish() const {
+  if (!op_.values.empty()) fail("parameters that are given in place are not simulated");
   for (const auto& input : op_.inputs) {
     if (!asked_.contains(input.first)) fail("parameter {} is unknown", input.first);
   }

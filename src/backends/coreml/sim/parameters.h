@@ -11,7 +11,8 @@
 
 namespace pd::coreml::sim {
 
-// An f16 constant, or an int8 one with a scale for each slice of axis 0. It views its package.
+// An f16 constant, an int8 one with a scale for each slice of axis 0, or one of indices into a
+// palette. It views its package.
 class Constant {
  public:
   static bool defined_by(const Op& op);
@@ -27,7 +28,8 @@ class Constant {
   Shape shape_;
   const std::byte* data_ = nullptr;
   std::size_t row_size_ = 0;
-  std::vector<float> scales_;  // empty for f16
+  std::vector<float> scales_;  // only for int8
+  std::vector<float> palette_;
   std::int8_t zero_point_ = 0;
 };
 

@@ -1,6 +1,7 @@
 // conv and matmul.
 
 #include <array>
+#include <numeric>
 
 #include "backends/coreml/sim/ops.h"
 #include "base/error.h"
@@ -67,6 +68,18 @@ struct Product {
   }
 };
 
+// Each channel has taps of its own, along the last axis.
+void convolve_channels(const std::vector<float>& weights, const Shape& x, const float* in,
+                       float* out) {
+  const std::size_t taps = weights.size() / x[1];
+  const std::size_t columns = x[3] - taps + 1;
+  for (std::size_t channel = 0; channel < x[1]; ++channel, in += x[3]) {
+    const float* own = &weights[channel * taps];
+    for (std::size_t i = 0; i < columns; ++i)
+      *out++ = std::inner_product(own, own + taps, in + i, 0.F);
+  }
+}
+
 }  // namespace
 
 Kernel conv(Parameters& parameters) {
@@ -75,12 +88,17 @@ Kernel conv(Parameters& parameters) {
   const std::vector<int> ones = {1, 1};
   if (parameters.integers("strides") != ones || parameters.integers("dilations") != ones ||
       parameters.integers("pad") != std::vector{0, 0, 0, 0} ||
-      parameters.text("pad_type") != "valid" || parameters.integer("groups") != 1) {
-    fail("strides, dilations, padding and groups are not simulated");
+      parameters.text("pad_type") != "valid") {
+    fail("strides, dilations and padding are not simulated");
   }
   const Shape& w = weight.shape();
-  if (x.size() != 4 || x[0] != 1 || w.empty() || w != Shape{w[0], x[1], 1, 1}) {
-    fail("a weight of shape {} is no 1x1 convolution of {}", to_string(w), to_string(x));
+  const int groups = parameters.integer("groups");
+  const bool by_channel = groups != 1;
+  if (x.size() != 4 || w.size() != 4 || x[0] != 1 ||
+      (by_channel ? groups != x[1] || x[2] != 1 || w != Shape{x[1], 1, 1, std::min(w[3], x[3])}
+                  : w != Shape{w[0], x[1], 1, 1})) {
+    fail("a weight of shape {} in {} groups is not simulated on {}", to_string(w), groups,
+         to_string(x));
   }
   std::vector<float> bias;
   if (parameters.has("bias")) {
@@ -89,17 +107,20 @@ Kernel conv(Parameters& parameters) {
       fail("a bias of shape {} does not fit", to_string(given.shape()));
     bias = given.read_all();
   }
-  const Product product = {count_before(w, 1), count_after(w, 0), count_after(x, 1)};
-  return {{1, w[0], x[2], x[3]}, [=](Machine& machine, Operands in, float* out) {
-            const auto read = [&](std::size_t row, float* to) {
-              weight.read_row(machine.kernels, row, to);
-            };
-            product.run(machine, read, in[0], out);
-            for (std::size_t row = 0; row < bias.size(); ++row) {
-              float* line = out + row * product.columns;
-              machine.kernels.add({line}, {&bias[row], true}, line, product.columns);
-            }
-          }};
+  const Shape shape = {1, w[0], x[2], x[3] - w[3] + 1};
+  const Product product = {count_before(w, 1), count_after(w, 0), count_after(shape, 1)};
+  const auto run = [=](Machine& machine, Operands in, float* out) {
+    const auto read = [&](std::size_t row, float* to) {
+      weight.read_row(machine.kernels, row, to);
+    };
+    by_channel ? convolve_channels(weight.read_all(), x, in[0], out)
+               : product.run(machine, read, in[0], out);
+    for (std::size_t row = 0; row < bias.size(); ++row) {
+      float* line = out + row * product.columns;
+      machine.kernels.add({line}, {&bias[row], true}, line, product.columns);
+    }
+  };
+  return {.shape = shape, .run = run, .limit = kProductLimit};
 }
 
 Kernel matmul(Parameters& parameters) {
@@ -120,21 +141,22 @@ Kernel matmul(Parameters& parameters) {
   Shape shape = batch;
   shape.push_back(static_cast<int>(rows));
   shape.push_back(static_cast<int>(columns));
-  return {shape, [=](Machine& machine, Operands in, float* out) {
-            for (std::size_t i = 0; i < count_of(batch); ++i) {
-              const float* left = in[0] + broadcast_source(x_batch, batch, i) * rows * depth;
-              const float* right = in[1] + broadcast_source(y_batch, batch, i) * depth * columns;
-              const auto read = [&](std::size_t row, float* to) {
-                if (transpose_x) {
-                  for (std::size_t k = 0; k < depth; ++k) to[k] = left[k * rows + row];
-                } else {
-                  std::copy_n(left + row * depth, depth, to);
-                }
-              };
-              Product{rows, depth, columns, transpose_y}.run(machine, read, right,
-                                                             out + i * rows * columns);
-            }
-          }};
+  const auto run = [=](Machine& machine, Operands in, float* out) {
+    for (std::size_t i = 0; i < count_of(batch); ++i) {
+      const float* left = in[0] + broadcast_source(x_batch, batch, i) * rows * depth;
+      const float* right = in[1] + broadcast_source(y_batch, batch, i) * depth * columns;
+      const auto read = [&](std::size_t row, float* to) {
+        if (transpose_x) {
+          for (std::size_t k = 0; k < depth; ++k) to[k] = left[k * rows + row];
+        } else {
+          std::copy_n(left + row * depth, depth, to);
+        }
+      };
+      Product{rows, depth, columns, transpose_y}.run(machine, read, right,
+                                                     out + i * rows * columns);
+    }
+  };
+  return {.shape = shape, .run = run, .limit = kProductLimit};
 }
 
 }  // namespace pd::coreml::sim

@@ -1,5 +1,6 @@
 #include "backends/coreml/sim/simulator.h"
 
+#include <cmath>
 #include <mutex>
 
 #include "backends/coreml/package/reader.h"
@@ -21,41 +22,44 @@ struct Shared {
 
 Kernel check_op(const std::string& type, Parameters& parameters) {
   const std::map<std::string_view, Kernel (*)(Parameters&)> known = {
+      {"abs", abs},
       {"add", add},
+      {"exp", exp},
+      {"maximum", maximum},
+      {"minimum", minimum},
+      {"reduce_max", reduce_max},
+      {"sub", sub},
       {"concat", concat},
       {"conv", conv},
       {"layer_norm", layer_norm},
       {"matmul", matmul},
       {"mul", mul},
       {"reshape", reshape},
-      {"sigmoid", sigmoid},
+      {"tanh", tanh},
       {"slice_by_index", slice_by_index},
       {"softmax", softmax}};
   if (!known.contains(type)) fail("this type of op is not simulated");
   return known.at(type)(parameters);
 }
 
-template <class Arrays>
-void check_arrays(const Arrays& arrays, const std::vector<Variable>& features, const char* kind) {
-  for (const Variable& feature : features) {
-    const auto found = arrays.find(feature.name);
-    if (found == arrays.end()) fail("the package's {} {} is missing", kind, feature.name);
-    if (found->second.size() != count_of(feature.type.shape)) {
-      fail("the package's {} {} has shape {}, but was given {} numbers", kind, feature.name,
-           to_string(feature.type.shape), found->second.size());
-    }
+void check_size(const Variable& feature, std::size_t size) {
+  if (size != count_of(feature.type.shape)) {
+    fail("the package's {} has shape {}, but was given {} numbers", feature.name,
+         to_string(feature.type.shape), size);
   }
-  for (const auto& array : arrays) {
-    if (std::ranges::find(features, array.first, &Variable::name) == features.end()) {
-      fail("the package has no {} {}", kind, array.first);
-    }
-  }
+}
+
+const Variable& named(const std::vector<Variable>& features, const std::string& name) {
+  const auto found = std::ranges::find(features, name, &Variable::name);
+  if (found == features.end()) fail("the package has no array {}", name);
+  return *found;
 }
 
 class SimulatedPackage : public LoadedPackage {
  public:
-  SimulatedPackage(const std::filesystem::path& folder, std::shared_ptr<Shared> shared)
-      : package_(folder), program_(package_.program()), shared_(std::move(shared)) {
+  SimulatedPackage(const std::filesystem::path& folder, const std::string& function,
+                   std::shared_ptr<Shared> shared)
+      : package_(folder), program_(package_.function(function)), shared_(std::move(shared)) {
     Definitions definitions;
     for (const Variable& input : program_.inputs) definitions[input.name] = {input.type};
     for (const Op& op : program_.ops) {
@@ -75,15 +79,34 @@ class SimulatedPackage : public LoadedPackage {
     }
   }
 
-  void predict(const Inputs& inputs, const Outputs& outputs) override {
-    check_arrays(inputs, program_.inputs, "input");
-    check_arrays(outputs, program_.outputs, "output");
+  bool has_input(const std::string& name) const override {
+    return std::ranges::count(program_.inputs, name, &Variable::name) > 0;
+  }
+
+  void write(const std::string& name, Range columns, std::span<const Half> numbers) override {
+    const Shape& shape = named(program_.inputs, name).type.shape;
+    const std::size_t width = shape.empty() ? 1 : shape.back();
+    std::vector<Half>& kept = inputs_[name];
+    kept.resize(count_of(shape));
+    check_columns(name, kept.size() / width, width, columns, numbers.size());
+    for (std::size_t row = 0; row < kept.size() / width; ++row) {
+      std::ranges::copy(numbers.subspan(row * columns.size(), columns.size()),
+                        &kept[row * width + columns.begin]);
+    }
+  }
+
+  void predict(const Outputs& outputs) override {
+    for (const auto& [name, values] : outputs)
+      check_size(named(program_.outputs, name), values.size());
     const std::lock_guard lock(shared_->mutex);
     if (shared_->registers.size() < registers_) shared_->registers.resize(registers_);
     largest_ = 0;
-    for (const auto& [name, values] : inputs) {
-      convert(values.data(), DType::kF16, writable(name, values.size()), DType::kF32,
-              values.size());
+    for (const Variable& input : program_.inputs) {
+      std::vector<Half>& values = inputs_[input.name];
+      values.resize(count_of(input.type.shape));
+      float* wide = writable(input.name, values.size());
+      convert(values.data(), DType::kF16, wide, DType::kF32, values.size());
+      std::replace_if(wide, wide + values.size(), [](float x) { return std::isnan(x); }, INFINITY);
     }
     for (const Instruction& instruction : instructions_) execute(instruction);
     package_.check_files();
@@ -165,7 +188,8 @@ class SimulatedPackage : public LoadedPackage {
 
     std::vector<float> largest(machine.pool.size());
     machine.split(count, 1, [&](std::size_t begin, std::size_t end, int thread) {
-      largest[thread] = std::max(largest[thread], machine.kernels.round(out + begin, end - begin));
+      largest[thread] = std::max(largest[thread], machine.kernels.round(out + begin, end - begin,
+                                                                        instruction.kernel.limit));
     });
     if (!masked_.contains(instruction.op)) largest_ = std::max(largest_, std::ranges::max(largest));
   }
@@ -173,6 +197,7 @@ class SimulatedPackage : public LoadedPackage {
   Package package_;
   const Program& program_;
   std::shared_ptr<Shared> shared_;
+  std::map<std::string, std::vector<Half>> inputs_;
   std::vector<Instruction> instructions_;
   std::map<std::string, std::vector<float>> constants_;  // those that are operands
   std::map<std::string, std::size_t> register_of_;       // all other variables
@@ -186,8 +211,9 @@ class Simulator : public Executor {
  public:
   explicit Simulator(int threads) : shared_(std::make_shared<Shared>(std::max(threads, 1))) {}
 
-  std::unique_ptr<LoadedPackage> load(const std::filesystem::path& package) override {
-    return std::make_unique<SimulatedPackage>(package, shared_);
+  std::unique_ptr<LoadedPackage> load(const std::filesystem::path& package,
+                                      const std::string& function) override {
+    return std::make_unique<SimulatedPackage>(package, function, shared_);
   }
 
  private:

@@ -1,8 +1,8 @@
 set(beside_tests ${PROJECT_BINARY_DIR}/tests/bin)
 
 add_library(coreml_stand_in MODULE
-  stand_in/arrays.cpp stand_in/foundation.cpp stand_in/model.cpp stand_in/plan.cpp
-  stand_in/runtime.cpp)
+  stand_in/arrays.cpp stand_in/energy.cpp stand_in/foundation.cpp stand_in/model.cpp
+  stand_in/plan.cpp stand_in/runtime.cpp)
 target_include_directories(coreml_stand_in PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(coreml_stand_in PRIVATE pd_coreml)
 set_target_properties(coreml_stand_in PROPERTIES

@@ -2,9 +2,13 @@
 
 #include <atomic>
 #include <future>
+#include <nlohmann/json.hpp>
 
+#include "backends/coreml/ane/energy.h"
 #include "backends/coreml/ane/fixture.h"
 #include "backends/reference/reference.h"
+#include "base/json.h"
+#include "base/system.h"
 #include "device/compare.h"
 #include "support/models.h"
 
@@ -121,7 +125,7 @@ TEST_F(Ane, ProbesAndChecksOnceAndRemembersThePlacement) {
   ASSERT_EQ(placements.size(), 2);
   const AnePlacement& kept = placements[1];
   EXPECT_EQ(kept.summary(), placements[0].summary());
-  EXPECT_THAT(kept.ops_elsewhere, ElementsAre(Key("sigmoid"), Key("softmax")));
+  EXPECT_THAT(kept.ops_elsewhere, ElementsAre(Key("softmax"), Key("tanh")));
   EXPECT_GT(kept.gpu, 0);
   EXPECT_GT(kept.cpu, 0);
   EXPECT_NEAR(kept.neural_engine + kept.gpu + kept.cpu, 1, 1e-9);
@@ -186,6 +190,68 @@ TEST_F(Ane, RemembersACrashOrAKillUntilToldToForget) {
   EXPECT_NE(load(), nullptr);
 }
 
+TEST_F(Ane, RefusesAPackageThatLoadsThoughItsCompileFailed) {
+  const std::string error = load_error("load:uncompiled");
+  EXPECT_THAT(error, HasSubstr("the Neural Engine's compiler refused"));
+  EXPECT_EQ(load_error(), error);
+}
+
+TEST_F(Ane, TriesEveryCapacityAtFirstAndLoadsTheLargerWhenNeeded) {
+  options.shape.context = 200;
+  const auto runner = load();
+  EXPECT_EQ(probes, 2);
+  const int surfaces = stand_in_counts().surfaces;
+  runner->open(1, std::nullopt);
+  const Item item = {.seq = 1, .tokens = random_tokens(1, 150, model->spec.vocab)};
+  EXPECT_EQ(run_item(*runner, {0, model->spec.layer_count()}, item).error, "");
+  EXPECT_GT(stand_in_counts().surfaces, surfaces);
+  EXPECT_EQ(probes, 2);
+}
+
+TEST_F(Ane, HasOneCapacityWhereTheSystemTakesNoMore) {
+  options.shape.context = 200;
+  load_with("system:14.0");
+  EXPECT_EQ(read_json_object(cached("export.json"))["pasts"], Json::array({224}));
+  warnings.clear();
+  load_with("load:functions");
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("--macos 14")));
+  options.shape.weights = ExportOptions::Weights::kPalette4;
+  EXPECT_THAT(load_error("system:14.0"), HasSubstr("palette4 need macOS 15"));
+}
+
+TEST_F(Ane, RunsOnTheCpuAloneWhereThereIsNoNeuralEngine) {
+  ane.cpu_only = true;
+  EXPECT_EQ(load_error("system:intel"), "");
+  EXPECT_THAT(warnings, IsEmpty());
+}
+
+// The model only claims to be this large.
+TEST_F(Ane, RefusesAModelWhoseSecondCopyDoesNotFit) {
+  const auto backend = make_ane_backend(options, ane);
+  EXPECT_EQ(backend->obstacle(*model, 0), "");
+  LayerWeights layer = model->layers[0];
+  constexpr int kWidth = 1'000'000;
+  layer.mlp.gate.rows = layer.mlp.up.rows = layer.mlp.down.cols = kWidth;
+  const std::size_t count = available_memory() * 3 / 4 / (3 * layer.mlp.up.bytes());
+  model->spec.layers = std::vector(count, LayerSpec{model->spec.attention(0), MlpSpec{kWidth}});
+  model->layers.assign(count, layer);
+  EXPECT_THAT(backend->obstacle(*model, 0),
+              HasSubstr("beside the decoder's " + format_bytes(model->bytes())));
+  EXPECT_TRUE(fs::is_empty(cache.path()));
+}
+
+TEST_F(Ane, MeasuresEnergyWhereTheSystemCountsIt) {
+  EnergyMeter meter(ane.runtime);
+  EXPECT_FALSE(meter.take());
+  const Joules used = meter.take().value_or(Joules());
+  EXPECT_NEAR(used.neural_engine, 2, 1e-9);
+  EXPECT_NEAR(used.gpu, 1, 1e-9);
+  EXPECT_NEAR(used.cpu, 1, 1e-9);
+  const StandInFault injected("energy:fail");
+  EnergyMeter without(ane.runtime);
+  EXPECT_FALSE(without.take() || without.take());
+}
+
 TEST_F(Ane, RemembersAHangUntilTheDeadlineIsLonger) {
   // A busy machine may not even start the child in time, which is not remembered.
   std::string error;
@@ -222,7 +288,7 @@ TEST_F(Ane, RefusesWrongNumbersAndRemembersThat) {
 }
 
 TEST_F(Ane, PassesTheCheckWithInt8WeightsAndHeadByHead) {
-  options.shape.int8 = true;
+  options.shape.weights = ExportOptions::Weights::kInt8;
   options.shape.attention = ExportOptions::Attention::kHeadByHead;
   load();
   EXPECT_EQ(predictions(), 2);

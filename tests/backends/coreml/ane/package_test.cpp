@@ -5,6 +5,7 @@
 #include "backends/coreml/ane/compiled_model.h"
 #include "backends/coreml/ane/core_ml_package.h"
 #include "backends/coreml/ane/fixture.h"
+#include "backends/coreml/arrays.h"
 #include "backends/coreml/export.h"
 #include "backends/coreml/half.h"
 #include "backends/coreml/package/format.h"
@@ -22,7 +23,7 @@ using Arrays = std::map<std::string, std::vector<std::uint16_t>>;
 
 class CoreMlPackage : public StandInTest {
  protected:
-  ane::CoreMlPackage load() const { return {objc, path}; }
+  ane::CoreMlPackage load() const { return {objc, path, program.name}; }
   int compiles() const { return stand_in_counts().compiles - before.compiles; }
 
   Arrays random_arrays(const std::vector<coreml::Variable>& features, std::uint64_t seed) const {
@@ -41,22 +42,24 @@ class CoreMlPackage : public StandInTest {
     Arrays outputs = random_arrays(program.outputs, 0);
     coreml::Outputs views;
     for (auto& [name, numbers] : outputs) views[name] = numbers;
-    package.predict({inputs.begin(), inputs.end()}, views);
+    for (const coreml::Variable& input : program.inputs)
+      write_input(package, input, inputs.at(input.name));
+    package.predict(views);
     return outputs;
   }
 
   void expect_as_simulated(coreml::LoadedPackage& package, std::uint64_t seed = 1) const {
     const Arrays inputs = random_arrays(program.inputs, seed);
     EXPECT_TRUE(predict(package, inputs) ==
-                predict(*coreml::make_simulator(1)->load(path), inputs));
+                predict(*coreml::make_simulator(1)->load(path, program.name), inputs));
   }
 
   const std::shared_ptr<const ane::ObjC> objc =
       std::make_shared<ane::ObjC>(stand_in_options().runtime);
-  const fs::path path = coreml::write_export(*family_model("mistral"), {.chunk = 32, .context = 64},
-                                             cache.path() / "export")
+  const fs::path path = coreml::write_export(*family_model("mistral"),
+                                             {.chunk = 32, .context = 200}, cache.path() / "export")
                             .packages.front();
-  const coreml::Program program = coreml::Package(path).program();
+  const coreml::Program program = coreml::Package(path).functions().back();
 };
 
 TEST_F(CoreMlPackage, GivesTheSimulatorsBitsWhateverTheStridesAndBackings) {
@@ -72,7 +75,7 @@ TEST_F(CoreMlPackage, GivesTheSimulatorsBitsWhateverTheStridesAndBackings) {
 
 TEST_F(CoreMlPackage, CompilesOnceAmongManyLoads) {
   std::vector<std::future<void>> loads(4);
-  for (auto& done : loads) done = std::async(std::launch::async, [&] { load().rehearse(); });
+  for (auto& done : loads) done = std::async(std::launch::async, [&] { load().predict({}); });
   for (auto& done : loads) done.get();
   EXPECT_EQ(compiles(), 1);
 }
@@ -118,13 +121,11 @@ TEST_F(CoreMlPackage, AFaultInPredictingIsAnErrorAndLeavesNoHarm) {
 
 TEST_F(CoreMlPackage, RefusesArraysThatThePackageDoesNotDeclare) {
   ane::CoreMlPackage package = load();
-  Arrays inputs = random_arrays(program.inputs, 1);
-  inputs["extra"] = {0};
-  EXPECT_THAT(error_of([&] { predict(package, inputs); }), HasSubstr("no array 'extra'"));
-  inputs["x"].pop_back();
-  EXPECT_THAT(error_of([&] { predict(package, inputs); }), HasSubstr("needs an array 'x'"));
-  inputs.erase("x");
-  EXPECT_THAT(error_of([&] { predict(package, inputs); }), HasSubstr("needs an array 'x'"));
+  std::vector<coreml::Half> one(1);
+  EXPECT_THAT(error_of([&] { package.write("extra", {0, 1}, one); }),
+              HasSubstr("no array 'extra'"));
+  EXPECT_THAT(error_of([&] { package.write("x", {0, 1}, one); }), HasSubstr("given 1 numbers"));
+  EXPECT_THAT(error_of([&] { package.predict({{"hidden", one}}); }), HasSubstr("hidden"));
 }
 
 }  // namespace

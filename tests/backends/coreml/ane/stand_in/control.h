@@ -5,12 +5,14 @@ namespace pd::stand_in {
 
 // Holds one "PLACE:FAULT". It is read at each call, and child processes inherit it.
 //
-//   compile, load, predict, plan   fail (an NSError), raise (an exception), hang, crash, kill
+//   compile, load, predict, plan   fail (an NSError), raise (an exception), hang, crash, kill,
+//                                  chatter (on standard output), uncompiled (a line in the log)
+//   load                           functions (refuses to choose one)
 //   predict                        wrong (numbers), misshapen, short (of memory), missing (output)
-//   plan                           cpu (every op), mixed (softmax on the CPU, sigmoid on the GPU)
-//   surface                        fail
+//   plan                           cpu (every op), mixed (softmax on the CPU, tanh on the GPU)
+//   surface, energy                fail
 //   system                         intel (no Neural Engine), 13 (no list of devices), 14.0 (no
-//   plan)
+//                                  plan, and one function)
 inline constexpr const char* kFaultVariable = "PD_STAND_IN_FAULT";
 
 // For this process. The library's pd_stand_in_count fills it in.

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "backends/coreml/ane/stand_in/arrays.h"
+#include "backends/coreml/arrays.h"
 #include "backends/coreml/package/reader.h"
 #include "backends/coreml/sim/simulator.h"
 
@@ -20,6 +21,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr long kCpuOnly = 0;
 constexpr long kCpuAndNeuralEngine = 3;
 
 struct Model {
@@ -40,13 +42,19 @@ Id failure(Id* error, const std::string& description) {
 
 void set_compute_units(Id self, Sel, long units) { object(self).state = units; }
 
+void set_function(Id self, Sel, Id name) {
+  object(name, "NSString");
+  release(std::exchange(object(self).held["functionName"], retain(name)));
+}
+
 void compile_now(const std::string& package, Block& handler) {
   std::string temporary = fs::temp_directory_path() / "pd-stand-in-XXXXXX";
   Id url = nullptr;
   Id error = nullptr;
   try {
     if (!::mkdtemp(temporary.data())) throw std::runtime_error("no temporary folder");
-    coreml::make_simulator(1)->load(package);
+    const coreml::Package read(package);
+    coreml::make_simulator(1)->load(package, read.functions().front().name);
     fs::copy(package, temporary + "/model.mlmodelc", fs::copy_options::recursive);
     url = make_url(temporary + "/model.mlmodelc");
     ++tally().compiles;
@@ -84,10 +92,13 @@ long constraint_type(Id self, Sel) {
 Id load(Id, Sel, Id url, Id configuration, Id* error) {
   const std::string folder = compiled_folder(url, configuration);
   if (misbehave("load")) return failure(error, "told to fail at loading");
+  const std::string function = function_in(configuration);
+  if (fault("load:functions") && function != coreml::kOnlyFunction)
+    return failure(error, ".functionName property must be nil unless the model type is ML Program");
   try {
     const coreml::Package package(folder);
-    const Model model = {package.program().inputs, package.program().outputs,
-                         coreml::make_simulator(1)->load(folder)};
+    const Model model = {package.function(function).inputs, package.function(function).outputs,
+                         coreml::make_simulator(1)->load(folder, function)};
     Id description = make("MLModelDescription", {},
                           {{"inputDescriptionsByName", describe(model.inputs)},
                            {"outputDescriptionsByName", describe(model.outputs)}});
@@ -142,7 +153,6 @@ Id predict(Id self, Sel, Id provider, Id options, Id* error) {
   if (misbehave("predict")) return failure(error, "told to fail at predicting");
 
   std::map<std::string, std::vector<std::uint16_t>> numbers;
-  coreml::Inputs inputs;
   for (const coreml::Variable& input : model.inputs) {
     if (!features.contains(input.name)) violation("the input " + input.name + " is missing");
     Id array = object(features.at(input.name)).held.at("multiArrayValue");
@@ -150,7 +160,7 @@ Id predict(Id self, Sel, Id provider, Id options, Id* error) {
     for (const auto& entry : backings) {
       if (entry.second == array) violation("an array is both an input and a backing");
     }
-    inputs[input.name] = numbers[input.name] = read_array(array);
+    test::write_input(*model.package, input, read_array(array));
   }
   coreml::Outputs outputs;
   for (const coreml::Variable& output : model.outputs) {
@@ -160,7 +170,7 @@ Id predict(Id self, Sel, Id provider, Id options, Id* error) {
     numbers[output.name].resize(coreml::count_of(output.type.shape));
     outputs[output.name] = numbers[output.name];
   }
-  model.package->predict(inputs, outputs);
+  model.package->predict(outputs);
   ++tally().predictions;
 
   std::map<std::string, Id> results;
@@ -177,15 +187,23 @@ Id predict(Id self, Sel, Id provider, Id options, Id* error) {
 
 std::string compiled_folder(Id url, Id configuration) {
   const long* units = std::any_cast<long>(&object(configuration, "MLModelConfiguration").state);
-  if (!units || *units != kCpuAndNeuralEngine) violation("the compute units are not CPU and ANE");
+  // Asking a virtual machine for the Neural Engine has hung.
+  if (!units || *units != (fault("system:intel") ? kCpuOnly : kCpuAndNeuralEngine))
+    violation("the compute units are not those that this system has, bar the GPU");
   std::string folder = path_of(url);
   if (!folder.ends_with(".mlmodelc")) violation(folder + " is not a compiled model");
   return folder;
 }
 
+std::string function_in(Id configuration) {
+  const auto& held = object(configuration, "MLModelConfiguration").held;
+  return held.contains("functionName") ? text_of(held.at("functionName")) : coreml::kOnlyFunction;
+}
+
 Methods model_methods() {
   return {{"-MLModelConfiguration init", method(init)},
           {"-MLModelConfiguration setComputeUnits:", method(set_compute_units)},
+          {"-MLModelConfiguration setFunctionName:", method(set_function)},
           {"+MLModel compileModelAtURL:completionHandler:", method(compile)},
           {"+MLModel modelWithContentsOfURL:configuration:error:", method(load)},
           {"-MLModel modelDescription", method(property)},

@@ -25,16 +25,17 @@ Id make_plan(const coreml::Program& program) {
   }
   Id block = make("MLModelStructureProgramBlock", {}, {{"operations", make_array(ops)}});
   Id main = make("MLModelStructureProgramFunction", {}, {{"block", block}});
-  Id all = make("MLModelStructureProgram", {}, {{"functions", make_dictionary({{"main", main}})}});
+  Id all =
+      make("MLModelStructureProgram", {}, {{"functions", make_dictionary({{program.name, main}})}});
   Id structure = make("MLModelStructure", {}, {{"program", all}});
   return make("MLComputePlan", 1.0 / ops.size(), {{"modelStructure", structure}});
 }
 
 void load_plan(Id, Sel, Id url, Id configuration, Id block) {
-  run_later([folder = compiled_folder(url, configuration), refuse = misbehave("plan"),
-             handler = Block(block, "@@")]() mutable {
+  run_later([folder = compiled_folder(url, configuration), function = function_in(configuration),
+             refuse = misbehave("plan"), handler = Block(block, "@@")]() mutable {
     if (refuse) return handler(Id{}, make_error("told to fail at planning"));
-    handler(make_plan(coreml::Package(folder).program()), Id{});
+    handler(make_plan(coreml::Package(folder).function(function)), Id{});
   });
 }
 
@@ -46,7 +47,7 @@ Id device_usage(Id, Sel, Id op) {
   if (type_of(op).starts_with("const")) return nullptr;
   const char* device = fault("plan:cpu") ? kCpu : kNeuralEngine;
   if (fault("plan:mixed") && type_of(op) == "softmax") device = kCpu;
-  if (fault("plan:mixed") && type_of(op) == "sigmoid") device = kGpu;
+  if (fault("plan:mixed") && type_of(op) == "tanh") device = kGpu;
   return make("MLComputePlanDeviceUsage", {}, {{"preferredComputeDevice", make(device)}});
 }
 

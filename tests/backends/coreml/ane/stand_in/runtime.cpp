@@ -87,6 +87,7 @@ const Methods& methods() {
   static const Methods all = [] {
     Methods merged = {{"+NSObject alloc", method(alloc)},
                       {"+NSObject respondsToSelector:", method(responds)},
+                      {"-NSObject respondsToSelector:", method(responds)},
                       {"-NSObject isKindOfClass:", method(is_kind)}};
     for (Methods part : {foundation_methods(), array_methods(), model_methods(), plan_methods()}) {
       merged.merge(part);
@@ -100,6 +101,7 @@ Method find_method(Id type, Sel selector) {
   const Class& found_in = state<Class>(type, "Class");
   const std::string& name = name_of(selector);
   if (name == "availableComputeDevices" && fault("system:13")) return nullptr;
+  if (name == "setFunctionName:" && fault("system:14.0")) return nullptr;
   for (const std::string& owner : {found_in.name, std::string("NSObject")}) {
     const auto found = methods().find(found_in.side + owner + " " + name);
     if (found != methods().end()) return found->second;
@@ -203,10 +205,10 @@ bool misbehave(const std::string& place) {
   while (fault(place + ":hang")) std::this_thread::sleep_for(std::chrono::seconds(1));
   if (fault(place + ":raise")) throw Exception();
   if (fault(place + ":crash")) std::abort();
-  if (fault(place + ":kill")) {
+  if (fault(place + ":chatter")) std::puts("E5RT has something to say");
+  if (fault(place + ":kill") || fault(place + ":uncompiled"))
     std::fputs("ANECCompile() FAILED\n", stderr);
-    std::raise(SIGKILL);
-  }
+  if (fault(place + ":kill")) std::raise(SIGKILL);
   return fault(place + ":fail");
 }
 
