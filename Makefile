@@ -53,8 +53,8 @@ test-asan test-tsan: test-%:
 	$(CTEST) --preset $*
 
 test-oracles:
-	@$(BUILD) release pd-engine coreml_predict describe_config gguf_expand \
-	  grammar_walk safetensors_expand
+	@$(BUILD) release pd-engine coreml_predict coreml_stand_in describe_config \
+	  gguf_expand grammar_walk safetensors_expand
 	@$(SETUP) oracles
 	$(PYTHON) -m pytest tests/oracles $(PYTEST_FLAGS)
 
@@ -81,7 +81,7 @@ format:
 	@bash scripts/lint.sh --fix
 
 lock:
-	@$(SETUP) --lock build lint oracles
+	@$(SETUP) --lock build cross lint oracles
 
 cuda-toolkit:
 	@$(SETUP) cuda

@@ -17,3 +17,12 @@ endif()
 # The Mac wheel names frameworks by their paths in its builder's Xcode. libmlx links them itself.
 set_target_properties(mlx PROPERTIES INTERFACE_LINK_LIBRARIES "")
 set(PD_HAVE_MLX ON)
+
+# Each macOS has a wheel of its own, and `devices` and `doctor` name the one in use.
+set(PD_MLX_BUILT_FOR "")
+file(GLOB record ${MLX_DIR}/../../../../mlx_metal-*.dist-info/WHEEL)
+if(record)
+  file(READ ${record} tags)
+  string(REGEX MATCH "macosx_([0-9]+)" tag "${tags}")
+  set(PD_MLX_BUILT_FOR " for macOS ${CMAKE_MATCH_1}")
+endif()

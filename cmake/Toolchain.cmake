@@ -4,6 +4,9 @@ get_filename_component(PD_ROOT "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
 set(PD_ENV "${PD_ROOT}/.deps/env")
 list(PREPEND CMAKE_PREFIX_PATH "${PD_ENV}")
 set(CMAKE_BUILD_RPATH "${PD_ENV}/lib")
+if(CMAKE_HOST_APPLE)
+  set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The earliest macOS that runs the build")
+endif()
 
 # Otherwise FindCUDAToolkit pairs our nvcc with any CUDA libraries in the system's folders.
 if(EXISTS "${PD_ROOT}/.deps/cuda" AND "$ENV{CUDACXX}" STREQUAL "")

@@ -87,21 +87,38 @@ install_conda_packages() {
   echo "$state" >"$stamp"
 }
 
+# MLX's wheel for macOS 26 needs 26.2, which its name does not say.
+older_wheels() {
+  [ "$platform" = osx-arm64 ] || return 0
+  case "$(sw_vers -productVersion)." in 26.[01].*) echo macosx_15_0_arm64 ;; esac
+}
+
+run_pip() {
+  PYTHONNOUSERSITE=1 PYTHONPATH= "$prefix/bin/python" -m pip "$@" --quiet --no-deps \
+    --only-binary :all: --requirement "$prefix/pins.txt" </dev/null >&2 ||
+    die "cannot install the PyPI packages of $list; check the network, and the message above"
+}
+
 # A list's "pip:" lines are exact pins, with all that they need beyond the conda packages.
 install_pip_packages() {
-  local stamp=$prefix/.pip-installed pins python=$prefix/bin/python
+  local stamp=$prefix/.pip-installed pins older source=()
   pins=$(sed -n 's/^pip: *//p' "$list")
-  if [ -z "$pins" ] || holds "$stamp" "$pins"; then return; fi
+  older=$(older_wheels)
+  if [ -z "$pins" ] || holds "$stamp" "$pins$older"; then return; fi
   take_turn
-  if holds "$stamp" "$pins"; then return; fi
+  if holds "$stamp" "$pins$older"; then return; fi
 
   say "Installing the PyPI packages of $list in ${prefix#"$root"/}"
   rm -f "$stamp"
   echo "$pins" >"$prefix/pins.txt"
-  PYTHONNOUSERSITE=1 PYTHONPATH= "$python" -m pip install --quiet --no-user --no-deps --no-compile \
-    --only-binary :all: --root-user-action ignore --requirement "$prefix/pins.txt" </dev/null >&2 ||
-    die "cannot install the PyPI packages of $list; check the network, and the message above"
-  echo "$pins" >"$stamp"
+  if [ -n "$older" ]; then
+    run_pip download --platform "$older" --dest "$prefix/wheels"
+    source=(--no-index --find-links "$prefix/wheels")
+  fi
+  run_pip install --force-reinstall --no-user --no-compile --root-user-action ignore \
+    ${source[@]+"${source[@]}"}
+  rm -rf "$prefix/wheels"
+  echo "$pins$older" >"$stamp"
 }
 
 install() {

@@ -38,6 +38,9 @@ compile -O0 src/base/{buffer,proc_files,system}.cpp src/model/{rope,spec}.cpp \
 # The runner is compiled but not called, so the linker drops it, and with it its need of the rest.
 "$compiler" -Wl,--gc-sections -pthread "${objects[@]}" -o "$out/cpu_kernels_test"
 
-run() { qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu "$out/cpu_kernels_test" "$@"; }
-[[ $(run --gtest_list_tests) == */neon_dotprod*/neon\ * ]] || die "the build lacks NEON kernels"
+run() { qemu-aarch64 -cpu "${cpu:-max}" -L /usr/aarch64-linux-gnu "$out/cpu_kernels_test" "$@"; }
+[[ $(run --gtest_list_tests) == */neon_i8mm*/neon_dotprod*/neon\ * ]] ||
+  die "the build lacks NEON kernels"
+[[ $(cpu=neoverse-n1 run --gtest_list_tests) != */neon_i8mm* ]] ||
+  die "i8mm was chosen on a processor that lacks it"
 run

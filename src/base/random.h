@@ -4,12 +4,16 @@
 
 namespace pd {
 
+inline constexpr std::uint64_t kSplitMixStep = 0x9E3779B97F4A7C15;
+inline constexpr std::uint64_t kSplitMixFirst = 0xBF58476D1CE4E5B9;
+inline constexpr std::uint64_t kSplitMixSecond = 0x94D049BB133111EB;
+
 // The `index`th output of the SplitMix64 generator that starts from `key`. Having no state, it
 // gives the same number in any order and on any device.
 constexpr std::uint64_t random_bits(std::uint64_t key, std::uint64_t index) {
-  std::uint64_t z = key + (index + 1) * 0x9E3779B97F4A7C15;
-  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
-  z = (z ^ z >> 27) * 0x94D049BB133111EB;
+  std::uint64_t z = key + (index + 1) * kSplitMixStep;
+  z = (z ^ z >> 30) * kSplitMixFirst;
+  z = (z ^ z >> 27) * kSplitMixSecond;
   return z ^ z >> 31;
 }
 

@@ -17,6 +17,7 @@
 #include "base/proc_files.h"
 
 #ifdef __APPLE__
+#include <mach/mach.h>
 #include <sys/sysctl.h>
 #else
 #include <sched.h>
@@ -46,13 +47,28 @@ std::string processor_name() {
 
 }  // namespace
 
+// An M5 Max has two levels of fast cores, and none for efficiency.
 int usable_cores() {
-  const int performance = sysctl_value<int>("hw.perflevel0.physicalcpu");
-  return std::max(1, performance > 0 ? performance : sysctl_value<int>("hw.physicalcpu"));
+  int fast = 0;
+  for (int level = 0; level < sysctl_value<int>("hw.nperflevels"); ++level) {
+    if (sysctl_text(fmt::format("hw.perflevel{}.name", level).c_str()) == "Efficiency") continue;
+    fast += sysctl_value<int>(fmt::format("hw.perflevel{}.physicalcpu", level).c_str());
+  }
+  return std::max(1, fast > 0 ? fast : sysctl_value<int>("hw.physicalcpu"));
 }
 
 // macOS compresses and evicts on demand, so its count of free pages says little.
-std::size_t available_memory() { return sysctl_value<std::uint64_t>("hw.memsize") / 4 * 3; }
+std::size_t available_memory() {
+  const std::size_t share = sysctl_value<std::uint64_t>("hw.memsize") / 4 * 3;
+  return share - std::min(share, held_memory());
+}
+
+std::size_t held_memory() {
+  task_vm_info_data_t info = {};
+  mach_msg_type_number_t count = TASK_VM_INFO_COUNT;
+  ::task_info(mach_task_self(), TASK_VM_INFO, reinterpret_cast<task_info_t>(&info), &count);
+  return info.phys_footprint;
+}
 
 std::size_t peak_resident_memory() {
   rusage usage{};
@@ -100,6 +116,8 @@ std::size_t available_memory() {
   }
   return std::max<std::int64_t>(bytes, 0);
 }
+
+std::size_t held_memory() { return number_in("/proc/self/status", "RssAnon:").value_or(0) * 1024; }
 
 // Not getrusage, whose figure starts from that of the parent process.
 std::size_t peak_resident_memory() {

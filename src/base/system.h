@@ -13,6 +13,8 @@ int usable_cores();
 // The memory this process could still take without swapping, within its cgroup's limit and its
 // address-space limit. Cached files count as free.
 std::size_t available_memory();
+// What this process has taken of it already. Mapped files do not count.
+std::size_t held_memory();
 
 std::size_t peak_resident_memory();
 

@@ -63,6 +63,13 @@ int verify_command(const Arguments& arguments, Console& console) {
   }
   warn_of_unread_input(prompt, console);
   if (verdict.passed()) return 0;
+  if (const ExportOptions& shape = arguments.engine.core_ml.shape;
+      shape.weights != ExportOptions::Weights::kF16 && verdict.prefill.starts_with("ane")) {
+    fail(
+        "with its weights rounded to {}, {} disagrees with reference beyond tolerance; "
+        "--ane-weights f16 does not round them",
+        shape.weights_name(), verdict.prefill);
+  }
   fail(
       "{} and {} disagree with reference beyond tolerance; {}", verdict.prefill, verdict.decode,
       features_of(open.config.spec).has(Feature::kExperts)

@@ -38,7 +38,7 @@ DEVICES = {
 }
 
 
-def answer(pd, folder, flags, length=90):
+def answer(pd, folder, flags, length=90, may_lack=True):
     """Skips the test if the device is missing, or refuses a feature of the model."""
     ids = ",".join(str(3 + token) for token in random_tokens(2, length, 497))
     command = ["run", folder, "--ids", ids, "-n", 6, "--ignore-eos", "--logprobs", 5, *flags]
@@ -46,9 +46,8 @@ def answer(pd, folder, flags, length=90):
     try:
         return pd(*command)
     except AssertionError as error:
-        if "reference" not in flags[:2] and any(
-            reason in str(error) for reason in ("is not available", "this model: it lacks")
-        ):
+        reasons = ["is not available", *["this model: it lacks"] * may_lack]
+        if "reference" not in flags[:2] and any(reason in str(error) for reason in reasons):
             pytest.skip(str(error).splitlines()[0])
         raise
 
@@ -59,10 +58,13 @@ def saved(request, tmp_path_factory):
     return folder, save(request.param, folder)
 
 
+def has_experts(model):
+    return any("router" in name or "experts" in name for name in model.state_dict())
+
+
 def round_kv_as(device, model, monkeypatch):
     """KV in f16 can tip a near tie between experts, so the oracle rounds it as cpu does."""
-    routes = any("router" in name or "experts" in name for name in model.state_dict())
-    if not (routes and device.startswith("cpu")):
+    if not (has_experts(model) and device.startswith("cpu")):
         return
     update = Cache.update
 
@@ -78,6 +80,19 @@ def test_agrees_with_transformers(pd, saved, device, monkeypatch):
     round_kv_as(device, model, monkeypatch)
     flags, tolerance = DEVICES[device]
     assert worst_difference(model, answer(pd, folder, flags)) < tolerance
+
+
+def test_founding_pipeline(pd, saved, tmp_path, monkeypatch):
+    """Six chunks, of which the last ones need the larger of two capacities."""
+    folder, model = saved
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    flags = ["--prefill", "ane-sim", "--decode", "mlx", "--chunk", 32, "--ane-context", 256]
+    if has_experts(model):
+        assert "lacks" in pd.error("run", folder, "--ids", "5,6", *flags[:2])
+        return
+    result = answer(pd, folder, flags, length=170, may_lack=False)
+    assert result["plan"][0] == {"device": "ane-sim", "start": 0, "end": 169}
+    assert worst_difference(model, result) < 0.08
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -10,17 +10,40 @@ import coremltools as ct
 import numpy as np
 import pytest
 import random_models
+import torch
 from conftest import ROOT, Program
 from coremltools.converters.mil import Builder
 from coremltools.converters.mil.backend.mil.load import MILProtoExporter
 from coremltools.converters.mil.frontend.milproto.load import load
 from coremltools.converters.mil.mil import Function
 
-FAMILIES = [folder.name for folder in random_models.FAMILIES]
+PLAIN = [folder.name for folder in random_models.FAMILIES]
+NEWER = [
+    "gemma3",
+    "gemma4_edge",
+    "lfm2",
+    "ministral3",
+    "muse_glimmer",
+    "nemotron_h",
+    "phi3",
+    "qwen3_5",
+]
 PREDICT = Path(
     os.environ.get("PD_COREML_PREDICT", Path(Program.path).parents[1] / "tests/bin/coreml_predict")
 )
-FORMS = [("f16", "grouped"), ("q8", "head"), ("f16", "head"), ("q8", "grouped")]
+TANH_SEGMENTS = 32
+# Every family as it is exported by default, and every other form for some of them.
+CASES = [(family, "f16", "grouped", 15) for family in PLAIN + NEWER] + [
+    ("llama2", "f16", "head", 14),
+    ("qwen2", "q8", "head", 15),
+    ("qwen2", "palette8", "grouped", 15),
+    ("qwen3", "q8", "grouped", 14),
+    ("gemma3", "palette4", "head", 15),
+    ("gemma4_edge", "f16", "grouped", 14),
+    ("qwen3_5", "q8", "grouped", 14),
+    ("qwen3_5", "palette4", "grouped", 15),
+]
+each_case = pytest.mark.parametrize(("family", "weights", "attention", "macos"), CASES)
 
 
 def export(pd, model, out, *options):
@@ -28,10 +51,14 @@ def export(pd, model, out, *options):
     return [Path(package) for package in result["packages"]]
 
 
-def export_family(pd, family, out, weights, attention):
-    shape = ["--chunk", 32, "--context", 96, "--layers-per-package", 2]
-    form = ["--weights", weights, "--attention", attention]
-    return export(pd, ROOT / "tests/families" / family, out, *shape, *form)
+def export_family(pd, family, out, weights, attention, macos):
+    shape = ["--chunk", 32, "--context", 192, "--layers-per-package", 2]
+    form = ["--weights", weights, "--attention", attention, "--macos", macos]
+    config = json.loads((ROOT / "tests/families" / family / "config.json").read_text())
+    if "hybrid_override_pattern" in config:  # MLPs in the place of experts
+        config["hybrid_override_pattern"] = config["hybrid_override_pattern"].replace("E", "-")
+    (out.parent / "config.json").write_text(json.dumps(config))
+    return export(pd, out.parent, out, *shape, *form)
 
 
 class Loaded:
@@ -42,22 +69,27 @@ class Loaded:
         self.spec = self.model.get_spec()
         self.weights = Path(self.model.weights_dir)
         self.program = load(self.spec, self.spec.specificationVersion, str(self.weights))
-        self.main = self.program.functions["main"]
+        self.version = self.spec.specificationVersion
 
     def check_description(self):
         """coremltools itself accepts a description that disagrees with the program."""
-        assert self.spec.specificationVersion == 8
-        assert list(self.program.functions) == ["main"]
-        description = self.spec.description
-        for features, variables in (
-            (description.input, self.main.inputs.values()),
-            (description.output, self.main.outputs),
-        ):
-            described = [(f.name, tuple(f.type.multiArrayType.shape)) for f in features]
-            assert described == [(variable.name, variable.shape) for variable in variables]
-            for feature in features:
-                array = feature.type.multiArrayType
-                assert array.dataType == array.FLOAT16
+        whole = self.spec.description
+        descriptions = {one.name: one for one in whole.functions} or {"main": whole}
+        assert descriptions.keys() == self.program.functions.keys()
+        if whole.functions:
+            assert whole.defaultFunctionName in descriptions
+            assert not whole.input
+        for name, description in descriptions.items():
+            function = self.program.functions[name]
+            for features, variables in (
+                (description.input, function.inputs.values()),
+                (description.output, function.outputs),
+            ):
+                described = [(f.name, tuple(f.type.multiArrayType.shape)) for f in features]
+                assert described == [(variable.name, variable.shape) for variable in variables]
+                for feature in features:
+                    array = feature.type.multiArrayType
+                    assert array.dataType == array.FLOAT16
 
 
 def encoded_ops(program, weights):
@@ -72,14 +104,18 @@ def encoded_ops(program, weights):
         head = file[record : record + 16]
         return value.type, value.blobFileValue.fileName, head, file[start : start + size]
 
-    block = program.functions["main"].block_specializations["CoreML7"]
     return {
-        op.outputs[0].name: (
+        (name, opset, op.outputs[0].name): (
             op.type,
             list(op.outputs),
-            dict(op.inputs),
-            {name: encoded(value) for name, value in op.attributes.items()},
+            {
+                key: [one.name or encoded(one.value) for one in bound.arguments]
+                for key, bound in op.inputs.items()
+            },
+            {key: encoded(value) for key, value in op.attributes.items()},
         )
+        for name, function in program.functions.items()
+        for opset, block in function.block_specializations.items()
         for op in block.operations
     }
 
@@ -87,20 +123,23 @@ def encoded_ops(program, weights):
 def reencoded_ops(loaded, folder):
     folder.mkdir()
     loaded.program.validate = lambda **_: None  # It asks for a converter's debugging scopes.
-    program = MILProtoExporter(loaded.program, str(folder), 8).export()
+    program = MILProtoExporter(loaded.program, str(folder), loaded.version).export()
     return encoded_ops(program, folder)
 
 
-@pytest.mark.parametrize(("weights", "attention"), FORMS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_loads_and_reencodes(pd, tmp_path, family, weights, attention):
-    packages = export_family(pd, family, tmp_path / "out", weights, attention)
+@each_case
+def test_loads_reencodes_and_evaluates(pd, tmp_path, family, weights, attention, macos):
+    if not PREDICT.exists():
+        pytest.skip(f"{PREDICT} is not built; run `make test-oracles`")
+    packages = export_family(pd, family, tmp_path / "out", weights, attention, macos)
     manifest = json.loads((tmp_path / "out/export.json").read_text())
     assert [entry["path"] for entry in manifest["packages"]] == [p.name for p in packages]
     assert (manifest["weights"], manifest["attention"]) == (weights, attention)
     for package in packages:
         loaded = Loaded(package)
+        assert loaded.version == {14: 8, 15: 9}[macos]
         loaded.check_description()
+        check_simulator(package, loaded, tmp_path)
         ours = encoded_ops(loaded.spec.mlProgram, loaded.weights)
         theirs = reencoded_ops(loaded, tmp_path / package.stem)
         assert ours.keys() == theirs.keys()
@@ -123,38 +162,44 @@ def evaluate_op(op, values):
         for name, bound in op.inputs.items()
     }
     if op.op_type == "conv":  # coremltools gives it no value
-        product = arguments["weight"][:, :, 0, 0] @ arguments["x"][0, :, 0]
-        bias = np.reshape(arguments.get("bias", 0), (-1, 1))
-        return (product + bias)[None, :, None].astype(np.float16)
-    with Function({}, opset_version=ct.target.iOS17):
+        x, weight, bias = (arguments.get(name) for name in ("x", "weight", "bias"))
+        tensors = [None if one is None else torch.tensor(one) for one in (x, weight, bias)]
+        return torch.conv2d(*tensors, groups=int(arguments["groups"])).half().numpy()
+    if op.op_type == "reduce_max":  # its own value fails with today's numpy
+        axes, keep = tuple(arguments["axes"]), bool(arguments["keep_dims"])
+        return arguments["x"].max(axes, keepdims=keep).astype(np.float16)
+    if op.op_type == "tanh":  # The simulator has the hardware's table.
+        knots = np.linspace(0, 4, TANH_SEGMENTS + 1)
+        size = np.interp(abs(arguments["x"]), knots, np.tanh(knots), right=1)
+        return np.copysign(size, arguments["x"]).astype(np.float16)
+    with Function({}, opset_version=op.opset_version):
         return getattr(Builder, op.op_type)(**arguments).val.astype(np.float16)
 
 
 def random_input(generator, name, shape):
     if name.startswith("mask"):
         return np.where(generator.random(shape) < 0.5, 0, -40000).astype(np.float16)
+    if name == "real":
+        return np.ones(shape, np.float16)
     return generator.uniform(-1, 1, shape).astype(np.float16)
 
 
-@pytest.mark.parametrize(("weights", "attention"), FORMS[:2])
-@pytest.mark.parametrize("family", ["llama2", "qwen2", "qwen3"])
-def test_evaluates_to_the_simulators_result(pd, tmp_path, family, weights, attention):
-    if not PREDICT.exists():
-        pytest.skip(f"{PREDICT} is not built; run `make test-oracles`")
-    package = export_family(pd, family, tmp_path / "out", weights, attention)[0]
-    main = Loaded(package).main
+def check_simulator(package, loaded, folder):
+    """On the function with the largest capacity."""
+    functions = loaded.spec.description.functions
+    function = loaded.program.functions[functions[-1].name if functions else "main"]
     generator = np.random.default_rng(1)
-    values = {name: random_input(generator, name, x.shape) for name, x in main.inputs.items()}
+    values = {name: random_input(generator, name, x.shape) for name, x in function.inputs.items()}
     for name, value in values.items():
-        value.tofile(tmp_path / name)
-    subprocess.run([PREDICT, package, tmp_path], check=True, timeout=60)
+        value.tofile(folder / name)
+    subprocess.run([PREDICT, package, folder], check=True, timeout=60)
 
-    for op in main.operations:
+    for op in function.operations:
         values[op.outputs[0].name] = evaluate_op(op, values)
-    assert len(main.outputs) == 5
-    for output in main.outputs:
+    assert len(function.outputs) >= 2
+    for output in function.outputs:
         expected = widened(values[output.name])
-        actual = widened(np.fromfile(tmp_path / output.name, np.float16)).reshape(expected.shape)
+        actual = widened(np.fromfile(folder / output.name, np.float16)).reshape(expected.shape)
         # Sums in another order round a few results the other way, by one part in 1,000 each.
         assert np.linalg.norm(actual - expected) < 2e-3 * np.linalg.norm(expected), output.name
 
@@ -162,10 +207,12 @@ def test_evaluates_to_the_simulators_result(pd, tmp_path, family, weights, atten
 def test_full_shape_of_tinyllama(pd, tmp_path):
     try:
         packages = export(pd, ROOT / "bench/shapes/tinyllama", tmp_path / "out")
-        for package, outputs in zip(packages, [9, 9, 9, 9, 9, 4], strict=True):
+        for package, outputs in zip(packages, [10, 10, 10, 10, 10, 5], strict=True):
             loaded = Loaded(package)
             loaded.check_description()
-            assert loaded.main.inputs["x"].shape == (1, 2048, 1, 128)
-            assert len(loaded.main.outputs) == outputs
+            assert sorted(loaded.program.functions) == ["past_2048", "past_384"]
+            for function in loaded.program.functions.values():
+                assert function.inputs["x"].shape == (1, 2048, 1, 128)
+                assert len(function.outputs) == outputs
     finally:
         shutil.rmtree(tmp_path / "out", ignore_errors=True)

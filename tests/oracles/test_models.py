@@ -1,7 +1,12 @@
 """Whole models against fp32 transformers."""
 
+import os
+import re
+import subprocess
+
 import pytest
 import torch
+from conftest import ROOT
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from random_models import FAMILIES, logprobs, random_model, random_tokens, stored_type
@@ -115,3 +120,25 @@ def test_founding_pipeline_on_several_chunks(pd, tmp_path):
     )
     print(f"ane-sim to mlx: {last + 1} tokens, log-probabilities within {worst:.4f}")
     assert worst < 0.15
+
+    report = pd.run("run", SMOLLM2, text, "-n", 1, *pipeline, env=env).stderr.decode()
+    largest, limit = map(int, re.findall(r"largest activation (\d+) of (\d+)", report)[0])
+    assert 0 < 4 * largest < limit
+
+
+@pytest.mark.parametrize("fault", ["", "compile:fail"])
+def test_first_answer_as_on_a_mac(pd, tmp_path, fault):
+    """The GPU answers first, and whatever then becomes of the Neural Engine."""
+    if not any(d["name"] == "mlx" and d["available"] for d in pd("devices")["devices"]):
+        pytest.skip("this build has no mlx device")
+    env = os.environ | {"SPLITS": "mlx,mlx", "BESIDE": "ane,mlx", "XDG_CACHE_HOME": str(tmp_path)}
+    env["PD_COREML_STAND_IN"] = str(ROOT / "build/tests/bin/coreml_stand_in.so")
+    env["PD_STAND_IN_FAULT"] = fault
+    command = ["bash", "scripts/answer.sh", "tests/families/llama3", "Hello", "--random-weights"]
+    done = subprocess.run([*command, "-n", "2"], cwd=ROOT, env=env, capture_output=True, check=True)
+    first, second = done.stderr.decode().split("Now the same")
+    assert "tokens on mlx" in first
+    if fault:
+        assert "ane,mlx did not work" in second
+    else:
+        assert re.search(r"on ane, 1 on mlx.*: (ane|mlx) was sooner", second, re.DOTALL)

@@ -121,6 +121,16 @@ class TableReader {
   Vec scale_;  // the block's, or the row's
 };
 
+// As with_reader, for a scheme with a codebook.
+template <class Sums, class Use>
+void with_table_reader(const Scheme& scheme, const Use& use) {
+  using enum FactorType;
+  if (scheme.factor_type == kE8M0) return use(std::type_identity<TableReader<Sums, 4, kE8M0>>());
+  if (scheme.factor_type == kE4M3) return use(std::type_identity<TableReader<Sums, 4, kE4M3>>());
+  if (scheme.bits == 3) return use(std::type_identity<TableReader<Sums, 3, kWhole>>());
+  return use(std::type_identity<TableReader<Sums, 4, kWhole>>());
+}
+
 // No byte holds the values of FP8 codes, so they are multiplied as floats.
 struct Fp8Chunk {
   static constexpr bool kSplit = false;

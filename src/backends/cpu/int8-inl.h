@@ -79,8 +79,20 @@ HWY_INLINE void multiply_panels(const Int8Product& p, int first, Range tokens) {
 }
 
 template <class Reader>
-HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
+HWY_NOINLINE HWY_FLATTEN void multiply_tiles(const Int8Product& p, Range panels) {
   constexpr int kTogether = Reader::Chunk::kPanelsTogether;
+  for (int token = 0; token < p.tokens; token += kInt8Tile) {
+    const Range tile = {token, std::min(token + kInt8Tile, p.tokens)};
+    int panel = panels.begin;
+    for (; panel + kTogether <= panels.end; panel += kTogether) {
+      multiply_panels<Reader, kTogether>(p, panel, tile);
+    }
+    if (kTogether > 1 && panel < panels.end) multiply_panels<Reader, 1>(p, panel, tile);
+  }
+}
+
+template <class Reader>
+HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
   Range panels = {p.rows.begin / kLanes, ceil_div(p.rows.end, kLanes)};
   if (p.tokens == 1) {
     const int each = ceil_div(panels.size(), streams());
@@ -97,37 +109,15 @@ HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
 #if HWY_TARGET == HWY_AVX2
   if constexpr (Reader::Chunk::kSplit) panels = mirror::multiply<Reader>(p, panels);
 #endif
-  for (int token = 0; token < p.tokens; token += kInt8Tile) {
-    const Range tile = {token, std::min(token + kInt8Tile, p.tokens)};
-    int panel = panels.begin;
-    for (; panel + kTogether <= panels.end; panel += kTogether) {
-      multiply_panels<Reader, kTogether>(p, panel, tile);
-    }
-    if (kTogether > 1 && panel < panels.end) multiply_panels<Reader, 1>(p, panel, tile);
-  }
-}
-
-// For codes that are not whole numbers.
-template <class Sums>
-void multiply_coded(const Int8Product& p) {
-  const Scheme& scheme = p.scheme;
-  if (scheme.code_type == CodeType::kFp8) return multiply_as<Fp8Reader>(p);
-  switch (scheme.factor_type) {
-    case FactorType::kE8M0:
-      return multiply_as<TableReader<Sums, 4, FactorType::kE8M0>>(p);
-    case FactorType::kE4M3:
-      return multiply_as<TableReader<Sums, 4, FactorType::kE4M3>>(p);
-    case FactorType::kWhole:
-      if (scheme.bits == 3) return multiply_as<TableReader<Sums, 3, FactorType::kWhole>>(p);
-      return multiply_as<TableReader<Sums, 4, FactorType::kWhole>>(p);
-  }
+  multiply_tiles<Reader>(p, panels);
 }
 
 template <class Sums>
 void multiply_int8(const Int8Product& p) {
-  if (!p.scheme.whole()) return multiply_coded<Sums>(p);
-  with_reader<Sums>(p.scheme,
-                    [&]<class Reader>(std::type_identity<Reader>) { multiply_as<Reader>(p); });
+  const auto multiply = [&]<class Reader>(std::type_identity<Reader>) { multiply_as<Reader>(p); };
+  if (p.scheme.whole()) return with_reader<Sums>(p.scheme, multiply);
+  if (p.scheme.code_type == CodeType::kFp8) return multiply_as<Fp8Reader>(p);
+  with_table_reader<Sums>(p.scheme, multiply);
 }
 
 }  // namespace pd::cpu::HWY_NAMESPACE

@@ -9,6 +9,8 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__)
+#include <sys/sysctl.h>
 #elif defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -38,6 +40,8 @@
 #include "backends/cpu/amx/int8-inl.h"
 #include "backends/cpu/amx/product-inl.h"
 #include "backends/cpu/amx/stream-inl.h"
+#elif HWY_ARCH_ARM_A64 && HWY_TARGET_IS_NEON
+#include "backends/cpu/i8mm-inl.h"
 #endif
 
 HWY_BEFORE_NAMESPACE();
@@ -86,9 +90,17 @@ void add_kernels(std::vector<Kernels>& out) {
 #elif defined(PD_CPU_QUAD_SUMS)
 #ifdef __linux__
   const bool has_dot_product = ::getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  const bool has_i8mm = ::getauxval(AT_HWCAP2) >> 13 & 1;
 #else
   const bool has_dot_product = true;  // as all Apple silicon has
+  int has_i8mm = 0;
+  std::size_t size = sizeof(has_i8mm);
+  ::sysctlbyname("hw.optional.arm.FEAT_I8MM", &has_i8mm, &size, nullptr, 0);
 #endif
+  if (has_dot_product && has_i8mm) {
+    out.push_back(kernels_with<QuadSums>("neon_i8mm"));
+    out.back().multiply_int8 = i8mm::multiply;
+  }
   if (has_dot_product) out.push_back(kernels_with<QuadSums>("neon_dotprod"));
   out.push_back(kernels_with<PairSums>("neon"));
 #else

@@ -1,10 +1,12 @@
 #include "backends/mlx/module/linear.h"
 
 #include <gtest/gtest.h>
+#include <mlx/backend/metal/metal.h>
 #include <mlx/memory.h>
 #include <mlx/random.h>
 #include <mlx/transforms.h>
 
+#include "backends/mlx/module/block_dot.h"
 #include "model/encodings/codebooks.h"
 #include "support/quantised_models.h"
 
@@ -14,8 +16,47 @@ namespace {
 constexpr int kRows = 128;
 constexpr int kCols = 1024;
 
-class MlxLinear : public testing::Test {
+// What Metal does with block_dot.h.
+template <int kBits>
+float block_product_of(const Blocks::Arrays& w, const float* x, int cols, long top, int row,
+                       int height) {
+  const int place = row % pd_metal::kRowsAtOnce;
+  float sum = 0;
+  for (int lane = 0; lane < pd_metal::kLanes; ++lane) {
+    sum += pd_metal::lane_sums<kBits>(w.codes.data<std::uint16_t>(), w.groups.data<std::int8_t>(),
+                                      w.blocks.data<mx::float16_t>(), x, cols, top + row - place,
+                                      top + height - 1, lane)
+               .of[place];
+  }
+  return sum;
+}
+
+mx::array block_product_on_host(const Blocks::Arrays& w, int bits, const mx::array& x,
+                                const mx::array& experts, int height) {
+  constexpr std::array kEach = {block_product_of<2>, block_product_of<3>, block_product_of<4>,
+                                block_product_of<5>, block_product_of<6>};
+  mx::eval(w.codes, w.groups, w.blocks, x);
+  const int cols = x.shape(1);
+  mx::array y = allocate({x.shape(0), height}, DType::kF32);
+  for (int token = 0; token < x.shape(0); ++token) {
+    const int expert = mx::take(experts, token).item<int>();
+    for (int row = 0; row < height; ++row) {
+      y.data<float>()[token * height + row] =
+          kEach.at(bits - 2)(w, x.data<float>() + token * cols, cols, expert * height, row, height);
+    }
+  }
+  return y;
+}
+
+// With and without our kernel for K types. Where there is no Metal, the host stands in for it.
+class MlxLinear : public testing::TestWithParam<bool> {
  protected:
+  MlxLinear() {
+    if (!GetParam()) Blocks::product() = {};
+    if (GetParam() && !mx::metal::is_available()) Blocks::product() = block_product_on_host;
+  }
+  ~MlxLinear() override { Blocks::product() = own_product; }
+
   Matrix matrix(const Scheme& scheme, float deviation = 0.05F) {
     coded = test::random_quantised(scheme, kRows, kCols, deviation, 1);
     return Matrix::of(*coded, kRows, kCols);
@@ -23,10 +64,21 @@ class MlxLinear : public testing::Test {
 
   std::unique_ptr<Quantised> coded;
   ThreadPool pool{2};
+  Blocks::Product own_product = Blocks::product();
 };
 
+INSTANTIATE_TEST_SUITE_P(BlockKernel, MlxLinear, testing::Bool());
+
+TEST(MlxBlocks, TheCheckAtTheStartTellsARightKernelFromAWrongOne) {
+  EXPECT_TRUE(Blocks::is_right(block_product_on_host));
+  EXPECT_FALSE(Blocks::is_right([](const Blocks::Arrays& w, int bits, const mx::array& x,
+                                   const mx::array& experts, int height) {
+    return block_product_on_host(w, bits, x, bits == 5 ? mx::zeros_like(experts) : experts, height);
+  }));
+}
+
 // The tiny weights have factors that f16 would round.
-TEST_F(MlxLinear, HoldsExactlyTheStoredWeights) {
+TEST_P(MlxLinear, HoldsExactlyTheStoredWeights) {
   for (const Scheme& scheme : test::sample_schemes()) {
     if (scheme.affine && scheme.scale_type == DType::kF32) continue;  // fusing would show
     for (const float deviation : {0.05F, 1e-5F}) {
@@ -43,14 +95,15 @@ TEST_F(MlxLinear, HoldsExactlyTheStoredWeights) {
   }
 }
 
-TEST_F(MlxLinear, StaysPackedWithTheNarrowestExactFactors) {
+TEST_P(MlxLinear, StaysPackedWithTheNarrowestExactFactors) {
   for (const auto& [scheme, bits_a_weight] : {std::pair{affine_scheme(4, 64, DType::kBF16), 4.5},
                                               {symmetric_scheme(4), 5},
                                               {symmetric_scheme(8), 9},
-                                              {grouped_scheme(4), 6},
-                                              {grouped_scheme(6), 8},
-                                              {grouped_scheme(3), 6},
-                                              {grouped_scheme(2), 8},
+                                              {grouped_scheme(2), GetParam() ? 2.625 : 8},
+                                              {grouped_scheme(3), GetParam() ? 3.5625 : 6},
+                                              {grouped_scheme(4), GetParam() ? 4.625 : 6},
+                                              {grouped_scheme(5), GetParam() ? 5.625 : 7},
+                                              {grouped_scheme(6), GetParam() ? 6.5625 : 8},
                                               {table_scheme(4, 256, encodings::kIq4Book), 10},
                                               {table_scheme(4, 256, encodings::kIq3SBook), 6},
                                               {table_scheme(4, 256, encodings::kIq3XxsBook), 8},
@@ -84,7 +137,7 @@ mx::array read_matrix(const Matrix& matrix) {
 }
 
 // Each expert has two matrices in the scheme, which make one product, and a plain one.
-TEST_F(MlxLinear, EachRowMeetsOnlyItsOwnExpert) {
+TEST_P(MlxLinear, EachRowMeetsOnlyItsOwnExpert) {
   constexpr int kExperts = 4;
   constexpr int kHeight = 8;
   constexpr int kWidth = 256;
@@ -110,7 +163,7 @@ TEST_F(MlxLinear, EachRowMeetsOnlyItsOwnExpert) {
       const Linear linear(matrices, type, pool, kExperts);
       for (const Picks& picks :
            {Picks{mx::array({3, 1}), kExperts}, Picks{mx::array({2, 0, 3, 2, 1}), kExperts},
-            Picks{mx::array({0, 0, 1, 3, 3, 3}), kExperts, true}}) {
+            Picks{mx::array({0, 0, 1, 1, 1, 3, 3, 3, 3}), kExperts, true}}) {
         const mx::array x =
             mx::random::normal({picks.experts.shape(0), kWidth}, mx::float32, mx::random::key(2));
         const mx::array expected =
@@ -122,7 +175,20 @@ TEST_F(MlxLinear, EachRowMeetsOnlyItsOwnExpert) {
   }
 }
 
-TEST_F(MlxLinear, AnF16ProductCanTakeAndGiveNumbersBeyondF16) {
+TEST_P(MlxLinear, KTypesMultiplyAnyNumberOfTokens) {
+  for (int bits = 2; bits <= 6; ++bits) {
+    coded = test::random_quantised(grouped_scheme(bits), kRows - 1, 768, 0.05F, 1);
+    const Matrix stored = Matrix::of(*coded, kRows - 1, 768);
+    const Linear linear({stored}, DType::kF16, pool);
+    for (const int count : {1, 8, 9}) {
+      const mx::array x = mx::random::normal({count, stored.cols}, mx::float32, mx::random::key(1));
+      const mx::array expected = mx::matmul(x, mx::transpose(read_matrix(stored)));
+      EXPECT_LT(relative_error(linear(x), expected), 1e-4F) << bits << " bits, " << count;
+    }
+  }
+}
+
+TEST_P(MlxLinear, AnF16ProductCanTakeAndGiveNumbersBeyondF16) {
   const Matrix stored = matrix(symmetric_scheme(8));
   const Linear linear({stored}, DType::kF16, pool);
   ASSERT_EQ(linear.type(), mx::float16);

@@ -1,5 +1,6 @@
 // What sequences really hold, by MLX's own count.
 
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 #include <mlx/memory.h>
 #include <mlx/stream.h>
@@ -7,7 +8,9 @@
 #include "backends/mlx/module/kv_cache.h"
 #include "backends/mlx/module/mlx_thread.h"
 #include "backends/mlx/module/runner.h"
+#include "base/files.h"
 #include "support/models.h"
+#include "support/support.h"
 
 namespace pd::mlx {
 namespace {
@@ -57,6 +60,42 @@ TEST_F(MlxMemory, WindowsGiveBackWhatHasLeftThem) {
   const std::size_t limit = sizes.bytes({kLength}) + sizes.lag_bytes(kLength, 2 * KvCache::kGrowth);
   ASSERT_LT(limit, 0.6 * kLength * sizes.position_bytes());
   EXPECT_LE(held_after(model, kLength), limit);
+}
+
+// A copy would show in the peak. MLX's CPU build lets the host get only some 50 operations ahead,
+// so there it is the short steps without outputs that would make one.
+TEST_F(MlxMemory, KvIsWrittenInPlaceWithTwoStepsInFlight) {
+  constexpr int kPast = 4096 + 1;
+  constexpr int kSteps = 20;
+  for (const auto& [layers, outputs] : {std::pair{1, 0}, {1, 1}, {3, 1}}) {
+    const test::TempDir folder;
+    write_file(folder.path() / "config.json",
+               fmt::format(R"({{"model_type": "llama", "vocab_size": 64, "hidden_size": 2048,
+                 "intermediate_size": 64, "num_hidden_layers": {}, "num_attention_heads": 8,
+                 "head_dim": 64, "max_position_embeddings": 8192}})",
+                           layers));
+    const auto model = load_model(folder.path(), read_config(folder.path()), {.random = true});
+    const auto runner = make_runner(model, {}, DType::kF32, std::size_t{1} << 30, kStepTokens);
+    runner->open(1, std::nullopt);
+    KvSlab slab = KvSlab::allocate(0, {0, kPast}, DType::kF32, model->spec.kv_width(0));
+    std::fill_n(slab.data.get(), slab.bytes(), std::byte());
+    for (; slab.layer < layers; ++slab.layer) ASSERT_TRUE(runner->import_kv(1, slab));
+    const Item first = {.seq = 1, .start = kPast, .tokens = {1}, .outputs = 1};
+    ASSERT_TRUE(test::run_item(*runner, {0, layers}, first).ok());
+
+    const std::size_t before = active_bytes();
+    mx::reset_peak_memory();
+    for (int step = 1; step <= kSteps + 2; ++step) {
+      if (step > 2) {
+        ASSERT_TRUE(runner->collect().at(0).ok());
+      }
+      Item item = {.seq = 1, .start = kPast + step, .outputs = outputs};
+      if (outputs == 0) item.tokens = {1};
+      if (step <= kSteps) runner->submit({{0, layers}, {item}});
+    }
+    EXPECT_LT(mx::get_peak_memory() - before, slab.bytes() / 4)
+        << layers << " layers, " << outputs << " outputs";
+  }
 }
 
 TEST_F(MlxMemory, HybridsKeepOnlyOneStateOrTheLatents) {

@@ -80,7 +80,8 @@ class AneBackend : public Backend {
   // The Neural Engine has a copy of the weights, beside the decoder's.
   std::string limit(const Model& model, int /*index*/) const override {
     const std::size_t own = coreml::resident_bytes(model, shape_for(ObjC(ane_.runtime)));
-    const std::size_t free = available_memory();
+    // The decoder may have been loaded already.
+    const std::size_t free = available_memory() + std::min(held_memory(), model.bytes());
     if (own + model.bytes() <= free) return "";
     return fmt::format(
         "the Neural Engine needs {} of memory beside the decoder's {}, and {} is free; a smaller "

@@ -12,15 +12,18 @@ constexpr int kRounds = 40;
 
 float rounded(double value) { return from_half(to_half(static_cast<float>(value))); }
 
-// Each root over their mean. A scale far from 1 would take the product out of f16's range.
-std::vector<float> scales_from(std::vector<double> squares) {
-  for (double& value : squares) value = std::sqrt(value);
-  const double mean =
-      std::reduce(squares.begin(), squares.end()) / static_cast<double>(squares.size());
+template <class Numbers>
+double mean_of(const Numbers& numbers) {
+  return std::reduce(numbers.begin(), numbers.end(), 0.0) / static_cast<double>(numbers.size());
+}
+
+// Each size over their mean. A scale far below 1 could take a product out of f16's range.
+std::vector<float> scales_from(const std::vector<double>& sizes) {
+  const double mean = mean_of(sizes);
   std::vector<float> scales;
-  scales.reserve(squares.size());
-  for (const double root : squares)
-    scales.push_back(rounded(mean > 0 ? std::clamp(root / mean, 0.25, 16.0) : 1));
+  scales.reserve(sizes.size());
+  for (const double size : sizes)
+    scales.push_back(rounded(mean > 0 ? std::clamp(size / mean, 0.25, 1024.0) : 1));
   return scales;
 }
 
@@ -54,19 +57,24 @@ const Palette& Palette::fit() {
 }
 
 void Palette::fit_scales() {
-  std::vector<double> rows, columns(weight_.cols.size());
+  std::vector<double> columns(weight_.cols.size());
   for (int row = 0; row < weight_.rows.size(); ++row) {
     const std::vector<float> values = weight_.read_row(row);
-    const double squares =
-        rows.emplace_back(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
+    const double squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
     for (std::size_t i = 0; squares > 0 && i < values.size(); ++i)
       columns[i] += values[i] * values[i] / squares;
   }
-  const double count = 1.0 * weight_.rows.size() * weight_.cols.size();
-  unit_ = std::max(static_cast<float>(std::sqrt(std::reduce(rows.begin(), rows.end()) / count)),
-                   1e-12F);
-  row_scales_ = scales_from(std::move(rows));
-  column_scales_ = scales_from(std::move(columns));
+  for (double& size : columns) size = std::sqrt(size);
+  column_scales_ = scales_from(columns);
+
+  row_scales_.assign(weight_.rows.size(), 1);
+  std::vector<double> peaks(row_scales_.size());
+  for (int row = 0; row < weight_.rows.size(); ++row) {
+    for (const float value : scaled_row(row))
+      peaks[row] = std::max<double>(peaks[row], std::abs(value));
+  }
+  row_scales_ = scales_from(peaks);
+  peak_ = std::max(static_cast<float>(mean_of(peaks)), 1e-12F);
 }
 
 std::vector<float> Palette::scaled_row(int row) const {
@@ -77,7 +85,7 @@ std::vector<float> Palette::scaled_row(int row) const {
 
 // Bins are narrow around 0, and reach any size.
 int Palette::bin_of(float value) const {
-  const float place = value / (std::abs(value) + 4 * unit_);
+  const float place = value / (std::abs(value) + peak_);
   return std::min(static_cast<int>((place + 1) * kBins / 2), kBins - 1);
 }
 
@@ -102,6 +110,8 @@ void Palette::fit_levels() {
     const double share = shares.back() * (level + 0.5) / (1 << bits_);
     levels[level] = rounded(mean(std::ranges::lower_bound(shares, share) - shares.begin()));
   }
+  levels.front() = std::min(levels.front(), rounded(-peak_));
+  levels.back() = std::max(levels.back(), rounded(peak_));
 
   for (int round = 0; round < kRounds; ++round) {
     const std::vector<int> nearest = nearest_levels(bins, levels);
@@ -110,7 +120,7 @@ void Palette::fit_levels() {
       Bin& of_level = members[nearest[i]];
       of_level = {of_level.count + bins[i].count, of_level.sum + bins[i].sum};
     }
-    for (std::size_t i = 0; i < levels.size(); ++i) {
+    for (std::size_t i = 1; i + 1 < levels.size(); ++i) {
       if (members[i].count > 0) levels[i] = rounded(members[i].sum / members[i].count);
     }
     std::ranges::sort(levels);

@@ -7,7 +7,8 @@
 namespace pd::coreml {
 
 // A weight as row_scale * level * column_scale, where all numbers share 2^bits levels. The scales
-// give rows and columns a like spread, so that one palette suits them all.
+// give columns a like spread, and put each row's largest number on the first or last level. With
+// those numbers clipped, as a plain fit leaves them, SmolLM2 at 4 bits writes nonsense.
 class Palette {
  public:
   // Reads nothing until a function below is called. Those throw as Weight's do.
@@ -30,7 +31,7 @@ class Palette {
   Weight weight_;
   int bits_;
   std::vector<float> row_scales_, column_scales_, levels_;  // each is exact in f16
-  float unit_ = 0;                                          // a typical size of a scaled number
+  float peak_ = 0;  // the size of a scaled row's largest number
 };
 
 }  // namespace pd::coreml

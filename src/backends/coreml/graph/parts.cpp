@@ -77,8 +77,7 @@ Variable Parts::to_channels(const Variable& x) { return to_heads(x, 1); }
 // x and -x together have mean 0, so their layer norm is the RMS norm of x. Squaring x with a mul op
 // would overflow from 256. Epsilon may be too small for f16, so its root joins them as one more
 // pair.
-Variable Parts::norm(const Variable& x, int axis, float eps, std::vector<float> gain,
-                     float factor) {
+Variable Parts::unit(const Variable& x, int axis, float eps) {
   const int size = x.type.shape[axis];
   const float root = std::max(std::sqrt(eps * static_cast<float>(size)), 0x1p-14F);
   Shape shape = x.type.shape;
@@ -91,14 +90,19 @@ Variable Parts::norm(const Variable& x, int axis, float eps, std::vector<float> 
     shared_[key] = numbers(shape, std::move(pair), "epsilon");
   }
   const Variable all = concat({watch(x), times(x, -1), shared_.at(key)}, axis);
-  const Variable unit = slice(layer_norm(all, axis, 0), axis, {0, size});
+  return slice(layer_norm(all, axis, 0), axis, {0, size});
+}
 
+Variable Parts::norm(const Variable& x, int axis, float eps, std::vector<float> gain,
+                     float factor) {
+  const int size = x.type.shape[axis];
   if (gain.empty()) gain.assign(size, 1);
   factor *= std::sqrt(static_cast<float>(size) / static_cast<float>(size + 1));
   for (float& value : gain) value *= factor;
-  shape = {1, static_cast<int>(gain.size()) / size, 1, 1};
+  Shape shape = {1, static_cast<int>(gain.size()) / size, 1, 1};
   shape[axis] = size;
-  return mul(unit, numbers(shape, std::move(gain), "norm"));
+  const Variable normed = unit(x, axis, eps);
+  return mul(normed, numbers(shape, std::move(gain), "norm"));
 }
 
 // The hardware's table for tanh is four times as close as its table for the sigmoid. The silu op

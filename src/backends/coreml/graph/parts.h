@@ -43,6 +43,8 @@ class Parts : public Builder {
                 float factor = 1);
   // Each of these is times `factor`, at no further cost.
   Variable sigmoid(const Variable& x, float factor = 1);
+  // The same without a gain. Along the axis its length is the root of the size plus 1.
+  Variable unit(const Variable& x, int axis, float eps);
   Variable silu(const Variable& x, float factor = 1) { return mul(x, sigmoid(x, factor)); }
   Variable activate(Activation activation, const Variable& gate, const Variable& up, float factor);
 

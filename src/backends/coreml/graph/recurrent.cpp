@@ -33,6 +33,13 @@ Variable softplus(Parts& ops, const Variable& x) {
   return ops.add(ops.maximum(x, ops.scalar(0)), sum);
 }
 
+// The table behind Parts::sigmoid errs the same way for every token, and a state would add that up.
+Variable exact_sigmoid(Parts& ops, const Variable& x) {
+  return ops.exp(ops.times(softplus(ops, ops.times(x, -1)), -1));
+}
+
+Variable exact_silu(Parts& ops, const Variable& x) { return ops.mul(x, exact_sigmoid(ops, x)); }
+
 // From [1, key_heads, size, chunk] to a copy for each head.
 Variable for_each_head(Parts& ops, const LinearAttentionSpec& spec, const Variable& x) {
   const std::vector copies(spec.heads / spec.key_heads, x);
@@ -102,12 +109,13 @@ Variable mix(Parts& ops, const LinearAttentionSpec& spec, const RecurrentWeights
                                          ops.linear(x, ops.weight(w.k, "key projection")),
                                          ops.linear(x, ops.weight(w.v, "value projection"))},
                                         1);
-  const Variable mixed = ops.silu(convolve(ops, spec.conv(), w.conv, projected));
+  const Variable mixed = exact_silu(ops, convolve(ops, spec.conv(), w.conv, projected));
   const auto size = static_cast<float>(spec.key_dim);
   const auto keys_at = [&](int first) {
     Variable part = ops.to_heads(ops.slice(mixed, 1, {first, first + k_dim}), spec.key_dim);
+    const float eps = LinearAttentionSpec::kUnitEps / size;
     if (spec.is_delta())
-      part = ops.norm(part, 2, LinearAttentionSpec::kUnitEps / size, {}, 1 / std::sqrt(size));
+      part = first == 0 ? ops.unit(part, 2, eps) : ops.norm(part, 2, eps, {}, 1 / std::sqrt(size));
     return for_each_head(ops, spec, part);
   };
   const Variable k = keys_at(k_dim);
@@ -131,7 +139,7 @@ Variable mix(Parts& ops, const LinearAttentionSpec& spec, const RecurrentWeights
   Variable written;
   if (spec.is_delta()) {
     const Variable strengths =
-        ops.mul(ops.sigmoid(ops.linear(x, exactly(w.strength, "strength"))), real);
+        ops.mul(exact_sigmoid(ops, ops.linear(x, exactly(w.strength, "strength"))), real);
     const Variable inverse = invert(ops, ops.mul(overlaps(k), strengths));
     written =
         ops.matmul(ops.watch(ops.mul(ops.sub(v, recall(k)), strengths)), false, inverse, false);
@@ -146,14 +154,15 @@ Variable mix(Parts& ops, const LinearAttentionSpec& spec, const RecurrentWeights
   const Variable q = keys_at(0);
   const Variable earlier = recall(q);
   Variable y = ops.add(earlier, ops.matmul(written, false, overlaps(q), false));
-  const Variable gate = ops.linear(x, ops.weight(w.gate, "gate"));
+  const Variable gate = exact_silu(ops, ops.linear(x, ops.weight(w.gate, "gate")));
   if (spec.is_delta()) {
-    // The queries lack their factor of 1 / sqrt(key_dim), which would take y towards underflow.
-    y = ops.norm(ops.to_heads(y, spec.norm_size), 2, spec.norm_eps * size, w.norm);
-    y = ops.mul(ops.to_channels(y), ops.silu(gate, kBranchScale));
+    // The norm undoes the queries' length. Their proper one would take y towards underflow.
+    y = ops.norm(ops.to_heads(y, spec.norm_size), 2, spec.norm_eps * size * (size + 1), w.norm,
+                 kBranchScale);
+    y = ops.mul(ops.to_channels(y), gate);
   } else {
     y = ops.to_channels(ops.add(ops.watch(y), ops.mul(v, per_head(w.skip))));
-    y = ops.to_heads(ops.mul(y, ops.silu(gate)), spec.norm_size);
+    y = ops.to_heads(ops.mul(y, gate), spec.norm_size);
     y = ops.to_channels(ops.norm(y, 2, spec.norm_eps, w.norm, kBranchScale));
   }
   return ops.linear(ops.watch(y), ops.weight(w.out, "output projection"));

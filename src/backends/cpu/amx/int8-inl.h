@@ -160,7 +160,7 @@ void multiply_groups(const Int8Product& p) {
 }
 
 inline void multiply_int8(const Int8Product& p) {
-  if (!p.scheme.whole()) return multiply_coded<QuadSums>(p);
+  if (!p.scheme.whole()) return HWY_NAMESPACE::multiply_int8<QuadSums>(p);
   with_reader<QuadSums>(p.scheme, [&]<class Reader>(std::type_identity<Reader>) {
     // The unit gains nothing on half chunks, and f32 steps have too many bits for add_results.
     if constexpr (Reader::Chunk::kHalves == 1) {

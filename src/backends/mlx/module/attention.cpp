@@ -11,10 +11,12 @@ std::vector<Matrix> input_matrices(const AttentionSpec& spec, const AttentionWei
   return {w.q, w.k, w.v};
 }
 
-// MLX's fused attention works in f32 inside. Where it has none, on the CPU and for unusual head
-// sizes, it would round the scores to 16 bits, or overflow, unless it is given f32.
-mx::Dtype attention_type(int head_dim, int queries, mx::Dtype inner) {
-  const bool fused = head_dim == 64 || head_dim == 128 || (head_dim == 256 && queries == 1);
+// MLX's fused attention works in f32 inside. Where it has none, as on the CPU, it would round the
+// scores to 16 bits, or overflow, unless it is given f32. This follows its has_fused_kernel.
+mx::Dtype attention_type(const AttentionSpec& spec, int queries, mx::Dtype inner) {
+  const bool usual = spec.head_dim == 64 || spec.head_dim == 96 || spec.head_dim == 128;
+  const bool fused =
+      queries > 8 ? usual : (usual || spec.head_dim == 256) && queries * spec.group() <= 32;
   return fused && mx::default_device() == mx::Device::gpu ? inner : mx::float32;
 }
 
@@ -61,7 +63,7 @@ mx::array Attention::grow(const mx::array& queries, Range positions) const {
 
 mx::array Attention::attend(const mx::array& qkv, const Segment& segment) const {
   const int rows = segment.rows.size();
-  const mx::Dtype type = attention_type(spec_.head_dim, rows, inner_);
+  const mx::Dtype type = attention_type(spec_, rows, inner_);
   // [1, heads, rows, head_dim]: the query heads, then any of the keys and of the values.
   const mx::array heads =
       mx::swapaxes(mx::reshape(part(qkv, 0, segment.rows), {1, rows, -1, spec_.head_dim}), 1, 2);

@@ -6,8 +6,10 @@
 #include <mlx/version.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "backends/mlx/entry.h"
+#include "backends/mlx/module/blocks.h"
 #include "backends/mlx/module/runner.h"
 #include "backends/mlx/module/session.h"
 #include "base/error.h"
@@ -20,6 +22,7 @@ struct Hardware {
   bool gpu = false;
   std::string name = "the CPU";
   std::size_t working_set = 0;  // what Metal recommends that a process keep to; 0 elsewhere
+  bool has_block_kernel = false;
 };
 
 template <class T>
@@ -32,10 +35,13 @@ T fact(const char* key, const T& fallback) {
 
 // Also runs a kernel, so that a GPU that is listed but does not work is found out here.
 Hardware probe() {
+  // An M5 would otherwise round the operands of f32 products to 10 bits.
+  ::setenv("MLX_ENABLE_TF32", "0", /*overwrite=*/0);
   mx::eval(mx::array(1.0F) + mx::array(1.0F));
+  const bool has_block_kernel = static_cast<bool>(Blocks::product());
   if (mx::default_device() == mx::Device::cpu) return {};
   return {true, fact<std::string>("device_name", "a GPU"),
-          fact<std::size_t>("max_recommended_working_set_size", 0)};
+          fact<std::size_t>("max_recommended_working_set_size", 0), has_block_kernel};
 }
 
 class MlxBackend : public Backend {
@@ -53,8 +59,11 @@ class MlxBackend : public Backend {
   Features features() const override { return Features::up_to(Feature::kLatentAttention); }
 
   std::vector<DeviceInfo> devices() const override {
-    std::string detail = fmt::format("MLX {} on {}", mx::version(), hardware_.name);
+    std::string detail =
+        fmt::format("MLX {}{} on {}", mx::version(), PD_MLX_BUILT_FOR, hardware_.name);
     if (hardware_.working_set > 0) detail += ", " + format_bytes(hardware_.working_set);
+    if (hardware_.gpu && !hardware_.has_block_kernel)
+      detail += "; our kernel for K types failed its check, so those decode more slowly";
     if (!hardware_.gpu) detail += ", where it is far slower than the cpu device";
     return {{name(), true, detail}};
   }

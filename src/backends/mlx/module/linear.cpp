@@ -35,6 +35,8 @@ Linear::Linear(const std::vector<Matrix>& matrices, DType type, ThreadPool& pool
       parts_.emplace_back(stack_plain(stack, type, pool));
     } else if (SmallFloats::holds(stack.front().quantised->scheme())) {
       parts_.emplace_back(SmallFloats(stack, type, pool));
+    } else if (Blocks::holds(stack.front().quantised->scheme())) {
+      parts_.emplace_back(Blocks(stack, pool));
     } else {
       parts_.emplace_back(Packed(stack, type, pool));
     }
@@ -48,8 +50,14 @@ bool Linear::alike(const Matrix& a, const Matrix& b) {
 
 std::size_t Linear::most_bytes(const Matrix& matrix, DType type) {
   if (!matrix.quantised) return size_of(type) * matrix.rows * matrix.cols;
-  const bool floats = SmallFloats::holds(matrix.quantised->scheme());
-  return floats ? SmallFloats::most_bytes(matrix) : Packed::most_bytes(matrix);
+  const Scheme& scheme = matrix.quantised->scheme();
+  if (SmallFloats::holds(scheme)) return SmallFloats::most_bytes(matrix);
+  return Blocks::holds(scheme) ? Blocks::most_bytes(matrix) : Packed::most_bytes(matrix);
+}
+
+std::size_t Linear::expanded_bytes(const Matrix& matrix) {
+  const bool in_blocks = matrix.quantised && Blocks::holds(matrix.quantised->scheme());
+  return in_blocks ? Packed::most_bytes(matrix) : SmallFloats::expanded_bytes(matrix);
 }
 
 mx::array Linear::operator()(const mx::array& x, const std::optional<mx::array>& bias) const {
@@ -63,7 +71,7 @@ mx::array Linear::multiply(const mx::array& x, const Picks* picks) const {
   const Overloaded product = {
       [&](const mx::array& plain) { return plain_product(x, plain, picks); },
       [&](const Packed& packed) { return packed.multiply(mx::astype(x, packed.type()), picks); },
-      [&](const SmallFloats& floats) { return floats.multiply(x, picks); }};
+      [&](const auto& other) { return other.multiply(x, picks); }};
   std::vector<mx::array> products;
   products.reserve(parts_.size());
   for (const Part& part : parts_) products.push_back(std::visit(product, part));
@@ -78,15 +86,16 @@ mx::array Linear::unbounded(const mx::array& x, const Picks* picks) const {
 }
 
 mx::Dtype Linear::type() const {
-  if (const auto* floats = std::get_if<SmallFloats>(&parts_.front())) return floats->type();
-  const auto* packed = std::get_if<Packed>(&parts_.front());
-  return packed ? packed->type() : std::get<mx::array>(parts_.front()).dtype();
+  const Overloaded of = {[](const mx::array& plain) { return plain.dtype(); },
+                         [](const auto& quantised) { return quantised.type(); }};
+  return std::visit(of, parts_.front());
 }
 
 mx::array Linear::rows(const mx::array& indices) const {
-  if (const auto* packed = std::get_if<Packed>(&parts_.front())) return packed->rows(indices);
-  if (const auto* floats = std::get_if<SmallFloats>(&parts_.front())) return floats->rows(indices);
-  return mx::astype(mx::take(std::get<mx::array>(parts_.front()), indices, 0), mx::float32);
+  const Overloaded take = {
+      [&](const mx::array& plain) { return mx::astype(mx::take(plain, indices, 0), mx::float32); },
+      [&](const auto& quantised) { return quantised.rows(indices); }};
+  return std::visit(take, parts_.front());
 }
 
 }  // namespace pd::mlx

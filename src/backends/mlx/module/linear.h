@@ -4,6 +4,7 @@
 #include <variant>
 #include <vector>
 
+#include "backends/mlx/module/blocks.h"
 #include "backends/mlx/module/packed.h"
 #include "backends/mlx/module/small_floats.h"
 
@@ -20,6 +21,8 @@ class Linear {
 
   static bool alike(const Matrix& a, const Matrix& b);
   static std::size_t most_bytes(const Matrix& matrix, DType type);
+  // What it takes beyond that during a product.
+  static std::size_t expanded_bytes(const Matrix& matrix);
 
   // [n, cols] of any type to [n, rows].
   mx::array operator()(const mx::array& x, const std::optional<mx::array>& bias = {}) const;
@@ -32,7 +35,7 @@ class Linear {
   mx::array rows(const mx::array& indices) const;  // [indices, cols], in f32
 
  private:
-  using Part = std::variant<mx::array, Packed, SmallFloats>;  // the array is [rows, cols]
+  using Part = std::variant<mx::array, Packed, Blocks, SmallFloats>;  // the array is [rows, cols]
 
   std::vector<Part> parts_;
 };

@@ -30,13 +30,18 @@ std::optional<mx::array> stack_biases(std::span<const MlpWeights> each,
 
 }  // namespace
 
-// This product can outgrow f16. The f16 scales of quantised weights do not say that it won't.
+// This product can outgrow f16. The f16 factors of quantised weights do not say that it won't, so
+// with those it is `unbounded`.
 DType Mlp::down_type(const Matrix& down, DType type) {
-  return type == DType::kF32 ? type : down.quantised ? DType::kBF16 : down.type;
+  if (type == DType::kF32) return type;
+  if (!down.quantised) return down.type;
+  const Scheme& scheme = down.quantised->scheme();
+  return scheme.whole() && scheme.scale_type == DType::kF16 ? DType::kF16 : DType::kBF16;
 }
 
 Mlp::Mlp(const MlpSpec& spec, std::span<const MlpWeights> each, bool unbounded, Loading& loading)
-    : unbounded_(unbounded || spec.activation == Activation::kSquaredRelu),
+    : unbounded_(unbounded || spec.activation == Activation::kSquaredRelu ||
+                 each.front().down.quantised),
       has_gate_(spec.has_gate()),
       gate_up_(stack_matrices(each, {&MlpWeights::gate, &MlpWeights::up}, loading.inner(),
                               loading.pool)),

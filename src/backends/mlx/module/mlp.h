@@ -13,7 +13,7 @@ namespace pd::mlx {
 class Mlp {
  public:
   // With `unbounded`, what goes into and comes out of the down product may outgrow f16 even if the
-  // weights are f16. A squared ReLU's always may.
+  // weights are f16. With quantised weights or a squared ReLU, it always may.
   Mlp(const MlpSpec& spec, std::span<const MlpWeights> each, bool unbounded, Loading& loading);
 
   // The type that a down matrix is kept in, in a model that computes in `type`.

@@ -36,19 +36,21 @@ void MlxThread::serve() {
   }
 }
 
-void MlxThread::when_done(std::vector<mx::array> arrays, Task then) {
+MlxThread::Ticket MlxThread::when_done(std::vector<mx::array> arrays, Task then) {
   waiting_.push_back({std::move(arrays), std::move(then)});
+  return finished_ + waiting_.size();
 }
 
 void MlxThread::poll() {
   while (!waiting_.empty() && are_done(waiting_.front().arrays)) {
     waiting_.front().then();
     waiting_.pop_front();
+    ++finished_;
   }
 }
 
-void MlxThread::wait_for_all() {
-  for (poll(); !waiting_.empty(); poll()) std::this_thread::sleep_for(kNap);
+void MlxThread::wait_for(Ticket ticket) {
+  for (poll(); finished_ < ticket; poll()) std::this_thread::sleep_for(kNap);
 }
 
 }  // namespace pd::mlx

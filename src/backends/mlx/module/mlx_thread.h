@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <future>
@@ -16,6 +17,7 @@ namespace pd::mlx {
 class MlxThread {
  public:
   using Task = std::function<void()>;
+  using Ticket = std::uint64_t;  // counts the calls of when_done, from 1
 
   static MlxThread& instance();
 
@@ -34,10 +36,11 @@ class MlxThread {
 
   // Runs `then`, which must not throw, once the queued `arrays` are computed or have failed, and
   // after whatever was given here earlier.
-  void when_done(std::vector<mx::array> arrays, Task then);
+  Ticket when_done(std::vector<mx::array> arrays, Task then);
   // Runs what is due, without waiting.
   void poll();
-  void wait_for_all();
+  void wait_for(Ticket ticket);
+  void wait_for_all() { wait_for(finished_ + waiting_.size()); }
 
  private:
   struct Waiting {
@@ -50,6 +53,7 @@ class MlxThread {
 
   Channel<Task> tasks_;
   std::deque<Waiting> waiting_;
+  Ticket finished_ = 0;
 };
 
 }  // namespace pd::mlx

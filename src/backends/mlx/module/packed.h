@@ -21,6 +21,13 @@ class Packed {
  public:
   // The matrices have one width and one scheme, and go one on top of the next.
   Packed(std::span<const Matrix> matrices, DType wanted, ThreadPool& pool);
+  // For a scheme of whole codes, from arrays that are as those below. The factors are in f32.
+  Packed(const Scheme& scheme, mx::array codes, const mx::array& scales,
+         const std::optional<mx::array>& biases)
+      : format_(format_of(scheme)),
+        codes_(std::move(codes)),
+        scales_(scales),
+        biases_(biases.value_or(scales)) {}
 
   // What a quantised matrix takes here at most.
   static std::size_t most_bytes(const Matrix& matrix);

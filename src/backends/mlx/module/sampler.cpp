@@ -1,5 +1,6 @@
 #include "backends/mlx/module/sampler.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace pd::mlx {
@@ -11,13 +12,18 @@ mx::array penalise(const mx::array& logits, const mx::array& seen, float penalty
   return mx::put_along_axis(logits, seen, after, 0);
 }
 
-// What the edits add to each logit.
-mx::array offsets(const LogitEdits& edits, int vocab) {
-  mx::array result = allocate({vocab}, DType::kF32);
-  auto* values = result.data<float>();
-  for (Token token = 0; token < vocab; ++token) values[token] = edits.allows(token) ? 0 : -INFINITY;
-  for (const auto [token, amount] : edits.biases) values[token] += amount;
-  return result;
+mx::array edit(mx::array logits, const LogitEdits& edits) {
+  if (const int count = static_cast<int>(edits.biases.size())) {
+    mx::array ids = allocate({count}, mx::int32);
+    mx::array amounts = allocate({count}, mx::float32);
+    std::ranges::transform(edits.biases, ids.data<Token>(), &LogitBias::id);
+    std::ranges::transform(edits.biases, amounts.data<float>(), &LogitBias::amount);
+    logits = mx::put_along_axis(logits, ids, mx::take(logits, ids) + amounts, 0);
+  }
+  if (edits.allowed.empty()) return logits;
+  const mx::array words(edits.allowed.begin(), {static_cast<int>(edits.allowed.size()), 1});
+  const mx::array bits = mx::flatten((words >> mx::arange(32, mx::uint32)) & mx::array(1U));
+  return mx::where(part(bits, 0, {0, logits.shape(0)}), logits, mx::array(-INFINITY));
 }
 
 // The lowest logit that passes top-k, top-p and min-p.
@@ -41,28 +47,37 @@ mx::array lowest_kept(const mx::array& logits, const mx::array& best, const Samp
   return mx::maximum(lowest, by_min_p);
 }
 
-// It does not depend on the logits, so the host makes it while the device computes them.
-mx::array gumbel_noise(int vocab, std::uint64_t key) {
-  mx::array noise = allocate({vocab}, DType::kF32);
-  auto* values = noise.data<float>();
-  for (Token token = 0; token < vocab; ++token) {
-    values[token] = -std::log(-std::log(random_unit(key, token)));
-  }
-  return noise;
-}
-
-// Scores whose largest is the draw.
-mx::array scores(const mx::array& logits, const Sampling& rules, int position) {
-  if (rules.temperature == 0) return logits;
-  const mx::array best = mx::max(logits);
-  const mx::array noise = gumbel_noise(logits.shape(0), draw_key(rules.seed, position));
-  return mx::where(logits >= lowest_kept(logits, best, rules),
-                   (logits - best) / rules.temperature + noise, mx::array(-INFINITY));
+// -log(-log(random_unit(key, token))), from the tokens, the key and SplitMix64's three factors. MLX
+// would print a fused kernel's constants to 7 digits, so the long ones come as operands.
+mx::array gumbel_noise(const Operands& in) {
+  const auto wide = [](std::uint64_t number) { return mx::array(number, mx::uint64); };
+  mx::array z = in[1] + (mx::astype(in[0], mx::uint64) + wide(1)) * in[2];
+  z = (z ^ (z >> wide(30))) * in[3];
+  z = (z ^ (z >> wide(27))) * in[4];
+  // The generator's last step changes none of these 23 bits.
+  const mx::array top = mx::astype(z >> wide(41), mx::int32);
+  return -mx::log(-mx::log((mx::astype(top, mx::float32) + 0.5F) * in[5]));
 }
 
 }  // namespace
 
-Samples sample_on_device(const Item& item, const mx::array& tokens, const mx::array& logits) {
+Sampler::Sampler() : gumbel_noise_(fuse(Kernel(gumbel_noise))) {}
+
+mx::array Sampler::scores(const mx::array& logits, const Sampling& rules, int position) const {
+  if (rules.temperature == 0) return logits;
+  Operands operands = {mx::arange(logits.shape(0))};
+  for (const std::uint64_t number :
+       {draw_key(rules.seed, position), kSplitMixStep, kSplitMixFirst, kSplitMixSecond})
+    operands.emplace_back(number, mx::uint64);
+  operands.emplace_back(0x1p-23F);
+  const mx::array best = mx::max(logits);
+  return mx::where(logits >= lowest_kept(logits, best, rules),
+                   (logits - best) / rules.temperature + gumbel_noise_(operands),
+                   mx::array(-INFINITY));
+}
+
+Samples Sampler::operator()(const Item& item, const mx::array& tokens,
+                            const mx::array& logits) const {
   const Sampling& rules = item.sampling;
   std::vector<mx::array> choices;
   std::vector<mx::array> rows;
@@ -75,8 +90,8 @@ Samples sample_on_device(const Item& item, const mx::array& tokens, const mx::ar
                      rules.repeat_penalty);
     }
     rows.push_back(row);
-    if (!item.edits.empty()) row = row + offsets(item.edits, row.shape(0));
-    choices.push_back(mx::argmax(scores(row, rules, position), 0, /*keepdims=*/true));
+    choices.push_back(
+        mx::argmax(scores(edit(row, item.edits), rules, position), 0, /*keepdims=*/true));
   }
   return {mx::astype(mx::concatenate(std::move(choices)), mx::int32),
           mx::all(mx::abs(mx::concatenate(std::move(rows))) < INFINITY)};

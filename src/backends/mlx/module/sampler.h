@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/mlx/module/arrays.h"
+#include "backends/mlx/module/elementwise.h"
 #include "device/runner.h"
 
 namespace pd::mlx {
@@ -10,8 +10,20 @@ struct Samples {
   mx::array finite;  // false if any logit is NaN or infinite, and the tokens then mean nothing
 };
 
-// The graph of pd::sample for an item's outputs. `tokens` are the item's own, with a fed-back
-// token filled in, and `logits` are [outputs, vocab] in f32.
-Samples sample_on_device(const Item& item, const mx::array& tokens, const mx::array& logits);
+// pd::sample as a graph. The host does no work for each entry of the vocabulary.
+class Sampler {
+ public:
+  Sampler();
+
+  // For an item's outputs. `tokens` are the item's own, with a fed-back token filled in, and
+  // `logits` are [outputs, vocab] in f32.
+  Samples operator()(const Item& item, const mx::array& tokens, const mx::array& logits) const;
+
+ private:
+  // Their largest is the draw.
+  mx::array scores(const mx::array& logits, const Sampling& rules, int position) const;
+
+  Kernel gumbel_noise_;
+};
 
 }  // namespace pd::mlx

@@ -24,7 +24,8 @@ Session::Session(const Model& model, DType type, int load_threads, MlxThread& th
       retention_(spec_),
       kv_type_(inner_type(type)),
       thread_(thread),
-      transformer_(model, type, ThreadPool(load_threads)) {}
+      transformer_(model, type, ThreadPool(load_threads)),
+      kv_free_after_(spec_.layer_count()) {}
 
 void Session::guard(const std::function<void()>& action) {
   if (!fault_.empty()) return;
@@ -112,14 +113,19 @@ void Session::submit(const Step& step, Done done) {
   std::vector<mx::array> wanted;
   if (!step.items.empty()) guard([&] { outputs = queue(step, wanted); });
   if (!fault_.empty()) wanted.clear();
-  thread_.when_done(wanted, [this, wanted, outputs, report = std::move(done)] {
+  passed(thread_.when_done(wanted, [this, wanted, outputs, report = std::move(done)] {
     std::vector<ItemResult> results;
     guard([&] {
       mx::eval(wanted);
       for (const auto& output : outputs) results.push_back(output ? read(*output) : ItemResult());
     });
     report(std::move(results), fault_);
-  });
+  }));
+}
+
+void Session::passed(MlxThread::Ticket ticket) {
+  if (last_read_kv_) kv_free_after_[*last_read_kv_] = ticket;
+  last_read_kv_.reset();
 }
 
 Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted) {
@@ -203,8 +209,9 @@ void Session::queue_tees(const Step& step, int layer, std::vector<mx::array> due
 // reported while async_eval, which waits when MLX's queue is full, still has this step to go.
 mx::array Session::queue_layer(const Step& step, int layer, bool last, const mx::array& x,
                                const Batch& batch, std::vector<mx::array>& wanted) {
-  mx::array next = transformer_.run_layer(layer, x, batch);
   const bool has_kv = spec_.kv_width(layer) > 0;
+  if (has_kv) thread_.wait_for(kv_free_after_[layer]);
+  mx::array next = transformer_.run_layer(layer, x, batch);
   const bool has_state = spec_.state_size(layer) > 0;
   const auto kept = [&](const Segment& segment) {
     return has_state ? (*segment.states)[layer].newest() : (*segment.kv)[layer].arrays();
@@ -224,6 +231,9 @@ mx::array Session::queue_layer(const Step& step, int layer, bool last, const mx:
     written.push_back(wanted.front());
   }
   queue_tees(step, layer, std::move(written));
+  passed(thread_.when_done(wanted, [] {}));
+  const auto* attention = std::get_if<AttentionSpec>(&spec_.layers[layer].mixer);
+  last_read_kv_ = attention ? attention->kv_from.value_or(layer) : layer;
   thread_.poll();
   return next;
 }
@@ -248,7 +258,7 @@ Session::Outputs Session::sample(const Step& step, const mx::array& x,
     if (item.outputs == 0) continue;
     const mx::array own = part(logits, 0, {row, row + item.outputs});
     row += item.outputs;
-    Output output = {sample_on_device(item, tokens[i], own)};
+    Output output = {sampler_(item, tokens[i], own)};
     const auto& [chosen, finite] = output.samples;
     sequences_.at(item.seq).sampled = part(chosen, 0, {item.outputs - 1, item.outputs});
     wanted.insert(wanted.end(), {chosen, finite});

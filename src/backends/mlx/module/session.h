@@ -63,6 +63,9 @@ class Session {
   Outputs sample(const Step& step, const mx::array& x, std::span<const Segment> segments,
                  std::span<const mx::array> tokens, std::vector<mx::array>& wanted);
 
+  // The work that was queued before the ticket's has let go of its KV once that is done.
+  void passed(MlxThread::Ticket ticket);
+
   TokenRows read_tokens(const Step& step, const std::vector<mx::array>& tokens);
   // A slab's numbers, and the slab with them once they have been computed.
   mx::array pack(SeqId seq, const KvSlab& outline) const;
@@ -76,7 +79,12 @@ class Session {
   DType kv_type_;
   MlxThread& thread_;
   Transformer transformer_;
+  Sampler sampler_;
   std::map<SeqId, Sequence> sequences_;
+  // MLX would copy a layer's whole KV to write to it while unfinished work holds it, and Metal lets
+  // go a little after that work ends. So a layer waits for what followed its last use.
+  std::vector<MlxThread::Ticket> kv_free_after_;  // [layers]
+  std::optional<int> last_read_kv_;
   std::string fault_;
 };
 

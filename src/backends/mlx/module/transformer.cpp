@@ -70,7 +70,7 @@ std::size_t Transformer::most_bytes(const Model& model, DType type) {
     std::size_t expanded = 0;
     for (const Matrix* matrix : w.matrices()) {
       total += Linear::most_bytes(*matrix, types.try_emplace(matrix, type).first->second);
-      expanded += SmallFloats::expanded_bytes(*matrix);
+      expanded += Linear::expanded_bytes(*matrix);
     }
     most_expanded = std::max(most_expanded, expanded);
   }

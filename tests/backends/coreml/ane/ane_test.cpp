@@ -221,7 +221,7 @@ TEST_F(Ane, HasOneCapacityWhereTheSystemTakesNoMore) {
 
 TEST_F(Ane, RunsOnTheCpuAloneWhereThereIsNoNeuralEngine) {
   ane.cpu_only = true;
-  EXPECT_EQ(load_error("system:intel"), "");
+  load_with("system:intel");
   EXPECT_THAT(warnings, IsEmpty());
 }
 
