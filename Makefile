@@ -54,7 +54,7 @@ test-asan test-tsan: test-%:
 
 test-oracles:
 	@$(BUILD) release pd-engine coreml_predict coreml_stand_in describe_config \
-	  gguf_expand grammar_walk safetensors_expand
+	  gguf_expand grammar_walk prediction_head safetensors_expand
 	@$(SETUP) oracles
 	$(PYTHON) -m pytest tests/oracles $(PYTEST_FLAGS)
 

@@ -5,49 +5,28 @@ prompt. Exits with 1 if the target of docs/performance.md is missed.
 """
 
 import re
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import median
 
 from common import make_parser, print_table
 from random_gguf import LABELS, write_gguf
-from serving import Server, completion, prompt_of, serving
+from serving import Server, completion, llama_serving, prompt_of, serving
 
 CLIENTS = 8
 PROMPT = prompt_of(32, 1)
 TOKENS = 96
 
 
-def is_ready(server: Server) -> bool:
-    with suppress(OSError), server.request("/health") as response:
-        return response.status == 200
-    return False
-
-
-@contextmanager
-def llama_server(args: Namespace, file: Path, flash_attention: str) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def llama_server(
+    args: Namespace, file: Path, flash_attention: str
+) -> AbstractContextManager[Server]:
     command = [args.llama_server, "-m", file, "-t", args.threads, "-np", CLIENTS, "-fa"]
-    command += [flash_attention, "-c", 256 * CLIENTS, "--cache-ram", 0, "--host", "127.0.0.1"]
-    words = [str(word) for word in (*command, "--port", port, "--log-disable")]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL) as process:
-        try:
-            server = Server(port, process.pid)
-            while not is_ready(server):
-                if process.poll() is not None:
-                    raise SystemExit("llama-server did not start")
-                time.sleep(0.2)
-            yield server
-        finally:
-            process.kill()
+    return llama_serving(*command, flash_attention, "-c", 256 * CLIENTS, "--cache-ram", 0)
 
 
 def tokens_a_second(server: Server, requests: int) -> float:

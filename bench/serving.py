@@ -67,7 +67,9 @@ def prompt_of(length: int, seed: int) -> list[int]:
 def serving(
     engine: object, *arguments: object, env: dict[str, str] | None = None
 ) -> Iterator[Server]:
-    command = [str(word) for word in (engine, "serve", *arguments, "--port", 0, "--json")]
+    # Random weights repeat themselves, and lucky drafts would pass for speed.
+    drafts = () if "--draft" in arguments else ("--draft", "off")
+    command = [str(word) for word in (engine, "serve", *arguments, *drafts, "--port", 0, "--json")]
     with (
         tempfile.TemporaryFile("w+") as log,  # it has a line for each request
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=env) as process,
@@ -79,6 +81,31 @@ def serving(
                 raise SystemExit(log.read())
             url = json.loads(ready)["url"]
             yield Server(int(url.rpartition(":")[2]), process.pid)
+        finally:
+            process.kill()
+
+
+def is_ready(server: Server) -> bool:
+    with suppress(OSError), server.request("/health") as response:
+        return response.status == 200
+    return False
+
+
+@contextmanager
+def llama_serving(*command: object) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [
+        str(word) for word in (*command, "--host", "127.0.0.1", "--port", port, "--log-disable")
+    ]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL) as process:
+        try:
+            server = Server(port, process.pid)
+            while not is_ready(server):
+                if process.poll() is not None:
+                    raise SystemExit("llama-server did not start")
+                time.sleep(0.2)
+            yield server
         finally:
             process.kill()
 

@@ -33,6 +33,8 @@ struct LoadOptions {
   // on another thread. It must not throw.
   std::function<void(std::string_view line)> on_warning;
   bool allow_coarser_peer = false;
+  std::string draft = "auto";
+  std::string draft_device = "auto";
 };
 
 struct GenerateOptions {
@@ -85,6 +87,8 @@ struct Reply {
     double ttft_ms = 0;        // until the first token
     double predicted_ms = 0;   // what the planner expected of that; 0 if it had not measured
     double decode_tok_s = 0;   // over the tokens after the first
+    int drafted = 0;           // guesses that were checked,
+    int accepted = 0;          // and those of them that were kept
   };
 
   struct Logprob {

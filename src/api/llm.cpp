@@ -17,7 +17,9 @@ EngineOptions engine_options(const std::string& model, const LoadOptions& option
                           .context = options.context,
                           .threads = options.threads,
                           .chat_template = options.chat_template,
-                          .peers = options.peers};
+                          .peers = options.peers,
+                          .draft = options.draft,
+                          .draft_device = options.draft_device};
   choose_weights(options.weights, result.weights);
   result.remote.key = options.peer_key;
   result.remote.allow_coarser = options.allow_coarser_peer;

@@ -35,7 +35,7 @@ void add_size(CLI::App& command, const std::string& name, std::optional<std::siz
 
 // Flags that are resolved once all are known.
 struct Pending {
-  std::optional<std::string> device, prefill, decode;
+  std::optional<std::string> device, prefill, decode, draft;
   std::string weights = "auto";
   std::string package_weights = "f16";
   std::string attention = "grouped";
@@ -105,6 +105,19 @@ void add_devices(CLI::App& command, EngineOptions& engine, Pending& pending) {
       ->type_name("FILE");
   add_peers(command, engine, pending);
   add_packages(command, engine.core_ml.shape, pending, "--ane-");
+}
+
+void add_drafts(CLI::App& command, EngineOptions& engine, Pending& pending) {
+  CLI::App& group =
+      *command.add_option_group("Drafts, which change the speed and never the answer");
+  group
+      .add_option("--draft", pending.draft,
+                  "auto, off, lookup, mtp or a smaller model (auto; for bench, off)")
+      ->type_name("D");
+  group
+      .add_option("--draft-device", engine.draft_device,
+                  "Where that model runs (beside the decoder)")
+      ->type_name("DEV");
 }
 
 CLI::Option* add_text(CLI::App& command, PromptArguments& out, const std::string& name) {
@@ -211,6 +224,10 @@ void add_server(CLI::App& command, server::ServerOptions& out, Pending& pending)
 void resolve(const Pending& pending, Arguments& out) {
   out.engine.prefill = pending.prefill.value_or(pending.device.value_or("auto"));
   out.engine.decode = pending.decode.value_or(pending.device.value_or("auto"));
+  // A benchmark's random text would make lucky drafts pass for speed.
+  const bool answers =
+      out.command == run_command || out.command == chat_command || out.command == serve_command;
+  out.engine.draft = pending.draft.value_or(answers ? "auto" : "off");
   choose_weights(pending.weights, out.engine.weights);
   ExportOptions& shape = out.engine.core_ml.shape;
   const auto& types = ExportOptions::kWeightNames;
@@ -255,6 +272,7 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
     if (name == "run" || name == "chat" || name == "serve" || name == "bench") {
       command.add_option("--trace", out.engine.trace, "Write what each device did, for Perfetto")
           ->type_name("FILE");
+      add_drafts(command, out.engine, pending);
     }
     return command;
   };

@@ -58,6 +58,8 @@ OrderedJson measure_row(Engine& engine, const Arguments& arguments, int length) 
           {"ttft_ms", ttft_ms},
           {"prefill_tok_s", 1e3 * length * bench.batch / ttft_ms},
           {"decode_tok_s", decode_tok_s},
+          {"drafted", outcome.drafted},
+          {"accepted", outcome.accepted},
           {"decode_gb_s", decode_tok_s * bytes_per_token / 1e9},
           {"prefill_tflop_s", flops * bench.batch / ttft_ms / 1e9},
           {"peak_rss_mb", static_cast<double>(peak_resident_memory()) / (1 << 20)}};

@@ -49,14 +49,16 @@ double warm_up_ms(const Reply& reply, double token_ms) {
 
 std::string compare_with_unsplit(const Reply& reply, Team& team) {
   const int outputs = static_cast<int>(reply.output_ids.size());
+  // The estimate is for plain steps, so a rate with drafts cannot be held against it.
+  const bool is_plain = reply.timings.drafted == 0;
   const planner::Speed split = {reply.timings.ttft_ms,
-                                outputs > 1 ? 1e3 / reply.timings.decode_tok_s : 0};
+                                outputs > 1 && is_plain ? 1e3 / reply.timings.decode_tok_s : 0};
   const Range read = {cached_tokens(reply), static_cast<int>(reply.prompt_ids.size())};
   try {
     const Team::Unsplit unsplit = team.unsplit(split, read);
     planner::Speed speed = planner::speed_alone(unsplit.decoder, read.begin, read.end, outputs);
     if (unsplit.same_device) speed.first_token_ms += warm_up_ms(reply, split.token_ms);
-    if (!unsplit.decodes_differently) speed.token_ms = 0;
+    if (!unsplit.decodes_differently || !is_plain) speed.token_ms = 0;
     return fmt::format("{}: without it, about {:.{}f} ms to the first token{} (estimated)",
                        planner::name_gain(split, speed, outputs), speed.first_token_ms,
                        speed.first_token_ms < 10 ? 1 : 0,

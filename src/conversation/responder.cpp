@@ -17,6 +17,10 @@ class GrammarGuide final : public TokenGuide {
 
   std::vector<std::uint32_t> allowed() override { return matcher_.allowed(); }
   void accept(Token token) override { matcher_.accept(token); }
+  std::shared_ptr<TokenGuide> clone() const override {
+    return std::make_shared<GrammarGuide>(matcher_);
+  }
+  std::vector<Token> forced() override { return matcher_.forced(); }
 
  private:
   Matcher matcher_;

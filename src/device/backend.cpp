@@ -7,7 +7,7 @@
 namespace pd {
 
 Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::size_t positions,
-                      int step_tokens) {
+                      int step_tokens, const Capacity::Drafts& drafts) {
   constexpr int kMaxOutputs = 128;  // each costs a row of logits
   if (positions == 0) {
     fail("no memory is left for the KV cache; close other programs or use a smaller model");
@@ -17,6 +17,8 @@ Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::
   capacity.context = static_cast<int>(std::min<std::size_t>(wanted, positions));
   capacity.step_tokens = options.step_tokens > 0 ? options.step_tokens : step_tokens;
   capacity.step_outputs = std::min(capacity.step_tokens, kMaxOutputs);
+  capacity.drafts = drafts;
+  capacity.drafts.step_tokens = std::min(drafts.step_tokens, capacity.step_outputs);
   return capacity;
 }
 

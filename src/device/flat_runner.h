@@ -49,7 +49,8 @@ class FlatRunner : public Runner {
 
   void set_checkpoints(SeqId seq, const Positions& positions) final {
     progress_.set_checkpoints(seq, positions);
-    for (Snapshots<State>& states : sequences_.at(seq).states) states.thin(positions);
+    for (Snapshots<State>& states : sequences_.at(seq).states)
+      states.thin(progress_.checkpoints(seq));
   }
   int resumable(SeqId seq, int wanted) const final { return progress_.resumable(seq, wanted); }
 

@@ -107,7 +107,8 @@ bool KvPages::reserve(SeqId seq, Range positions, const Positions& checkpoints) 
 // All layers get their pages with the first, so that a step in slices cannot run out of them.
 bool KvPages::prepare(const Item& item, Range layers, const Positions& checkpoints) {
   return make_writable(item.seq, {item.start, item.end()},
-                       {0, static_cast<int>(page_bytes_.size())}, layers, checkpoints, true);
+                       {0, static_cast<int>(page_bytes_.size())}, layers, checkpoints, true,
+                       item.draft);
 }
 
 bool KvPages::prepare(SeqId seq, const KvSlab& slab, const Positions& checkpoints) {
@@ -167,7 +168,7 @@ KvPages::Block KvPages::take(SeqId seq, std::size_t bytes) {
 }
 
 bool KvPages::make_writable(SeqId seq, Range positions, Range groups, Range recurrent_layers,
-                            const Positions& checkpoints, bool keeps_contents) {
+                            const Positions& checkpoints, bool keeps_contents, int draft) {
   Sequence& sequence = sequences_.at(seq);
   const Range pages = pages_of(positions);
   Counts wanted;
@@ -177,9 +178,8 @@ bool KvPages::make_writable(SeqId seq, Range positions, Range groups, Range recu
     }
   }
   for (int layer = recurrent_layers.begin; layer < recurrent_layers.end; ++layer) {
-    if (state_bytes(layer) > 0 && !may_overwrite(sequence.states[layer], checkpoints)) {
-      ++wanted[state_bytes(layer)];
-    }
+    if (state_bytes(layer) > 0)
+      wanted[state_bytes(layer)] += draft + !may_overwrite(sequence.states[layer], checkpoints);
   }
   if (!stock(seq, wanted)) return false;
 
@@ -203,8 +203,9 @@ bool KvPages::make_writable(SeqId seq, Range positions, Range groups, Range recu
       states.empty() ? memory_.zero(state.get(), bytes)
                      : memory_.copy(states.newest().get(), state.get(), bytes);
     }
-    states.add(positions.end, std::move(state));
+    states.add(positions.end - draft, std::move(state));
     states.thin(checkpoints);
+    for (int end = positions.end - draft; end < positions.end;) states.add(++end, take(seq, bytes));
   }
   return true;
 }

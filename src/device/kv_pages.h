@@ -36,6 +36,10 @@ class KvPages {
 
     // What an admitted item reads and then overwrites: ModelSpec::state_size numbers.
     float* state(int layer) const { return reinterpret_cast<float*>(states[layer].newest().get()); }
+    // With a draft, that is the one at the first guess. Each guess then has its own to be written.
+    float* state_at(int layer, int position) const {
+      return reinterpret_cast<float*>(states[layer].at(position).get());
+    }
   };
 
   // `memory` must outlive this. `page_bytes` is [groups].
@@ -68,7 +72,7 @@ class KvPages {
   bool stock(SeqId seq, const Counts& wanted);
   Block take(SeqId seq, std::size_t bytes);
   bool make_writable(SeqId seq, Range positions, Range groups, Range recurrent_layers,
-                     const Positions& checkpoints, bool keeps_contents);
+                     const Positions& checkpoints, bool keeps_contents, int draft = 0);
 
   KvMemory& memory_;
   Retention retention_;

@@ -14,6 +14,13 @@ const Progress::Sequence& Progress::find(SeqId seq) const {
   return found->second;
 }
 
+void Progress::hold(Sequence& sequence, Range guesses) {
+  sequence.guesses = guesses;
+  sequence.held = sequence.checkpoints;
+  for (int position = guesses.begin; position < guesses.end; ++position)
+    sequence.held.insert(position);
+}
+
 void Progress::open(SeqId seq, std::optional<Prefix> from) {
   if (sequences_.contains(seq)) fail("sequence {} is already open", seq);
   const int length = from ? from->length : 0;
@@ -24,10 +31,10 @@ void Progress::open(SeqId seq, std::optional<Prefix> from) {
     sequence.lacks_until = sequence.filled;
   } else if (from) {
     check_resumable(from->seq, length);
-    const Positions& all = checkpoints(from->seq);
+    const Positions& all = find(from->seq).checkpoints;
     sequence.checkpoints.insert(all.begin(), all.upper_bound(length));
   }
-  sequences_[seq] = std::move(sequence);
+  hold(sequences_[seq] = std::move(sequence), {});
 }
 
 int Progress::length(SeqId seq) const { return std::ranges::min(find(seq).filled); }
@@ -52,12 +59,13 @@ void Progress::set_checkpoints(SeqId seq, const Positions& positions) {
     }
   }
   sequences_.at(seq).checkpoints = positions;
+  hold(sequences_.at(seq), sequence.guesses);
 }
 
 int Progress::resumable(SeqId seq, int wanted) const {
   const Sequence& sequence = find(seq);
   const int end = length(seq);
-  Positions held(sequence.checkpoints.begin(), sequence.checkpoints.upper_bound(end));
+  Positions held(sequence.held.begin(), sequence.held.upper_bound(end));
   bool holds_end = true;
   for (int layer = 0; layer < spec_.layer_count(); ++layer) {
     holds_end &= can_go_on(sequence, layer, end) &&
@@ -73,6 +81,7 @@ void Progress::truncate(SeqId seq, int length) {
   std::ranges::fill(sequence.filled, length);
   std::ranges::fill(sequence.lacks_until, 0);
   std::erase_if(sequence.checkpoints, [&](int position) { return position > length; });
+  hold(sequence, {});
   sequence.paused.clear();
   sequence.sampled_at = -1;
 }
@@ -117,7 +126,19 @@ std::string Progress::fault(const Item& item, Range layers) const {
       std::ssize(item.history) != item.start) {
     return "a repeat penalty needs the sequence's history";
   }
-  if (!item.edits.valid_for(spec_.vocab)) return "the logit biases or the token mask are not valid";
+  if (item.draft != 0 && (capacity_.drafts.step_tokens == 0 || item.outputs != item.draft + 1 ||
+                          item.draft < 0 || item.tee || layers.begin > 0)) {
+    return "a draft needs a runner that takes one, all the layers, its outputs, and no tee";
+  }
+  const auto valid = [&](const LogitEdits& edits) { return edits.valid_for(spec_.vocab); };
+  if (!valid(item.edits) || !std::ranges::all_of(item.draft_edits, valid) ||
+      (!item.draft_edits.empty() && std::ssize(item.draft_edits) != item.draft)) {
+    return "the logit biases or the token mask are not valid";
+  }
+  if (((item.want_hidden || !item.hidden.empty()) && !capacity_.drafts.has_hidden) ||
+      (!item.hidden.empty() && std::ssize(item.hidden) != item.size() * spec_.hidden)) {
+    return "hidden states need a runner that takes them, and a row for each token";
+  }
   for (const std::vector<Token>* tokens : {&item.tokens, &item.history}) {
     for (const Token token : *tokens) {
       if (token < 0 || token >= spec_.vocab) {
@@ -166,6 +187,8 @@ void Progress::advance(const Item& item, Range layers) {
   } else {
     sequence.paused.erase(item.start);
   }
+  if (item.draft > 0 || !sequence.guesses.empty())
+    hold(sequence, {item.end() - item.draft, item.end()});
   if (item.outputs > 0) sequence.sampled_at = item.end();
 }
 
@@ -221,6 +244,7 @@ void Progress::check_import(SeqId seq, const KvSlab& slab) const {
 void Progress::advance(SeqId seq, const KvSlab& slab) {
   Sequence& sequence = sequences_.at(seq);
   sequence.filled[slab.layer] = slab.tokens.end;
+  if (!sequence.guesses.empty()) hold(sequence, {});
   if (slab.width == 0) sequence.lacks_until[slab.layer] = slab.is_blank() ? slab.tokens.end : 0;
 }
 

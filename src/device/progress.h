@@ -20,7 +20,8 @@ class Progress {
 
   void open(SeqId seq, std::optional<Prefix> from);
   int length(SeqId seq) const;
-  const Positions& checkpoints(SeqId seq) const { return find(seq).checkpoints; }
+  // With the places before the guesses of its last item.
+  const Positions& checkpoints(SeqId seq) const { return find(seq).held; }
   void set_checkpoints(SeqId seq, const Positions& positions);
   int resumable(SeqId seq, int wanted) const;
   void truncate(SeqId seq, int length);
@@ -46,10 +47,13 @@ class Progress {
     std::vector<int> filled;       // [layers]
     std::vector<int> lacks_until;  // [layers]: where its last gap ends; 0 once a state has come
     Positions checkpoints;
+    Range guesses;
+    Positions held;                // both of those
     std::map<int, Paused> paused;  // items between two layer ranges, by their start
     int sampled_at = -1;           // the position that the last sample is for
   };
 
+  static void hold(Sequence& sequence, Range guesses);
   const Sequence& find(SeqId seq) const;
   bool can_go_on(const Sequence& sequence, int layer, int position) const;
   void check_held(SeqId seq, Range tokens) const;

@@ -45,7 +45,7 @@ ItemResult sample_on_host(const Item& item, std::span<const Token> tokens,
     const int later = item.outputs - 1 - output;
     samples.push_back(sample(logits.subspan(output * vocab, vocab), item.sampling,
                              item.end() - later, std::span(seen).first(seen.size() - later),
-                             item.edits));
+                             item.edits_for(output)));
   }
   if (!item.want_logits) logits = {};
   return ItemResult::sampled(std::move(samples), {logits.begin(), logits.end()});

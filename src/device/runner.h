@@ -52,6 +52,18 @@ struct Item {
   bool by_layer = false;
   std::string cache_salt;
 
+  // The last tokens that are only guesses. The item has an output before each and after the last,
+  // and no tee. Until its next call that adds positions, the sequence can go on from before any
+  // guess.
+  int draft = 0;
+  std::vector<LogitEdits> draft_edits;  // if any, they replace `edits` after each guess
+  // These two need Capacity::Drafts::has_hidden. The second is for Model::join: [tokens][hidden].
+  bool want_hidden = false;
+  std::vector<float> hidden;
+
+  const LogitEdits& edits_for(int output) const {
+    return output > 0 && !draft_edits.empty() ? draft_edits[output - 1] : edits;
+  }
   int size() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
   int end() const { return start + size(); }
 };
@@ -83,6 +95,7 @@ struct ItemResult {
   std::vector<Token> tokens;  // [outputs]
   std::vector<float> logits;  // [outputs][vocab], before any sampling rule, if wanted
   std::optional<FarWork> far;
+  std::vector<float> hidden;  // [outputs][hidden], after the final norm, if wanted
 
   bool ok() const { return status == Status::kOk; }
   static ItemResult failure(std::string error) { return {Status::kFailed, std::move(error)}; }
@@ -104,6 +117,15 @@ struct Capacity {
   bool holds_kv = true;
   int chunk = 1;  // an item costs as much as if it were padded to a multiple of this
   int steps = 2;  // in flight at once
+
+  struct Drafts {
+    int step_tokens = 0;    // the most that answers with drafts should have in a step; 0 takes none
+    double token_cost = 0;  // what each token after the first adds to such a step, roughly
+    bool exact = false;     // no bit of a result depends on how many tokens that step has
+    bool has_hidden = false;
+    bool by_default = true;
+  };
+  Drafts drafts;
 };
 
 // A model loaded on a device, and the KV of its sequences.

@@ -14,6 +14,6 @@ add_custom_target(write_version VERBATIM BYPRODUCTS ${version_file} COMMENT "Che
 pd_library(pd_engine
   SOURCES account.cpp devices.cpp engine.cpp generation.cpp gguf_text.cpp measure.cpp model_text.cpp
           options.cpp perplexity.cpp team.cpp tokenizer_check.cpp trace_file.cpp trace_log.cpp
-          verify.cpp end_tokens.cpp ${version_file}
+          verify.cpp drafters.cpp end_tokens.cpp ${version_file}
   PUBLIC pd_chat pd_hub pd_scheduler pd_tokenizer
   PRIVATE pd_ane pd_coreml pd_cpu pd_cuda pd_mlx pd_reference pd_remote PkgConfig::xxhash)

@@ -37,13 +37,13 @@ Reply make_reply(const Answer& answer, const Engine& engine) {
   const Outcome& outcome = answer.outcome;
   const auto [first_kv_ms, last_kv_ms] =
       extent(answer, [](const Span& span) { return span.kv_bytes > 0; });
-  Reply reply = {
-      .end = end_of(outcome.finish),
-      .decode_device = engine.decode_device(),
-      .notes = outcome.notes,
-      .timings = {outcome.prefill_ms, outcome.handoff_ms, first_kv_ms, last_kv_ms, outcome.kv_bytes,
-                  answer.ttft_ms, outcome.predicted_ms, answer.decode_tok_s},
-      .fallbacks = static_cast<int>(outcome.notes.size())};
+  Reply reply = {.end = end_of(outcome.finish),
+                 .decode_device = engine.decode_device(),
+                 .notes = outcome.notes,
+                 .timings = {outcome.prefill_ms, outcome.handoff_ms, first_kv_ms, last_kv_ms,
+                             outcome.kv_bytes, answer.ttft_ms, outcome.predicted_ms,
+                             answer.decode_tok_s, outcome.drafted, outcome.accepted},
+                 .fallbacks = static_cast<int>(outcome.notes.size())};
   for (const OutputToken& token : answer.tokens) {
     reply.output_ids.push_back(token.id);
     if (token.top.empty()) continue;
@@ -95,7 +95,9 @@ void add_account(OrderedJson& json, const Reply& reply) {
                      {"kv_bytes", timings.kv_bytes},
                      {"ttft_ms", timings.ttft_ms},
                      {"predicted_ms", timings.predicted_ms},
-                     {"decode_tok_s", timings.decode_tok_s}};
+                     {"decode_tok_s", timings.decode_tok_s},
+                     {"drafted", timings.drafted},
+                     {"accepted", timings.accepted}};
 }
 
 OrderedJson reply_json(const Reply& reply) {

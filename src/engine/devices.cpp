@@ -212,7 +212,9 @@ std::vector<DeviceInfo> list_devices() {
 
 void check_device_names(const EngineOptions& options) {
   const Backends backends = all_backends(options);
-  if (options.decode != "auto") named(options.decode, true, backends);
+  for (const std::string& name : {options.decode, options.draft_device}) {
+    if (name != "auto") named(name, true, backends);
+  }
   std::vector<Placement> devices;
   for (const std::string& name : reader_names_in(options.prefill)) {
     devices.push_back(is_address(name) ? at_address(name, options.remote)
@@ -247,6 +249,20 @@ Placements place(const EngineOptions& options, const Model& model) {
   share_threads(options.thread_count(), devices);
   for (Placement& device : devices) device.options.context = options.context;
   return result;
+}
+
+Placement place_drafter(const EngineOptions& options, const Model& model,
+                        const Placement& decoder) {
+  Placement placement = decoder;
+  const bool is_auto = options.draft_device == "auto";
+  if (!is_auto || !decoder.backend->obstacle(model, decoder.options.index).empty()) {
+    placement = resolve(is_auto ? "cpu" : options.draft_device, true, model, all_backends(options),
+                        options.warn);
+    if (placement.same_device(decoder)) placement.backend = decoder.backend;
+  }
+  // The two take turns, so each may use all the threads that the decoder has.
+  placement.options.threads = decoder.options.threads;
+  return placement;
 }
 
 EngineOptions without_device_flags(EngineOptions options) {

@@ -61,6 +61,9 @@ void check_device_names(const EngineOptions& options);
 // device cannot run the model.
 Placements place(const EngineOptions& options, const Model& model);
 
+// For a draft model: where --draft-device says, or else beside the decoder if it can run there.
+Placement place_drafter(const EngineOptions& options, const Model& model, const Placement& decoder);
+
 // The options as they would be without --prefill, --decode, --device and --peer.
 EngineOptions without_device_flags(EngineOptions options);
 

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include "base/error.h"
+#include "engine/drafters.h"
 #include "engine/end_tokens.h"
 #include "engine/team.h"
 #include "engine/tokenizer_check.h"
@@ -32,7 +33,10 @@ OpenModel::OpenModel(const EngineOptions& options, bool needs_text)
   // Before the weights, which can take so long that the folder is replaced meanwhile.
   if (needs_text && text.has_tokenizer()) text.tokenizer();
   config.fit_context(options.context);
-  model = load_model(path, config, options.weights, options.thread_count());
+  WeightOptions weights = options.weights;
+  if (options.draft == "auto") weights.prediction_head = WeightOptions::Head::kIfSound;
+  if (options.draft == "mtp") weights.prediction_head = WeightOptions::Head::kWanted;
+  model = load_model(path, config, weights, options.thread_count());
 }
 
 void OpenModel::check_tokens(std::span<const Token> tokens) const {
@@ -69,9 +73,11 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
   if (placements.readers.empty() && !chooses)
     host_threads_ = placements.devices.front().host_threads();
 
-  scheduler_ =
-      std::make_unique<Scheduler>(std::move(hired.workers), std::move(hired.planner),
-                                  options.limits, [model = open_->model] { model->check_files(); });
+  Drafters drafters =
+      load_drafters(*open_, options, placements.devices.front(), *hired.workers.front());
+  scheduler_ = std::make_unique<Scheduler>(
+      std::move(hired.workers), std::move(hired.planner), options.limits,
+      [model = open_->model] { model->check_files(); }, std::move(drafters));
 }
 
 Engine::~Engine() = default;

@@ -35,6 +35,8 @@ struct EngineOptions {
   // loading.
   int only_prompt = 0;
   std::filesystem::path trace;  // if set, written when the engine ends; see TraceLog
+  std::string draft = "auto";   // or off, lookup, mtp, or a smaller model
+  std::string draft_device = "auto";
 
   // These are called while the model loads, one at a time.
   std::function<void(const AnePlacement&)> on_placement = [](const AnePlacement&) {};

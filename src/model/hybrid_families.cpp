@@ -16,16 +16,19 @@ ModelFamily qwen_hybrid(std::string_view model_type, std::string_view wrapper,
           .gated_attention = true,
           .hybrid = Hybrid::kDeltaNet,
           .gated_shared_expert = true,
-          .tensors = usual_tensors().with(inputs).with(
-              {{{kMixerNorm, "@input_layernorm.weight", kPlusOneUnlessMlx},
-                {kFeedForwardNorm, "@post_attention_layernorm.weight", kPlusOneUnlessMlx},
-                {kQueryNorm, "@self_attn.q_norm.weight", kPlusOneUnlessMlx},
-                {kKeyNorm, "@self_attn.k_norm.weight", kPlusOneUnlessMlx},
-                {kFinalNorm, "$norm.weight", kPlusOneUnlessMlx}},
-               joined_in("@self_attn.q_proj.weight", {kQuery, kAttentionGate}, kByHead),
-               fused_experts("@mlp.experts.gate_up_proj", "@mlp.experts.down_proj"),
-               experts_under("@mlp.experts.*."),
-               experts_under("@mlp.switch_mlp.")})};
+          .tensors =
+              usual_tensors()
+                  .with(inputs)
+                  .with({{{kMixerNorm, "@input_layernorm.weight", kPlusOneUnlessMlx},
+                          {kFeedForwardNorm, "@post_attention_layernorm.weight", kPlusOneUnlessMlx},
+                          {kQueryNorm, "@self_attn.q_norm.weight", kPlusOneUnlessMlx},
+                          {kKeyNorm, "@self_attn.k_norm.weight", kPlusOneUnlessMlx},
+                          {kFinalNorm, "$norm.weight", kPlusOneUnlessMlx}},
+                         joined_in("@self_attn.q_proj.weight", {kQuery, kAttentionGate}, kByHead),
+                         fused_experts("@mlp.experts.gate_up_proj", "@mlp.experts.down_proj"),
+                         experts_under("@mlp.experts.*."),
+                         experts_under("@mlp.switch_mlp.")})
+                  .with_prediction_head("mtp.layers.0.", {})};
 }
 
 TensorTable with_mamba(const std::string& module) {

@@ -63,6 +63,21 @@ class Loader {
     model_.source->refuse_unread();
   }
 
+  // Its layer is like the model's first with attention. The table must name the head's tensors.
+  std::shared_ptr<const Model> load_prediction_head() {
+    if (!options_.random && !reader_.has(Role::kJoin)) return nullptr;
+    while (model_.spec.kv_width(layer_) == 0) ++layer_;
+    const auto head = std::make_shared<Model>();
+    *head = {.spec = model_.spec, .embedding = model_.embedding, .head = model_.head};
+    head->spec.layers = {model_.spec.layers[layer_]};
+    load_layer(head->layers.emplace_back());
+    head->final_norm = vector(Role::kPredictionNorm, hidden_);
+    head->join = {matrix({Role::kJoin, layer_, hidden_, 2 * hidden_}),
+                  vector(Role::kJoinEmbeddingNorm, hidden_),
+                  vector(Role::kJoinHiddenNorm, hidden_)};
+    return head;
+  }
+
  private:
   using Joined = std::map<Role, int>;
 
@@ -336,7 +351,33 @@ class Loader {
   bool has_room_ = false;
 };
 
+// A head only drafts, so a model is none the worse for one that cannot be read.
+void add_prediction_head(Model& model, Config config, const WeightOptions& options, int threads) {
+  using enum WeightOptions::Head;
+  const std::string& pattern = config.tensors.prediction_layer;
+  if (options.prediction_head == kSkipped || pattern.empty() || model.spec.embeds ||
+      (options.random && options.prediction_head != kWanted)) {
+    return;
+  }
+  const std::string layer = fmt::format(fmt::runtime(pattern), model.spec.layer_count());
+  for (TensorPlace& place : config.tensors.places) {
+    if (place.name.starts_with('@')) place.name.replace(0, 1, layer);
+  }
+  const std::size_t stored = model.stored.size();
+  try {
+    model.prediction_head = Loader(model, config, options, threads, false).load_prediction_head();
+  } catch (const Error&) {
+    if (options.prediction_head == kWanted) throw;
+  }
+  model.stored.resize(stored);
+}
+
 }  // namespace
+
+std::shared_ptr<const Model> prediction_head_of(const std::shared_ptr<const Model>& model) {
+  if (!model->prediction_head) return nullptr;
+  return {model, model->prediction_head.get()};
+}
 
 std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, const Config& config,
                                         const WeightOptions& options, int threads) {
@@ -358,6 +399,7 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
 
   return read_checked(*model, [&] {
     Loader(*model, config, options, threads, false).load();
+    add_prediction_head(*model, config, options, threads);
     return model;
   });
 }

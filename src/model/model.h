@@ -26,6 +26,15 @@ struct Model {
   std::vector<float> final_norm;  // [hidden]
   Matrix head;                    // [logit_count, hidden]; the embedding itself if tied
 
+  // What makes a model a prediction head. Its input is `matrix` times two rows side by side: the
+  // token's embedding, and the hidden state that the token was drawn from, each through its norm.
+  struct Join {
+    Matrix matrix;  // [hidden, 2 * hidden]
+    std::vector<float> embedding_norm, hidden_norm;
+  };
+  std::optional<Join> join;
+  std::shared_ptr<const Model> prediction_head;  // see prediction_head_of
+
   // The tensors that KV depends on, by usual_name and before any conversion. A vector is one row.
   // A layer's experts have an entry each, under one name.
   std::vector<std::pair<std::string, Matrix>> stored;
@@ -54,11 +63,17 @@ struct WeightOptions {
   std::optional<DType> type;  // convert to this; by default, use the file in place
   int bits = 0;         // 4 or 8 to quantise what is stored wider; the embedding and the head get 8
   bool random = false;  // make the weights up instead of reading them
+  enum class Head { kSkipped, kIfSound, kWanted };
+  Head prediction_head = Head::kSkipped;
 };
 
 // Throws Error for a damaged file, a missing or misshapen tensor, or too little memory.
 std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, const Config& config,
                                         const WeightOptions& options = {}, int threads = 1);
+
+// A model of one layer, with the same embedding and head, that guesses the token after next; or
+// null. It keeps `model` alive.
+std::shared_ptr<const Model> prediction_head_of(const std::shared_ptr<const Model>& model);
 
 // Throws what load_model would for a tensor that is missing, misshapen or of an unusable type.
 // No matrix is read, so the source's files may be stand-ins.

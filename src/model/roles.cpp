@@ -19,6 +19,12 @@ TensorTable TensorTable::with(std::initializer_list<TensorPlaces> own) const {
   return table;
 }
 
+TensorTable TensorTable::with_prediction_head(std::string layer, const TensorPlaces& own) const {
+  TensorTable table = with({own});
+  table.prediction_layer = std::move(layer);
+  return table;
+}
+
 const TensorTable& usual_tensors() {
   using enum Role;
   static const TensorTable table = {
@@ -94,7 +100,11 @@ const TensorTable& usual_tensors() {
                  {kInputNorm, "$per_layer_projection_norm.weight"},
                  {kInputGate, "@per_layer_input_gate.weight"},
                  {kInputOut, "@per_layer_projection.weight"},
-                 {kInputOutNorm, "@post_per_layer_input_norm.weight"}}};
+                 {kInputOutNorm, "@post_per_layer_input_norm.weight"},
+                 {kJoin, "mtp.fc.weight"},
+                 {kJoinEmbeddingNorm, "mtp.pre_fc_norm_embedding.weight", TensorPlace::kPlusOne},
+                 {kJoinHiddenNorm, "mtp.pre_fc_norm_hidden.weight", TensorPlace::kPlusOne},
+                 {kPredictionNorm, "mtp.norm.weight", TensorPlace::kPlusOne}}};
   return table;
 }
 

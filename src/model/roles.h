@@ -88,6 +88,12 @@ enum class Role {
   kInputGate,
   kInputOut,
   kInputOutNorm,
+
+  // See Model::Join.
+  kJoin,
+  kJoinEmbeddingNorm,
+  kJoinHiddenNorm,
+  kPredictionNorm,
 };
 
 // One place where a file may keep a role.
@@ -122,9 +128,12 @@ struct TensorTable {
   std::vector<std::string> prefixes;  // the one that the embedding has is the model's
   std::string layer_prefix;           // before the layer's number and a dot
   TensorPlaces places;                // a role is in the first of its places that the file has
+  // What "@" stands for in a prediction head that we can run, with "{}" for the count of layers.
+  std::string prediction_layer;
 
   // With the places of `own` instead of ours, for each role that they have.
   TensorTable with(std::initializer_list<TensorPlaces> own) const;
+  TensorTable with_prediction_head(std::string layer, const TensorPlaces& own) const;
 };
 
 // Llama's names in a Hugging Face folder, and a name for every other role.

@@ -16,9 +16,10 @@ constexpr int kMaxScoredAtOnce = 32;  // each costs the scheduler's thread a pas
 // its way, and not every request can go on without seeing that.
 Range next_on_decoder(const Job& job, int room) {
   if (job.awaits_edits) return {};
-  const int end = job.submitted < job.known() || job.editor->follows_answer()
-                      ? job.known()
-                      : std::min(job.known() + 1, job.limit - 1);
+  const int end =
+      job.submitted < job.known() || job.editor->follows_answer() || job.drafting.due_at > 0
+          ? job.known()
+          : std::min(job.known() + 1, job.limit - 1);
   return {job.submitted, std::min(end, job.submitted + room)};
 }
 
@@ -73,6 +74,7 @@ std::vector<Scheduler::Candidate> Scheduler::candidates(const Lane& lane) {
 }
 
 bool Scheduler::send_whole_step(Lane& lane) {
+  if (&lane == &decode_ && !drafts_are_ready()) return false;
   const Capacity& capacity = lane.worker->capacity();
   std::vector<Candidate> queue = candidates(lane);
   // Another machine batches for itself, and here each prompt would wait for the slowest.
@@ -88,6 +90,7 @@ bool Scheduler::send_whole_step(Lane& lane) {
   const auto oldest = std::ranges::min_element(prompts, {}, &Candidate::seq);
   int set_aside = oldest == prompts.begin() ? 0 : (room - answers) / 4;
   int spare_outputs = std::max(capacity.step_outputs - static_cast<int>(queue.size()), 0);
+  int spare_tokens = capacity.step_tokens - (prompts.empty() ? answers : room);
 
   std::vector<Sent> sent;
   bool from_long_prompt = false;
@@ -111,8 +114,14 @@ bool Scheduler::send_whole_step(Lane& lane) {
     from_long_prompt |=
         tokens.size() > capacity.step_tokens / 2 && job->known() / 2 > capacity.step_tokens;
     room -= tokens.size();
+    // Guesses come on top of the room, but not of the step's limits.
+    const int draft =
+        std::min({std::exchange(job->drafting.length, 0), spare_outputs, spare_tokens});
+    spare_outputs -= draft;
+    spare_tokens -= draft;
+    tokens.end += draft;
     job->submitted = std::max(job->submitted, tokens.end);
-    sent.push_back({seq, {tokens, {0, layers_}}});
+    sent.push_back({seq, {tokens, {0, layers_}}, draft});
   }
   if (sent.empty()) return false;
   lane.layers_in_a_row = 0;

@@ -6,6 +6,7 @@
 
 #include "base/channel.h"
 #include "planner/planner.h"
+#include "scheduler/drafts/lookup.h"
 #include "scheduler/logit_editor.h"
 #include "scheduler/prefix_cache.h"
 #include "scheduler/request.h"
@@ -19,6 +20,7 @@ namespace pd {
 struct Sent {
   SeqId seq = 0;
   Sweep::Piece piece;
+  int draft = 0;  // how many of its tokens are guesses
 };
 
 struct Lane {
@@ -43,6 +45,22 @@ struct Part {
   int layers_received = 0;  // of the part before it
 };
 
+// What an answer needs for its drafts.
+struct Drafting {
+  bool has_failed = false;
+  Lookup lookup;
+  Acceptance acceptance;
+  std::vector<Token> forced;
+  std::vector<float> hidden;  // rows that a prediction head has yet to get
+
+  // If above 0, nothing is queued ahead, and the step after so many tokens are known gets a draft.
+  int due_at = 0;
+  bool is_ready = false;  // that draft has been asked for
+  Draft draft;
+  std::vector<LogitEdits> edits;  // after each guess, if they follow the answer
+  int length = 0;                 // how much of the draft is worth checking
+};
+
 struct Job {
   Request request;
   std::shared_ptr<Channel<Event>> events;
@@ -52,6 +70,7 @@ struct Job {
   std::shared_ptr<LogitEditor> editor;  // another thread has it while the job awaits its edits
   bool awaits_edits = false;
   LogitEdits edits;  // for the token after `tokens`
+  Drafting drafting;
   Outcome outcome;
   Clock::time_point arrived;
   std::shared_ptr<Timeline> timeline;

@@ -9,6 +9,12 @@ LogitEditor::LogitEditor(const Request& request)
   for (const auto [id, amount] : request.biases) amounts_[id] += amount;
 }
 
+LogitEditor LogitEditor::fork() const {
+  LogitEditor copy = *this;
+  if (guide_) copy.guide_ = guide_->clone();
+  return copy;
+}
+
 void LogitEditor::accept(Token token) {
   if (guide_) guide_->accept(token);
   if (presence_penalty_ == 0 && frequency_penalty_ == 0) return;

@@ -20,6 +20,8 @@ class LogitEditor {
 
   void accept(Token token);  // the answer's next
   LogitEdits edits();        // for the token after that
+  std::vector<Token> forced() const { return guide_ ? guide_->forced() : std::vector<Token>(); }
+  LogitEditor fork() const;  // which goes its own way
 
  private:
   float presence_penalty_;

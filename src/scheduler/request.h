@@ -16,13 +16,16 @@
 
 namespace pd {
 
-// Says which tokens an answer may go on with. Either function may throw Error, which fails the
+// Says which tokens an answer may go on with. Its functions may throw Error, which fails the
 // request. Once the request is submitted, only the scheduler calls it, from one thread at a time.
 class TokenGuide {
  public:
   virtual ~TokenGuide() = default;
   virtual std::vector<std::uint32_t> allowed() = 0;  // as LogitEdits::allowed
   virtual void accept(Token token) = 0;
+  virtual std::shared_ptr<TokenGuide> clone() const = 0;
+  // Tokens that spell the text that must come next, if any must. The answer may spell it otherwise.
+  virtual std::vector<Token> forced() { return {}; }
 };
 
 // A prefill worker that has already begun on the prompt, so that it is the one to use.
@@ -95,6 +98,8 @@ struct Outcome {
   std::size_t kv_bytes = 0;        // that crossed between runners, either way
   double predicted_ms = 0;         // for the first token; 0 unless the devices had been measured
   std::vector<Span> spans;
+  int drafted = 0;   // guesses that were checked,
+  int accepted = 0;  // and those of them that were kept
 
   int cached_tokens() const {
     return !plan.empty() && plan.front().device == kCache ? plan.front().tokens.end : 0;

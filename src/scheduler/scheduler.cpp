@@ -29,14 +29,18 @@ void check_prompt_length(std::size_t tokens, int context, std::string_view remed
 }
 
 Scheduler::Scheduler(std::vector<std::unique_ptr<Worker>> workers, planner::Planner planner,
-                     const SchedulerLimits& limits, std::function<void()> check_weights)
+                     const SchedulerLimits& limits, std::function<void()> check_weights,
+                     Drafters drafters)
     : planner_(std::move(planner)),
       layers_(planner_.situation(1).layers),
       retention_(planner_.situation(1).retention),
       limits_(limits),
       check_weights_(std::move(check_weights)),
       lanes_(make_lanes(std::move(workers), planner_.situation(1), limits)),
-      decode_(lanes_[planner::kDecoder]) {
+      decode_(lanes_[planner::kDecoder]),
+      drafters_(std::move(drafters)),
+      step_times_(decode_.worker->capacity().drafts.token_cost),
+      round_times_(decode_.worker->capacity().drafts.token_cost) {
   limits_.parallel = std::min(limits_.parallel, decode_.worker->capacity().step_outputs);
   thread_ = std::thread([this] { serve(); });
 }
@@ -320,6 +324,9 @@ Job Scheduler::release(SeqId seq, bool keep_kv) {
   }
   retire(decode_, seq, job, keep_kv);
   job.checkpoint_bytes = 0;
+  job.drafting.is_ready = false;
+  job.drafting.length = 0;
+  job.drafting.draft.clear();
   return job;
 }
 

@@ -12,6 +12,9 @@
 #include "base/error.h"
 #include "planner/planner.h"
 #include "scheduler/background.h"
+#include "scheduler/drafts/drafter.h"
+#include "scheduler/drafts/lengths.h"
+#include "scheduler/drafts/step_times.h"
 #include "scheduler/job.h"
 #include "scheduler/limits.h"
 
@@ -61,7 +64,8 @@ class Scheduler {
   // tokens are believed, and what it throws fails their requests.
   Scheduler(
       std::vector<std::unique_ptr<Worker>> workers, planner::Planner planner,
-      const SchedulerLimits& limits = {}, std::function<void()> check_weights = [] {});
+      const SchedulerLimits& limits = {}, std::function<void()> check_weights = [] {},
+      Drafters drafters = {});
   ~Scheduler();  // Cancels what is left, and waits for the steps that have begun.
 
   int context() const { return decode_.worker->capacity().context; }
@@ -122,18 +126,40 @@ class Scheduler {
   bool send_slice(Lane& lane);
   bool send_layer_step(Lane& lane);
 
+  // drafting.cpp: guesses that go along with answers.
+  struct Proposal;
+  struct Drafted {
+    double round_ms = 0;
+    std::string error;
+  };
+  bool may_draft(const Job& job) const;
+  int longest_draft(const Job& job) const;
+  DraftCosts draft_costs(int answers, bool with_model) const;
+  Draft guesses_at_hand(const Job& job) const;
+  void follow_token(Job& job, std::span<const float> hidden) const;
+  void consider_draft(Job& job);
+  bool drafts_are_ready();
+  std::vector<DraftRequest> draft_requests(std::span<const std::pair<SeqId, Job*>> jobs,
+                                           int answers) const;
+  Drafted complete(std::span<Proposal> proposals, std::span<const DraftRequest> requests) const;
+  void take_drafts(std::span<Proposal> proposals, const Drafted& made, int answers);
+  static void stop_drafting(Job& job, const std::string& reason);
+  int check_draft(const Sent& sent, Job& job, std::span<const Token> sampled);
+  void on_draft_fault(const Sent& sent, const ItemResult& result);
+
   // steps.cpp: what goes to the runners, and what comes back.
   Item make_item(const Sent& sent, Job& job, const Lane& lane);
   KvSink tee_for(SeqId seq, const Job& job, const Lane& lane);
   static KvSink sink_into(const Lane& lane, SeqId seq, const Job& job);
   void submit_step(Lane& lane, const std::vector<Sent>& sent);
   void on_step(Lane& lane, const std::vector<Sent>& sent, const Worker::StepResult& result);
-  void time_step(Lane& lane, const std::vector<Sent>& sent, Interval time) const;
+  void time_step(Lane& lane, const std::vector<Sent>& sent, Interval time);
   void on_fault(Lane& lane, const Sent& sent, const ItemResult& result);
   void on_landed(Lane& lane, const Sent& sent, Clock::time_point prefilled);
   void on_outputs(const Sent& sent, Job& job, const ItemResult& result);
-  void on_token(SeqId seq, Job& job, OutputToken token);
-  void ask_for_edits(SeqId seq, Job& job);
+  void add_token(Job& job, OutputToken token);
+  void on_tokens(SeqId seq, Job& job, int count);
+  void ask_for_edits(SeqId seq, Job& job, int count);
   std::chrono::microseconds patience_for_edits() const;
   void learn_from(Job& job);
 
@@ -162,13 +188,18 @@ class Scheduler {
   std::size_t max_active_ = SIZE_MAX;  // lowered when memory runs out, until a request ends
   Clock::time_point asked_for_edits_;  // last
 
+  Drafters drafters_;
+  StepTimes step_times_;   // of the decode runner
+  StepTimes round_times_;  // of the drafter
+  bool awaits_drafts_ = false;
+
   // For other threads to read.
   std::atomic<int> unfinished_ = 0;
   std::atomic<int> running_ = 0;
   std::atomic<std::size_t> cache_bytes_ = 0;
   std::atomic<std::uint64_t> computed_tokens_ = 0;
 
-  Background mask_makers_;  // after inbox_, which they write to
+  Background background_;  // makes masks and drafts; after inbox_, which it writes to
   std::thread thread_;
 };
 

@@ -39,7 +39,14 @@ Item Scheduler::make_item(const Sent& sent, Job& job, const Lane& lane) {
   const auto [tokens, layers] = sent.piece;
   const auto first = job.tokens.begin() + tokens.begin;
   Item item = {.seq = sent.seq, .start = tokens.begin};
-  if (tokens.begin < job.known()) item.tokens.assign(first, first + tokens.size());
+  if (tokens.begin < job.known()) item.tokens.assign(first, first + tokens.size() - sent.draft);
+  item.draft = sent.draft;
+  for (const Guess guess : std::span(job.drafting.draft).first(sent.draft))
+    item.tokens.push_back(guess.token);
+  if (sent.draft > 0 && !job.drafting.edits.empty()) {
+    item.draft_edits = std::move(job.drafting.edits);
+    item.draft_edits.resize(sent.draft);
+  }
   item.tee = tee_for(sent.seq, job, lane);
   if (item.tee) item.tee_stops = job.stops;
   if (!lane.worker->capacity().holds_kv) {
@@ -49,11 +56,12 @@ Item Scheduler::make_item(const Sent& sent, Job& job, const Lane& lane) {
     if (job.request.handover) item.ticket = job.request.handover->ticket;
     job.request.handover.reset();
   } else if ((tokens.end >= job.known() || job.is_scoring()) && layers.end == layers_) {
-    item.outputs = job.is_scoring() ? tokens.size() : 1;
+    item.outputs = job.is_scoring() ? tokens.size() : 1 + sent.draft;
     item.sampling = job.request.sampling;
     if (item.sampling.repeat_penalty != 1) item.history.assign(job.tokens.begin(), first);
     item.edits = job.edits;
     item.want_logits = job.request.logprobs > 0 || job.request.on_logits;
+    item.want_hidden = drafters_.model && drafters_.model->wants_hidden() && may_draft(job);
   }
   return item;
 }
@@ -139,7 +147,8 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
     if (!stale.empty()) {
       finish(seq, Finish::kFailed, stale);
     } else if (!result.items[i].ok()) {
-      on_fault(lane, sent[i], result.items[i]);
+      sent[i].draft > 0 ? on_draft_fault(sent[i], result.items[i])
+                        : on_fault(lane, sent[i], result.items[i]);
     } else if (layers.end < layers_) {
       continue;
     } else if (&lane == &decode_) {
@@ -162,9 +171,15 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
   landed();
 }
 
-void Scheduler::time_step(Lane& lane, const std::vector<Sent>& sent, Interval time) const {
+void Scheduler::time_step(Lane& lane, const std::vector<Sent>& sent, Interval time) {
   int tokens = 0;
-  for (const Sent& one : sent) tokens += one.piece.tokens.size();
+  bool only_answers = &lane == &decode_;
+  for (const Sent& one : sent) {
+    tokens += one.piece.tokens.size();
+    const Job* job = find(one.seq);
+    only_answers &= job && job->has_answered() && one.piece.tokens.size() == 1 + one.draft;
+  }
+  if (only_answers) step_times_.add(tokens, milliseconds(time.end - time.begin));
   const int most = lane.worker->capacity().step_tokens;
   if (tokens <= most / 2) return;
   const double share = 1.0 * tokens / most * sent.front().piece.layers.size() / layers_;
@@ -204,55 +219,72 @@ void Scheduler::on_landed(Lane& lane, const Sent& sent, Clock::time_point prefil
 
 void Scheduler::on_outputs(const Sent& sent, Job& job, const ItemResult& result) {
   const int outputs = static_cast<int>(result.tokens.size());
-  const std::size_t vocab = result.logits.size() / outputs;
-  for (int output = 0; output < outputs; ++output) {
+  const auto row = [&](const std::vector<float>& all, int output) {
+    return std::span(all).subspan(all.size() / outputs * output, all.size() / outputs);
+  };
+  const int kept = check_draft(sent, job, result.tokens);
+  job.confirmed -= outputs - kept;
+  const int known = job.known();
+  for (int output = 0; output < kept; ++output) {
     const int position = sent.piece.tokens.end - outputs + output;
-    const auto logits = std::span(result.logits).subspan(output * vocab, vocab);
     if (position + 1 == job.known()) {
-      return on_token(sent.seq, job, reported(result.tokens[output], logits, job.request));
+      add_token(job, reported(result.tokens[output], row(result.logits, output), job.request));
+      follow_token(job, row(result.hidden, output));
+    } else if (position == job.scored) {
+      OutputToken token =
+          reported(job.tokens[++job.scored], row(result.logits, output), job.request);
+      token.in_prompt = true;
+      job.events->push(std::move(token));
     }
-    if (position != job.scored) continue;
-    OutputToken token = reported(job.tokens[++job.scored], logits, job.request);
-    token.in_prompt = true;
-    job.events->push(std::move(token));
   }
+  if (job.known() > known) on_tokens(sent.seq, job, job.known() - known);
 }
 
-void Scheduler::on_token(SeqId seq, Job& job, OutputToken token) {
+void Scheduler::add_token(Job& job, OutputToken token) {
   const bool first = !job.has_answered();
   if (job.outcome.prefill_ms == 0) job.outcome.prefill_ms = milliseconds(token.time - job.arrived);
   job.tokens.push_back(token.id);
   job.events->push(std::move(token));
   if (first) learn_from(job);
+}
+
+// Only the last of them can end the answer.
+void Scheduler::on_tokens(SeqId seq, Job& job, int count) {
   if (std::ranges::count(job.request.eos, job.tokens.back()) > 0) {
     finish(seq, Finish::kStop);
   } else if (job.known() == job.limit) {
     finish(seq, Finish::kLength);
   } else if (job.editor->follows_answer()) {
-    ask_for_edits(seq, job);
+    ask_for_edits(seq, job, count);
+  } else {
+    consider_draft(job);
   }
 }
 
 // A mask can take long, so another thread makes it, and only its own request waits.
-void Scheduler::ask_for_edits(SeqId seq, Job& job) {
-  const auto make = [this, events = job.events, editor = job.editor, token = job.tokens.back()] {
+void Scheduler::ask_for_edits(SeqId seq, Job& job, int count) {
+  const auto make = [this, events = job.events, editor = job.editor,
+                     tokens = std::vector(job.tokens.end() - count, job.tokens.end())] {
     LogitEdits edits;
+    std::vector<Token> forced;
     const std::string error = failure_of([&] {
-      editor->accept(token);
+      for (const Token token : tokens) editor->accept(token);
       edits = editor->edits();
+      if (drafters_.forced) forced = editor->forced();
     });
-    inbox_.push([this, events, error, made = std::move(edits)]() mutable {
+    inbox_.push([this, events, error, forced, made = std::move(edits)]() mutable {
       if (!error.empty()) return end(events, Finish::kFailed, error);
       if (Job* still = find(events)) {
         still->edits = std::move(made);
         still->awaits_edits = false;
+        still->drafting.forced = forced;
+        consider_draft(*still);
       }
     });
   };
   job.awaits_edits = true;
   asked_for_edits_ = Clock::now();
-  const std::string error =
-      failure_of([&] { job.request.guide ? mask_makers_.run(make) : make(); });
+  const std::string error = failure_of([&] { job.request.guide ? background_.run(make) : make(); });
   if (!error.empty()) finish(seq, Finish::kFailed, error);
 }
 

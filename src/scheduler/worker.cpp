@@ -117,6 +117,13 @@ void Worker::set_checkpoints(SeqId seq, Positions positions) {
   });
 }
 
+void Worker::truncate(SeqId seq, int length) {
+  call(seq, [this, seq, length] {
+    runner_->truncate(seq, length);
+    return true;
+  });
+}
+
 void Worker::export_kv(SeqId seq, Range tokens, KvSink sink) {
   call(seq, [this, seq, tokens, to = std::move(sink)] {
     runner_->export_kv(seq, tokens, to);

@@ -49,6 +49,7 @@ class Worker {
   void open(SeqId seq, std::optional<Prefix> from);
   void reserve(SeqId seq, int length);
   void set_checkpoints(SeqId seq, Positions positions);
+  void truncate(SeqId seq, int length);
   void export_kv(SeqId seq, Range tokens, KvSink sink);
   void import_kv(SeqId seq, KvSlab slab, std::function<void(Interval)> landed);
   // Once all earlier calls are through, reports whether the sequence holds `length` positions.

@@ -195,7 +195,13 @@ def add_byte_pieces(writer):
 
 
 def convert(
-    name, model, path, merged=False, drafting=False, store=lambda name, values: (values, None)
+    name,
+    model,
+    path,
+    merged=False,
+    drafting=False,
+    store=lambda name, values: (values, None),
+    edit=None,
 ):
     """`model` is the recipe `name`. `store` gives a tensor's bytes and type, by default f32."""
     text = model.config.get_text_config()
@@ -212,6 +218,8 @@ def convert(
         hybrids.merge_recurrent_inputs(tensors)
     if drafting:
         hybrids.add_drafting_layer(keys, tensors)
+    if edit:
+        edit(architecture, keys, tensors)
 
     writer = gguf.GGUFWriter(path, architecture)
     adders = {

@@ -44,6 +44,9 @@ class CountingGuide : public TokenGuide {
     if (token % 7 != (last_ + 1) % 7) fail("the guide was not obeyed");
     last_ = token;
   }
+  std::shared_ptr<TokenGuide> clone() const override {
+    return std::make_shared<CountingGuide>(*this);
+  }
 
  private:
   Token last_ = 0;

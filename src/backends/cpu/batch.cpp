@@ -26,7 +26,32 @@ void embed_rows(Batch& batch, float* out) {
   }
 }
 
+// Replaces a prediction head's embeddings by its input.
+void join_rows(Batch& batch, const Model::Join& join) {
+  const int width = batch.spec.hidden;
+  const float eps = batch.spec.norm_eps;
+  batch.embedded.reshape(batch.size(), 2 * width);
+  for (const Segment& segment : batch.segments) {
+    for (std::size_t i = 0; i < segment.positions.size(); ++i) {
+      const int row = segment.first_row + static_cast<int>(i);
+      float* both = batch.embedded.row(row);
+      batch.kernels.rms_norm(batch.hidden.row(row), join.embedding_norm.data(), width, eps, both);
+      batch.kernels.rms_norm(&segment.hidden[i * width], join.hidden_norm.data(), width, eps,
+                             both + width);
+    }
+  }
+  batch.projector.project({batch.embedded.data(), batch.size()}, batch.weights->join(),
+                          {batch.hidden.data()});
+}
+
 }  // namespace
+
+void copy_channels(const ConvSpec& spec, Range channels, const float* from, float* to) {
+  for (int tap = 0; from && tap < spec.taps - 1; ++tap) {
+    const int at = tap * spec.channels + channels.begin;
+    std::copy_n(from + at, channels.size(), to + at);
+  }
+}
 
 void scale(float* x, float factor, int size) {
   if (factor == 1) return;
@@ -56,6 +81,7 @@ void Batch::begin(std::span<const Segment> parts, bool embed) {
     if (embed) std::copy(embedded.row(0), embedded.row(size()), hidden.data());
   } else if (embed) {
     embed_rows(*this, hidden.data());
+    if (model.join) join_rows(*this, *model.join);
   }
 }
 

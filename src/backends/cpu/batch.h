@@ -12,6 +12,7 @@
 #include "backends/cpu/weights.h"
 #include "base/buffer.h"
 #include "base/thread_pool.h"
+#include "device/kv_pages.h"
 
 namespace pd::cpu {
 
@@ -22,6 +23,21 @@ struct Segment {
   std::span<const Token> tokens;
   int outputs = 0;    // trailing positions that need logits
   int first_row = 0;  // Batch::begin sets it
+  int draft = 0;      // as in Item, and likewise the next
+  std::span<const float> hidden;
+
+  // Calls body(rows, state, before) for each run of its rows that ends in a recurrent state. Unless
+  // `before` is null, the body must first copy its share of the state from there.
+  template <class Body>
+  void for_each_run(int layer, const Body& body) const {
+    const float* before = nullptr;
+    for (Range run = {0, positions.size() - draft}; run.end <= positions.size();
+         run = {run.end, run.end + 1}) {
+      float* state = memory->state_at(layer, positions.begin + run.end);
+      body(Range{first_row + run.begin, first_row + run.end}, state, before);
+      before = state;
+    }
+  }
 };
 
 // [rows][width] floats, grown as needed.
@@ -41,6 +57,8 @@ class Activations {
   std::size_t width_ = 0;
 };
 
+// Copies some channels of a convolution's state, unless `from` is null.
+void copy_channels(const ConvSpec& spec, Range channels, const float* from, float* to);
 void scale(float* x, float factor, int size);
 inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
@@ -94,7 +112,7 @@ struct Batch {
   std::vector<Segment> segments;
   std::vector<Row> rows;
   Activations hidden;
-  Activations embedded;  // kept only for the layers' own inputs
+  Activations embedded;  // kept only for the layers' own inputs, or a prediction head's
   int unreleased = 0;    // rows of the embedding that were read since its pages were given back
 };
 

@@ -58,13 +58,30 @@ std::size_t spare_memory(const Weights& weights) {
   return std::max((free - std::min(free, mapped)) / 2, free / 8);
 }
 
+// The matrix unit rounds plain weights in its own way, so drafts stay too short for it.
+Capacity::Drafts drafts_for(const Model& model, const Kernels& kernels) {
+  const auto is_plain = [](const Matrix* matrix) {
+    return !matrix->quantised && matrix->type != DType::kF32;
+  };
+  const auto has_plain = [&](const LayerWeights& w) {
+    return std::ranges::any_of(w.matrices(), is_plain);
+  };
+  const bool limited =
+      kernels.matrix && (is_plain(&model.head) || std::ranges::any_of(model.layers, has_plain));
+  return {.step_tokens = limited ? kMatrixStreamTokens - 1 : kStepTokens,
+          .token_cost = 0.1,
+          .exact = true,
+          .has_hidden = true};
+}
+
 // A step runs within submit: the caller's thread is one of the pool's.
 class CpuRunner : public PagedRunner {
  public:
   CpuRunner(const std::shared_ptr<const Model>& model, std::shared_ptr<const Weights> weights,
             const RunnerOptions& options, const Kernels& kernels)
       : PagedRunner(model, options, std::make_unique<HostMemory>(),
-                    KvLayout(model->spec).page_bytes(), spare_memory(*weights), kStepTokens),
+                    KvLayout(model->spec).page_bytes(), spare_memory(*weights), kStepTokens,
+                    drafts_for(*model, kernels)),
         spec_(model->spec),
         layout_(spec_),
         forward_(std::move(weights), kernels, options.threads) {}
@@ -108,8 +125,13 @@ class CpuRunner : public PagedRunner {
     std::vector<Segment> segments;
     for (Item& item : items) {
       if (item.tokens.empty()) item.tokens = {sequences_[item.seq].sampled};
-      segments.push_back(
-          {&memory_of(item.seq), {item.start, item.end()}, item.tokens, item.outputs});
+      if (model().join) item.hidden.resize(item.tokens.size() * spec_.hidden);
+      segments.push_back({.memory = &memory_of(item.seq),
+                          .positions = {item.start, item.end()},
+                          .tokens = item.tokens,
+                          .outputs = item.outputs,
+                          .draft = item.draft,
+                          .hidden = item.hidden});
     }
     float* hidden = forward_.begin(segments, layers);
     if (layers.begin > 0) resume(items, hidden);
@@ -125,12 +147,15 @@ class CpuRunner : public PagedRunner {
       pause(items, hidden);
     }
     std::vector<ItemResult> results;
+    Range outputs;
     for (const Item& item : items) {
       const std::size_t count = static_cast<std::size_t>(item.outputs) * spec_.logit_count();
       results.push_back(forward_.kv_is_finite(static_cast<int>(results.size()))
                             ? sample_on_host(item, item.tokens, logits.first(count))
                             : ItemResult::not_finite());
       logits = logits.subspan(count);
+      outputs = {outputs.end, outputs.end + item.outputs};
+      if (item.want_hidden) results.back().hidden = forward_.normed(outputs);
       if (!results.back().tokens.empty())
         sequences_[item.seq].sampled = results.back().tokens.back();
     }
@@ -182,16 +207,21 @@ class CpuBackend : public Backend {
   std::shared_ptr<const Weights> weights_of(const std::shared_ptr<const Model>& model,
                                             int threads) const {
     const std::lock_guard lock(mutex_);
-    std::shared_ptr<const Weights> weights = latest_.lock();
-    if (!weights || &weights->model() != model.get()) {
-      latest_ = weights = std::make_shared<Weights>(model, kernels_.lanes, threads);
+    std::erase_if(loaded_, [](const auto& one) { return one.expired(); });
+    std::shared_ptr<const Weights> target;
+    for (const auto& one : loaded_) {
+      std::shared_ptr<const Weights> weights = one.lock();
+      if (weights && &weights->model() == model.get()) return weights;
+      if (weights && weights->model().prediction_head == model) target = weights;
     }
+    auto weights = std::make_shared<const Weights>(model, kernels_.lanes, threads, target);
+    loaded_.push_back(weights);
     return weights;
   }
 
   Kernels kernels_;
   mutable std::mutex mutex_;
-  mutable std::weak_ptr<const Weights> latest_;
+  mutable std::vector<std::weak_ptr<const Weights>> loaded_;
 };
 
 }  // namespace

@@ -71,6 +71,16 @@ void Forward::mix(int layer, Projector::Output out) {
   std::visit(run, batch_.spec.layers[layer].mixer);
 }
 
+std::vector<float> Forward::normed(Range outputs) const {
+  const std::size_t width = batch_.spec.hidden;
+  std::vector<float> rows(outputs.size() * width);
+  for (int i = 0; i < outputs.size(); ++i) {
+    batch_.kernels.rms_norm(batch_.hidden.row(outputs.begin + i), batch_.model.final_norm.data(),
+                            batch_.spec.hidden, batch_.spec.norm_eps, &rows[i * width]);
+  }
+  return rows;
+}
+
 std::span<const float> Forward::logits() {
   if (batch_.rows.empty()) return {};
   const ModelSpec& spec = batch_.spec;

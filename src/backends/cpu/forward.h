@@ -25,7 +25,8 @@ class Forward {
   // rows that need logits.
   float* begin(std::span<const Segment> segments, Range layers);
   void run_layer(int layer);
-  std::span<const float> logits();  // [outputs][vocab]
+  std::span<const float> logits();                 // [outputs][vocab]
+  std::vector<float> normed(Range outputs) const;  // their hidden states, after the final norm
 
   // As AttentionMixer's.
   bool kv_is_finite(int segment) const { return attention_.kv_is_finite(segment); }

@@ -2,13 +2,14 @@
 
 #include <bit>
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <vector>
 
 #include "backends/cpu/panels.h"
 #include "base/types.h"
-#include "device/kv_pages.h"
+#include "device/retention.h"
 #include "model/matrix.h"
 #include "model/spec.h"
 
@@ -47,11 +48,11 @@ struct Attention {
   Range positions;
   int heads = 0;  // positions.size() * heads <= kAttentionRows
   int head_dim = 0;
-  int window = 0;                // 0 for none
-  float scale = 1;               // of the scores
-  const float* sinks = nullptr;  // [heads], if any
-  const KvPages::Table* pages = nullptr;
-  std::size_t keys_offset = 0;  // see KvLayout
+  int window = 0;                                                  // 0 for none
+  float scale = 1;                                                 // of the scores
+  const float* sinks = nullptr;                                    // [heads], if any
+  const std::vector<std::shared_ptr<std::byte>>* pages = nullptr;  // a KvPages::Table
+  std::size_t keys_offset = 0;                                     // see KvLayout
   std::size_t values_offset = 0;
   int value_stride = 0;
   // If above 0, a position has only a row among the values. All of it is the key, and so many of

@@ -56,14 +56,17 @@ void LinearAttentionMixer::convolve(const LinearAttentionSpec& spec, int layer) 
     const int size = std::min(each, width - first);
     const int channel = which * spec.k_dim() + first;
     const int tokens = segment.positions.size();
-    batch_.kernels.convolve({.spec = spec.conv(),
-                             .size = size,
-                             .weights = &w.weights[channel],
-                             .bias = &w.bias[channel],
-                             .state = segment.memory->state(layer) + channel,
-                             .tokens = tokens,
-                             .stride = static_cast<std::size_t>(width),
-                             .values = values.row(row) + first});
+    segment.for_each_run(layer, [&](Range rows, float* state, const float* before) {
+      copy_channels(spec.conv(), {channel, channel + size}, before, state);
+      batch_.kernels.convolve({.spec = spec.conv(),
+                               .size = size,
+                               .weights = &w.weights[channel],
+                               .bias = &w.bias[channel],
+                               .state = state + channel,
+                               .tokens = rows.size(),
+                               .stride = static_cast<std::size_t>(width),
+                               .values = values.row(rows.begin) + first});
+    });
     if (!spec.is_delta() || which == 2) return;
 
     // A length of 1 is an rms of 1 / sqrt(dim), and a query is divided by that root again.
@@ -96,20 +99,23 @@ void LinearAttentionMixer::recur(const LinearAttentionSpec& spec, int layer) {
     }
     const int key = spec.key_head(head) * spec.key_dim;
     const std::size_t value = static_cast<std::size_t>(head) * spec.value_dim;
-    float* matrices = segment.memory->state(layer) + spec.conv().state_size();
-    batch_.kernels.recur({.delta = delta,
-                          .skip = delta ? 0 : w.skip[head],
-                          .key_dim = spec.key_dim,
-                          .value_dim = spec.value_dim,
-                          .state = matrices + value * spec.key_dim,
-                          .tokens = tokens,
-                          .decays = decays,
-                          .strengths = strengths,
-                          .queries = q_.row(row) + key,
-                          .keys = k_.row(row) + key,
-                          .key_stride = static_cast<std::size_t>(spec.k_dim()),
-                          .values = v_.row(row) + value,
-                          .value_stride = static_cast<std::size_t>(spec.v_dim())});
+    const std::size_t at = spec.conv().state_size() + value * spec.key_dim;
+    segment.for_each_run(layer, [&](Range rows, float* state, const float* before) {
+      if (before) std::copy_n(before + at, spec.key_dim * spec.value_dim, state + at);
+      batch_.kernels.recur({.delta = delta,
+                            .skip = delta ? 0 : w.skip[head],
+                            .key_dim = spec.key_dim,
+                            .value_dim = spec.value_dim,
+                            .state = state + at,
+                            .tokens = rows.size(),
+                            .decays = head_decays_.row(head) + rows.begin,
+                            .strengths = head_strengths_.row(head) + rows.begin,
+                            .queries = q_.row(rows.begin) + key,
+                            .keys = k_.row(rows.begin) + key,
+                            .key_stride = static_cast<std::size_t>(spec.k_dim()),
+                            .values = v_.row(rows.begin) + value,
+                            .value_stride = static_cast<std::size_t>(spec.v_dim())});
+    });
   });
 }
 

@@ -16,18 +16,22 @@ void ShortConvMixer::run(const ShortConvSpec& spec, int layer, bool outputs_only
   projector.add(input, matrices.gate, {gate_.reshape(batch_.size(), channels)});
   projector.run();
 
-  const auto run_part = [&](const Segment& segment, int row, int part) {
+  const auto run_part = [&](const Segment& segment, int /*row*/, int part) {
     const int first = part * kConvChannels;
-    batch_.kernels.convolve({.spec = spec.conv,
-                             .size = std::min(kConvChannels, channels - first),
-                             .weights = &w.recurrent.conv.weights[first],
-                             .bias = &w.recurrent.conv.bias[first],
-                             .state = segment.memory->state(layer) + first,
-                             .tokens = segment.positions.size(),
-                             .stride = static_cast<std::size_t>(channels),
-                             .values = v_.row(row) + first,
-                             .factors = k_.row(row) + first,
-                             .gates = gate_.row(row) + first});
+    const int size = std::min(kConvChannels, channels - first);
+    segment.for_each_run(layer, [&](Range rows, float* state, const float* before) {
+      copy_channels(spec.conv, {first, first + size}, before, state);
+      batch_.kernels.convolve({.spec = spec.conv,
+                               .size = size,
+                               .weights = &w.recurrent.conv.weights[first],
+                               .bias = &w.recurrent.conv.bias[first],
+                               .state = state + first,
+                               .tokens = rows.size(),
+                               .stride = static_cast<std::size_t>(channels),
+                               .values = v_.row(rows.begin) + first,
+                               .factors = k_.row(rows.begin) + first,
+                               .gates = gate_.row(rows.begin) + first});
+    });
   };
   batch_.for_each_segment(ceil_div(channels, kConvChannels), run_part);
 

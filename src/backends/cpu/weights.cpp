@@ -60,12 +60,16 @@ Weights::Layer unpacked(const LayerWeights& w, const Mixer& mixer) {
 
 }  // namespace
 
-Weights::Weights(std::shared_ptr<const Model> model, int lanes, int threads)
-    : model_(std::move(model)), head_{model_->head} {
+Weights::Weights(std::shared_ptr<const Model> model, int lanes, int threads,
+                 std::shared_ptr<const Weights> target)
+    : model_(std::move(model)),
+      target_(std::move(target)),
+      head_(target_ ? target_->head_ : Weight{model_->head}) {
+  if (model_->join) join_ = {model_->join->matrix};
   for (int layer = 0; layer < model_->spec.layer_count(); ++layer) {
     layers_.push_back(unpacked(model_->layers[layer], model_->spec.layers[layer].mixer));
   }
-  std::vector<Weight*> packed = {&head_};
+  std::vector<Weight*> packed = {&head_, &join_};
   for (Layer& w : layers_) {
     Latent& l = w.latent;
     packed.insert(packed.end(), {&l.q_down, &l.latent, &l.k_rope, &l.q_plain, &l.q_rope, &l.out});
@@ -78,7 +82,8 @@ Weights::Weights(std::shared_ptr<const Model> model, int lanes, int threads)
     for (Mlp& one : w.experts) packed.insert(packed.end(), {&one.gate, &one.up, &one.down});
     packed.insert(packed.end(), {&w.input_projection, &w.input_gate, &w.input_out});
   }
-  std::erase_if(packed, [](const Weight* weight) { return !weight->matrix.quantised; });
+  std::erase_if(packed,
+                [](const Weight* weight) { return !weight->matrix.quantised || weight->panels; });
   if (packed.empty()) return;
 
   const auto bytes_of = [&](const Matrix& matrix) {

@@ -41,18 +41,22 @@ class Weights {
     Weight input_projection, input_gate, input_out;
   };
 
-  // Throws Error if there is too little memory.
-  Weights(std::shared_ptr<const Model> model, int lanes, int threads);
+  // A prediction head shares the packed head of its `target`. Throws Error if there is too little
+  // memory.
+  Weights(std::shared_ptr<const Model> model, int lanes, int threads,
+          std::shared_ptr<const Weights> target = nullptr);
 
   const Model& model() const { return *model_; }
   const Layer& layer(int index) const { return layers_[index]; }
   const Weight& head() const { return head_; }
+  const Weight& join() const { return join_; }
   std::size_t packed_bytes() const { return panels_.size(); }
 
  private:
   std::shared_ptr<const Model> model_;
   std::vector<Layer> layers_;
-  Weight head_;
+  std::shared_ptr<const Weights> target_;
+  Weight head_, join_;
   Buffer panels_;
 };
 

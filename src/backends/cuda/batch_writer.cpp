@@ -39,16 +39,21 @@ void add_outputs(const Placed& placed, int vocab, Writer& writer, std::vector<Ou
     tokens.insert(tokens.end(), item.tokens.begin(), item.tokens.end());
     seen = writer.append(tokens);
   }
-  const LogitBias* biases = writer.append(item.edits.biases);
-  const std::uint32_t* allowed = writer.append(item.edits.allowed);
+  const LogitBias* biases = nullptr;
+  const std::uint32_t* allowed = nullptr;
   for (int i = 0; i < item.outputs; ++i) {
+    const LogitEdits& edits = item.edits_for(i);
+    if (i == 0 || !item.draft_edits.empty()) {
+      biases = writer.append(edits.biases);
+      allowed = writer.append(edits.allowed);
+    }
     outputs.push_back(
         {.row = placed.first_row + item.size() - item.outputs + i,
          .sampling = item.sampling,
          .seen = seen,
          .biases = biases,
-         .bias_count = static_cast<int>(item.edits.biases.size()),
-         .allowed = item.edits.allowed.empty() ? nullptr : allowed,
+         .bias_count = static_cast<int>(edits.biases.size()),
+         .allowed = edits.allowed.empty() ? nullptr : allowed,
          .keep = i == item.outputs - 1 ? placed.last_sample : nullptr,
          .token = placed.tokens + i,
          .logits = placed.logits ? placed.logits + static_cast<std::size_t>(i) * vocab : nullptr});
@@ -85,9 +90,12 @@ std::size_t batch_bytes(std::span<const Placed> items) {
              item.outputs * (sizeof(Output) + sizeof(Row)) + item.history.size() * sizeof(Token) +
              (ceil_div(item.end(), kPageTokens) * placed.memory->tables.size() +
               placed.memory->states.size()) *
-                 sizeof(std::byte*) +
-             std::span(item.edits.biases).size_bytes() +
-             std::span(item.edits.allowed).size_bytes() + 2 * kAlignment;
+                 sizeof(std::byte*);
+    for (int output = 0; output <= std::ssize(item.draft_edits); ++output) {
+      const LogitEdits& edits = item.edits_for(output);
+      bytes += std::span(edits.biases).size_bytes() + std::span(edits.allowed).size_bytes() +
+               2 * kAlignment;
+    }
   }
   return bytes;
 }

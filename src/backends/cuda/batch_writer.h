@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/kernels/batch.h"
-#include "device/runner.h"
+#include "device/kv_pages.h"
 
 namespace pd::cuda {
 

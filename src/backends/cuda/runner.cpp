@@ -27,6 +27,14 @@ std::size_t spare_memory() {
   return free - std::min(free / 2, std::size_t{512} << 20);
 }
 
+// The kernels keep no state within a run of tokens. A draft's attention is that of a prompt, whose
+// cost at long contexts has not been measured, so drafts have to be asked for.
+Capacity::Drafts drafts_for(const ModelSpec& spec) {
+  return {.step_tokens = spec.state_bytes() > 0 ? 0 : kStepTokens,
+          .token_cost = 0.07,
+          .by_default = false};
+}
+
 // All computing and every write to a page is queued on the forward pass's stream. A second stream
 // copies KV out while later layers run.
 class CudaRunner : public PagedRunner {
@@ -36,7 +44,8 @@ class CudaRunner : public PagedRunner {
       : PagedRunner(model, options,
                     std::make_unique<BlockPool>(options.index, forward->stream(),
                                                 forward->layout().page_bytes()),
-                    forward->layout().page_bytes(), spare_bytes, step_tokens),
+                    forward->layout().page_bytes(), spare_bytes, step_tokens,
+                    drafts_for(model->spec)),
         spec_(model->spec),
         device_(options.index),
         forward_(std::move(forward)),

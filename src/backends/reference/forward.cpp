@@ -39,6 +39,17 @@ Vector embed(const Model& model, const std::vector<Token>& tokens) {
   return x;
 }
 
+Vector join(const Model& model, const Vector& embedded, const Vector& hidden) {
+  const Vector left = rms_norm(embedded, model.join->embedding_norm, model.spec.norm_eps);
+  const Vector right = rms_norm(hidden, model.join->hidden_norm, model.spec.norm_eps);
+  Vector both;
+  for (std::size_t at = 0; at < left.size(); at += model.spec.hidden) {
+    for (const Vector* half : {&left, &right})
+      std::copy_n(&(*half)[at], model.spec.hidden, std::back_inserter(both));
+  }
+  return linear(model.join->matrix, both);
+}
+
 void run_layer(const Model& model, int layer, const std::vector<Token>& tokens, int start,
                Vector& x, std::span<LayerKv> kv) {
   const LayerSpec& spec = model.spec.layers[layer];
@@ -79,8 +90,12 @@ void run_layer(const Model& model, int layer, const std::vector<Token>& tokens, 
   if (spec.scaled) scale(x, w.scale);
 }
 
+Vector final_norm(const Model& model, const Vector& x) {
+  return rms_norm(x, model.final_norm, model.spec.norm_eps);
+}
+
 Vector logits(const Model& model, const Vector& x) {
-  Vector result = linear(model.head, rms_norm(x, model.final_norm, model.spec.norm_eps));
+  Vector result = linear(model.head, final_norm(model, x));
   if (const float cap = model.spec.logit_cap; cap > 0) {
     for (float& logit : result) logit = cap * std::tanh(logit / cap);
   }

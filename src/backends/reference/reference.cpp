@@ -12,12 +12,15 @@
 namespace pd::reference {
 namespace {
 
+constexpr Capacity::Drafts kDrafts = {
+    .step_tokens = 64, .token_cost = 0.1, .exact = true, .has_hidden = true};
+
 class ReferenceRunner : public FlatRunner<float, DType::kF32> {
  public:
   ReferenceRunner(const std::shared_ptr<const Model>& model, const RunnerOptions& options)
       : FlatRunner(model->spec, options.kv_bytes ? options.kv_bytes : available_memory() / 2,
                    [&](std::size_t positions) {
-                     return fit_capacity(model->spec, options, positions, 64);
+                     return fit_capacity(model->spec, options, positions, 64, kDrafts);
                    }),
         model_(model) {}
 
@@ -49,16 +52,28 @@ class ReferenceRunner : public FlatRunner<float, DType::kF32> {
         item.tokens.empty() ? std::vector{sequence.sampled} : item.tokens;
     Vector x = layers.begin == 0 ? embed(*model_, tokens)
                                  : std::move(sequence.paused.extract(item.start).mapped());
-    for (int layer = layers.begin; layer < layers.end; ++layer) {
-      run_layer(*model_, layer, tokens, item.start, x, kv_of(item.seq));
-      finish_layer(item, layer);
-    }
+    if (layers.begin == 0 && model_->join)
+      x = join(*model_, x, item.hidden.empty() ? Vector(x.size()) : item.hidden);
     progress().advance(item, layers);
+    // Guesses go one at a time, so that the states between them are kept.
+    for (int first = 0, end = item.size() - item.draft; first < item.size(); first = end++) {
+      Item piece = item;
+      piece.start += first;
+      piece.tokens.assign(tokens.begin() + first, tokens.begin() + end);
+      const auto rows = x.begin() + first * spec().hidden;
+      Vector own(rows, rows + piece.size() * spec().hidden);
+      for (int layer = layers.begin; layer < layers.end; ++layer) {
+        run_layer(*model_, layer, piece.tokens, piece.start, own, kv_of(item.seq));
+        finish_layer(piece, layer);
+      }
+      std::ranges::copy(own, rows);
+    }
     if (layers.end < spec().layer_count()) sequence.paused[item.start] = x;
     if (item.outputs == 0) return {};
 
     x.erase(x.begin(), x.end() - item.outputs * spec().hidden);
     ItemResult result = sample_on_host(item, tokens, logits(*model_, x));
+    if (item.want_hidden) result.hidden = final_norm(*model_, x);
     if (!result.tokens.empty()) sequence.sampled = result.tokens.back();
     return result;
   }

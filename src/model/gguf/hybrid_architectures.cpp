@@ -43,21 +43,26 @@ Architecture qwen_hybrid(std::string_view name, bool tiled_heads) {
           .hybrid = Hybrid::kDeltaNet,
           .tiled_heads = tiled_heads,
           .gated_shared_expert = true,
-          .tensors =
-              tensor_names().with({{{kFeedForwardNorm, "@post_attention_norm.weight"},
-                                    {kKey, "@attn_k.weight"},
-                                    {kValue, "@attn_v.weight"},
-                                    {kRecurrentGate, "@attn_gate.weight"},
-                                    {kStrength, "@ssm_beta.weight"},
-                                    {kStep, "@ssm_alpha.weight"}},
-                                   joined_in("@attn_q.weight", {kQuery, kAttentionGate}, kByHead),
-                                   joined_in("@attn_qkv.weight", {kQuery, kAttentionGate}, kByHead),
-                                   joined_in("@attn_qkv.weight", {kKey, kValue, kRecurrentQuery,
-                                                                  kRecurrentKey, kRecurrentValue}),
-                                   joined_in("@attn_qkv_gate.weight", inputs),
-                                   joined_in("@ssm_in.weight", inputs, kByHead),
-                                   joined_in("@ssm_beta_alpha.weight", {kStrength, kStep}),
-                                   joined_in("@ssm_ba.weight", {kStrength, kStep}, kByHead)})};
+          .tensors = tensor_names()
+                         .with({{{kFeedForwardNorm, "@post_attention_norm.weight"},
+                                 {kKey, "@attn_k.weight"},
+                                 {kValue, "@attn_v.weight"},
+                                 {kRecurrentGate, "@attn_gate.weight"},
+                                 {kStrength, "@ssm_beta.weight"},
+                                 {kStep, "@ssm_alpha.weight"}},
+                                joined_in("@attn_q.weight", {kQuery, kAttentionGate}, kByHead),
+                                joined_in("@attn_qkv.weight", {kQuery, kAttentionGate}, kByHead),
+                                joined_in("@attn_qkv.weight", {kKey, kValue, kRecurrentQuery,
+                                                               kRecurrentKey, kRecurrentValue}),
+                                joined_in("@attn_qkv_gate.weight", inputs),
+                                joined_in("@ssm_in.weight", inputs, kByHead),
+                                joined_in("@ssm_beta_alpha.weight", {kStrength, kStep}),
+                                joined_in("@ssm_ba.weight", {kStrength, kStep}, kByHead)})
+                         .with_prediction_head(
+                             "blk.{}.", {{kJoin, "@nextn.eh_proj.weight"},
+                                         {kJoinEmbeddingNorm, "@nextn.enorm.weight"},
+                                         {kJoinHiddenNorm, "@nextn.hnorm.weight"},
+                                         {kPredictionNorm, "@nextn.shared_head_norm.weight"}})};
 }
 
 Architecture nemotron(std::string_view name) {

@@ -29,7 +29,10 @@ function rowsOf({ plan, timeline, timings, decode_device }, outputTokens) {
     name: decode_device,
     from: timings.ttft_ms,
     to: timings.ttft_ms + (rate > 0 ? (1000 * (outputTokens - 1)) / rate : 0),
-    detail: `wrote ${tokens(outputTokens)}` + (rate > 0 ? ` at ${number(rate, 1)} tok/s` : ""),
+    detail:
+      `wrote ${tokens(outputTokens)}` +
+      (rate > 0 ? ` at ${number(rate, 1)} tok/s` : "") +
+      (timings.drafted > 0 ? `; ${timings.drafted} drafted, ${timings.accepted} kept` : ""),
   });
   return rows;
 }

@@ -88,6 +88,9 @@ class Matcher {
   // Throws Error, and changes nothing, for a token that is not allowed.
   void accept(Token token);
 
+  // The longest tokens that spell the text that must come next; none where there is a choice.
+  std::vector<Token> forced();
+
  private:
   class Shared;
   struct Place;

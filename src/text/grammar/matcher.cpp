@@ -2,6 +2,7 @@
 #include <compare>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <span>
 
@@ -69,6 +70,21 @@ Trie make_trie(std::vector<Token> tokens, const std::vector<std::string>& bytes)
   }
   climb_to(0);
   return trie;
+}
+
+// The length of the longest token that `text` begins with, or 0, and that token.
+std::pair<int, Token> longest_start(const Trie& trie, std::string_view text) {
+  std::pair<int, Token> best;
+  int depth = 0;
+  for (std::size_t at = 0; at < trie.entries.size() && depth < std::ssize(text);) {
+    const Trie::Entry& entry = trie.entries[at];
+    if (entry.depth < depth) break;
+    const bool matches = entry.byte == static_cast<std::uint8_t>(text[depth]);
+    at = matches ? at + 1 : entry.end;
+    depth += matches;
+    if (matches && entry.token != kNoToken) best = {depth, entry.token};
+  }
+  return best;
 }
 
 // One way to be in the rules. Its stack names the set of threads that go on when its rule ends.
@@ -266,8 +282,41 @@ class Matcher::Shared {
     return {automaton_.threads(next)};
   }
 
+  std::vector<Token> forced(const Place& place) {
+    const std::lock_guard lock(mutex_);
+    go_to(place);
+    std::string text;
+    for (std::optional<std::uint8_t> byte; text.size() < kMaxForced && (byte = only_byte());) {
+      text += static_cast<char>(*byte);
+      state_ = automaton_.step(state_, *byte);
+    }
+    std::vector<Token> tokens;
+    for (std::string_view rest = text; !rest.empty();) {
+      const auto [length, token] = std::max(grammar::longest_start(tables_->plain, rest),
+                                            grammar::longest_start(tables_->other, rest));
+      if (length == 0) break;
+      tokens.push_back(token);
+      rest.remove_prefix(length);
+    }
+    return tokens;
+  }
+
  private:
   static constexpr std::size_t kMaxMasks = 256;
+  static constexpr std::size_t kMaxForced = 64;  // bytes
+
+  std::optional<std::uint8_t> only_byte() const {
+    std::optional<std::uint8_t> byte;
+    for (const Thread& thread : automaton_.threads(state_)) {
+      const grammar::Node& node = automaton_.node(thread);
+      if (node.ends && thread.stack == 0) return std::nullopt;
+      for (const grammar::Node::Edge& edge : node.edges) {
+        if (edge.low != edge.high || byte.value_or(edge.low) != edge.low) return std::nullopt;
+        byte = edge.low;
+      }
+    }
+    return byte;
+  }
 
   void go_to(const Place& place) {
     if (automaton_.is_full()) {
@@ -352,6 +401,8 @@ Matcher::Matcher(Grammar grammar, std::shared_ptr<const TokenIndex> index)
       place_(std::make_shared<const Place>(shared_->start())) {}
 
 std::vector<std::uint32_t> Matcher::allowed() { return shared_->allowed(*place_); }
+
+std::vector<Token> Matcher::forced() { return shared_->forced(*place_); }
 
 void Matcher::accept(Token token) {
   place_ = std::make_shared<const Place>(shared_->accept(*place_, token));

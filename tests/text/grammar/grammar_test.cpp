@@ -87,6 +87,21 @@ TEST_F(GrammarTest, TakesOnlyValidJsonInValidUtf8) {
          "\"\xC3\"", "\"\xC0\x80\"", "\"\xED\xA0\x80\"", "\"\xF4\x90\x80\x80\"", "1e999"});
 }
 
+TEST_F(GrammarTest, SpellsWhatIsForcedInTheLongestTokens) {
+  const auto forced = [&](const Grammar& grammar, std::string_view text) {
+    Texts spelt;
+    for (const Token token : after(grammar, text)->forced())
+      spelt.push_back(tokenizer.token_bytes(token));
+    return spelt;
+  };
+  const Grammar object = json(R"({"properties": {"abcdabé": {"type": "boolean"}},
+    "required": ["abcdabé"], "additionalProperties": false, "type": "object"})");
+  EXPECT_EQ(forced(object, "{\""), (Texts{"abcd", "ab", "é", "\":"}));
+  EXPECT_EQ(forced(object, "{\"abcdabé\": "), Texts());
+  EXPECT_EQ(forced(object, "{\"abcdabé\": f"), (Texts{"a", "l", "s", "e"}));
+  EXPECT_EQ(forced(Grammar::one_of(Texts{"xab", "xabcd"}), ""), (Texts{"x", "ab"}));
+}
+
 TEST_F(GrammarTest, BoundsWhitespace) {
   check(json(R"({"type": "array"})"), {"\n\n[\n" + std::string(40, ' ') + "1,\n\t2\n]"},
         {"[\n" + std::string(41, ' ') + "]", "[\n\n\n]", "[  ]", "[] "});

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/kernels/matrix.h"
-#include "device/kv_pages.h"
+#include "device/retention.h"
 #include "device/sampling.h"
 
 // What the host tells the kernels. All that changes from step to step is in a Batch in device

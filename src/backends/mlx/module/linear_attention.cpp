@@ -93,7 +93,7 @@ mx::array LinearAttention::operator()(const mx::array& x, std::span<const Segmen
   const mx::array log_decay = rate_ * dt;
   const mx::array strength = delta() ? mx::sigmoid(next(spec_.heads)) : dt;
 
-  const mx::array y = map_segments(segments, [&](const Segment& segment) {
+  const mx::array y = map_runs(segments, [&](const Segment& segment) {
     const Range rows = segment.rows;
     return mix(part(qkv, 0, rows), part(log_decay, 0, rows), part(strength, 0, rows), segment);
   });

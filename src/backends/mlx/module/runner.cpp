@@ -17,6 +17,9 @@
 namespace pd::mlx {
 namespace {
 
+// The cost is a cautious guess: MLX's products for a few tokens repeat their arithmetic for each.
+constexpr Capacity::Drafts kDrafts = {.step_tokens = 64, .token_cost = 0.35, .has_hidden = true};
+
 class MlxRunner : public Runner {
  public:
   MlxRunner(std::shared_ptr<const Model> model, const RunnerOptions& options, DType type,
@@ -26,7 +29,7 @@ class MlxRunner : public Runner {
         lag_(2 * KvCache::kGrowth + (options.step_tokens > 0 ? options.step_tokens : step_tokens)),
         free_bytes_(whole_positions(options.kv_bytes ? options.kv_bytes : spare_bytes)),
         progress_(model_->spec,
-                  fit_capacity(model_->spec, options, positions_that_fit(), step_tokens)) {
+                  fit_capacity(model_->spec, options, positions_that_fit(), step_tokens, kDrafts)) {
     call([&] { session_ = std::make_unique<Session>(*model_, type, options.threads, thread_); });
   }
 

@@ -90,8 +90,8 @@ Samples Sampler::operator()(const Item& item, const mx::array& tokens,
                      rules.repeat_penalty);
     }
     rows.push_back(row);
-    choices.push_back(
-        mx::argmax(scores(edit(row, item.edits), rules, position), 0, /*keepdims=*/true));
+    choices.push_back(mx::argmax(scores(edit(row, item.edits_for(output)), rules, position), 0,
+                                 /*keepdims=*/true));
   }
   return {mx::astype(mx::concatenate(std::move(choices)), mx::int32),
           mx::all(mx::abs(mx::concatenate(std::move(rows))) < INFINITY)};

@@ -21,6 +21,7 @@ struct Segment {
   // [layers]. A recurrent layer starts from the newest, or from zeros if there is none, and adds
   // its state at the end of the positions.
   std::vector<Snapshots<State>>* states = nullptr;
+  int draft = 0;  // as in Item
 
   Range positions() const { return {start, start + rows.size()}; }
 };
@@ -32,6 +33,21 @@ mx::array map_segments(std::span<const Segment> segments, const Run& run) {
   each.reserve(segments.size());
   for (const Segment& segment : segments) each.push_back(run(segment));
   return mx::concatenate(std::move(each), 0);
+}
+
+// The same for a recurrent layer, where each guess of a draft is a segment, and so leaves a state.
+template <class Run>
+mx::array map_runs(std::span<const Segment> segments, const Run& run) {
+  std::vector<Segment> runs;
+  for (Segment one : segments) {
+    const int end = one.rows.end;
+    for (one.rows.end -= one.draft; one.rows.end <= end;
+         one.rows = {one.rows.end, one.rows.end + 1}) {
+      runs.push_back(one);
+      one.start = one.positions().end;
+    }
+  }
+  return map_segments(runs, run);
 }
 
 }  // namespace pd::mlx

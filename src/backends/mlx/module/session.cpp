@@ -136,7 +136,8 @@ Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted
   int rows = 0;
   for (const Item& item : step.items) {
     Sequence& sequence = sequences_.at(item.seq);
-    segments.push_back({{rows, rows + item.size()}, item.start, &sequence.kv, &sequence.states});
+    segments.push_back(
+        {{rows, rows + item.size()}, item.start, &sequence.kv, &sequence.states, item.draft});
     rows += item.size();
     tokens.push_back(item.tokens.empty() ? sequence.sampled.value()
                                          : mx::array(item.tokens.begin(), {item.size()}));
@@ -154,6 +155,7 @@ Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted
   mx::array x = !resumed.empty() ? mx::concatenate(std::move(resumed), 0)
                 : batch.tokens   ? batch.tokens->embedded
                                  : transformer_.embed(mx::concatenate(tokens));
+  if (model_.join && step.layers.begin == 0) x = transformer_.join(x, given_hidden(step));
   for (int layer = step.layers.begin; layer < step.layers.end; ++layer) {
     if (layer <= last) {
       x = queue_layer(step, layer, layer == last, x, batch, wanted);
@@ -168,6 +170,16 @@ Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted
     sequences_.at(item.seq).paused.insert_or_assign(item.start, part(x, 0, segments[i].rows));
   }
   return Outputs(step.items.size());
+}
+
+mx::array Session::given_hidden(const Step& step) const {
+  std::vector<float> all;
+  for (const Item& item : step.items) {
+    const std::size_t end = all.size() + static_cast<std::size_t>(item.size()) * spec_.hidden;
+    all.insert(all.end(), item.hidden.begin(), item.hidden.end());
+    all.resize(end);
+  }
+  return mx::reshape(upload(all), {-1, spec_.hidden});
 }
 
 // The host looks the tokens up, so it has to wait for one that is fed back.
@@ -249,7 +261,8 @@ Session::Outputs Session::sample(const Step& step, const mx::array& x,
     if (const int count = step.items[i].outputs) rows.push_back(part(x, 0, {end - count, end}));
   }
   if (rows.empty()) return outputs;
-  const mx::array logits = transformer_.logits(mx::concatenate(std::move(rows), 0));
+  const mx::array hidden = mx::concatenate(std::move(rows), 0);
+  const mx::array logits = transformer_.logits(hidden);
   mx::async_eval(logits);
 
   int row = 0;
@@ -263,6 +276,10 @@ Session::Outputs Session::sample(const Step& step, const mx::array& x,
     sequences_.at(item.seq).sampled = part(chosen, 0, {item.outputs - 1, item.outputs});
     wanted.insert(wanted.end(), {chosen, finite});
     if (item.want_logits) output.logits = wanted.emplace_back(mx::contiguous(own));
+    if (item.want_hidden) {
+      output.hidden = wanted.emplace_back(
+          mx::contiguous(transformer_.final_norm(part(hidden, 0, {row - item.outputs, row}))));
+    }
     outputs[i] = std::move(output);
   }
   mx::async_eval(wanted);
@@ -273,9 +290,11 @@ ItemResult Session::read(const Output& output) {
   const auto& [tokens, finite] = output.samples;
   if (!*finite.data<bool>()) return ItemResult::not_finite();
   ItemResult result = {.tokens = {tokens.data<Token>(), tokens.data<Token>() + tokens.size()}};
-  if (const auto& logits = output.logits) {
-    result.logits.assign(logits->data<float>(), logits->data<float>() + logits->size());
-  }
+  const auto copy = [](const std::optional<mx::array>& from, std::vector<float>& to) {
+    if (from) to.assign(from->data<float>(), from->data<float>() + from->size());
+  };
+  copy(output.logits, result.logits);
+  copy(output.hidden, result.hidden);
   return result;
 }
 

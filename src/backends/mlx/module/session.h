@@ -52,7 +52,7 @@ class Session {
   };
   struct Output {
     Samples samples;
-    std::optional<mx::array> logits;
+    std::optional<mx::array> logits, hidden;
   };
   using Outputs = std::vector<std::optional<Output>>;  // [items]
 
@@ -66,6 +66,7 @@ class Session {
   // The work that was queued before the ticket's has let go of its KV once that is done.
   void passed(MlxThread::Ticket ticket);
 
+  mx::array given_hidden(const Step& step) const;
   TokenRows read_tokens(const Step& step, const std::vector<mx::array>& tokens);
   // A slab's numbers, and the slab with them once they have been computed.
   mx::array pack(SeqId seq, const KvSlab& outline) const;

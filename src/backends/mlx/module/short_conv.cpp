@@ -14,7 +14,7 @@ ShortConv::ShortConv(int layer, const ShortConvSpec& spec, const RecurrentWeight
 mx::array ShortConv::operator()(const mx::array& x, std::span<const Segment> segments) const {
   const std::vector<mx::array> in = mx::split(in_(x), 3, 1);
   const mx::array products = times_(in[0], in[1]);
-  const mx::array mixed = map_segments(segments, [&](const Segment& segment) {
+  const mx::array mixed = map_runs(segments, [&](const Segment& segment) {
     Snapshots<State>& states = (*segment.states)[layer_];
     const auto [output, state] = convolve_(part(products, 0, segment.rows), states);
     states.add(segment.positions().end, {state});

@@ -2,18 +2,37 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "base/overloaded.h"
 
 namespace pd::mlx {
+namespace {
+
+// A tied head is the embedding, and a prediction head has its model's. Each is held once.
+std::shared_ptr<const Linear> shared_table(const Matrix& matrix, DType type, ThreadPool& pool) {
+  using Key = std::tuple<const void*, const void*, int, DType>;
+  static auto& held = *new std::map<Key, std::weak_ptr<const Linear>>;
+  std::erase_if(held, [](const auto& one) { return one.second.expired(); });
+  auto& slot = held[{matrix.data, matrix.quantised, matrix.rows, type}];
+  std::shared_ptr<const Linear> table = slot.lock();
+  if (!table) slot = table = std::make_shared<Linear>(std::vector{matrix}, type, pool);
+  return table;
+}
+
+}  // namespace
 
 Transformer::Transformer(const Model& model, DType type, ThreadPool&& loaders)
     : spec_(model.spec),
-      embedding_({model.embedding}, inner_type(type), loaders),
+      embedding_(shared_table(model.embedding, inner_type(type), loaders)),
       final_norm_{upload(model.final_norm), spec_.norm_eps},
-      head_(spec_.tied_embeddings ? embedding_ : Linear({model.head}, inner_type(type), loaders)),
+      head_(shared_table(model.head, inner_type(type), loaders)),
       add_(fuse([](const mx::array& a, const mx::array& b) { return a + b; })) {
   Loading loading = {spec_, type, loaders};
+  if (const auto& join = model.join) {
+    join_.emplace(Join{loading.norm(join->embedding_norm), loading.norm(join->hidden_norm),
+                       Linear({join->matrix}, loading.inner(), loaders)});
+  }
   layers_.reserve(spec_.layer_count());
   for (int index = 0; index < spec_.layer_count(); ++index) {
     layers_.push_back(load_layer(model, index, loading));
@@ -58,8 +77,8 @@ Transformer::Layer Transformer::load_layer(const Model& model, int index, Loadin
 }
 
 std::size_t Transformer::most_bytes(const Model& model, DType type) {
-  std::size_t total = Linear::most_bytes(model.embedding, type);
-  if (!model.spec.tied_embeddings) total += Linear::most_bytes(model.head, type);
+  std::size_t total = Linear::most_bytes(model.join ? model.join->matrix : model.embedding, type);
+  if (!model.spec.tied_embeddings && !model.join) total += Linear::most_bytes(model.head, type);
   std::size_t most_expanded = 0;
   for (const LayerWeights& w : model.layers) {
     std::map<const Matrix*, DType> types = {{&w.experts.router, DType::kF32},
@@ -78,9 +97,15 @@ std::size_t Transformer::most_bytes(const Model& model, DType type) {
 }
 
 mx::array Transformer::embed(const mx::array& tokens) const {
-  mx::array x = embedding_.rows(tokens);
+  mx::array x = embedding_->rows(tokens);
   if (spec_.embedding_norm) x = Norm{std::nullopt, spec_.norm_eps}(x);
   return spec_.embedding_scale == 1 ? x : x * spec_.embedding_scale;
+}
+
+mx::array Transformer::join(const mx::array& embedded, const mx::array& hidden) const {
+  const mx::array both =
+      mx::concatenate({join_->embedding_norm(embedded), join_->hidden_norm(hidden)}, 1);
+  return mx::astype(join_->matrix(both), mx::float32);
 }
 
 mx::array Transformer::run_layer(int layer, mx::array x, const Batch& batch) const {
@@ -104,7 +129,7 @@ mx::array Transformer::run_layer(int layer, mx::array x, const Batch& batch) con
 }
 
 mx::array Transformer::logits(const mx::array& x) const {
-  const mx::array logits = mx::astype(head_(final_norm_(x)), mx::float32);
+  const mx::array logits = mx::astype((*head_)(final_norm_(x)), mx::float32);
   const float cap = spec_.logit_cap;
   return cap > 0 ? cap * mx::tanh(logits / cap) : logits;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <variant>
@@ -34,8 +35,11 @@ class Transformer {
   static std::size_t most_bytes(const Model& model, DType type);
 
   mx::array embed(const mx::array& tokens) const;
+  // The input of a prediction head; see Model::Join.
+  mx::array join(const mx::array& embedded, const mx::array& hidden) const;
   // Also appends to each segment's KV or states.
   mx::array run_layer(int layer, mx::array x, const Batch& batch) const;
+  mx::array final_norm(const mx::array& x) const { return final_norm_(x); }
   // [rows, vocab], in f32.
   mx::array logits(const mx::array& x) const;
 
@@ -58,13 +62,19 @@ class Transformer {
     std::optional<float> scale;
   };
 
+  struct Join {
+    Norm embedding_norm, hidden_norm;
+    Linear matrix;
+  };
+
   static Layer load_layer(const Model& model, int index, Loading& loading);
 
   const ModelSpec& spec_;
-  Linear embedding_;
+  std::shared_ptr<const Linear> embedding_;
+  std::optional<Join> join_;
   std::vector<Layer> layers_;
   Norm final_norm_;
-  Linear head_;
+  std::shared_ptr<const Linear> head_;
   Elementwise add_;
 };
 
