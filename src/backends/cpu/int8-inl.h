@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "backends/cpu/codebook-inl.h"
+#include "backends/cpu/few-inl.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/mirror-inl.h"
 #include "backends/cpu/panel-inl.h"
@@ -107,7 +108,10 @@ HWY_NOINLINE HWY_FLATTEN void multiply_as(const Int8Product& p) {
     return;
   }
 #if HWY_TARGET == HWY_AVX2
-  if constexpr (Reader::Chunk::kSplit) panels = mirror::multiply<Reader>(p, panels);
+  if constexpr (Reader::Chunk::kSplit) {
+    if (p.tokens <= few::kMostTokens) return few::multiply<Reader>(p, panels);
+    panels = mirror::multiply<Reader>(p, panels);
+  }
 #endif
   multiply_tiles<Reader>(p, panels);
 }

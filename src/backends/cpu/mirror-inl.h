@@ -185,7 +185,6 @@ Range multiply_sets(const Int8Product& p, Range panels) {
 // Likewise. A task's rows are most often one large set.
 template <class Reader>
 Range multiply(const Int8Product& p, Range panels) {
-  if (p.tokens < kLeastTokens) return panels;
   return multiply_sets<Reader, 4>(p, multiply_sets<Reader, kProductRows / kLanes>(p, panels));
 }
 

@@ -87,7 +87,7 @@ struct PanelChunk {
       HWY_UNROLL(8)
       for (int j = half * 4; j < (half + 1) * 8 / kHalves; ++j) {
         SignedBytes inputs[kTokens];
-        HWY_UNROLL(2)
+        HWY_UNROLL(4)
         for (int t = 0; t < kTokens; ++t) inputs[t] = Sums::inputs(input[t], j);
         HWY_UNROLL(2)
         for (int s = 0; s < kCount; ++s) {
