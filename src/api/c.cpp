@@ -7,7 +7,7 @@
 #include <span>
 
 #include "base/error.h"
-#include "engine/account.h"
+#include "engine/reply_json.h"
 #include "pd/llm.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are C's names

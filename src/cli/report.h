@@ -5,7 +5,7 @@
 #include "base/json.h"
 #include "cli/console.h"
 #include "device/backend.h"
-#include "engine/account.h"
+#include "engine/reply_json.h"
 #include "engine/verify.h"
 
 // Results, for people and for programs.

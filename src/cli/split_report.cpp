@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "engine/team.h"
+#include "engine/device_set.h"
 #include "planner/gain.h"
 
 namespace pd::cli {
@@ -17,9 +17,9 @@ int cached_tokens(const Reply& reply) {
 }
 
 // Those that were named, or given with --peer.
-std::vector<std::string> unused_devices(const Reply& reply, const Team& team) {
-  const std::vector<Placement>& devices = team.placements().devices;
-  planner::Situation situation = team.expected(static_cast<int>(reply.prompt_ids.size()));
+std::vector<std::string> unused_devices(const Reply& reply, const DeviceSet& device_set) {
+  const std::vector<Placement>& devices = device_set.placements().devices;
+  planner::Situation situation = device_set.expected(static_cast<int>(reply.prompt_ids.size()));
   situation.devices.front().held = cached_tokens(reply);
   const auto workers =
       std::ranges::count_if(devices, [](const Placement& one) { return one.peer != nullptr; });
@@ -47,7 +47,7 @@ double warm_up_ms(const Reply& reply, double token_ms) {
   return std::max(last.end_ms - last.start_ms - token_ms, 0.0);
 }
 
-std::string compare_with_unsplit(const Reply& reply, Team& team) {
+std::string compare_with_unsplit(const Reply& reply, DeviceSet& device_set) {
   const int outputs = static_cast<int>(reply.output_ids.size());
   // The estimate is for plain steps, so a rate with drafts cannot be held against it.
   const bool is_plain = reply.timings.drafted == 0;
@@ -55,7 +55,7 @@ std::string compare_with_unsplit(const Reply& reply, Team& team) {
                                 outputs > 1 && is_plain ? 1e3 / reply.timings.decode_tok_s : 0};
   const Range read = {cached_tokens(reply), static_cast<int>(reply.prompt_ids.size())};
   try {
-    const Team::Unsplit unsplit = team.unsplit(split, read);
+    const DeviceSet::Unsplit unsplit = device_set.unsplit(split, read);
     planner::Speed speed = planner::speed_alone(unsplit.decoder, read.begin, read.end, outputs);
     if (unsplit.same_device) speed.first_token_ms += warm_up_ms(reply, split.token_ms);
     if (!unsplit.decodes_differently || !is_plain) speed.token_ms = 0;
@@ -81,11 +81,11 @@ void SplitReport::add(const Reply& reply, Engine& engine, Console& console) {
   }
   if (std::exchange(helpers_, helpers) == helpers) return;
 
-  Team& team = engine.team();
-  std::vector<std::string> clauses = unused_devices(reply, team);
+  DeviceSet& device_set = engine.device_set();
+  std::vector<std::string> clauses = unused_devices(reply, device_set);
   // A helper that read nothing may still have cost time, or the decoder's threads.
-  if (!helpers.empty() || (!clauses.empty() && (reply.fallbacks > 0 || team.shares_threads()))) {
-    clauses.insert(clauses.begin(), compare_with_unsplit(reply, team));
+  if (!helpers.empty() || (!clauses.empty() && (reply.fallbacks > 0 || device_set.shares_threads()))) {
+    clauses.insert(clauses.begin(), compare_with_unsplit(reply, device_set));
   }
   if (!clauses.empty()) console.info(fmt::format("split    {}", fmt::join(clauses, "; ")));
 }

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "conversation/branch_points.h"
-#include "engine/account.h"
+#include "engine/reply_json.h"
 
 namespace pd {
 namespace {

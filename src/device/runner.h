@@ -78,7 +78,7 @@ struct Step {
 };
 
 // What another machine did for an item. Only it knows what its cache held.
-struct FarWork {
+struct RemoteTiming {
   int cached = 0;
   double read_ms = 0;     // by its own clock, so without the link
   double latency_ms = 0;  // until its first byte came
@@ -94,7 +94,7 @@ struct ItemResult {
   std::string error;
   std::vector<Token> tokens;  // [outputs]
   std::vector<float> logits;  // [outputs][vocab], before any sampling rule, if wanted
-  std::optional<FarWork> far;
+  std::optional<RemoteTiming> remote;
   std::vector<float> hidden;  // [outputs][hidden], after the final norm, if wanted
 
   bool ok() const { return status == Status::kOk; }

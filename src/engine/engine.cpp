@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "engine/drafters.h"
 #include "engine/end_tokens.h"
-#include "engine/team.h"
+#include "engine/device_set.h"
 #include "engine/tokenizer_check.h"
 #include "engine/trace_file.h"
 #include "engine/trace_log.h"
@@ -59,11 +59,11 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
                              spec.context));
   }
   if (!options.trace.empty()) trace_ = std::make_unique<TraceLog>(options.trace, options.warn);
-  team_ = std::make_unique<Team>(open_->model, options);
-  Team::Hired hired = team_->hire();
-  const Placements& placements = team_->placements();
+  device_set_ = std::make_unique<DeviceSet>(open_->model, options);
+  DeviceSet::Loaded loaded = device_set_->take_workers();
+  const Placements& placements = device_set_->placements();
   decode_device_ = placements.devices.front().name;
-  const bool chooses = placements.readers.empty() && hired.workers.size() > 1;
+  const bool chooses = placements.readers.empty() && loaded.workers.size() > 1;
   prefill_device_ = chooses ? "auto" : placements.reader_names();
   for (const Placement& device : placements.devices) {
     if (device.peer) peers_.push_back({device.name, device.peer});
@@ -74,9 +74,9 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
     host_threads_ = placements.devices.front().host_threads();
 
   Drafters drafters =
-      load_drafters(*open_, options, placements.devices.front(), *hired.workers.front());
+      load_drafters(*open_, options, placements.devices.front(), *loaded.workers.front());
   scheduler_ = std::make_unique<Scheduler>(
-      std::move(hired.workers), std::move(hired.planner), options.limits,
+      std::move(loaded.workers), std::move(loaded.planner), options.limits,
       [model = open_->model] { model->check_files(); }, std::move(drafters));
 }
 

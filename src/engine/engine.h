@@ -14,7 +14,7 @@ namespace pd {
 namespace remote {
 class Peer;
 }
-class Team;
+class DeviceSet;
 class TraceLog;
 
 // Throws Error for an embedding model.
@@ -58,7 +58,7 @@ class Engine {
   int host_threads() const { return host_threads_; }  // that reading a prompt keeps busy
   int context() const { return scheduler_->context(); }
   const std::vector<NamedPeer>& peers() const { return peers_; }
-  Team& team() { return *team_; }
+  DeviceSet& device_set() { return *device_set_; }
   SchedulerLoad load() const { return scheduler_->load(); }
   const Scheduler& scheduler() const { return *scheduler_; }
 
@@ -74,7 +74,7 @@ class Engine {
   std::string decode_device_;
   std::vector<NamedPeer> peers_;
   int host_threads_ = 0;
-  std::unique_ptr<Team> team_;
+  std::unique_ptr<DeviceSet> device_set_;
   std::unique_ptr<TraceLog> trace_;
   std::unique_ptr<Scheduler> scheduler_;
 };

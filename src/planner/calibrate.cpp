@@ -211,10 +211,10 @@ class Calibrator {
       }
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
-    const std::optional<FarWork> far = collect().far;
+    const std::optional<RemoteTiming> remote = collect().remote;
     const Sample whole = {{0, static_cast<int>(prompt.size())}, milliseconds(Clock::now() - start)};
     return Pulled{whole.ms, profile_.take_link_from(whole, bytes_of(prompt),
-                                                    far.value_or(FarWork{0, whole.ms}))};
+                                                    remote.value_or(RemoteTiming{0, whole.ms}))};
   }
 
   Runner& runner_;

@@ -70,9 +70,9 @@ void Planner::learn(const Situation& situation, const Plan& plan, const Times& t
 
     if (!device.capacity.holds_kv) {
       // Without a report, the time for a prompt that it had cached may have been all the link's.
-      if (!times.far && device.held > tokens.begin) continue;
+      if (!times.remote && device.held > tokens.begin) continue;
       sample = profile.take_link_from(sample, bytes,
-                                      times.far.value_or(FarWork{device.held, sample.ms}));
+                                      times.remote.value_or(RemoteTiming{device.held, sample.ms}));
     }
     if (plan.readers.size() == 2 && i < 2) {
       sample.ms /= crowding(situation, plan.readers[0], plan.readers[1]);
@@ -88,8 +88,8 @@ void Planner::learn(const Situation& situation, const Plan& plan, const Times& t
   }
   refit();
   // A wrong guess at another machine's cache says nothing of the next request.
-  if (!times.far ||
-      std::abs(times.far->cached - situation.devices[plan.readers.front()].held) <= 1) {
+  if (!times.remote ||
+      std::abs(times.remote->cached - situation.devices[plan.readers.front()].held) <= 1) {
     correct(situation, plan, times.first_token_ms);
   }
 }

@@ -32,7 +32,7 @@ class Planner {
     std::vector<double> busy_ms;  // [plan.shares]: in steps
     double import_ms = 0;         // the decoder's, for all the KV that it was handed
     double first_token_ms = 0;
-    std::optional<FarWork> far;  // if another machine read, and reported
+    std::optional<RemoteTiming> remote;  // if another machine read, and reported
   };
   void learn(const Situation& situation, const Plan& plan, const Times& times);
 

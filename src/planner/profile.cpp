@@ -97,18 +97,18 @@ void Profile::add_read(Sample sample) {
 
 void Profile::add_answer(Sample sample) { add(answers, sample); }
 
-Sample Profile::take_link_from(Sample pull, double bytes, const FarWork& far) {
-  const double transfer_ms = std::max(pull.ms - far.latency_ms, 1e-3);
+Sample Profile::take_link_from(Sample pull, double bytes, const RemoteTiming& remote) {
+  const double transfer_ms = std::max(pull.ms - remote.latency_ms, 1e-3);
   const double rate = bytes / transfer_ms;
   // A link that kept up is at least this fast, and so is one that was idle while a prefix was read.
-  const bool kept_up = transfer_ms < 1.2 * far.read_ms;
-  if (kept_up || far.cached < pull.tokens.begin || link_bytes_a_ms == 0) {
+  const bool kept_up = transfer_ms < 1.2 * remote.read_ms;
+  if (kept_up || remote.cached < pull.tokens.begin || link_bytes_a_ms == 0) {
     link_bytes_a_ms = std::max(link_bytes_a_ms, rate);
   } else {
     constexpr double kTellingBytes = 1 << 20;  // less shows mostly fixed costs
     link_bytes_a_ms *= std::pow(rate / link_bytes_a_ms, 0.7 * bytes / (bytes + kTellingBytes));
   }
-  return {{far.cached, pull.tokens.end}, kept_up ? pull.ms : far.latency_ms + far.read_ms};
+  return {{remote.cached, pull.tokens.end}, kept_up ? pull.ms : remote.latency_ms + remote.read_ms};
 }
 
 Rates fit(const Profile& profile, const ModelSpec& spec) {

@@ -51,7 +51,7 @@ struct Profile {
   void add_answer(Sample sample);
   // Of a pull from another machine: learns what it shows of the link, and returns the rest, which
   // is that machine's reading.
-  Sample take_link_from(Sample pull, double bytes, const FarWork& far);
+  Sample take_link_from(Sample pull, double bytes, const RemoteTiming& remote);
 };
 
 // The least relative error. Where the samples say little of attention's cost, the model's shape

@@ -25,7 +25,7 @@ Range next_on_decoder(const Job& job, int room) {
 
 int tokens_left(const Job& job) {
   return job.parts.empty() ? next_on_decoder(job, job.limit).size()
-                           : job.parts.front().sweep.tokens_left();
+                           : job.parts.front().chunks.tokens_left();
 }
 
 // How many layers of a long prompt's step go at once, so that a new request soon gets a turn.
@@ -101,7 +101,7 @@ bool Scheduler::send_whole_step(Lane& lane) {
     if (job->is_scoring()) share = std::min(share, 1 + spare_outputs);
     if (job->is_scoring() && job->request.logprobs > 0) share = std::min(share, kMaxScoredAtOnce);
     Range tokens = job->parts.empty() ? next_on_decoder(*job, share)
-                                      : job->parts.front().sweep.next_chunk(share);
+                                      : job->parts.front().chunks.next_chunk(share);
     if (tokens.empty()) continue;
     if (job->parts.empty() && retention_.is_recurrent()) {
       tokens.end = chunk_end(tokens.begin, tokens.end, job->stops);
@@ -150,7 +150,7 @@ bool Scheduler::send_layer_step(Lane& lane) {
   std::vector<Candidate> queue;
   for (auto& [seq, job] : active_) {
     const Part* part = job.has_room && job.by_layer ? job.part_on(lane) : nullptr;
-    if (part) queue.push_back({seq, &job, part->sweep.work_left()});
+    if (part) queue.push_back({seq, &job, part->chunks.work_left()});
   }
   std::ranges::stable_sort(queue, {}, &Candidate::prompt_left);
   for (const Candidate& candidate : queue) {
@@ -158,8 +158,8 @@ bool Scheduler::send_layer_step(Lane& lane) {
     // The part before may yet fail, so the last layers wait until it is confirmed.
     const int ready = &part == &candidate.job->parts.front()
                           ? layers_
-                          : std::min(part.layers_received, part.sweep.last_group());
-    if (const std::optional<Sweep::Piece> piece = part.sweep.next_by_layer(ready)) {
+                          : std::min(part.layers_received, part.chunks.last_group());
+    if (const std::optional<ChunkedPrefill::Piece> piece = part.chunks.next_by_layer(ready)) {
       lane.layers_in_a_row = std::min(lane.layers_in_a_row + piece->layers.size(), layers_);
       submit_step(lane, {{candidate.seq, *piece}});
       return true;

@@ -10,7 +10,7 @@
 #include "scheduler/logit_editor.h"
 #include "scheduler/prefix_cache.h"
 #include "scheduler/request.h"
-#include "scheduler/sweep.h"
+#include "scheduler/chunked_prefill.h"
 #include "scheduler/worker.h"
 
 // What the scheduler's thread knows of each runner and each request.
@@ -19,7 +19,7 @@ namespace pd {
 // One request's part of a step.
 struct Sent {
   SeqId seq = 0;
-  Sweep::Piece piece;
+  ChunkedPrefill::Piece piece;
   int draft = 0;  // how many of its tokens are guesses
 };
 
@@ -41,7 +41,7 @@ struct Lane {
 // Positions of a prompt that another runner reads, or that go layer by layer.
 struct Part {
   Lane* lane = nullptr;
-  Sweep sweep;
+  ChunkedPrefill chunks;
   int layers_received = 0;  // of the part before it
 };
 

@@ -164,7 +164,7 @@ planner::Situation Scheduler::situation_for(Job& job) {
     now.answers += other.is_answering();
     now.devices[planner::kDecoder].queued_tokens += std::max(other.known() - other.submitted, 0);
     for (const Part& part : other.parts) {
-      now.devices[part.lane - lanes_.data()].queued_tokens += part.sweep.work_left();
+      now.devices[part.lane - lanes_.data()].queued_tokens += part.chunks.work_left();
     }
   }
   return now;
@@ -208,7 +208,7 @@ void Scheduler::assign(SeqId seq, Job& job) {
     const Capacity& capacity = lane.worker->capacity();
     const bool is_cut = retention_.is_recurrent() && capacity.holds_kv;
     job.parts.push_back(
-        {&lane, Sweep(tokens, layers_, capacity, is_cut ? job.stops : Positions())});
+        {&lane, ChunkedPrefill(tokens, layers_, capacity, is_cut ? job.stops : Positions())});
     job.submitted = tokens.end;
     if (&lane == &decode_) continue;
 

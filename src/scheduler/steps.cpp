@@ -80,7 +80,7 @@ KvSink Scheduler::tee_for(SeqId seq, const Job& job, const Lane& lane) {
         still->parts.back().layers_received = layers;
       }
     });
-    sinks.emplace_back([tell, end = job.parts.front().sweep.tokens().end](const KvSlab& slab) {
+    sinks.emplace_back([tell, end = job.parts.front().chunks.tokens().end](const KvSlab& slab) {
       if (slab.tokens.end == end) tell(slab.layer + 1);
     });
   }
@@ -142,7 +142,7 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
         job->times.busy_ms[share] += milliseconds(result.time.end - result.time.begin);
       }
     }
-    if (result.items[i].far) job->times.far = result.items[i].far;
+    if (result.items[i].remote) job->times.remote = result.items[i].remote;
 
     if (!stale.empty()) {
       finish(seq, Finish::kFailed, stale);
@@ -208,7 +208,7 @@ void Scheduler::on_fault(Lane& lane, const Sent& sent, const ItemResult& result)
 void Scheduler::on_landed(Lane& lane, const Sent& sent, Clock::time_point prefilled) {
   Job& job = active_.at(sent.seq);
   job.confirm(lane.name(), sent.piece.tokens);
-  if (job.parts.empty() || job.confirmed < job.parts.front().sweep.tokens().end) return;
+  if (job.parts.empty() || job.confirmed < job.parts.front().chunks.tokens().end) return;
   job.parts.pop_front();
   if (&lane != &decode_) retire(lane, sent.seq, job, job.request.keep_kv);
   if (!job.has_answered()) {

@@ -1,6 +1,6 @@
 #include "server/choice.h"
 
-#include "engine/account.h"
+#include "engine/reply_json.h"
 #include "server/api_error.h"
 
 namespace pd::server {
@@ -27,8 +27,8 @@ void Choice::end(const ReplyEnd& end) {
   emit(request_.is_chat ? OrderedJson::object() : OrderedJson(""), true);
 }
 
-void Choice::add_account_to(OrderedJson& json) const {
-  add_account(json, model_.responder->report(prompt(), end_->answer));
+void Choice::add_timings_to(OrderedJson& json) const {
+  add_plan_and_timings(json, model_.responder->report(prompt(), end_->answer));
 }
 
 std::vector<OrderedJson> Choice::take_deltas() {

@@ -19,7 +19,7 @@ class Choice {
   void add(const ReplyDelta& delta);
   void end(const ReplyEnd& end);  // which must outlive this
   // Adds `run`'s plan and timings, once it has ended.
-  void add_account_to(OrderedJson& json) const;
+  void add_timings_to(OrderedJson& json) const;
 
   // For a stream: what is new since the last call. The last of them all has the finish reason.
   std::vector<OrderedJson> take_deltas();

@@ -45,7 +45,7 @@ class ChoicesWriter final : public ReplyWriter {
       for (OrderedJson& delta : choice.take_deltas()) {
         const bool last = !delta["finish_reason"].is_null();
         OrderedJson chunk = chunk_of(OrderedJson::array({std::move(delta)}), nullptr);
-        if (last) choice.add_account_to(chunk);
+        if (last) choice.add_timings_to(chunk);
         events += event(chunk);
       }
     }
@@ -64,7 +64,7 @@ class ChoicesWriter final : public ReplyWriter {
       choice.write_whole(sink);
     }
     OrderedJson tail = {{"usage", usage_}};
-    choices_.front().add_account_to(tail);
+    choices_.front().add_timings_to(tail);
     sink("]," + json_text(tail).substr(1));
   }
 

@@ -41,7 +41,7 @@ class MessageWriter final : public PartsWriter {
         {"stop_sequence",
          end.calls_tools || end.stop.empty() ? OrderedJson() : OrderedJson(end.stop)}};
     OrderedJson totals = {{"usage", message_usage(usage)}};
-    add_account_to(totals);
+    add_timings_to(totals);
     message_.update(delta);
     message_.update(totals);
     totals["delta"] = delta;

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "backends/remote/peer.h"
-#include "engine/account.h"
+#include "engine/reply_json.h"
 #include "server/kv_service.h"
 
 namespace pd::server {

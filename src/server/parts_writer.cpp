@@ -1,6 +1,6 @@
 #include "server/parts_writer.h"
 
-#include "engine/account.h"
+#include "engine/reply_json.h"
 
 namespace pd::server {
 
@@ -32,8 +32,8 @@ void PartsWriter::emit(const std::string& type, const OrderedJson& fields) {
   events_ += fmt::format("event: {}\ndata: {}\n\n", type, json_text(data));
 }
 
-void PartsWriter::add_account_to(OrderedJson& json) const {
-  add_account(json, model_.responder->report(request_.prompts.front(), end_->answer));
+void PartsWriter::add_timings_to(OrderedJson& json) const {
+  add_plan_and_timings(json, model_.responder->report(request_.prompts.front(), end_->answer));
 }
 
 }  // namespace pd::server

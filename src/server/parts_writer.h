@@ -41,7 +41,7 @@ class PartsWriter : public ReplyWriter {
   void emit(const std::string& type, const OrderedJson& fields);
   // These two hold once the answer has ended.
   const ReplyEnd& ending() const { return *end_; }
-  void add_account_to(OrderedJson& json) const;
+  void add_timings_to(OrderedJson& json) const;
 
   const CompletionRequest& request() const { return request_; }
   const ServedModel& model() const { return model_; }

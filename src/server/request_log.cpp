@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/account.h"
+#include "engine/reply_json.h"
 
 namespace pd::server {
 namespace {

@@ -30,7 +30,7 @@ class ResponseWriter final : public PartsWriter {
         {"output_tokens", usage.output},
         {"output_tokens_details", {{"reasoning_tokens", usage.reasoning}}},
         {"total_tokens", usage.prompt + usage.output}};
-    add_account_to(response_);
+    add_timings_to(response_);
     if (context_.items) store(std::move(*context_.items));
     emit_state(is_whole ? "completed" : "incomplete");
   }

@@ -251,7 +251,7 @@ TEST(Planner, AWorkerThatHadThePromptFromAnotherClientIsNoFasterForIt) {
   const Situation now = planner.situation(1001);
   const Plan plan = choose(now).plan();
   for (int request = 0; request < 5; ++request) {
-    planner.learn(now, plan, {{100, 10}, 0, 110, FarWork{900, 100}});
+    planner.learn(now, plan, {{100, 10}, 0, 110, RemoteTiming{900, 100}});
   }
   EXPECT_NEAR(choose(planner.situation(1001)).plan().first_token_ms, 1010, 100);
 }
@@ -260,7 +260,7 @@ TEST(Planner, TellsASlowLinkFromASlowWorker) {
   Planner planner = planner_with_worker();
   for (int request = 0; request < 10; ++request) {
     const Situation now = planner.situation(1001);
-    planner.learn(now, choose(now).plan(), {{5000, 10}, 0, 5010, FarWork{0, 1000}});
+    planner.learn(now, choose(now).plan(), {{5000, 10}, 0, 5010, RemoteTiming{0, 1000}});
   }
   const Rates rates = planner.situation(1).devices[1].rates;
   EXPECT_NEAR(rates.read.of({0, 1000}, kPlain), 1000, 50);

@@ -50,7 +50,7 @@ class RemoteSteps : public testing::Test {
   Token collect() {
     const ItemResult result = runner->collect().at(0);
     if (!result.ok()) fail("{}", result.error);
-    return static_cast<Token>(result.far.value().read_ms);
+    return static_cast<Token>(result.remote.value().read_ms);
   }
 
  private:

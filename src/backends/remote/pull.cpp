@@ -7,13 +7,13 @@ namespace pd::remote {
 namespace {
 
 // The KV is good whatever the report says, so a bad one is only left out.
-std::optional<FarWork> read_report(std::string_view text, int length, double latency_ms) {
+std::optional<RemoteTiming> read_report(std::string_view text, int length, double latency_ms) {
   try {
     const Json report = parse_json(text, "its report");
     const double cached = report.at("cached");
     const double read_ms = report.at("read_ms");
     if (cached < 0 || cached >= length || read_ms <= 0) return std::nullopt;
-    return FarWork{static_cast<int>(cached), read_ms, latency_ms};
+    return RemoteTiming{static_cast<int>(cached), read_ms, latency_ms};
   } catch (const std::exception&) {
     return std::nullopt;
   }

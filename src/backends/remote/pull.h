@@ -32,7 +32,7 @@ class Pull {
   // As Call::ended. It returns true only when all the KV has come and the worker vouches for it.
   bool ended() const;
   // Once it has ended, if the report made sense.
-  const std::optional<FarWork>& work() const { return work_; }
+  const std::optional<RemoteTiming>& work() const { return work_; }
 
  private:
   std::string request_body() const;
@@ -45,7 +45,7 @@ class Pull {
   std::vector<int> filled_;  // [layers]
   bool started_ = false;
   bool ended_ = false;
-  std::optional<FarWork> work_;
+  std::optional<RemoteTiming> work_;
   double latency_ms_ = 0;
   Clock::time_point last_kv_ = Clock::now();  // or the request
   Call call_;

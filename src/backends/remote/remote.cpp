@@ -172,7 +172,7 @@ class RemoteRunner : public Runner {
         if (!trouble.empty() && !fetch.wanted.ticket) throw Error(trouble);
         fetch.pull = std::make_unique<Pull>(network_, *peer_, std::move(fetch.wanted));
       }
-      if (fetch.pull->ended()) fetch.end({.far = fetch.pull->work()});
+      if (fetch.pull->ended()) fetch.end({.remote = fetch.pull->work()});
     } catch (const std::exception& error) {
       if (dynamic_cast<const Away*>(&error) || dynamic_cast<const Unsuitable*>(&error)) {
         peer_->report_trouble(error.what());

@@ -107,14 +107,14 @@ class Turn {
 async function stream(turn, conversation, signal) {
   const request = { messages: conversation, stream: true, stream_options: { include_usage: true } };
   const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal });
-  let account, usage;
+  let report, usage;
   for await (const chunk of chunksOf(response)) {
     turn.add(chunk.choices[0]?.delta ?? {});
-    if (chunk.plan) account = chunk;
+    if (chunk.plan) report = chunk;
     usage = chunk.usage;
   }
-  const full = account.choices[0].finish_reason === "length" ? ["The context is full; start a new chat."] : [];
-  turn.end([...account.notes, ...full], renderTimeline(account, usage.completion_tokens));
+  const full = report.choices[0].finish_reason === "length" ? ["The context is full; start a new chat."] : [];
+  turn.end([...report.notes, ...full], renderTimeline(report, usage.completion_tokens));
 }
 
 function setMessage(text) {

@@ -1,4 +1,4 @@
-// Draws how one answer came about, from the account that the server sends with its last chunk.
+// Draws how one answer came about, from the plan and the timings that the server sends with its last chunk.
 
 import { element } from "./markdown.js";
 
@@ -40,9 +40,9 @@ function rowsOf({ plan, timeline, timings, decode_device }, outputTokens) {
 // A long answer would squeeze the prompt's bars to nothing, so it then gets its own, coarser scale.
 const PROMPT_SHARE = 0.55;
 
-export function renderTimeline(account, outputTokens) {
-  const rows = rowsOf(account, outputTokens);
-  const first = account.timings.ttft_ms;
+export function renderTimeline(report, outputTokens) {
+  const rows = rowsOf(report, outputTokens);
+  const first = report.timings.ttft_ms;
   const total = rows.at(-1).to;
   const share = Math.max(first / total, PROMPT_SHARE);
   const place = (ms) =>

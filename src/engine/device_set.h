@@ -15,33 +15,33 @@ namespace pd {
 
 // The devices that one engine could use: it loads them, measures them if there is a choice to make,
 // and keeps the measurements for next time. For one thread at a time; its functions throw Error.
-class Team {
+class DeviceSet {
  public:
   enum class Measure { kIfNeeded, kAlways, kAfresh };
 
   // Loads the decoder, the named devices and the peers.
-  Team(std::shared_ptr<const Model> model, const EngineOptions& options,
+  DeviceSet(std::shared_ptr<const Model> model, const EngineOptions& options,
        Measure measure = Measure::kIfNeeded);
   // Saves what the planner has learnt, so it must outlive the scheduler.
-  ~Team();
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
+  ~DeviceSet();
+  DeviceSet(const DeviceSet&) = delete;
+  DeviceSet& operator=(const DeviceSet&) = delete;
 
   const Placements& placements() const { return placements_; }
 
   // For a prompt on idle devices, counting the cost of those that are not loaded.
   planner::Situation situation(int prompt_tokens) const;
 
-  struct Hired {
+  struct Loaded {
     std::vector<std::unique_ptr<Worker>> workers;
     planner::Planner planner;
   };
   // Loads the optional devices that will pay, and gives all that are loaded away. Call it once.
-  Hired hire();
+  Loaded take_workers();
 
   // The rest is for afterwards, while no request is under way.
 
-  // As `situation` was before hiring, but for the workers that have come or gone since.
+  // As `situation` was before `take_workers`, but for the workers that have come or gone since.
   planner::Situation expected(int prompt_tokens) const;
 
   // Whether the decoder has given threads up to another runner.

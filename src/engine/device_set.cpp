@@ -1,4 +1,4 @@
-#include "engine/team.h"
+#include "engine/device_set.h"
 
 #include <xxhash.h>
 
@@ -72,7 +72,7 @@ planner::Profile calibrate_slice(const Placement& placement,
 
 }  // namespace
 
-Team::Team(std::shared_ptr<const Model> model, const EngineOptions& options, Measure measure)
+DeviceSet::DeviceSet(std::shared_ptr<const Model> model, const EngineOptions& options, Measure measure)
     : model_(std::move(model)),
       warn_(options.warn),
       info_(options.info),
@@ -94,9 +94,9 @@ Team::Team(std::shared_ptr<const Model> model, const EngineOptions& options, Mea
   }
 }
 
-Team::~Team() { save(); }
+DeviceSet::~DeviceSet() { save(); }
 
-void Team::load(Member& member) {
+void DeviceSet::load(Member& member) {
   const Placement& placement = *member.placement;
   const auto start = Clock::now();
   member.worker = std::make_unique<Worker>(placement.name, [&] { return placement.load(model_); });
@@ -108,7 +108,7 @@ void Team::load(Member& member) {
   }
 }
 
-void Team::measure_all(Measure measure) {
+void DeviceSet::measure_all(Measure measure) {
   file_ = profile_file(*model_);
   planner::Profiles known;
   if (measure != Measure::kAfresh) known = planner::read_profiles(file_);
@@ -155,7 +155,7 @@ void Team::measure_all(Measure measure) {
 }
 
 // A device that may never be worth loading is measured on a few layers.
-void Team::calibrate(Member& member, std::chrono::milliseconds budget) {
+void DeviceSet::calibrate(Member& member, std::chrono::milliseconds budget) {
   const ModelSpec& spec = model_->spec;
   planner::Profile& profile = *member.profile;
   if (member.worker) {
@@ -175,7 +175,7 @@ void Team::calibrate(Member& member, std::chrono::milliseconds budget) {
   profile = calibrate_slice(*member.placement, model_, budget);
 }
 
-planner::Planner Team::make_planner() const {
+planner::Planner DeviceSet::make_planner() const {
   std::vector<planner::Planner::Member> members;
   for (const Member& member : members_) {
     const Placement& placement = *member.placement;
@@ -189,7 +189,7 @@ planner::Planner Team::make_planner() const {
   return {model_->spec, std::move(members), placements_.readers};
 }
 
-planner::Situation Team::situation(int prompt_tokens) const {
+planner::Situation DeviceSet::situation(int prompt_tokens) const {
   planner::Situation situation = make_planner().situation(prompt_tokens);
   for (std::size_t i = 0; i < members_.size(); ++i) {
     const Member& member = members_[i];
@@ -207,7 +207,7 @@ planner::Situation Team::situation(int prompt_tokens) const {
 }
 
 // An engine that will stay loads what pays for a prompt of any length.
-std::vector<bool> Team::worth_loading() const {
+std::vector<bool> DeviceSet::worth_loading() const {
   const int context = members_.front().worker->capacity().context;
   planner::Situation now = situation(1);
   std::vector<int> lengths = {std::min(only_prompt_, context)};
@@ -224,7 +224,7 @@ std::vector<bool> Team::worth_loading() const {
   return wanted;
 }
 
-Team::Hired Team::hire() {
+DeviceSet::Loaded DeviceSet::take_workers() {
   expected_ = situation(1);
   const std::vector<bool> wanted = worth_loading();
   for (std::size_t i = 0; i < members_.size(); ++i) {
@@ -235,12 +235,12 @@ Team::Hired Team::hire() {
     }
   }
   std::erase_if(members_, [](const Member& member) { return !member.worker; });
-  Hired hired = {{}, make_planner()};
-  for (Member& member : members_) hired.workers.push_back(std::move(member.worker));
-  return hired;
+  Loaded loaded = {{}, make_planner()};
+  for (Member& member : members_) loaded.workers.push_back(std::move(member.worker));
+  return loaded;
 }
 
-planner::Situation Team::expected(int prompt_tokens) const {
+planner::Situation DeviceSet::expected(int prompt_tokens) const {
   planner::Situation situation = expected_;
   situation.prompt_tokens = prompt_tokens;
   for (std::size_t i = 0; i < situation.devices.size(); ++i) {
@@ -251,12 +251,12 @@ planner::Situation Team::expected(int prompt_tokens) const {
   return situation;
 }
 
-bool Team::shares_threads() const {
+bool DeviceSet::shares_threads() const {
   const Placement& decoder = placements_.devices.front();
   return decoder.backend->uses_host_threads() && decoder.options.threads < threads_;
 }
 
-Team::Unsplit Team::unsplit(planner::Speed seen, Range read) {
+DeviceSet::Unsplit DeviceSet::unsplit(planner::Speed seen, Range read) {
   const Placement& ours = placements_.devices.front();
   std::vector<Placement> loaded;
   loaded.reserve(members_.size());
@@ -294,7 +294,7 @@ Team::Unsplit Team::unsplit(planner::Speed seen, Range read) {
 
 // Another runner on the processor shares the weights. Any other would copy them, so it gets a few
 // layers; and a card that the user has kept us off is left alone.
-planner::Profile Team::measure_unsplit(const Placement& placement, bool loaded) const {
+planner::Profile DeviceSet::measure_unsplit(const Placement& placement, bool loaded) const {
   const ModelSpec& spec = model_->spec;
   const bool on_host = placement.backend->uses_host_threads();
   if (!loaded && !on_host) fail("{} has not been measured", placement.name);
@@ -305,7 +305,7 @@ planner::Profile Team::measure_unsplit(const Placement& placement, bool loaded) 
   return calibrate_slice(placement, model_, kAfterAnswerBudget);
 }
 
-void Team::save() const noexcept {
+void DeviceSet::save() const noexcept {
   try {
     planner::Profiles measured;
     for (const auto& [key, profile] : profiles_) {

@@ -1,4 +1,4 @@
-#include "engine/account.h"
+#include "engine/reply_json.h"
 
 #include <nlohmann/json.hpp>
 
@@ -76,7 +76,7 @@ OrderedJson plan_json(const std::vector<PlanPart>& plan) {
   return parts;
 }
 
-void add_account(OrderedJson& json, const Reply& reply) {
+void add_plan_and_timings(OrderedJson& json, const Reply& reply) {
   const Reply::Timings& timings = reply.timings;
   std::vector<PlanPart> plan;
   OrderedJson timeline = OrderedJson::array();
@@ -112,7 +112,7 @@ OrderedJson reply_json(const Reply& reply) {
     for (const auto [id, logprob] : likeliest) top.push_back({{"id", id}, {"logprob", logprob}});
   }
   json["seed"] = reply.seed;
-  add_account(json, reply);
+  add_plan_and_timings(json, reply);
   return json;
 }
 

@@ -17,14 +17,14 @@ inline int chunk_end(int first, int end, const Positions& cuts) {
 //
 // Chunk by chunk, each chunk goes through all layers before the next starts. Layer by layer, all
 // chunks go through a layer group first, so that another runner can follow one group behind.
-class Sweep {
+class ChunkedPrefill {
  public:
   struct Piece {
     Range tokens;
     Range layers;
   };
 
-  Sweep(Range tokens, int layers, const Capacity& capacity, Positions cuts)
+  ChunkedPrefill(Range tokens, int layers, const Capacity& capacity, Positions cuts)
       : tokens_(tokens),
         layers_(layers),
         capacity_(capacity),

@@ -21,7 +21,7 @@ std::string plan_text(const std::vector<PlanPart>& plan);
 OrderedJson plan_json(const std::vector<PlanPart>& plan);
 
 // Adds `plan`, `timeline`, `decode_device`, `notes` and `timings`.
-void add_account(OrderedJson& json, const Reply& reply);
+void add_plan_and_timings(OrderedJson& json, const Reply& reply);
 
 // As `run --json` prints it.
 OrderedJson reply_json(const Reply& reply);
