@@ -58,6 +58,9 @@ struct GenerateOptions {
   // Asked at each token, and at least every 50 ms. True cancels. To cancel from another thread,
   // have it read a std::atomic<bool>.
   std::function<bool()> cancelled;
+  // Optional, and run as those two are. Called about every 50 ms until the first token, with how
+  // many of the prompt's tokens have been read.
+  std::function<void(int done, int total)> on_prefill;
 };
 
 struct Message {

@@ -35,9 +35,9 @@ fs::path library_folder() {
   Dl_info info = {};
   const bool found =
       ::dladdr(reinterpret_cast<void*>(&library_folder), &info) != 0 && info.dli_fname;
-  return found && fs::path(info.dli_fname).filename().string().starts_with("libpd.")
-             ? folder_of(info.dli_fname)
-             : fs::path();
+  const std::string name = found ? fs::path(info.dli_fname).filename() : "";
+  const bool is_library = name.starts_with("libpd.") || name.starts_with("_pd.");  // Python's
+  return is_library ? folder_of(info.dli_fname) : fs::path();
 }
 
 }  // namespace

@@ -99,6 +99,16 @@ void refuse_lfs_pointer(std::string_view head, const std::filesystem::path& path
   }
 }
 
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> entries;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    entries.push_back(entry->path());
+  }
+  return entries;
+}
+
 void write_file(const std::filesystem::path& path, std::string_view bytes) {
   const std::string temporary = fmt::format("{}.{:x}.tmp", path.string(), std::random_device()());
   const File file(std::fopen(temporary.c_str(), "wbx"));

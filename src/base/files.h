@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace pd {
 
@@ -22,6 +23,9 @@ std::string read_text_file(const std::filesystem::path& path);
 
 // Throws Error if `head`, the first bytes of `path`, is a Git LFS pointer and not the content.
 void refuse_lfs_pointer(std::string_view head, const std::filesystem::path& path);
+
+// What a folder holds, in no order; as much as can be read of it.
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder);
 
 // Writes under a temporary name, then renames: readers see the old file or the new one.
 // Whatever had the name is lost, so a path that a user gave must be checked first.

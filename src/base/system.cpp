@@ -20,6 +20,7 @@
 #include <mach/mach.h>
 #include <sys/sysctl.h>
 #else
+#include <malloc.h>
 #include <sched.h>
 #endif
 
@@ -147,6 +148,12 @@ std::string cache_folder() {
   return home + "/Library/Caches/pd-engine";
 #else
   return home + "/.cache/pd-engine";
+#endif
+}
+
+void return_freed_memory() {
+#ifdef __GLIBC__
+  ::malloc_trim(0);
 #endif
 }
 

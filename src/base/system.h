@@ -18,6 +18,9 @@ std::size_t held_memory();
 
 std::size_t peak_resident_memory();
 
+// Gives the system what the allocator keeps of memory that has been freed.
+void return_freed_memory();
+
 // The system, its version and the processor, such as "Linux 6.1 x86_64, AMD EPYC".
 std::string describe_machine();
 

@@ -1,7 +1,7 @@
 add_executable(pd-engine
-  arguments.cpp bench.cpp chat.cpp chat_input.cpp console.cpp doctor.cpp export.cpp input.cpp inspect.cpp
-  keyboard.cpp line_editor.cpp main.cpp perplexity.cpp plan.cpp prompt.cpp report.cpp run.cpp serve.cpp
-  split_report.cpp terminal_mode.cpp)
+  arguments.cpp bench.cpp chat.cpp chat_input.cpp console.cpp conversation.cpp doctor.cpp export.cpp
+  input.cpp inspect.cpp keyboard.cpp line_editor.cpp main.cpp models.cpp perplexity.cpp plan.cpp
+  prompt.cpp report.cpp run.cpp serve.cpp split_report.cpp suggest.cpp terminal_mode.cpp)
 target_link_libraries(pd-engine
   PRIVATE pd_coreml pd_server CLI11::CLI11 indicators::indicators PkgConfig::libedit spdlog::spdlog)
 # CLI11 is slow to optimise. A release still must: the linker keeps one copy of each inline function,

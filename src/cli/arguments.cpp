@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "cli/commands.h"
+#include "cli/suggest.h"
 #include "conversation/responder.h"
 #include "engine/version.h"
 #include "text/tokenizer/stop_filter.h"
@@ -44,12 +45,8 @@ struct Pending {
   SchedulerLimits server_limits = {.parallel = 32, .waiting = 256};
 };
 
-CLI::Option* add_model(CLI::App& command, EngineOptions& engine) {
-  command.add_flag("--random-weights", engine.weights.random,
-                   "Seeded weights and a byte tokenizer; needs only config.json");
-  return command.add_option("model", engine.model,
-                            "A model's folder, a .gguf file, or a hub id: owner/name[:Q4_K_M]");
-}
+constexpr const char* kAboutModel =
+    "A hub id, as owner/name[:Q4_K_M]; a downloaded model's short name; a folder; or a .gguf file";
 
 // `prefix` tells two of the flags from those of the same name for the other devices.
 void add_packages(CLI::App& command, ExportOptions& out, Pending& pending,
@@ -97,7 +94,7 @@ void add_devices(CLI::App& command, EngineOptions& engine, Pending& pending) {
                   "Both: auto, cpu, cpu:N, cuda, cuda:N, mlx or reference")
       ->type_name("DEV");
   group.add_option("--weights", pending.weights, "auto (as stored), f32, f16, bf16, q8 or q4");
-  group.add_option("--context", engine.context, "Tokens for one sequence (the model's own)")
+  group.add_option("-c,--context", engine.context, "Tokens for one sequence (the model's own)")
       ->check(between(1, kMaxTokens));
   group.add_option("--threads", engine.threads, "Threads in all (the usable cores)")
       ->check(between(1, 1024));
@@ -150,7 +147,7 @@ void add_prompt(CLI::App& command, PromptArguments& out) {
 
 void add_sampling(CLI::App& command, GenerateOptions& out) {
   CLI::App& group = *command.add_option_group("Sampling");
-  group.add_option("--temperature", out.temperature, "0 is greedy");
+  group.add_option("--temperature,--temp", out.temperature, "0 is greedy");
   group.add_option("--top-k", out.top_k, "Keep the K likeliest tokens; 0 keeps all");
   group.add_option("--top-p", out.top_p, "Keep the likeliest tokens that add up to this");
   group.add_option("--min-p", out.min_p, "Drop tokens below this share of the likeliest");
@@ -194,7 +191,8 @@ void add_plan(CLI::App& command, PlanArguments& out) {
   command.add_flag("--remeasure", out.remeasure, "Forget the devices' earlier measurements");
 }
 
-void add_server(CLI::App& command, server::ServerOptions& out, Pending& pending) {
+void add_server(CLI::App& command, Arguments& arguments, Pending& pending) {
+  server::ServerOptions& out = arguments.server;
   SchedulerLimits& limits = pending.server_limits;
   const auto not_empty = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
   command.add_option("--host", out.host, "Address to listen on (127.0.0.1)")->check(not_empty);
@@ -211,6 +209,8 @@ void add_server(CLI::App& command, server::ServerOptions& out, Pending& pending)
       ->check(between(1, 128));
   command.add_option("--queue", limits.waiting, "Answers that may wait beyond those (256)")
       ->check(between(0, 10000));
+  add_size(command, "--memory", arguments.memory,
+           "What the models may take on each device, as 16GiB (90% of what is free)");
   add_size(command, "--cache", limits.cache_bytes,
            "KV and checkpoints for later prompts, as 2GiB (half of KV memory)");
   command.add_option("--role", pending.role, "Its part in a pair or a fleet (both)")
@@ -218,6 +218,15 @@ void add_server(CLI::App& command, server::ServerOptions& out, Pending& pending)
   add_size(command, "--hold-bytes", out.hold.bytes,
            "KV waiting for other machines (a quarter of free memory)");
   add_seconds(command, "--hold-time", out.hold.time, "How long it waits to be pulled (60)");
+}
+
+void refuse_flags_for_one_model(const Pending& pending, const EngineOptions& engine) {
+  for (const auto& [is_given, flag] : {std::pair(pending.role == "prefill", "--role prefill"),
+                                       {!engine.chat_template.empty(), "--chat-template"},
+                                       {!engine.trace.empty(), "--trace"},
+                                       {engine.has_draft_model(), "a draft model"}}) {
+    if (is_given) fail<UsageError>("{} needs a server of one model; name just one", flag);
+  }
 }
 
 // Finds what is wrong before a model is downloaded or loaded.
@@ -242,10 +251,43 @@ void resolve(const Pending& pending, Arguments& out) {
     if (pending.role == "prefill" && !out.engine.peers.empty()) {
       fail<UsageError>("a server with --role prefill has no use for --peer; leave one of them out");
     }
+    if (out.models.size() != 1) refuse_flags_for_one_model(pending, out.engine);
   }
+  if (out.memory && (out.engine.has_draft_model() || out.engine.draft_device != "auto"))
+    fail<UsageError>("--memory cannot count a draft model or --draft-device; leave one out");
   check_sampling(sampling_of(out.generate, {}));
   const StopFilter checked(out.generate.stop);
   if (out.prompt.system) out.prompt.system = decode_text(*out.prompt.system, "--system");
+}
+
+void add_flags_of(const CLI::App& command, std::vector<std::string>& flags) {
+  for (const CLI::Option* option : command.get_options()) {
+    for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
+  }
+  for (const CLI::App* group : command.get_subcommands({})) add_flags_of(*group, flags);
+}
+
+// What was wrong with the words, and what may have been meant.
+std::string explain(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<CLI::App*> chosen = app.get_subcommands();
+  const std::vector<std::string> unread = app.remaining(true);
+  const std::string help = fmt::format("see `pd-engine {}--help`",
+                                       chosen.empty() ? "" : chosen.front()->get_name() + " ");
+  if (unread.empty()) return fmt::format("{}; {}", error.what(), help);
+  std::vector<std::string> known;
+  if (chosen.empty()) {
+    for (const CLI::App* command : app.get_subcommands({})) known.push_back(command->get_name());
+    return fmt::format("{:?} is not a command; {}", unread.front(),
+                       did_you_mean(unread.front(), known).value_or(help));
+  }
+  for (const std::string& word : unread) {
+    if (!word.starts_with('-') || word == "--") continue;
+    const std::string flag = word.substr(0, word.find('='));
+    add_flags_of(*chosen.front(), known);
+    return fmt::format("{} has no flag {}; {}", chosen.front()->get_name(), flag,
+                       did_you_mean(flag, known).value_or(help));
+  }
+  return fmt::format("{}; put a text of several words in quotes, or {}", error.what(), help);
 }
 
 }  // namespace
@@ -266,8 +308,20 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
     command.footer(fmt::format("Example: pd-engine {} {}", name, example));
     command.callback([&out, function] { out.command = function; });
     command.add_flag("--json", out.json, "Print one JSON document");
-    if (function == devices_command) return command;
-    add_model(command, out.engine)->required(function != doctor_command);
+    if (function == devices_command || function == list_command) return command;
+    if (function == pull_command || function == rm_command) {
+      command.add_option("model", out.models, "Its hub id, as owner/name[:Q4_K_M]")->required();
+      return command;
+    }
+    if (function == serve_command) {
+      command.add_option("model", out.models,
+                         kAboutModel + std::string(" (all that are downloaded)"));
+    } else {
+      command.add_option("model", out.engine.model, kAboutModel)
+          ->required(function != doctor_command);
+    }
+    command.add_flag("--random-weights", out.engine.weights.random,
+                     "Seeded weights and a byte tokenizer; needs only config.json");
     if (function != export_command) add_devices(command, out.engine, pending);
     if (name == "run" || name == "chat" || name == "serve" || name == "bench") {
       command.add_option("--trace", out.engine.trace, "Write what each device did, for Perfetto")
@@ -289,8 +343,14 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
   add_answer(chat, out.generate);
   add_sampling(chat, out.generate);
 
-  add_server(add_command("serve", "Serve the OpenAI API", "MODEL --port 8080", serve_command),
-             out.server, pending);
+  add_server(add_command("serve", "Serve OpenAI's and Anthropic's APIs, and a chat page",
+                         "MODEL --port 8080", serve_command),
+             out, pending);
+
+  add_command("pull", "Download a model", "HuggingFaceTB/SmolLM2-135M-Instruct", pull_command);
+  add_command("list", "Show the downloaded models", "--json", list_command).alias("ls");
+  add_command("rm", "Delete a downloaded model", "SmolLM2-135M-Instruct", rm_command)
+      .add_flag("-y,--yes", out.yes, "Do not ask first");
 
   CLI::App& tokenize =
       add_command("tokenize", "Print a text's token ids", "MODEL \"Hello\"", tokenize_command);
@@ -328,15 +388,20 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
               doctor_command);
   add_command("devices", "List the devices", "--json", devices_command);
 
+  // CLI11 takes the words from the back.
+  std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
+  if (!words.empty() && words.front() == "help") {
+    words.erase(words.begin());
+    words.emplace_back("--help");
+  }
+  std::ranges::reverse(words);
   try {
-    app.parse(argc, argv);
+    app.parse(words);
   } catch (const CLI::Success& request) {
     app.exit(request);
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    const auto chosen = app.get_subcommands();
-    fail<UsageError>("{}; see `pd-engine {}--help`", error.what(),
-                     chosen.empty() ? "" : chosen.front()->get_name() + " ");
+    throw UsageError(explain(app, error));
   }
   if (!out.command) fail<UsageError>("name a command, such as run or chat; see `pd-engine --help`");
   resolve(pending, out);

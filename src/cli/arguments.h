@@ -54,6 +54,9 @@ struct Arguments {
   PlanArguments plan;
   server::ServerOptions server;
   std::string export_folder;
+  std::vector<std::string> models;    // for the commands that take several
+  std::optional<std::size_t> memory;  // that `serve` may take on each device
+  bool yes = false;
 };
 
 // Returns nothing after printing the help or the version. Throws UsageError.

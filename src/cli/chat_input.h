@@ -11,8 +11,6 @@ namespace pd::cli {
 struct ChatInput {
   std::string text;
   bool literal = false;  // pasted or quoted
-
-  bool is_command(std::string_view name) const { return !literal && text == name; }
 };
 
 // The next message or command, or nothing at the end of input. A line that ends in a backslash goes

@@ -9,6 +9,9 @@ namespace pd::cli {
 int run_command(const Arguments& arguments, Console& console);
 int chat_command(const Arguments& arguments, Console& console);
 int serve_command(const Arguments& arguments, Console& console);
+int pull_command(const Arguments& arguments, Console& console);
+int list_command(const Arguments& arguments, Console& console);
+int rm_command(const Arguments& arguments, Console& console);
 int bench_command(const Arguments& arguments, Console& console);
 int plan_command(const Arguments& arguments, Console& console);
 int tokenize_command(const Arguments& arguments, Console& console);

@@ -13,9 +13,11 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "base/error.h"
 #include "base/system.h"
+#include "base/utf8.h"
 
 namespace pd::cli {
 
@@ -42,6 +44,11 @@ struct Console::State {
   std::string task;
   std::optional<indicators::ProgressBar> bar;
   int percent = -1;
+  bool shows_status = false;
+
+  void wipe_status() {
+    if (std::exchange(shows_status, false)) std::fputs("\r\x1b[K", stderr);
+  }
 
   void close_bar() {
     if (bar && !bar->is_completed()) bar->mark_as_completed();
@@ -51,6 +58,7 @@ struct Console::State {
   void write(spdlog::level::level_enum level, std::string_view line) {
     const std::lock_guard lock(mutex);
     close_bar();
+    wipe_status();
     log.set_pattern(level == spdlog::level::info ? "%v" : "%^%l:%$ %v");
     log.log(level, escape_controls(line, ""));
   }
@@ -69,6 +77,7 @@ void Console::reserve_output() {
 void Console::print(std::string_view text) {
   if (text.empty()) return;
   const std::lock_guard lock(state_->mutex);
+  state_->wipe_status();
   const std::string shown =
       state_->output_is_terminal ? escape_controls(text, "\n\t") : std::string(text);
   if (std::fwrite(shown.data(), 1, shown.size(), state_->output) != shown.size() ||
@@ -92,6 +101,23 @@ void Console::error(std::string_view line) {
   if (state_->line_is_open && state_->output_is_terminal) std::fputc('\n', stderr);
   state_->line_is_open = false;
   state_->write(spdlog::level::err, line);
+}
+
+void Console::show_status(std::string_view line) {
+  const std::lock_guard lock(state_->mutex);
+  if (!::isatty(STDERR_FILENO)) return info(line);
+  state_->wipe_status();
+  std::fputs(escape_controls(line, "").c_str(), stderr);
+  state_->shows_status = true;
+}
+
+bool Console::confirm(std::string_view question) {
+  std::cerr << escape_controls(question, "") << " [y/N] " << std::flush;
+  std::string answer;
+  std::getline(std::cin, answer);
+  if (!::isatty(STDIN_FILENO) || !std::cin) std::cerr << '\n';
+  answer = lower_case(answer.substr(0, answer.find('\r')));
+  return answer == "y" || answer == "yes";
 }
 
 void Console::show_progress(std::string_view task, std::uint64_t done, std::uint64_t total) {

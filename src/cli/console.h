@@ -31,6 +31,10 @@ class Console {
 
   // A line when `task` changes, and on a terminal a bar for its bytes.
   void show_progress(std::string_view task, std::uint64_t done, std::uint64_t total);
+  // A line that, on a terminal, the next output wipes.
+  void show_status(std::string_view line);
+  // Whether the user types yes.
+  bool confirm(std::string_view question);
 
  private:
   struct State;

@@ -73,7 +73,9 @@ std::string read_patiently(std::string (*read)(const std::filesystem::path&),
 }
 
 void need_a_pipe() {
-  if (::isatty(STDIN_FILENO)) fail<UsageError>("give the text as an argument, or with --file");
+  if (::isatty(STDIN_FILENO))
+    fail<UsageError>(
+        "give the text as an argument, or with --file; for a conversation, use `pd-engine chat`");
 }
 
 // Text cannot join ids, so there is nothing to wait long for.

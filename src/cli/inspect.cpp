@@ -19,10 +19,8 @@ namespace pd::cli {
 int tokenize_command(const Arguments& arguments, Console& console) {
   std::string text = read_exact_text(arguments.prompt, console);
   const EngineOptions& options = arguments.engine;
-  HubSettings settings = HubSettings::from_environment();
-  settings.warn = options.warn;
-  ModelText model(find_model(options.model, ModelFiles::kTokenizer, settings, options.on_download,
-                             tokenizer_check()),
+  ModelText model(find_model(options.model, ModelFiles::kTokenizer, options.hub(),
+                             options.on_download, tokenizer_check()),
                   options);
   std::vector<Token> ids;
   if (arguments.tokenize.chat) {

@@ -8,6 +8,7 @@
 #include "cli/arguments.h"
 #include "cli/console.h"
 #include "cli/input.h"
+#include "model/hub/model_name.h"
 
 namespace {
 
@@ -33,6 +34,13 @@ void report_to(pd::cli::Console& console, pd::EngineOptions& options) {
   };
 }
 
+// Says which model a short name has chosen.
+void spell_out(std::string& model, const pd::EngineOptions& options) {
+  const std::string full = pd::full_model_name(model, options.hub());
+  if (full != model && model.find('/') == std::string::npos) options.info("using " + full);
+  model = full;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -43,6 +51,7 @@ int main(int argc, char** argv) {
     std::optional<pd::cli::Arguments> arguments = pd::cli::parse_arguments(argc, argv);
     if (!arguments) return 0;
     report_to(console, arguments->engine);
+    spell_out(arguments->engine.model, arguments->engine);
     // Core ML prints diagnostics there. A trace may be meant for /dev/stdout.
     if (arguments->json && arguments->engine.trace.empty()) console.reserve_output();
     return arguments->command(*arguments, console);

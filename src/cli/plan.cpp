@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/report.h"
-#include "engine/reply_json.h"
 #include "engine/device_set.h"
+#include "engine/reply_json.h"
 #include "planner/gain.h"
 
 namespace pd::cli {
@@ -36,7 +36,8 @@ struct Outlook {
 // The devices are let go before it returns, so that two outlooks need no more memory than one.
 Outlook outlook_for(const std::shared_ptr<const Model>& model, const EngineOptions& options,
                     const PlanArguments& asked, bool afresh) {
-  const DeviceSet device_set(model, options, afresh ? DeviceSet::Measure::kAfresh : DeviceSet::Measure::kAlways);
+  const DeviceSet device_set(model, options,
+                             afresh ? DeviceSet::Measure::kAfresh : DeviceSet::Measure::kAlways);
   Outlook outlook = {.situation = device_set.situation(asked.prompt_tokens),
                      .decoder = device_set.placements().devices.front(),
                      .shares_threads = device_set.shares_threads()};

@@ -1,10 +1,25 @@
 #include "cli/report.h"
 
+#include <unistd.h>
+
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 
 namespace pd::cli {
+
+GenerateOptions shown_on(Console& console, GenerateOptions options, bool json) {
+  if (!json) options.on_text = [&console](std::string_view piece) { console.print(piece); };
+  const std::chrono::seconds pause(::isatty(STDERR_FILENO) ? 1 : 5);
+  const auto start = Clock::now();
+  options.on_prefill = [&console, pause, start, last = start](int done, int total) mutable {
+    if (Clock::now() - last < pause) return;
+    last = Clock::now();
+    console.show_status(fmt::format("reading the prompt: {} of {} tokens, {:.0f} s", done, total,
+                                    milliseconds(last - start) / 1e3));
+  };
+  return options;
+}
 
 void report_reply(const Reply& reply, const GenerateOptions& options, int context,
                   Console& console) {

@@ -11,6 +11,9 @@
 // Results, for people and for programs.
 namespace pd::cli {
 
+// Has the answer printed as it comes, unless it is to be JSON, and a long prompt's progress shown.
+GenerateOptions shown_on(Console& console, GenerateOptions options, bool json);
+
 // Says on standard error which device did what, and how fast.
 void report_reply(const Reply& reply, const GenerateOptions& options, int context,
                   Console& console);

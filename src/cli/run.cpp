@@ -27,8 +27,7 @@ int run_command(const Arguments& arguments, Console& console) {
   meter.take();  // what loading ran
   const double load_ms = milliseconds(Clock::now() - start);
 
-  GenerateOptions options = arguments.generate;
-  if (!arguments.json) options.on_text = [&](std::string_view piece) { console.print(piece); };
+  const GenerateOptions options = shown_on(console, arguments.generate, arguments.json);
   const Reply reply = responder.reply(std::move(prompt), options);
   if (arguments.json) {
     print_json(answer_json(reply, load_ms), console);

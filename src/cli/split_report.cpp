@@ -84,7 +84,8 @@ void SplitReport::add(const Reply& reply, Engine& engine, Console& console) {
   DeviceSet& device_set = engine.device_set();
   std::vector<std::string> clauses = unused_devices(reply, device_set);
   // A helper that read nothing may still have cost time, or the decoder's threads.
-  if (!helpers.empty() || (!clauses.empty() && (reply.fallbacks > 0 || device_set.shares_threads()))) {
+  if (!helpers.empty() ||
+      (!clauses.empty() && (reply.fallbacks > 0 || device_set.shares_threads()))) {
     clauses.insert(clauses.begin(), compare_with_unsplit(reply, device_set));
   }
   if (!clauses.empty()) console.info(fmt::format("split    {}", fmt::join(clauses, "; ")));

@@ -39,6 +39,7 @@ Request request_for(const ReplySettings& settings, const Request& defaults) {
           .cache_salt = settings.cache_salt,
           .group = ++groups,
           .scores_prompt = settings.scores_prompt,
+          .on_prefill = settings.on_prefill,
           .biases = std::move(biases),
           .presence_penalty = settings.presence_penalty,
           .frequency_penalty = settings.frequency_penalty,
@@ -153,14 +154,18 @@ std::vector<std::unique_ptr<ReplyStream>> Responder::start(std::span<const Promp
 
 Reply Responder::reply(Prompt prompt, const GenerateOptions& options) {
   if (prompt.format) prompt.format->gives_markup = true;
-  ReplySettings settings = {.options = options};
+  const auto read = std::make_shared<std::atomic<int>>(0);
+  ReplySettings settings = {.options = options, .on_prefill = [read](int done) { *read = done; }};
   settings.options.seed = sampling_of(options, {}).seed;
   const std::unique_ptr<ReplyStream> stream = std::move(start({&prompt, 1}, settings).front());
 
   std::string text, reasoning, content;
-  while (true) {
+  for (bool has_begun = false;;) {
     if (options.cancelled && options.cancelled()) stream->cancel();
+    if (options.on_prefill && !has_begun)
+      options.on_prefill(*read, static_cast<int>(prompt.ids.size()));
     for (const ReplyEvent& event : stream->poll(50ms)) {
+      has_begun = true;
       if (const auto* delta = std::get_if<ReplyDelta>(&event)) {
         text += delta->text;
         if (delta->kind == ReplyDelta::Kind::kReasoning) reasoning += delta->text;

@@ -25,6 +25,7 @@ struct ReplySettings {
   bool scores_prompt = false;     // as in Request
   bool ends_with_prompt = false;  // as in ReplyRules
   std::optional<Handover> handover;
+  std::function<void(int tokens)> on_prefill;  // as in Request
 };
 
 // What the options leave open stays as in `defaults`, but for the seed, which is then random.
@@ -36,7 +37,8 @@ Sampling sampling_of(const GenerateOptions& options, const Sampling& defaults);
 class Responder {
  public:
   explicit Responder(const EngineOptions& options);
-  // With files that have been read already. The prompter must be the model's.
+  // With files that have been read already. A prompter must be the model's.
+  Responder(const std::shared_ptr<OpenModel>& open, const EngineOptions& options);
   Responder(std::shared_ptr<OpenModel> open, Prompter prompter, const EngineOptions& options);
 
   const Prompter& prompter() const { return prompter_; }
@@ -67,8 +69,6 @@ class Responder {
   std::string trouble();
 
  private:
-  Responder(const std::shared_ptr<OpenModel>& open, const EngineOptions& options);
-
   ReplyRules rules_for(const Prompt& prompt, const ReplySettings& settings) const;
   std::shared_ptr<const TokenIndex> token_index();
 

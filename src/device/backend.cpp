@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/system.h"
 
 namespace pd {
 
@@ -26,6 +27,13 @@ void require_features(std::string_view device, const ModelSpec& spec, Features o
   if (const std::string missing = missing_features(spec, offered); !missing.empty()) {
     fail("{} cannot run this model: {}; use --device auto", device, missing);
   }
+}
+
+MemoryNeed Backend::memory_need(const Model& model, int /*index*/) const {
+  // Activations grow with the weights; logits and the tokenizer's tables with the vocabulary.
+  const std::size_t working = (std::size_t{48} << 20) + model.bytes() / 16 +
+                              static_cast<std::size_t>(model.spec.vocab) * 1024;
+  return {.bytes = model.bytes() + working, .free = available_memory()};
 }
 
 std::string Backend::obstacle(const Model& model, int index) const {

@@ -34,6 +34,15 @@ Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::
 // Throws Error, naming `device` and the features, unless `offered` has all that the model needs.
 void require_features(std::string_view device, const ModelSpec& spec, Features offered);
 
+inline constexpr const char* kHostMemory = "the machine's memory";
+
+// What a runner would take beside its KV, and from where.
+struct MemoryNeed {
+  std::string memory = kHostMemory;  // devices that share one give the same name
+  std::size_t bytes = 0;
+  std::size_t free = 0;  // now
+};
+
 // A kind of device. Its functions may be called from any thread.
 class Backend {
  public:
@@ -51,6 +60,8 @@ class Backend {
   virtual Features features() const = 0;
   // Why an available device cannot run a model whose features it has, such as its size, or "".
   virtual std::string limit(const Model& /*model*/, int /*index*/) const { return ""; }
+  // For an available device. By default, the weights as they are stored, and room to work in.
+  virtual MemoryNeed memory_need(const Model& model, int index) const;
   // The features that it lacks, or else its limit.
   std::string obstacle(const Model& model, int index) const;
   // Call it on the thread that will use the runner. Throws Error.

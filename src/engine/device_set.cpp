@@ -72,7 +72,8 @@ planner::Profile calibrate_slice(const Placement& placement,
 
 }  // namespace
 
-DeviceSet::DeviceSet(std::shared_ptr<const Model> model, const EngineOptions& options, Measure measure)
+DeviceSet::DeviceSet(std::shared_ptr<const Model> model, const EngineOptions& options,
+                     Measure measure)
     : model_(std::move(model)),
       warn_(options.warn),
       info_(options.info),

@@ -21,7 +21,7 @@ class DeviceSet {
 
   // Loads the decoder, the named devices and the peers.
   DeviceSet(std::shared_ptr<const Model> model, const EngineOptions& options,
-       Measure measure = Measure::kIfNeeded);
+            Measure measure = Measure::kIfNeeded);
   // Saves what the planner has learnt, so it must outlive the scheduler.
   ~DeviceSet();
   DeviceSet(const DeviceSet&) = delete;

@@ -96,8 +96,10 @@ Placement named(const std::string& name, bool decodes, const Backends& backends)
     if (parsed.ec != std::errc() || parsed.ptr != end) index = -1;
   }
   if (!placement.backend || index < 0) {
-    fail<UsageError>("{:?} is not a device; use one of {}, or a numbered one such as cpu:1", name,
-                     known);
+    fail<UsageError>(
+        "{:?} is not a device; use one of {}, a numbered one such as cpu:1, or http://HOST:PORT "
+        "for another machine's prefill",
+        name, known);
   }
   if (decodes && !placement.backend->decodes()) {
     fail<UsageError>("{0} only reads prompts; use --prefill {0}, and another device to decode",
@@ -244,11 +246,43 @@ Placements place(const EngineOptions& options, const Model& model) {
       devices.push_back(reader);
     }
   }
-  if (result.readers.empty()) add_optional(model, backends, devices);
+  if (result.readers.empty() && options.adds_devices) add_optional(model, backends, devices);
   add_peers(options, devices);
   share_threads(options.thread_count(), devices);
-  for (Placement& device : devices) device.options.context = options.context;
+  for (Placement& device : devices) {
+    device.options.context = options.context;
+    if (!device.peer) device.options.kv_bytes = options.kv_bytes;
+  }
   return result;
+}
+
+std::vector<Placement> place_when_empty(const EngineOptions& options, const Model& model,
+                                        const std::function<bool(const MemoryNeed&)>& would_fit) {
+  const Backends backends = all_backends(options);
+  const auto could_decode = [&](const std::shared_ptr<const Backend>& backend) {
+    if (!backend->decodes() || !backend->devices().front().available ||
+        !missing_features(model.spec, backend->features()).empty()) {
+      return false;
+    }
+    if (backend->uses_host_threads()) return true;
+    const MemoryNeed need = backend->memory_need(model, 0);
+    return would_fit(need) && (need.bytes > need.free || backend->limit(model, 0).empty());
+  };
+  std::vector<Placement> devices;
+  if (options.decode != "auto") {
+    devices.push_back(named(options.decode, true, backends));
+  } else if (const auto best = std::ranges::find_if(backends, could_decode);
+             best != backends.end()) {
+    devices.push_back({(*best)->name(), *best});
+  } else {
+    fail("no device can run this model");
+  }
+  for (const std::string& name : reader_names_in(options.prefill)) {
+    if (is_address(name)) continue;
+    Placement reader = named(name, false, backends);
+    if (!same_runner(reader, devices.front())) devices.push_back(std::move(reader));
+  }
+  return devices;
 }
 
 Placement place_drafter(const EngineOptions& options, const Model& model,

@@ -61,6 +61,11 @@ void check_device_names(const EngineOptions& options);
 // device cannot run the model.
 Placements place(const EngineOptions& options, const Model& model);
 
+// The runners here that `place` would load if other models made way, the decoder first. `auto`
+// takes a GPU only if the model `would_fit` it.
+std::vector<Placement> place_when_empty(const EngineOptions& options, const Model& model,
+                                        const std::function<bool(const MemoryNeed&)>& would_fit);
+
 // For a draft model: where --draft-device says, or else beside the decoder if it can run there.
 Placement place_drafter(const EngineOptions& options, const Model& model, const Placement& decoder);
 

@@ -74,7 +74,7 @@ Drafters load_drafters(OpenModel& target, const EngineOptions& options, const Pl
   if (options.draft == "mtp") {
     if (!head) fail("this model has no prediction head; use --draft lookup or a smaller model");
     load(head);
-  } else if (!drafters.lookup) {
+  } else if (options.has_draft_model()) {
     load(open_draft_model(target, options));
   } else if (is_auto && head && can.has_hidden) {
     try {

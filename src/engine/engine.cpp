@@ -1,27 +1,23 @@
 #include "engine/engine.h"
 
 #include "base/error.h"
+#include "engine/device_set.h"
 #include "engine/drafters.h"
 #include "engine/end_tokens.h"
-#include "engine/device_set.h"
 #include "engine/tokenizer_check.h"
 #include "engine/trace_file.h"
 #include "engine/trace_log.h"
 
 namespace pd {
-namespace {
 
 std::filesystem::path find_files(const EngineOptions& options, bool needs_text) {
   check_device_names(options);
   if (!options.trace.empty()) check_trace_file(options.trace);
-  HubSettings settings = HubSettings::from_environment();
-  settings.warn = options.warn;
   const bool reads_text = needs_text && !options.weights.random;
   return find_model(options.model, options.weights.random ? ModelFiles::kConfig : ModelFiles::kAll,
-                    settings, options.on_download, reads_text ? tokenizer_check() : TextCheck());
+                    options.hub(), options.on_download,
+                    reads_text ? tokenizer_check() : TextCheck());
 }
-
-}  // namespace
 
 void require_head(const ModelSpec& spec) {
   if (spec.embeds)
@@ -81,6 +77,15 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
 }
 
 Engine::~Engine() = default;
+
+std::string Engine::summary() const {
+  return fmt::format("prefill on {}, decode on {}, a context of {} tokens", prefill_device_,
+                     decode_device_, context());
+}
+
+void Engine::warm_up() {
+  start({.prompt = std::vector<Token>(std::min(17, context())), .max_tokens = 1})->wait();
+}
 
 Request Engine::default_request() {
   const GenerationDefaults& defaults = open_->config.generation;

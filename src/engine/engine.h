@@ -20,10 +20,13 @@ class TraceLog;
 // Throws Error for an embedding model.
 void require_head(const ModelSpec& spec);
 
+// Where the model's files are, after any download. Throws Error. With `needs_text`, a model whose
+// tokenizer we cannot read is not downloaded.
+std::filesystem::path find_files(const EngineOptions& options, bool needs_text = true);
+
 // A model's files, found or downloaded and read, but not yet on a device.
 struct OpenModel {
-  // Throws Error. With `needs_text`, a model whose tokenizer we cannot read is not downloaded.
-  explicit OpenModel(const EngineOptions& options, bool needs_text = true);
+  explicit OpenModel(const EngineOptions& options, bool needs_text = true);  // as find_files
 
   std::filesystem::path path;  // a folder or a GGUF file
   Config config;
@@ -61,6 +64,12 @@ class Engine {
   DeviceSet& device_set() { return *device_set_; }
   SchedulerLoad load() const { return scheduler_->load(); }
   const Scheduler& scheduler() const { return *scheduler_; }
+
+  // Such as "prefill on auto, decode on cpu, a context of 8192 tokens".
+  std::string summary() const;
+  // A device's first prompt loads its kernels and pages its weights in. This runs one, and leaves
+  // nothing in the cache.
+  void warm_up();
 
   // A request with the model's own sampling settings and every one of its EOS ids, and no prompt.
   Request default_request();

@@ -14,4 +14,31 @@ void choose_weights(const std::string& name, WeightOptions& out) {
   }
 }
 
+HubSettings EngineOptions::hub() const {
+  HubSettings settings = HubSettings::from_environment();
+  settings.warn = warn;
+  return settings;
+}
+
+EngineOptions engine_options(const std::string& model, const LoadOptions& options) {
+  if (options.context < 0 || options.threads < 0 || options.threads > 1024) {
+    fail<UsageError>("context and threads cannot be negative, and threads go up to 1024");
+  }
+  EngineOptions result = {.model = model,
+                          .prefill = options.prefill,
+                          .decode = options.decode,
+                          .weights = {.random = options.random_weights},
+                          .context = options.context,
+                          .threads = options.threads,
+                          .chat_template = options.chat_template,
+                          .peers = options.peers,
+                          .draft = options.draft,
+                          .draft_device = options.draft_device};
+  choose_weights(options.weights, result.weights);
+  result.remote.key = options.peer_key;
+  result.remote.allow_coarser = options.allow_coarser_peer;
+  if (options.on_warning) result.core_ml.reports.warn = result.warn = options.on_warning;
+  return result;
+}
+
 }  // namespace pd

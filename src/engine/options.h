@@ -10,6 +10,7 @@
 #include "base/system.h"
 #include "model/hub/hub.h"
 #include "model/model.h"
+#include "pd/llm.h"
 #include "scheduler/limits.h"
 
 namespace pd {
@@ -37,6 +38,8 @@ struct EngineOptions {
   std::filesystem::path trace;  // if set, written when the engine ends; see TraceLog
   std::string draft = "auto";   // or off, lookup, mtp, or a smaller model
   std::string draft_device = "auto";
+  std::size_t kv_bytes = 0;  // for each runner here; 0 for what its device can spare
+  bool adds_devices = true;  // whether `auto` may load the model on a second device here
 
   // These are called while the model loads, one at a time.
   std::function<void(const AnePlacement&)> on_placement = [](const AnePlacement&) {};
@@ -45,6 +48,13 @@ struct EngineOptions {
   Warn info = [](const std::string&) {};
 
   int thread_count() const { return threads > 0 ? threads : usable_cores(); }
+  bool has_draft_model() const {
+    return draft != "auto" && draft != "off" && draft != "lookup" && draft != "mtp";
+  }
+  HubSettings hub() const;
 };
+
+// Throws UsageError.
+EngineOptions engine_options(const std::string& model, const LoadOptions& options);
 
 }  // namespace pd

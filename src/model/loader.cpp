@@ -384,6 +384,8 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
   const ModelSpec& spec = config.spec;
   auto model = std::make_shared<Model>();
   model->spec = spec;
+  std::error_code has_no_files;
+  model->path = std::filesystem::absolute(folder, has_no_files).lexically_normal();
   if (options.random) {
     const DType type = options.type.value_or(config.dtype);
     require_memory(spec, type);

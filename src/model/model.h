@@ -43,6 +43,7 @@ struct Model {
   std::unique_ptr<TensorSource> source;
   std::vector<Buffer> converted;
   std::vector<std::unique_ptr<Quantised>> quantisers;
+  std::filesystem::path path;  // of the folder or the file, if it was loaded from one
 
   // The type of the layers' matrices, or of their scales. A file may mix types; this is the first
   // one's.

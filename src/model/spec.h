@@ -239,6 +239,10 @@ struct ModelSpec {
   // Those in one embedding or output matrix, and in the table of the layers' inputs.
   std::size_t embedding_parameters() const;
   std::size_t layer_table_parameters() const;
+  std::size_t parameters() const {
+    return layer_parameters() + embedding_parameters() * (tied_embeddings ? 1 : 2) +
+           layer_table_parameters();
+  }
 };
 
 }  // namespace pd

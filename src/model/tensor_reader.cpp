@@ -46,9 +46,7 @@ void copy_strided(const std::byte* from, std::size_t row_step, std::size_t col_s
 }  // namespace
 
 void require_memory(const ModelSpec& spec, DType type) {
-  const std::size_t tables =
-      spec.embedding_parameters() * (spec.tied_embeddings ? 1 : 2) + spec.layer_table_parameters();
-  const std::size_t needed = (spec.layer_parameters() + tables) * size_of(type);
+  const std::size_t needed = spec.parameters() * size_of(type);
   if (const std::size_t free = available_memory(); needed > free) {
     fail("the weights need {} of memory as {}, and {} is free; use a smaller model or type",
          format_bytes(needed), name_of(type), format_bytes(free));

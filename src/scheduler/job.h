@@ -6,11 +6,11 @@
 
 #include "base/channel.h"
 #include "planner/planner.h"
+#include "scheduler/chunked_prefill.h"
 #include "scheduler/drafts/lookup.h"
 #include "scheduler/logit_editor.h"
 #include "scheduler/prefix_cache.h"
 #include "scheduler/request.h"
-#include "scheduler/chunked_prefill.h"
 #include "scheduler/worker.h"
 
 // What the scheduler's thread knows of each runner and each request.

@@ -50,6 +50,8 @@ struct Request {
   bool scores_prompt = false;  // the prompt's tokens after the first are reported too, as if drawn
   // Gets the logits of each token that is reported, in order, on the scheduler's thread.
   std::function<void(std::span<const float>)> on_logits;
+  // Gets how much of the prompt has been read so far, on the scheduler's thread.
+  std::function<void(int tokens)> on_prefill;
 
   std::vector<LogitBias> biases;
   // Taken from the logit of each token of the answer so far: once, and for each time it came.

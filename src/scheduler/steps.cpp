@@ -208,6 +208,7 @@ void Scheduler::on_fault(Lane& lane, const Sent& sent, const ItemResult& result)
 void Scheduler::on_landed(Lane& lane, const Sent& sent, Clock::time_point prefilled) {
   Job& job = active_.at(sent.seq);
   job.confirm(lane.name(), sent.piece.tokens);
+  if (job.request.on_prefill && !job.has_answered()) job.request.on_prefill(job.confirmed);
   if (job.parts.empty() || job.confirmed < job.parts.front().chunks.tokens().end) return;
   job.parts.pop_front();
   if (&lane != &decode_) retire(lane, sent.seq, job, job.request.keep_kv);

@@ -13,14 +13,15 @@ constexpr auto kPatience = 5ms;
 
 }  // namespace
 
-Completion::Completion(CompletionRequest request, const ServedModel& model,
-                       const MakeWriter& make_writer, Metrics& metrics,
-                       std::shared_ptr<LogEntry> log, std::function<bool()> abandoned)
-    : request_(std::move(request)),
+Completion::Completion(CompletionRequest request, ModelLease model, const MakeWriter& make_writer,
+                       Metrics& metrics, std::shared_ptr<LogEntry> log,
+                       std::function<bool()> abandoned)
+    : model_(std::move(model)),
+      request_(std::move(request)),
       metrics_(metrics),
       log_(std::move(log)),
       abandoned_(std::move(abandoned)),
-      streams_(model.responder->start(request_.prompts, request_.settings)),
+      streams_(model_->responder->start(request_.prompts, request_.settings)),
       ends_(streams_.size()),
       writer_(make_writer(request_)) {
   request_.settings.handover.reset();  // the streams have it now

@@ -20,7 +20,7 @@ class Completion {
  public:
   // Starts every choice, or throws as Responder::start does. `abandoned` is polled, and ends the
   // work.
-  Completion(CompletionRequest request, const ServedModel& model, const MakeWriter& make_writer,
+  Completion(CompletionRequest request, ModelLease model, const MakeWriter& make_writer,
              Metrics& metrics, std::shared_ptr<LogEntry> log, std::function<bool()> abandoned);
   ~Completion();
 
@@ -39,6 +39,7 @@ class Completion {
   Usage usage() const;
   void summarise();
 
+  ModelLease model_;
   CompletionRequest request_;
   Metrics& metrics_;
   std::shared_ptr<LogEntry> log_;

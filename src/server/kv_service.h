@@ -19,8 +19,8 @@
 
 namespace pd::server {
 
-// The worker's side of docs/kv-protocol.md: it reads prompts for other machines, and holds their
-// KV, within a budget, until it has been sent. Any thread may call it.
+// The worker's side of docs/internals/kv-protocol.md: it reads prompts for other machines, and
+// holds their KV, within a budget, until it has been sent. Any thread may call it.
 class KvService {
  public:
   using Start = std::function<std::unique_ptr<Generation>(Request)>;

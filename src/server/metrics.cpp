@@ -19,6 +19,20 @@ std::string single(const char* name, const char* type, const char* help, double 
 
 }  // namespace
 
+SchedulerLoad load_of(const std::vector<ModelLease>& models) {
+  SchedulerLoad all;
+  for (const ModelLease& model : models) {
+    const SchedulerLoad load = model->engine().load();
+    all.running += load.running;
+    all.waiting += load.waiting;
+    all.kv_bytes += load.kv_bytes;
+    all.used_kv_bytes += load.used_kv_bytes;
+    all.cache_bytes += load.cache_bytes;
+    all.computed_tokens += load.computed_tokens;
+  }
+  return all;
+}
+
 void Metrics::Histogram::add(double seconds) {
   for (std::size_t i = 0; i < kBounds.size(); ++i) at_most[i] += seconds <= kBounds[i];
   ++count;
@@ -57,8 +71,8 @@ void Metrics::count_response(int status) {
   ++responses_[status];
 }
 
-std::string Metrics::text(const Engine& engine, const KvService& service) const {
-  const SchedulerLoad load = engine.load();
+std::string Metrics::text(const std::vector<ModelLease>& models, const KvService* service) const {
+  const SchedulerLoad load = load_of(models);
   std::string lines;
   const auto gauge = [&](const char* name, const char* help, double value) {
     lines += single(name, "gauge", help, value);
@@ -69,23 +83,28 @@ std::string Metrics::text(const Engine& engine, const KvService& service) const 
   // Routers look for these three by vLLM's names. What the cache holds can be had back at any time.
   gauge("vllm:num_requests_running", "Answers under way.", load.running);
   gauge("vllm:num_requests_waiting", "Answers in the queue.", load.waiting);
-  gauge(
-      "vllm:kv_cache_usage_perc", "Share of KV memory in use beyond the cache, from 0 to 1.",
-      1.0 * (load.used_kv_bytes - std::min(load.used_kv_bytes, load.cache_bytes)) / load.kv_bytes);
+  gauge("vllm:kv_cache_usage_perc", "Share of KV memory in use beyond the cache, from 0 to 1.",
+        1.0 * (load.used_kv_bytes - std::min(load.used_kv_bytes, load.cache_bytes)) /
+            std::max<std::size_t>(load.kv_bytes, 1));
   gauge("pd_kv_capacity_bytes", "KV memory of the decode device.", load.kv_bytes);
   gauge("pd_kv_used_bytes", "KV memory in use, with the cache.", load.used_kv_bytes);
   gauge("pd_kv_cache_bytes", "KV of finished answers, and all checkpoints, as if none were shared.",
         load.cache_bytes);
   counter("pd_computed_tokens_total", "Positions that devices have run.", load.computed_tokens);
 
-  gauge("pd_kv_held_bytes", "KV set aside for other machines.", service.held_bytes());
-  counter("pd_kv_sent_bytes_total", "KV frames sent to other machines.", service.sent_bytes());
+  gauge("pd_kv_held_bytes", "KV set aside for other machines.",
+        service ? service->held_bytes() : 0);
+  counter("pd_kv_sent_bytes_total", "KV frames sent to other machines.",
+          service ? service->sent_bytes() : 0);
   std::uint64_t received = 0;
   int usable = 0;
-  for (const NamedPeer& named : engine.peers()) {
-    received += named.peer->received_bytes();
-    usable += named.peer->status().trouble.empty();
+  for (const ModelLease& model : models) {
+    for (const NamedPeer& named : model->engine().peers()) {
+      received += named.peer->received_bytes();
+      usable += named.peer->status().trouble.empty();
+    }
   }
+  gauge("pd_models_loaded", "Models that are in memory.", static_cast<double>(models.size()));
   counter("pd_kv_received_bytes_total", "KV frames received from other machines.", received);
   gauge("pd_peers_up", "Prefill workers that can be used now.", usable);
 

@@ -5,12 +5,15 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
-#include "engine/engine.h"
+#include "server/served_model.h"
 
 namespace pd::server {
 
 class KvService;
+
+SchedulerLoad load_of(const std::vector<ModelLease>& models);
 
 // What /metrics reports. Any thread may call it.
 class Metrics {
@@ -19,8 +22,8 @@ class Metrics {
   void count(Finish finish);  // of an answer that was dropped
   void count_response(int status);
 
-  // In Prometheus's text format.
-  std::string text(const Engine& engine, const KvService& service) const;
+  // In Prometheus's text format, summed over the models. `service` may be null.
+  std::string text(const std::vector<ModelLease>& models, const KvService* service) const;
 
  private:
   struct Histogram {

@@ -20,7 +20,6 @@ struct ServerOptions {
   int port = 8080;  // 0 for any free one
   std::string api_key;
   std::vector<std::string> allowed_origins;  // such as "https://example.org", or "*"
-  std::string model_name;
   bool prefills_for_others = true;
   HoldLimits hold;
   int max_connections = 1024;

@@ -14,14 +14,8 @@ namespace pd::server {
 namespace {
 
 constexpr std::string_view kStoredResponses = "/v1/responses/";
-
-OrderedJson model_json(const ServedModel& model) {
-  return {{"id", model.name},
-          {"object", "model"},
-          {"created", 0},
-          {"owned_by", "pd-engine"},
-          {"max_model_len", model.engine().context()}};
-}
+constexpr std::string_view kModels = "/v1/models/";
+constexpr std::size_t kMaxModelNameBytes = 1024;
 
 }  // namespace
 
@@ -37,12 +31,14 @@ std::string Server::url() const {
   return fmt::format("http://{}:{}", v6 ? "[" + options_.host + "]" : options_.host, http_.port());
 }
 
-void Server::serve(std::unique_ptr<Responder> responder) {
-  // A missing tokenizer or an unreadable template should show now.
-  responder->prompter().tokenizer();
-  responder->prompter().has_chat_template();
-  model_ = {options_.model_name, std::move(responder)};
-  Engine& engine = model_.engine();
+void Server::serve(PoolOptions models) {
+  pool_ = std::make_unique<ModelPool>(std::move(models));
+  state_ = State::kServing;
+}
+
+void Server::serve(std::string name, std::unique_ptr<Responder> responder) {
+  only_model_ = std::make_shared<ServedModel>(std::move(name), std::move(responder));
+  Engine& engine = only_model_->engine();
   kv_service_ = std::make_unique<KvService>(
       engine.model(), engine.context(), engine.host_threads(),
       [&engine](Request request) { return engine.start(std::move(request)); }, options_.hold);
@@ -103,34 +99,38 @@ HttpResponse Server::route(const HttpRequest& request, const Log& log) {
     }
     return path == route;
   };
-  // Each use lies within one expression, which the body outlives.
-  const auto body = [&] { return read_body(request); };
-  const ServedModel& model = model_;
+  const auto body = [&] { return read_body(request, *log); };
+  const auto reply_from = [&](OrderedJson (*make)(const Field&, const ServedModel&)) {
+    const Body held = body();
+    return json_response(make(Field(held.json), *held.model));
+  };
   if (is("GET", "/health")) return health(*log);
   if (is("GET", "/metrics")) {
     return {.content_type = "text/plain; version=0.0.4",
-            .body = metrics_.text(model.engine(), *kv_service_)};
+            .body = metrics_.text(loaded_models(), kv_service_.get())};
   }
-  if (is("GET", "/v1/models")) {
-    return json_response({{"object", "list"}, {"data", OrderedJson::array({model_json(model)})}});
+  if (is("GET", "/v1/models")) return json_response({{"object", "list"}, {"data", list_models()}});
+  for (const OrderedJson& model : path.starts_with(kModels) ? list_models() : OrderedJson()) {
+    if (is("GET", std::string(kModels) + model["id"].get<std::string>()))
+      return json_response(model);
   }
-  if (is("GET", "/v1/models/" + model.name)) return json_response(model_json(model));
-  if (is("POST", "/tokenize")) return json_response(tokenize(Field(body().json), model));
-  if (is("POST", "/detokenize")) return json_response(detokenize(Field(body().json), model));
-  if (is("POST", "/v1/chat/completions")) return complete(true, request, log);
-  if (is("POST", "/v1/completions")) return complete(false, request, log);
-  if (is("POST", "/v1/messages")) return create_message(request, log);
-  if (is("POST", "/v1/messages/count_tokens"))
-    return json_response(count_message_tokens(Field(body().json), model));
-  if (is("POST", "/v1/responses")) return create_response(request, log);
+  if (is("POST", "/tokenize")) return reply_from(tokenize);
+  if (is("POST", "/detokenize")) return reply_from(detokenize);
+  if (is("POST", "/v1/chat/completions")) return complete(true, body(), request, log);
+  if (is("POST", "/v1/completions")) return complete(false, body(), request, log);
+  if (is("POST", "/v1/messages")) return create_message(body(), request, log);
+  if (is("POST", "/v1/messages/count_tokens")) return reply_from(count_message_tokens);
+  if (is("POST", "/v1/responses")) return create_response(body(), request, log);
   if (is("POST", "/v1/embeddings")) {
-    const EmbeddingRequest texts = read_embedding_request(Field(body().json), model);
-    return {.body = embed(texts, model, metrics_, *log, abandoned(request))};
+    Body held = body();
+    const EmbeddingRequest texts = read_embedding_request(Field(held.json), *held.model);
+    const ModelLease model = std::exchange(held, {}).model;
+    return {.body = embed(texts, *model, metrics_, *log, abandoned(request))};
   }
   if (path.starts_with(kStoredResponses))
     return stored_response(request, path.substr(kStoredResponses.size()));
   if (is("GET", "/get_load")) {
-    const SchedulerLoad load = model.engine().load();
+    const SchedulerLoad load = load_of(loaded_models());
     return json_response({{"load", load.running + load.waiting}});
   }
   if (is("POST", "/kv/pull")) return kv_service().pull(Field(body().json), abandoned(request), log);
@@ -141,18 +141,46 @@ HttpResponse Server::route(const HttpRequest& request, const Log& log) {
   throw ApiError(404, "there is no such route; the APIs are under /v1");
 }
 
-Server::Body Server::read_body(const HttpRequest& request) {
-  Body body = {received_.enter(request.body_bytes, abandoned(request))};
+Server::Body Server::read_body(const HttpRequest& request, LogEntry& log) {
+  Body body = {.received = received_.enter(request.body_bytes, abandoned(request)),
+               .model = only_model_};
   const std::string text = request.read_body();
   body.worked_on = worked_on_.enter(text.size(), abandoned(request));
   body.json = parse_ordered_json(text, "the body");
   Field(body.json).object();
+  if (pool_) {
+    const Field name = Field(body.json)["model"];
+    body.model = pool_->acquire(name ? name.text(kMaxModelNameBytes) : "", abandoned(request));
+    log.add(body.model->name);
+  }
   return body;
+}
+
+std::vector<ModelLease> Server::loaded_models() const {
+  return pool_ ? pool_->loaded() : std::vector{only_model_};
+}
+
+OrderedJson Server::list_models() const {
+  const std::vector<ModelOffer> offers =
+      pool_ ? pool_->offers() : std::vector<ModelOffer>{{only_model_->name}};
+  const std::vector<ModelLease> loaded = loaded_models();
+  OrderedJson list = OrderedJson::array();
+  for (const ModelOffer& offer : offers) {
+    const auto model = std::ranges::find(loaded, offer.name, &ServedModel::name);
+    list.push_back({{"id", offer.name},
+                    {"object", "model"},
+                    {"created", 0},
+                    {"owned_by", "pd-engine"},
+                    {"loaded", model != loaded.end()}});
+    if (model != loaded.end()) list.back()["max_model_len"] = (*model)->engine().context();
+  }
+  return list;
 }
 
 // It needs no key, so the cause, which may name a file, goes only to the log.
 HttpResponse Server::health(LogEntry& log) {
-  const std::string trouble = model_.responder->trouble();
+  std::string trouble;
+  for (const ModelLease& model : loaded_models()) trouble += model->responder->trouble();
   if (trouble.empty()) return json_response({{"status", "ok"}});
   log.add(trouble);
   throw ApiError(503,
@@ -160,43 +188,43 @@ HttpResponse Server::health(LogEntry& log) {
                  "server's log has the cause");
 }
 
-HttpResponse Server::complete(bool chat, const HttpRequest& request, const Log& log) {
-  CompletionRequest completion;
-  {
-    const Body held = read_body(request);
-    const Field body(held.json);
-    // First, so that a refusal lets the prefill worker's KV go.
-    std::optional<Handover> handover = find_handover(body, model_.engine());
-    completion = (chat ? read_chat_request : read_completion_request)(body, model_);
-    if (asks_for_prefill_only(body)) {
-      log->add(
-          fmt::format("{} tokens in, for another machine", completion.prompts.front().ids.size()));
-      return json_response(begin_prefill(completion, model_, kv_service(), request.header("Host")));
-    }
-    completion.settings.handover = std::move(handover);
+HttpResponse Server::complete(bool chat, Body body, const HttpRequest& request, const Log& log) {
+  const ServedModel& model = *body.model;
+  const Field fields(body.json);
+  // First, so that a refusal lets the prefill worker's KV go.
+  std::optional<Handover> handover = find_handover(fields, model.engine());
+  CompletionRequest completion =
+      (chat ? read_chat_request : read_completion_request)(fields, model);
+  if (asks_for_prefill_only(fields)) {
+    log->add(
+        fmt::format("{} tokens in, for another machine", completion.prompts.front().ids.size()));
+    return json_response(begin_prefill(completion, model, kv_service(), request.header("Host")));
   }
+  completion.settings.handover = std::exchange(handover, {});
   const auto make_writer = [&](const CompletionRequest& kept) {
-    return make_choices_writer(kept, model_);
+    return make_choices_writer(kept, model);
   };
-  return answer(std::move(completion), make_writer, request, log);
+  return answer(std::move(completion), std::move(body), make_writer, request, log);
 }
 
-HttpResponse Server::create_message(const HttpRequest& request, const Log& log) {
-  CompletionRequest completion = read_messages_request(Field(read_body(request).json), model_);
+HttpResponse Server::create_message(Body body, const HttpRequest& request, const Log& log) {
+  const ServedModel& model = *body.model;
+  CompletionRequest completion = read_messages_request(Field(body.json), model);
   const auto make_writer = [&](const CompletionRequest& kept) {
-    return make_message_writer(kept, model_);
+    return make_message_writer(kept, model);
   };
-  return answer(std::move(completion), make_writer, request, log);
+  return answer(std::move(completion), std::move(body), make_writer, request, log);
 }
 
-HttpResponse Server::create_response(const HttpRequest& request, const Log& log) {
+HttpResponse Server::create_response(Body body, const HttpRequest& request, const Log& log) {
+  const ServedModel& model = *body.model;
   ResponseContext context;
   CompletionRequest completion =
-      read_responses_request(Field(read_body(request).json), model_, responses_, context);
+      read_responses_request(Field(body.json), model, responses_, context);
   const auto make_writer = [&](const CompletionRequest& kept) {
-    return make_response_writer(kept, model_, responses_, std::move(context));
+    return make_response_writer(kept, model, responses_, std::move(context));
   };
-  return answer(std::move(completion), make_writer, request, log);
+  return answer(std::move(completion), std::move(body), make_writer, request, log);
 }
 
 HttpResponse Server::stored_response(const HttpRequest& request, const std::string& id) {
@@ -207,11 +235,12 @@ HttpResponse Server::stored_response(const HttpRequest& request, const std::stri
   throw ApiError(404, "no such response is stored here");
 }
 
-HttpResponse Server::answer(CompletionRequest completion, const MakeWriter& make_writer,
+HttpResponse Server::answer(CompletionRequest completion, Body body, const MakeWriter& make_writer,
                             const HttpRequest& request, const Log& log) {
+  const ModelLease model = std::exchange(body, {}).model;  // the rest makes way for other bodies
   const bool stream = completion.stream;
   const bool may_be_huge = completion.top_logprobs.has_value();
-  const auto running = std::make_shared<Completion>(std::move(completion), model_, make_writer,
+  const auto running = std::make_shared<Completion>(std::move(completion), model, make_writer,
                                                     metrics_, log, abandoned(request));
   if (stream) {
     return {.content_type = "text/event-stream",
@@ -237,6 +266,7 @@ std::function<bool()> Server::abandoned(const HttpRequest& request) const {
 }
 
 KvService& Server::kv_service() const {
+  if (pool_) throw ApiError(403, "this server has several models, and reads no prompts for others");
   if (!options_.prefills_for_others) {
     throw ApiError(403, "this server has --role decode, and reads no prompts for others");
   }

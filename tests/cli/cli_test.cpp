@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "base/error.h"
 #include "base/files.h"
 #include "base/json.h"
 #include "support/support.h"
@@ -440,6 +441,63 @@ TEST_F(Cli, DoctorWithoutAModelStillDescribesTheMachine) {
   const Done done = spawn({"doctor"});
   EXPECT_EQ(done.status, 0);
   EXPECT_THAT(done.out, testing::AllOf(HasSubstr("ane-sim"), HasSubstr("for want of a model")));
+}
+
+TEST_F(Cli, ListShowsAndRmDeletesDownloadsAndExports) {
+  const std::string cache = ".cache/huggingface/hub/";
+  const std::string commit(40, 'a');
+  for (const std::string name : {"Tiny-Chat", "Tiny-Code"}) {
+    const std::string folder = fmt::format("{}models--Acme--{}/", cache, name);
+    dir.write(folder + "refs/main", commit);
+    dir.write(folder + "pd-engine/" + commit + ".json", R"({"files": {"config.json": {}}})");
+    dir.write(folder + "snapshots/" + commit + "/config.json",
+              read_file(dir.path() / "model/config.json"));
+  }
+  for (const std::string& model : Words{"Acme/Tiny-Chat", dir.path() / "model"}) {
+    const Done done = spawn({"run", model, "--random-weights", "--ids", "1,2,3", "-n", "1",
+                             "--prefill", "ane-sim", "--chunk", model[0] == 'A' ? "16" : "32"});
+    ASSERT_EQ(done.status, 0) << done.err;
+  }
+  const auto list = [&] { return Json::parse(spawn({"list", "--json"}).out)["models"]; };
+  const Json before = list();
+  ASSERT_EQ(before.size(), 3);
+  EXPECT_EQ(before[0]["name"], "Acme/Tiny-Chat");
+  EXPECT_GT(before[0]["export_bytes"], 10'000);
+  EXPECT_EQ(before[0]["bytes"],
+            before[0]["export_bytes"].get<int>() + before[1]["bytes"].get<int>());
+  EXPECT_THAT(before[2]["note"], HasSubstr(dir.path() / "model"));
+
+  expect_error({"rm", "tiny", "--yes"}, 1, "has not been downloaded");
+  expect_error({"rm", "Tiny-Code", "Acme/Tiny-Cat", "--yes"}, 1, "did you mean Acme/Tiny-Chat?");
+  expect_error({"rm", dir.path() / "model", "--yes"}, 1, "is a path");
+  for (const char* answer : {"", "\n", "no\n"})
+    EXPECT_EQ(spawn({"rm", "tiny-chat"}, answer).status, 1);
+  EXPECT_EQ(list(), before);
+  EXPECT_EQ(spawn({"rm", "tiny-chat"}, "y\n").status, 0);
+  EXPECT_EQ(list(), Json({before[1], before[2]}));
+  EXPECT_EQ(spawn({"rm", before[2]["name"], "--yes"}).status, 0);
+  EXPECT_EQ(list(), Json::array({before[1]}));
+  EXPECT_TRUE(std::filesystem::exists(dir.path() / "model/config.json"));
+  expect_error({"serve", "--port", "0"}, 1, "no model has been downloaded");
+}
+
+TEST_F(Cli, APipedChatHasCommandsButNamesNoFile) {
+  const Words words = {"--chat-template", chat_template(), "-n", "1"};
+  const Json turns =
+      json("chat", words, "/help\none\n/clear\n/system S\n/odd\n/bye\nunread\n")["turns"];
+  ASSERT_EQ(turns.size(), 2);
+  EXPECT_EQ(text_of(turns[1]["prompt_ids"]), "s:S;u:/odd;a:");
+  expect_error(command("chat") + words, 1, "only at a terminal", "/save x\n");
+}
+
+TEST_F(Cli, ASlipGetsASuggestion) {
+  expect_error({"rnu", "model"}, 2, "did you mean run?");
+  expect_error(command("run") + Words{"--temprature", "0"}, 2, "did you mean --temperature?");
+  expect_error(command("serve") + Words{"--prot=1"}, 2, "did you mean --port?");
+  expect_error(command("run") + Words{"two", "words"}, 2, "in quotes");
+  expect_error({"xyzzy"}, 2, "see `pd-engine --help`");
+  expect_error({"serve", "a/b", "c/d", "--role", "prefill"}, 2, "one model");
+  EXPECT_THAT(spawn({"help", "run"}).out, HasSubstr("--max-tokens"));
 }
 
 TEST_F(Cli, BadInputGetsOneLine) {

@@ -46,7 +46,7 @@ def page(browser, server):
         expect(page.get_by_label("API key")).to_be_focused()
         page.get_by_label("API key").fill(key)
         page.keyboard.press("Enter")
-    expect(page.locator("#model")).to_have_text(SMOLLM2)
+    expect(page.get_by_label("Model")).to_have_value(SMOLLM2)
     yield page
     assert [url for url in asked if not url.startswith(server.url)] == []
     assert thrown == []
@@ -158,3 +158,89 @@ def test_a_refused_question_is_not_lost(page):
     say(page, question)
     expect(page.get_by_role("alert")).to_contain_text("the context holds")
     expect(page.get_by_label("Message")).to_have_value(question)
+
+
+def answered(page, count, act):
+    """The request that `act` leads to, once its answer is one of `count`."""
+    with page.expect_request(COMPLETIONS) as sent:
+        act()
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.locator(".timeline")).to_have_count(count)
+    return sent.value.post_data_json
+
+
+def set_up(page, **fields):
+    page.get_by_text("Settings").click()
+    for label, value in fields.items():
+        page.get_by_label(label).fill(value)
+    page.get_by_label("Message").focus()
+
+
+def test_settings_and_conversations_survive_a_reload_as_text(page):
+    set_up(page, System=HOSTILE, Temperature="0", Longest="5")
+    request = answered(page, 1, lambda: say(page, HOSTILE))
+    assert request["messages"][0] == {"role": "system", "content": HOSTILE}
+    assert (request["temperature"], request["max_tokens"], "seed" in request) == (0, 5, False)
+    answer = page.locator(".text").text_content()
+    page.evaluate("localStorage.setItem('pd-engine conversation damaged', '{')")
+
+    page.reload()
+    expect(page.locator(".question")).to_have_text(HOSTILE)
+    expect(page.locator(".text")).to_have_text(answer)
+    expect(page.get_by_label("System prompt")).to_have_value(HOSTILE)
+    expect(page.get_by_label("Model")).to_have_value(SMOLLM2)
+    assert len(answered(page, 2, lambda: say(page, "Go on."))["messages"]) == 4
+
+    page.get_by_role("button", name="New chat").click()
+    answered(page, 1, lambda: say(page, "Another"))
+    page.get_by_label("Saved chats").select_option(label=HOSTILE[:60])
+    expect(page.locator(".question")).to_have_text([HOSTILE, "Go on."])
+    assert page.locator("body :is(img, script)").count() == 0
+    assert page.evaluate("window.hacked") is None
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Delete").click()
+    page.reload()
+    expect(page.locator("#saved option")).to_have_text(["New chat", "Another"])
+
+
+def test_copy_retry_and_edit(page):
+    page.context.grant_permissions(["clipboard-read"])
+    set_up(page, Temperature="0", Longest="12")
+    answered(page, 1, lambda: say(page, "What is the capital of France?"))
+    page.get_by_role("button", name="Copy").click()
+    assert page.evaluate("navigator.clipboard.readText()") == "The capital of France is Paris."
+    assert len(answered(page, 1, page.get_by_role("button", name="Retry").click)["messages"]) == 1
+    page.get_by_label("Message").focus()
+    answered(page, 2, lambda: say(page, "Thanks."))
+
+    def edit(text):
+        page.get_by_role("button", name="Edit").first.click()
+        page.get_by_label("Edited question").fill(text)
+        page.get_by_role("button", name="Ask again").click()
+
+    edit("word " * 9000)
+    expect(page.get_by_role("alert")).to_contain_text("the context holds")
+    expect(page.locator(".question")).to_have_count(2)
+    answered(page, 1, lambda: edit("What is the capital of Spain?"))
+    expect(page.locator(".text")).to_contain_text("Madrid")
+    page.get_by_label("Saved chats").select_option(label="What is the capital of France?")
+    expect(page.locator(".question")).to_have_count(2)
+
+
+def test_the_picker_chooses_the_model(pd, browser, tmp_path):
+    other = tmp_path / "<img src=x onerror=window.hacked=1>"
+    other.symlink_to(pd("pull", SMOLLM2)["models"][0]["path"])
+    with serving(pd, SMOLLM2, other) as server:
+        page = browser.new_page()
+        page.goto(server.url)
+        page.get_by_label("API key").fill(KEY)
+        page.keyboard.press("Enter")
+        expect(page.locator("#model option")).to_have_text([SMOLLM2, other.name])
+        page.get_by_label("Model").select_option(other.name)
+        set_up(page, Longest="2")
+        answered(page, 1, lambda: say(page, "Hello"))
+        assert [one.id for one in server.client.models.list() if one.loaded] == [other.name]
+        page.reload()
+        expect(page.get_by_label("Model")).to_have_value(other.name)
+        assert page.locator("img").count() == 0
+        page.close()

@@ -105,6 +105,61 @@ class Chat:
         ]
 
 
+def test_commands(pd, tmp_path):
+    chat, saved, own = Chat(pd, tmp_path), tmp_path / "my chat.json", tmp_path / "own.json"
+    own.write_text("{}")
+
+    def command(line, says=None):
+        chat.send(line + "\r", says)
+        chat.terminal.expect("\n.*> ")
+
+    command("/help", "/retry")
+    chat.say("one\r")
+    command("/hlep", "did you mean /help?")
+    command("/system Be brief.")
+    chat.say("/usr/bin\r")
+    command(f"/save {saved}")
+    command(f"/save {own}", "not a saved conversation")
+    command("/undo")
+    chat.say("/no_think two\r")
+    chat.say("/retry\r")
+    command("/set top-p 7", "top-p")
+    command("/set temperature 0.25")
+    command("/show", "temperature 0.25")
+    command("/clear")
+    chat.say("three\r")
+    command(f"/load {saved}")
+    chat.say("four\r")
+    again = ["4:/no_think two"] * 2
+    assert chat.leave() == ["1:one", "4:/usr/bin", *again, "2:three", "6:four"]
+    assert own.read_text() == "{}"
+    assert json.loads(saved.read_text())["messages"][0] == {
+        "role": "system",
+        "content": "Be brief.",
+    }
+
+
+def test_a_full_context_forgets_the_oldest_turns_and_says_so(pd):
+    chat = spawn(pd, "chat", SMOLLM2, "--context", "128", "-n", "8", "--temperature", "0")
+    for _ in range(2):
+        chat.expect("> ")
+        chat.sendline("Say " + "hello " * 20)
+    chat.expect("> ")
+    chat.sendline("word " * 10 + "What is the capital of France?")
+    chat.expect("no longer sees the first 2 of 5 messages")
+    chat.expect("decode ")
+    chat.expect("> ")
+    chat.sendline("/bye")
+    chat.expect(pexpect.EOF)
+    assert chat.wait() == 0
+
+
+def test_a_long_prompt_shows_its_progress(pd):
+    run = spawn(pd, "run", SMOLLM2, "word " * 7000, "--device", "cpu", "--threads", "1")
+    run.expect(r"reading the prompt: [1-9]\d* of 70\d\d tokens")
+    run.terminate(force=True)
+
+
 @pytest.mark.parametrize("line_end", ["\r", "\n", "\r\n"])
 def test_a_paste_is_one_turn(pd, tmp_path, line_end):
     chat, code = Chat(pd, tmp_path), CODE.replace("\n", line_end)

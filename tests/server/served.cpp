@@ -41,11 +41,11 @@ EngineOptions ByteModel::options() const {
 
 Served::Served(const Change& change, const Json& config) : model_(config) {
   EngineOptions engine = model_.options();
-  server::ServerOptions options = {.port = 0, .model_name = "bytes"};
+  server::ServerOptions options = {.port = 0};
   change(engine, options);
   authorization_ = fmt::format("Authorization: Bearer {}\r\n", options.api_key);
   server_ = std::make_unique<server::Server>(options);
-  server_->serve(std::make_unique<Responder>(engine));
+  server_->serve("bytes", std::make_unique<Responder>(engine));
 }
 
 Reply Served::get(std::string_view path, std::string_view headers) const {

@@ -33,6 +33,7 @@ std::uint64_t hash_codes(const Matrix& matrix) {
 namespace fs = std::filesystem;
 
 constexpr const char* kStampFile = "stamp.txt";
+constexpr const char* kSourceFile = "source.txt";
 
 std::string digest(const std::string& text) {
   const XXH128_hash_t key = XXH3_128bits(text.data(), text.size());
@@ -155,14 +156,33 @@ Export cached_export(const Model& model, const CoreMlOptions& options) {
     Export entry = exporter.at(
         entries / digest(exporter.settings() + spec_identity_text(model.spec) + weights));
     model.check_files();
-    if (is_whole(exporter, entry.folder)) return entry;
-    if (!options.may_export) fail("the model has not been exported; run once with --prefill ane");
-    write_entry(model, exporter, entry, options);
+    if (!is_whole(exporter, entry.folder)) {
+      if (!options.may_export) fail("the model has not been exported; run once with --prefill ane");
+      write_entry(model, exporter, entry, options);
+    }
+    if (read_note(entry.folder / kSourceFile) != model.path.string())
+      write_note(entry.folder / kSourceFile, model.path.string());
     return entry;
   } catch (const fs::filesystem_error& error) {
     fail("cannot use the Core ML cache in {}: {}; set XDG_CACHE_HOME to a writable folder",
          cache.string(), error.code().message());
   }
+}
+
+std::vector<StoredExport> stored_exports() {
+  std::vector<StoredExport> found;
+  for (int version = 1; version <= kExportVersion; ++version) {
+    for (const fs::path& folder : entries_of(folder_of(version, cache_folder()))) {
+      if (folder.filename().string().size() != digest("").size()) continue;
+      StoredExport& one = found.emplace_back(StoredExport{folder, read_note(folder / kSourceFile)});
+      std::error_code error;
+      for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
+           entry.increment(error)) {
+        if (entry->is_regular_file(error)) one.bytes += entry->file_size(error);
+      }
+    }
+  }
+  return found;
 }
 
 }  // namespace pd::coreml

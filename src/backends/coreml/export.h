@@ -38,4 +38,13 @@ Export write_export(const Model& model, const ExportOptions& options,
 // processes may share a cache. Other files may be kept in the entry's folder; they go with it.
 Export cached_export(const Model& model, const CoreMlOptions& options);
 
+struct StoredExport {
+  std::filesystem::path folder;
+  std::filesystem::path model;  // Model::path of the last to use it; empty if that is not known
+  std::uint64_t bytes = 0;      // with what Core ML has compiled there
+};
+
+// Those in the user's cache folder, of every version.
+std::vector<StoredExport> stored_exports();
+
 }  // namespace pd::coreml

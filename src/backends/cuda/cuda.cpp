@@ -88,6 +88,12 @@ class CudaBackend : public Backend {
     return "";
   }
 
+  MemoryNeed memory_need(const Model& model, int index) const override {
+    if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess)
+      fail("cannot use cuda:{}: {}", index, cudaGetErrorString(status));
+    return {fmt::format("the memory of cuda:{}", index), runner_bytes(model), free_memory()};
+  }
+
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
                                const RunnerOptions& options) const override {
     require_features(name(), model->spec, features());

@@ -60,6 +60,10 @@ class LazyBackend : public Backend {
 #endif
   }
 
+  MemoryNeed memory_need(const Model& model, int index) const override {
+    return opened() ? backend_->memory_need(model, index) : MemoryNeed();
+  }
+
   std::string limit(const Model& model, int index) const override {
     return opened() ? backend_->limit(model, index) : why_not_;
   }

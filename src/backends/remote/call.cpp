@@ -49,6 +49,7 @@ Address::Address(const std::string& text) : url(text.substr(0, text.find_last_no
       curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) {
     fail<UsageError>("{:?} is not a worker's address; write it as http://HOST:PORT", text);
   }
+  if (url.ends_with("/v1")) url.resize(url.size() - 3);  // as OpenAI's clients are given it
   host = part(CURLUPART_HOST);
   if (host.starts_with('[')) host = host.substr(1, host.size() - 2);
   port = std::stoi(part(CURLUPART_PORT));

@@ -5,7 +5,8 @@
 #include "base/json.h"
 #include "model/model.h"
 
-// The `weights` of a model's description; docs/kv-protocol.md gives its keys and the rules.
+// The `weights` of a model's description; docs/internals/kv-protocol.md gives its keys and the
+// rules.
 namespace pd::remote {
 
 // A copy may lack the embedding's rows past these, as Gemma 3's GGUF files do. They are described

@@ -10,7 +10,7 @@
 
 #include "device/retention.h"
 
-// The frames in which KV crosses a network; docs/kv-protocol.md gives the bytes.
+// The frames in which KV crosses a network; docs/internals/kv-protocol.md gives the bytes.
 namespace pd::remote {
 
 inline constexpr int kProtocol = 3;

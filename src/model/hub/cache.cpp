@@ -15,6 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kPrefix = "models--";
+
 void make_folder(const fs::path& path) {
   std::error_code error;
   fs::create_directories(path, error);
@@ -47,20 +49,27 @@ std::optional<FileNames> read_listing(const fs::path& path) {
 }  // namespace
 
 Cache::Cache(fs::path root, const std::string& id)
-    : root_(std::move(root)), name_("models--" + std::string(id).replace(id.find('/'), 1, "--")) {}
+    : root_(std::move(root)),
+      name_(std::string(kPrefix) + std::string(id).replace(id.find('/'), 1, "--")) {}
 
 std::vector<Cache> Cache::find(const fs::path& root, const std::string& id) {
   const Cache exact(root, id);
   std::vector<Cache> found;
-  std::error_code error;
-  for (fs::directory_iterator entry(root, error), end; !error && entry != end;
-       entry.increment(error)) {
+  for (const fs::path& entry : entries_of(root)) {
     Cache other = exact;
-    other.name_ = entry->path().filename();
+    other.name_ = entry.filename();
     if (lower_case(other.name_) != lower_case(exact.name_)) continue;
     found.insert(other.name_ == exact.name_ ? found.begin() : found.end(), other);
   }
   return found;
+}
+
+std::optional<std::string> Cache::id_of(const fs::path& folder) {
+  std::string id = folder.filename();
+  const std::size_t split = id.find("--", kPrefix.size());
+  if (!id.starts_with(kPrefix) || split == std::string::npos) return std::nullopt;
+  id.replace(split, 2, "/").erase(0, kPrefix.size());
+  return is_model_id(id) ? std::optional(id) : std::nullopt;
 }
 
 fs::path Cache::snapshot(const std::string& commit) const {

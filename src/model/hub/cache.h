@@ -19,6 +19,9 @@ class Cache {
   // The parts that exist for `id`, however it was capitalised. Its own spelling comes first.
   static std::vector<Cache> find(const std::filesystem::path& root, const std::string& id);
 
+  // The model whose part a folder is, by its name.
+  static std::optional<std::string> id_of(const std::filesystem::path& folder);
+
   std::filesystem::path folder() const { return root_ / name_; }
   std::filesystem::path snapshot(const std::string& commit) const;
   std::filesystem::path blob(const RemoteFile& file) const;

@@ -29,8 +29,8 @@ std::optional<std::uint64_t> size_on_disk(const fs::path& path) {
   return size;
 }
 
-// Null if another holds the lock. It is flock(2), as in the Python tools, so it ends when the
-// file is closed or its holder dies.
+}  // namespace
+
 std::unique_ptr<OpenFile> try_lock(const fs::path& path) {
   auto file = std::make_unique<OpenFile>(path);
   if (::flock(file->descriptor(), LOCK_EX | LOCK_NB) != 0) {
@@ -43,8 +43,6 @@ std::unique_ptr<OpenFile> try_lock(const fs::path& path) {
   if (::fstat(file->descriptor(), &status) == 0 && status.st_nlink == 0) return nullptr;
   return file;
 }
-
-}  // namespace
 
 Downloader::Downloader(Repository& repository, const Cache& cache, const HubSettings& settings,
                        const DownloadProgress& progress)

@@ -5,9 +5,14 @@
 
 #include "model/hub/cache.h"
 #include "model/hub/hub.h"
+#include "model/hub/partial_file.h"
 #include "model/hub/repository.h"
 
 namespace pd::hub {
+
+// Null if another holds the lock. It is flock(2), as in the Python tools, so it ends when the
+// file is closed or its holder dies.
+std::unique_ptr<OpenFile> try_lock(const std::filesystem::path& path);
 
 // Brings files from a repository into its cache, trying again after transient failures.
 // All four arguments must outlive it.

@@ -34,15 +34,6 @@ bool has_word(std::string_view name, std::string_view word) {
   return false;
 }
 
-std::string shortest_tag(const GgufModel& model, const std::vector<GgufModel>& all) {
-  for (std::size_t at = model.stem.size(); at-- > 0;) {
-    if (kBreaks.find(model.stem[at]) == kNowhere) continue;
-    const std::vector<GgufModel> matches = match_tag(all, model.stem.substr(at + 1));
-    if (matches.size() == 1 && matches[0].stem == model.stem) return model.stem.substr(at + 1);
-  }
-  return model.stem;
-}
-
 }  // namespace
 
 std::vector<GgufModel> gguf_models(const FileNames& listing) {
@@ -70,10 +61,20 @@ std::vector<GgufModel> match_tag(const std::vector<GgufModel>& models, std::stri
   std::vector<GgufModel> matches;
   for (const GgufModel& model : models) {
     const std::string stem = lower_case(model.stem);
-    if (stem == word || lower_case(model.files[0]) == word) return {model};
+    const auto is_named = [&](const std::string& file) { return lower_case(file) == word; };
+    if (stem == word || std::ranges::any_of(model.files, is_named)) return {model};
     if (has_word(stem, word)) matches.push_back(model);
   }
   return matches;
+}
+
+std::string shortest_tag(const GgufModel& model, const std::vector<GgufModel>& all) {
+  for (std::size_t at = model.stem.size(); at-- > 0;) {
+    if (kBreaks.find(model.stem[at]) == kNowhere) continue;
+    const std::vector<GgufModel> matches = match_tag(all, model.stem.substr(at + 1));
+    if (matches.size() == 1 && matches[0].stem == model.stem) return model.stem.substr(at + 1);
+  }
+  return model.stem;
 }
 
 std::string list_tags(const std::vector<GgufModel>& some, const std::vector<GgufModel>& all) {

@@ -21,7 +21,10 @@ std::vector<GgufModel> gguf_models(const FileNames& listing);
 // Those whose name is `tag`, or else has it as a word. Capitals do not matter.
 std::vector<GgufModel> match_tag(const std::vector<GgufModel>& models, std::string_view tag);
 
-// For a message: the shortest tag that chooses each of `some` from `all`.
+// The shortest tag that chooses `model` from `all`.
+std::string shortest_tag(const GgufModel& model, const std::vector<GgufModel>& all);
+
+// For a message: that of each of `some`.
 std::string list_tags(const std::vector<GgufModel>& some, const std::vector<GgufModel>& all);
 
 }  // namespace pd::hub

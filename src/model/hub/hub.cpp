@@ -10,6 +10,7 @@
 #include "model/hub/download.h"
 #include "model/hub/gguf_names.h"
 #include "model/hub/local.h"
+#include "model/hub/model_name.h"
 #include "model/hub/names.h"
 #include "model/hub/preflight.h"
 #include "model/hub/repository.h"
@@ -269,6 +270,11 @@ std::filesystem::path find_model(const std::string& name, ModelFiles files,
   std::error_code error;
   const std::filesystem::file_status status = std::filesystem::status(name, error);
   if (std::filesystem::is_directory(status)) {
+    const std::filesystem::path folder = std::filesystem::canonical(name, error);
+    if (const std::optional<std::string> id = hub::Cache::id_of(folder);
+        id && std::filesystem::exists(folder / "snapshots", error)) {
+      return find_hub_model(*id, files, {.cache = folder.parent_path(), .offline = true}, {});
+    }
     hub::refuse_gguf_folder(name, files);
     return name;
   }
@@ -277,7 +283,8 @@ std::filesystem::path find_model(const std::string& name, ModelFiles files,
     return name;
   }
 
-  const std::string id = name.substr(0, name.find(':'));
+  const std::string full = full_model_name(name, settings);
+  const std::string id = full.substr(0, full.find(':'));
   const bool names_file = lower_case(id).ends_with(".gguf") && id == name;
   if (names_file || !hub::is_model_id(id)) {
     fail(
@@ -285,6 +292,13 @@ std::filesystem::path find_model(const std::string& name, ModelFiles files,
         "owner/name",
         names_file ? "file" : "folder", name, error.message());
   }
+  return find_hub_model(full, files, settings, progress, check_text);
+}
+
+std::filesystem::path find_hub_model(const std::string& name, ModelFiles files,
+                                     const HubSettings& settings, const DownloadProgress& progress,
+                                     const TextCheck& check_text) {
+  const std::string id = name.substr(0, name.find(':'));
   if (settings.cache.empty()) fail("there is no home folder to keep {} in; set HF_HOME", id);
   const hub::Search search = {id, files, settings, progress, check_text};
   if (id == name) return hub::find_snapshot(search);

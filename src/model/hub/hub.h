@@ -55,9 +55,14 @@ struct TextCheck {
 // `files` that are missing or truncated are downloaded. If none is, the network is not touched.
 // What read_config or load_model would refuse is refused before the weights are downloaded, if
 // `files` includes what they read. Threads and processes may share a cache, with each other and
-// with the Python tools. Throws Error.
+// with the Python tools. The forms in model_name.h are understood too. Throws Error.
 std::filesystem::path find_model(const std::string& name, ModelFiles files,
                                  const HubSettings& settings, const DownloadProgress& progress,
                                  const TextCheck& check_text = {});
+
+// The same for a name that is known to be "owner/name" or "owner/name:TAG", and never a path.
+std::filesystem::path find_hub_model(const std::string& name, ModelFiles files,
+                                     const HubSettings& settings, const DownloadProgress& progress,
+                                     const TextCheck& check_text = {});
 
 }  // namespace pd

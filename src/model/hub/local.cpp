@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "model/hub/gguf_names.h"
 #include "model/hub/names.h"
 
@@ -23,11 +24,7 @@ void require_gguf(const fs::path& file) {
 
 void refuse_gguf_folder(const fs::path& folder, ModelFiles files) {
   FileNames names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    names.insert(entry->path().filename());
-  }
+  for (const fs::path& entry : entries_of(folder)) names.insert(entry.filename());
   const std::vector<GgufModel> models = gguf_models(names);
   const bool described =
       names.contains(files == ModelFiles::kTokenizer ? "tokenizer.json" : "config.json");

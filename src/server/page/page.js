@@ -1,120 +1,106 @@
-import { element, renderMarkdown } from "./markdown.js";
-import { renderTimeline } from "./timeline.js";
+import { call, chunksOf, setKey } from "./api.js";
+import { element } from "./markdown.js";
+import { forget, markOpen, newConversation, openConversation, save, savedConversations } from "./saved.js";
+import { TurnView } from "./turn.js";
 
 const $ = (id) => document.getElementById(id);
 
-let messages = [];
+let conversation = openConversation() ?? newConversation("", {});
 let running = null; // the AbortController of the answer under way
-let key = "";
 
-// The key lasts as long as the tab, where the browser allows storage at all.
-function withStorage(use) {
-  try {
-    use(sessionStorage);
-  } catch {}
+function showProblem(error) {
+  $("problem").textContent = error?.message ?? "";
+  $("unlock").hidden = error?.status !== 401;
+  if (error?.status === 401) $("key").focus();
 }
 
-async function call(path, options = {}) {
-  // A header holds bytes, and a key may be any text.
-  const bytes = String.fromCharCode(...new TextEncoder().encode(key));
-  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${bytes}` };
-  const response = await fetch(path, { ...options, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
-  });
-  $("unlock").hidden = response.status !== 401;
-  if (response.ok) return response;
-  if (response.status === 401) {
-    $("key").focus();
-    throw new Error(key ? "That API key is wrong." : "This server needs its API key.");
-  }
-  const body = await response.json().catch(() => null);
-  const error = new Error(body?.error?.message ?? `The server answered ${response.status}.`);
-  throw Object.assign(error, { status: response.status });
-}
-
-async function showModel() {
+async function showModels() {
   try {
-    $("model").textContent = (await (await call("v1/models")).json()).data[0].id;
-    $("problem").textContent = "";
+    const models = (await (await call("v1/models")).json()).data;
+    $("model").replaceChildren(...models.map(({ id }) => new Option(id, id)));
+    $("model").value = (models.find(({ loaded }) => loaded) ?? models[0])?.id;
+    chooseModel();
+    showProblem(null);
     $("message").focus();
   } catch (error) {
-    $("problem").textContent = error.message;
-    if (error.status === 503) setTimeout(showModel, 1000);
+    showProblem(error);
+    if (error.status === 503) setTimeout(showModels, 1000);
   }
 }
 
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
-    const events = (pending + piece.value).split("\n\n");
-    pending = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      if (!event.startsWith("data: ")) continue;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("The connection ended before the answer did.");
+function chooseModel() {
+  if ([...$("model").options].some(({ value }) => value === conversation.model)) $("model").value = conversation.model;
 }
 
-// Keeps the newest text in view, unless the reader has scrolled up.
-function following(change) {
-  const view = $("scroller");
-  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 40;
-  change();
-  if (atEnd) view.scrollTop = view.scrollHeight;
+function showSaved() {
+  const options = savedConversations().map(({ id, turns }) => new Option(turns[0].question.slice(0, 60), id));
+  const isSaved = options.some(({ value }) => value === conversation.id);
+  $("saved").replaceChildren(...(isSaved ? [] : [new Option("New chat", conversation.id)]), ...options);
+  $("saved").value = conversation.id;
+  $("delete").disabled = !isSaved;
 }
 
-class Turn {
-  text = "";
-  #frame = 0;
-  #thought = element("div", {});
-  #thinking = element("details", { hidden: true }, [element("summary", {}, ["Thinking"]), this.#thought]);
-  #body = element("div", { className: "text" });
-  #answer = element("div", { className: "answer", ariaBusy: "true" }, [this.#thinking, this.#body]);
-
-  constructor(question) {
-    this.node = element("article", {}, [element("p", { className: "question" }, [question]), this.#answer]);
+function keep(kept) {
+  try {
+    if (kept.turns.length > 0) save(kept);
+  } catch (error) {
+    showProblem(error);
   }
-
-  add({ content, reasoning_content: thought }) {
-    if (thought) {
-      this.#thinking.hidden = false;
-      this.#thought.append(thought);
-    }
-    if (!content) return;
-    this.text += content;
-    this.#frame ||= requestAnimationFrame(() => this.#draw());
-  }
-
-  #draw() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    following(() => this.#body.replaceChildren(renderMarkdown(this.text)));
-  }
-
-  end(notes, timeline = "") {
-    this.#draw();
-    const lines = notes.map((note) => element("p", { className: "note" }, [note]));
-    following(() => this.#answer.append(...lines, timeline));
-    this.#answer.ariaBusy = "false";
-  }
+  markOpen(conversation);
+  showSaved();
 }
 
-async function stream(turn, conversation, signal) {
-  const request = { messages: conversation, stream: true, stream_options: { include_usage: true } };
+function showTurn(turn, index) {
+  const view = new TurnView(turn, (question) => askAgain(question, index));
+  $("turns").append(view.node);
+  $("hint").hidden = true;
+  view.node.scrollIntoView(false);
+  return view;
+}
+
+function showTurns() {
+  $("turns").replaceChildren();
+  $("hint").hidden = false;
+  conversation.turns.forEach((turn, index) => showTurn(turn, index).end());
+}
+
+function open(chosen) {
+  running?.abort();
+  conversation = chosen;
+  markOpen(conversation);
+  for (const field of $("fields").elements) field.value = conversation.settings[field.name] ?? "";
+  chooseModel();
+  showSaved();
+  showTurns();
+  $("message").focus();
+}
+
+function requestFor({ settings: { system, ...sampling }, model, turns }) {
+  const messages = turns.flatMap(({ question, text }) => [
+    { role: "user", content: question },
+    { role: "assistant", content: text },
+  ]);
+  messages.pop();
+  if (system) messages.unshift({ role: "system", content: system });
+  const numbers = Object.entries(sampling).filter(([, value]) => value !== "");
+  const request = Object.fromEntries(numbers.map(([name, value]) => [name, Number(value)]));
+  return { ...request, model, messages, stream: true, stream_options: { include_usage: true } };
+}
+
+async function stream(request, turn, view, signal) {
   const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal });
-  let report, usage;
+  let last, usage;
   for await (const chunk of chunksOf(response)) {
-    turn.add(chunk.choices[0]?.delta ?? {});
-    if (chunk.plan) report = chunk;
+    view.add(chunk.choices[0]?.delta ?? {});
+    if (chunk.plan) last = chunk;
     usage = chunk.usage;
   }
-  const full = report.choices[0].finish_reason === "length" ? ["The context is full; start a new chat."] : [];
-  turn.end([...report.notes, ...full], renderTimeline(report, usage.completion_tokens));
+  const { plan, timeline, timings, decode_device, notes, choices } = last;
+  turn.report = { plan, timeline, timings, decode_device, tokens: usage.completion_tokens };
+  turn.notes = notes;
+  if (choices[0].finish_reason !== "length") return;
+  const atLimit = usage.completion_tokens === request.max_tokens;
+  notes.push(atLimit ? "The answer reached its longest length." : "The context is full; start a new chat.");
 }
 
 function setMessage(text) {
@@ -124,33 +110,46 @@ function setMessage(text) {
   box.style.height = `${box.scrollHeight + 2}px`;
 }
 
-async function ask(question) {
-  const history = messages;
-  const asked = { role: "user", content: question };
-  const turn = new Turn(question);
-  running = new AbortController();
+// Puts the question in the place of turn `index`. Later turns stay behind, in a conversation of their own.
+function askAgain(question, index) {
+  if (running) return;
+  const { model, settings, turns } = conversation;
+  const before = conversation;
+  if (index < turns.length - 1) conversation = newConversation(model, settings);
+  conversation.turns = turns.slice(0, index);
+  showTurns();
+  ask(question, () => {
+    conversation = Object.assign(before, { turns });
+    return question !== turns[index].question;
+  });
+}
+
+// If nothing comes of it, `undo` is called, and says whether the question goes back to be sent again.
+async function ask(question, undo = () => true) {
+  const asked = Object.assign(conversation, { model: $("model").value });
+  const turn = { question, text: "", thought: "", notes: [] };
+  const view = showTurn(turn, asked.turns.length);
+  asked.turns.push(turn);
+  const controller = (running = new AbortController());
   $("send").textContent = "Stop";
-  $("problem").textContent = "";
-  $("hint").hidden = true;
-  $("turns").append(turn.node);
-  turn.node.scrollIntoView(false);
+  showProblem(null);
   try {
-    await stream(turn, [...history, asked], running.signal);
-    history.push(asked, { role: "assistant", content: turn.text });
+    await stream(requestFor(asked), turn, view, controller.signal);
   } catch (error) {
     const stopped = error.name === "AbortError";
-    if (!stopped) $("problem").textContent = error.message;
-    if (turn.text) {
-      history.push(asked, { role: "assistant", content: turn.text });
-      turn.end([stopped ? "Stopped." : "Cut short."]);
-    } else if (history === messages) {
-      // Nothing came of it, so the question goes back to be edited or sent again.
-      turn.node.remove();
-      setMessage([question, $("message").value].filter(Boolean).join("\n"));
-    }
+    if (!stopped) showProblem(error);
+    turn.notes = [stopped ? "Stopped." : "Cut short."];
   }
   running = null;
   $("send").textContent = "Send";
+  if (turn.text || turn.report) {
+    view.end();
+    if (!asked.isDeleted) keep(asked);
+  } else if (asked === conversation) {
+    asked.turns.pop();
+    if (undo()) setMessage([question, $("message").value].filter(Boolean).join("\n"));
+    showTurns();
+  }
 }
 
 $("ask").addEventListener("submit", (event) => {
@@ -175,20 +174,40 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !event.isComposing) running?.abort();
 });
 
-$("reset").addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  $("turns").replaceChildren();
-  $("hint").hidden = false;
-  $("message").focus();
+// A reload in mid-answer keeps what has come.
+addEventListener("pagehide", () => {
+  if (!running) return;
+  conversation.turns.at(-1).notes = ["Cut short."];
+  keep(conversation);
+});
+addEventListener("storage", showSaved);
+
+const startOver = () => open(newConversation($("model").value, conversation.settings));
+$("reset").addEventListener("click", startOver);
+$("saved").addEventListener("change", () => {
+  open(savedConversations().find(({ id }) => id === $("saved").value) ?? conversation);
+});
+$("delete").addEventListener("click", () => {
+  if (!confirm("Delete this conversation?")) return;
+  forget(Object.assign(conversation, { isDeleted: true }));
+  startOver();
+});
+
+$("model").addEventListener("change", () => {
+  conversation.model = $("model").value;
+  if (!running) keep(conversation);
+});
+$("fields").addEventListener("submit", (event) => event.preventDefault());
+$("fields").addEventListener("input", () => {
+  conversation.settings = Object.fromEntries(new FormData($("fields")));
+  if (!running) keep(conversation);
 });
 
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  key = $("key").value.trim();
-  withStorage((storage) => storage.setItem("key", key));
-  showModel();
+  setKey($("key").value.trim());
+  showModels();
 });
 
-withStorage((storage) => (key = storage.getItem("key") ?? ""));
-showModel();
+open(conversation);
+showModels();

@@ -73,12 +73,15 @@ class MlxBackend : public Backend {
       if (Experts::stackable(model.layers[layer].experts)) continue;
       return fmt::format("the experts of layer {} differ in their encodings", layer);
     }
-    const std::size_t needed = weight_bytes(model) + kWorkingBytes;
-    if (const std::size_t free = free_bytes(); needed > free) {
-      return fmt::format("it needs {} of memory, and {} is free", format_bytes(needed),
-                         format_bytes(free));
+    if (const MemoryNeed need = memory_need(model, 0); need.bytes > need.free) {
+      return fmt::format("it needs {} of memory, and {} is free", format_bytes(need.bytes),
+                         format_bytes(need.free));
     }
     return "";
+  }
+
+  MemoryNeed memory_need(const Model& model, int /*index*/) const override {
+    return {.bytes = weight_bytes(model) + kWorkingBytes, .free = free_bytes()};
   }
 
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
