@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+endif()
 project(pd-engine VERSION 0.1.0 LANGUAGES CXX)
 
 option(PD_CUDA "Build the CUDA back end if its toolkit is found" ON)
@@ -14,7 +17,7 @@ include(cmake/Mlx.cmake)
 
 # A folder may use only the folders before it, and no back end may use another.
 set(folders base model text device backends/reference backends/cpu backends/cuda backends/mlx
-    backends/coreml backends/remote planner scheduler engine conversation api server cli)
+    backends/coreml backends/remote planner scheduler engine conversation api server cli python)
 foreach(folder IN LISTS folders)
   add_subdirectory(src/${folder})
 endforeach()

@@ -22,7 +22,7 @@ CTEST = .deps/env/bin/ctest $(CTEST_FLAGS) --parallel $(JOBS)
 PYTHON = PYTHONNOUSERSITE=1 PYTHONPATH= .deps/oracles/bin/python
 
 .PHONY: pd-engine run e2e test test-asan test-tsan test-oracles test-clients test-neon \
-	check-macos fixtures install package check-package lint format lock cuda-toolkit clean
+	check-macos fixtures install package check-package wheel check-wheel lint format lock cuda-toolkit clean
 .NOTPARALLEL:
 
 pd-engine:
@@ -43,6 +43,12 @@ package:
 
 check-package:
 	@bash scripts/check_package.sh
+
+wheel:
+	@bash scripts/wheel.sh
+
+check-wheel:
+	@bash scripts/check_wheel.sh
 
 test:
 	@$(BUILD) release pd-engine tests
@@ -81,7 +87,7 @@ format:
 	@bash scripts/lint.sh --fix
 
 lock:
-	@$(SETUP) --lock build cross lint oracles
+	@$(SETUP) --lock build cross lint oracles python
 
 cuda-toolkit:
 	@$(SETUP) cuda

@@ -19,20 +19,11 @@ list_toolkits() {
   done
 }
 
-has_nvidia_card() {
-  [ -e /dev/nvidiactl ] || nvidia-smi -L >/dev/null 2>&1 ||
-    grep -qs '^pci:v000010DE.*bc03' /sys/bus/pci/devices/*/modalias
-}
-
 # The kernels take minutes for each generation of card.
 only_for_this_machine() {
   local majors
-  majors=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) || majors=
-  if has_nvidia_card; then
-    echo "-DPD_CUDA_MAJORS=$(echo "$majors" | cut -d. -f1 | sort -u | paste -s -d '|' -)"
-  else
-    echo -DPD_CUDA=OFF
-  fi
+  majors=$(bash scripts/cards.sh)
+  if [ "$majors" = none ]; then echo -DPD_CUDA=OFF; else echo "-DPD_CUDA_MAJORS=$majors"; fi
 }
 
 # Whether MLX's makers have a wheel for this system.
@@ -89,7 +80,7 @@ if [ -n "$no_mlx" ] && ! grep -q mlx/module/ "$folder/compile_commands.json"; th
   say "note: this build has no mlx device: $no_mlx. CMAKE_FLAGS=-DPD_MLX=OFF hides this note."
 fi
 if grep -qx 'PD_CUDA:BOOL=ON' "$folder/CMakeCache.txt" &&
-  ! grep -q '\.cu"' "$folder/compile_commands.json" && has_nvidia_card; then
+  ! grep -q '\.cu"' "$folder/compile_commands.json" && [ "$(bash scripts/cards.sh)" != none ]; then
   cat >&2 <<'NOTICE'
 
 *******************************************************************************

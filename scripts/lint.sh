@@ -20,7 +20,7 @@ clang_format() {
     -o -name '*.mm' | xargs -0 "$tools/clang-format" "$@"
 }
 
-mypy() { find_in "bench scripts" -name '*.py' | xargs -0 "$tools/mypy"; }
+mypy() { find_in "bench python scripts" -name '*.py' | xargs -0 "$tools/mypy"; }
 
 clang_tidy() {
   if [ "$(uname -s)" = Darwin ]; then export SDKROOT=${SDKROOT:-$(xcrun --show-sdk-path)}; fi

@@ -6,12 +6,15 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
 INCLUDE_FOLDERS = [ROOT / "src", ROOT / "tests", ROOT / "include"]
+# Only a wheel's build has a command for it, so clang-tidy borrows another file's.
+PYTHON_MODULE = ROOT / "src/python/module.cpp"
 # A change to a path that starts with one of these can alter the verdict on any file.
 SETTINGS = (".clang-tidy", "CMake", "cmake/", "env/build", "env/lint", "scripts/tidy.py")
 
@@ -19,6 +22,7 @@ SETTINGS = (".clang-tidy", "CMake", "cmake/", "env/build", "env/lint", "scripts/
 def sources() -> list[Path]:
     commands = json.loads((BUILD / "compile_commands.json").read_text())
     files = {Path(command["file"]).resolve() for command in commands}
+    files.add(PYTHON_MODULE)
     return sorted(file for file in files if file.suffix in (".cpp", ".cxx"))  # .cxx: a unity file
 
 
@@ -60,6 +64,12 @@ def affected(files: list[Path], base: str) -> list[Path]:
 def passes(file: Path) -> bool:
     # The commands are GCC's, and may name warnings that clang does not have.
     options = ["--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+    if file == PYTHON_MODULE:
+        folders = [
+            sysconfig.get_path("include"),
+            f"{sysconfig.get_path('purelib')}/nanobind/include",
+        ]
+        options += [f"--extra-arg=-isystem{folder}" for folder in folders]
     command = [str(ROOT / ".deps/lint/bin/clang-tidy"), "-p", str(BUILD), *options, str(file)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode != 0:
