@@ -5,6 +5,7 @@ Screenshots go to the folder that $PD_SCREENSHOTS names, if any.
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -225,6 +226,13 @@ def test_copy_retry_and_edit(page):
     expect(page.locator(".text")).to_contain_text("Madrid")
     page.get_by_label("Saved chats").select_option(label="What is the capital of France?")
     expect(page.locator(".question")).to_have_count(2)
+
+
+def test_drafted_tokens_are_shown(page):
+    schema = {"name": "forced", "schema": {"const": "one two three four five six seven eight"}}
+    add_fields(page, response_format={"type": "json_schema", "json_schema": schema}, temperature=0)
+    say(page, "Count to eight.")
+    expect(page.locator(".timeline")).to_contain_text(re.compile(r"[1-9]\d* drafted, \d+ kept"))
 
 
 def test_the_picker_chooses_the_model(pd, browser, tmp_path):

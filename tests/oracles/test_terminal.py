@@ -130,8 +130,9 @@ def test_commands(pd, tmp_path):
     chat.say("three\r")
     command(f"/load {saved}")
     chat.say("four\r")
-    again = ["4:/no_think two"] * 2
-    assert chat.leave() == ["1:one", "4:/usr/bin", *again, "2:three", "6:four"]
+    # The template shows only the last message, so the system message is joined to that.
+    said = [(3, "/usr/bin"), (3, "/no_think two"), (3, "/no_think two"), (1, "three"), (5, "four")]
+    assert chat.leave() == ["1:one", *(f"{count}:Be brief.\n\n{text}" for count, text in said)]
     assert own.read_text() == "{}"
     assert json.loads(saved.read_text())["messages"][0] == {
         "role": "system",
