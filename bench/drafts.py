@@ -61,7 +61,8 @@ def rate(server: Server, prompts: list[str], work: Work, seed: int) -> tuple[lis
 
 def compare(name: str, work: Work, args: argparse.Namespace) -> bool:
     engine = [args.engine, args.model, "--weights", "q8", "--device", args.device]
-    ratios, rates = [], []
+    ratios: list[float] = []
+    rates: list[float] = []
     with (
         serving(*engine) as off,
         serving(*engine, "--draft", args.draft if work.with_model else "auto") as on,

@@ -1,8 +1,8 @@
 """Times decode on PD-Engine's mlx device and on mlx-lm in turns, on one folder of random weights.
 
 There are two cases: plain weights after a short prompt, and 4 bits after 4,096 tokens, where any
-needless traffic in KV shows. Needs mlx-lm, which `.deps/oracles/bin/python` has after `bash scripts/setup.sh oracles`.
-Exits with 1 if we reach less than 95% of mlx-lm's speed.
+needless traffic in KV shows. Needs mlx-lm, which `.deps/oracles/bin/python` has after
+`bash scripts/setup.sh oracles`. Exits with 1 if we reach less than 95% of mlx-lm's speed.
 """
 
 import argparse

@@ -117,7 +117,7 @@ def read_sources(build: Path) -> list[Source]:
 
 def mac_mlx() -> Path:
     pin = re.findall(r"mlx-metal==[\d.]+", (ROOT / "env/mlx.txt").read_text())[0]
-    folder = CROSS / pin
+    folder: Path = CROSS / pin
     if not folder.exists():
         options = ["--quiet", "--no-deps", "--only-binary", ":all:", "--root-user-action", "ignore"]
         where = ["--platform", "macosx_14_0_arm64", "--target", str(folder)]

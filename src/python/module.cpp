@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "base/channel.h"
 #include "conversation/embedder.h"
@@ -115,8 +116,11 @@ class Loaded {
     const auto open = std::make_shared<OpenModel>(options);
     options.on_download = nullptr;
     check_signals();
-    model_ =
-        std::make_shared<server::ServedModel>(model, std::make_unique<Responder>(open, options));
+    // A forked child lacks the threads that ending the model would wait for.
+    const auto end = [owner = ::getpid()](const server::ServedModel* served) {
+      if (::getpid() == owner) delete served;
+    };
+    model_ = {new server::ServedModel(model, std::make_unique<Responder>(open, options)), end};
   }
 
   int context() const { return model_->engine().context(); }

@@ -115,7 +115,9 @@ void ModelPool::work() {
     changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
     if (stopping_) return;
     next = queue_.front().second.lock();
-    if (next) {
+    // It may have been about to leave when it was asked for, and then have stayed.
+    if (next) next->model = use_if_loaded(next->offer.name);
+    if (next && !next->model) {
       lock.unlock();
       std::optional<Resident> made;
       std::exception_ptr failure;

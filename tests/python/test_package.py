@@ -1,7 +1,6 @@
 """The installed Python package, with a real model. `make check-wheel` runs this."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -191,7 +190,7 @@ except pd_engine.Error:
     assert child.returncode == 0
 
 
-def test_bad_input_is_named(llm, monkeypatch):
+def test_bad_input_is_named(llm):
     with pytest.raises(TypeError, match="temprature"):
         llm.chat(QUESTION, temprature=0)
     with pytest.raises(pd_engine.Error, match="temperature"):
@@ -202,6 +201,20 @@ def test_bad_input_is_named(llm, monkeypatch):
         llm.chat("word " * 9000)
     with pytest.raises(pd_engine.Error, match="not a device"):
         pd_engine.Llm(MODEL, device="tpu")
-    monkeypatch.setattr(os, "getpid", lambda: 0)
-    with pytest.raises(pd_engine.Error, match="fork"):
-        llm.chat(QUESTION)
+
+
+def test_a_forked_child_is_refused_and_can_leave():
+    code = f"""
+import os, pd_engine
+llm = pd_engine.Llm({MODEL!r}, device="cpu")
+if os.fork() == 0:
+    try:
+        llm.chat("Hello")
+    except pd_engine.Error as error:
+        print("fork" in str(error))
+    llm.close()
+else:
+    print(os.wait()[1], llm.chat({QUESTION!r}, temperature=0).text)
+"""
+    with python(code) as child:
+        assert child.communicate(timeout=60)[0] == f"True\n0 {ANSWER}\n"

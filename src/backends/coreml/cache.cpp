@@ -170,9 +170,15 @@ Export cached_export(const Model& model, const CoreMlOptions& options) {
 }
 
 std::vector<StoredExport> stored_exports() {
+  fs::path cache;
+  try {
+    cache = cache_folder();
+  } catch (const Error&) {
+    return {};  // with no home, none was ever written
+  }
   std::vector<StoredExport> found;
   for (int version = 1; version <= kExportVersion; ++version) {
-    for (const fs::path& folder : entries_of(folder_of(version, cache_folder()))) {
+    for (const fs::path& folder : entries_of(folder_of(version, cache))) {
       if (folder.filename().string().size() != digest("").size()) continue;
       StoredExport& one = found.emplace_back(StoredExport{folder, read_note(folder / kSourceFile)});
       std::error_code error;
