@@ -58,9 +58,10 @@ void report_reply(const Reply& reply, const GenerateOptions& options, int contex
       fmt::format("decode   {} token{} on {}, the first after {:.1f} ms{}", count,
                   count == 1 ? "" : "s", reply.decode_device, timings.ttft_ms,
                   count == 1 ? "" : fmt::format(", then {:.1f} tok/s", timings.decode_tok_s)));
-  if (timings.drafted > 0)
-    console.info(
-        fmt::format("drafts   {} tokens drafted, {} kept", timings.drafted, timings.accepted));
+  if (timings.drafted > 0) {
+    console.info(fmt::format("drafts   {} token{} drafted, {} kept", timings.drafted,
+                             timings.drafted == 1 ? "" : "s", timings.accepted));
+  }
 }
 
 OrderedJson answer_json(const Reply& reply, double load_ms) {
