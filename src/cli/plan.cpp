@@ -62,10 +62,6 @@ Outlook outlook_for(const std::shared_ptr<const Model>& model, const EngineOptio
   return outlook;
 }
 
-std::string threads_text(int threads) {
-  return fmt::format("{} thread{}", threads, threads == 1 ? "" : "s");
-}
-
 std::string row_text(const Row& row, bool chosen, const std::string& label) {
   const auto shown = [](double ms) { return std::isnan(ms) ? "?" : fmt::format("{:.1f}", ms); };
   return fmt::format("{} {:>14}  {:>10}  {}: {}{}\n", chosen ? '*' : ' ', shown(row.first_ms),
@@ -81,7 +77,7 @@ OrderedJson row_json(const Row& row, int decode_threads) {
 
 std::string decoder_text(const Outlook& outlook) {
   const int threads = outlook.threads();
-  return outlook.decoder.name + (threads > 0 ? " with " + threads_text(threads) : "");
+  return outlook.decoder.name + (threads > 0 ? " with " + count_text(threads, "thread") : "");
 }
 
 std::string against_no_flags(const Row& chosen, const Row& plain) {

@@ -8,6 +8,10 @@
 
 namespace pd::cli {
 
+std::string count_text(std::size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 GenerateOptions shown_on(Console& console, GenerateOptions options, bool json) {
   if (!json) options.on_text = [&console](std::string_view piece) { console.print(piece); };
   const std::chrono::seconds pause(::isatty(STDERR_FILENO) ? 1 : 5);
@@ -55,12 +59,12 @@ void report_reply(const Reply& reply, const GenerateOptions& options, int contex
                              format_bytes(timings.kv_bytes), timings.handoff_ms));
   }
   console.info(
-      fmt::format("decode   {} token{} on {}, the first after {:.1f} ms{}", count,
-                  count == 1 ? "" : "s", reply.decode_device, timings.ttft_ms,
+      fmt::format("decode   {} on {}, the first after {:.1f} ms{}", count_text(count, "token"),
+                  reply.decode_device, timings.ttft_ms,
                   count == 1 ? "" : fmt::format(", then {:.1f} tok/s", timings.decode_tok_s)));
   if (timings.drafted > 0) {
-    console.info(fmt::format("drafts   {} token{} drafted, {} kept", timings.drafted,
-                             timings.drafted == 1 ? "" : "s", timings.accepted));
+    console.info(fmt::format("drafts   {} drafted, {} kept", count_text(timings.drafted, "token"),
+                             timings.accepted));
   }
 }
 

@@ -11,6 +11,9 @@
 // Results, for people and for programs.
 namespace pd::cli {
 
+// Such as "1 token" or "2 tokens".
+std::string count_text(std::size_t count, std::string_view noun);
+
 // Has the answer printed as it comes, unless it is to be JSON, and a long prompt's progress shown.
 GenerateOptions shown_on(Console& console, GenerateOptions options, bool json);
 

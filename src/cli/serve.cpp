@@ -150,8 +150,7 @@ int serve_command(const Arguments& arguments, Console& console) {
 
   server.drain();
   if (const int left = server.requests_under_way(); left > 0) {
-    log.write(
-        fmt::format("finishing {} request{}; a second signal cancels", left, left == 1 ? "" : "s"));
+    log.write(fmt::format("finishing {}; a second signal cancels", count_text(left, "request")));
   }
   while (server.requests_under_way() > 0 && Interrupts::count() < 2) nap();
   return Interrupts::count() < 2 ? 0 : 130;

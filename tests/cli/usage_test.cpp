@@ -11,7 +11,7 @@ TEST_F(Cli, VersionAndEveryHelp) {
   EXPECT_THAT(spawn({"--version"}).out,
               testing::AllOf(HasSubstr("commit "), HasSubstr("back ends: cpu")));
   for (const char* name : {"--help", "run", "chat", "serve", "tokenize", "bench", "plan", "verify",
-                           "perplexity", "export", "doctor", "devices"}) {
+                           "perplexity", "export", "doctor", "devices", "pull", "list", "rm"}) {
     EXPECT_THAT(spawn({name, "--help"}).out, HasSubstr("Example: pd-engine ")) << name;
   }
 }
