@@ -4,14 +4,14 @@
 
 source "$(dirname "$0")/common.sh"
 
-bash scripts/build.sh release pd-engine gpu_read_ceiling tests
+bash scripts/build.sh release pd-engine draft_steps gpu_read_ceiling tests
 bash scripts/setup.sh oracles
 bundle=build/gpu-bundle
 rm -rf "$bundle"
 mkdir -p "$bundle/lib"
 
 # A test program goes along if it is named after a device of that machine, or has a test of cuda.
-programs=(build/bin/{pd-engine,gpu_read_ceiling})
+programs=(build/bin/{pd-engine,draft_steps,gpu_read_ceiling})
 for program in build/tests/bin/*_test; do
   if [[ ${program##*/} == cpu* || $("$program" --gtest_list_tests) == *[Cc]uda* ]]; then
     programs+=("$program")

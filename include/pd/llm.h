@@ -35,6 +35,10 @@ struct LoadOptions {
   bool allow_coarser_peer = false;
   std::string draft = "auto";
   std::string draft_device = "auto";
+  std::optional<std::size_t> gpu_memory;  // sizes are in bytes
+  std::string kv = "f16";
+  std::string cache_dir;
+  std::optional<std::size_t> cache_dir_size;
 };
 
 struct GenerateOptions {

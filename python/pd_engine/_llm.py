@@ -81,6 +81,10 @@ class Llm:
         threads: int | None = None,
         draft: str = "auto",
         draft_device: str = "auto",
+        gpu_memory: int | None = None,
+        kv: str = "f16",
+        cache_dir: str | os.PathLike[str] = "",
+        cache_dir_size: int | None = None,
         peers: Sequence[str] = (),
         peer_key: str | None = None,
         allow_coarser_peer: bool = False,
@@ -93,6 +97,8 @@ class Llm:
         options.weights, options.random_weights = weights, random_weights
         options.context, options.threads = context or 0, threads or 0
         options.draft, options.draft_device = draft, draft_device
+        options.gpu_memory, options.kv = gpu_memory, kv
+        options.cache_dir, options.cache_dir_size = os.fspath(cache_dir), cache_dir_size
         options.peers = [peers] if isinstance(peers, str) else list(peers)
         options.peer_key = os.environ.get("PD_PEER_KEY", "") if peer_key is None else peer_key
         options.allow_coarser_peer = allow_coarser_peer

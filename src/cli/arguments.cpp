@@ -27,9 +27,9 @@ void add_seconds(CLI::App& command, const std::string& name, std::chrono::millis
       ->type_name("SECONDS");
 }
 
-void add_size(CLI::App& command, const std::string& name, std::optional<std::size_t>& out,
-              const std::string& about) {
-  command.add_option(name, out, about)
+CLI::Option* add_size(CLI::App& command, const std::string& name, std::optional<std::size_t>& out,
+                      const std::string& about) {
+  return command.add_option(name, out, about)
       ->transform(CLI::AsSizeValue(false).description(""))
       ->type_name("SIZE");
 }
@@ -38,6 +38,7 @@ void add_size(CLI::App& command, const std::string& name, std::optional<std::siz
 struct Pending {
   std::optional<std::string> device, prefill, decode, draft;
   std::string weights = "auto";
+  std::string kv = "f16";
   std::string package_weights = "f16";
   std::string attention = "grouped";
   std::string wire = "auto";
@@ -91,9 +92,13 @@ void add_devices(CLI::App& command, EngineOptions& engine, Pending& pending) {
       ->type_name("DEV");
   group
       .add_option("--device", pending.device,
-                  "Both: auto, cpu, cpu:N, cuda, cuda:N, mlx or reference")
+                  "Both: auto, cpu, cpu:N, cuda, cuda:N, mlx or reference; or A,B to spread the "
+                  "model over several")
       ->type_name("DEV");
   group.add_option("--weights", pending.weights, "auto (as stored), f32, f16, bf16, q8 or q4");
+  add_size(group, "--gpu-memory", engine.gpu_memory,
+           "The most to take on each NVIDIA GPU, as 8GiB (what is free)");
+  group.add_option("--kv", pending.kv, "f16, or q8 to nearly halve the KV cache (f16)");
   group.add_option("-c,--context", engine.context, "Tokens for one sequence (the model's own)")
       ->check(between(1, kMaxTokens));
   group.add_option("--threads", engine.threads, "Threads in all (the usable cores)")
@@ -115,6 +120,15 @@ void add_drafts(CLI::App& command, EngineOptions& engine, Pending& pending) {
       .add_option("--draft-device", engine.draft_device,
                   "Where that model runs (beside the decoder)")
       ->type_name("DEV");
+}
+
+void add_saved_prompts(CLI::App& command, EngineOptions& engine) {
+  CLI::App& group = *command.add_option_group("Prompts that outlast the process");
+  CLI::Option* folder =
+      group.add_option("--cache-dir", engine.cache_dir, "Keep what was read of them there (off)")
+          ->type_name("DIR");
+  add_size(group, "--cache-dir-size", engine.cache_dir_bytes, "The most that it holds (10GiB)")
+      ->needs(folder);
 }
 
 CLI::Option* add_text(CLI::App& command, PromptArguments& out, const std::string& name) {
@@ -238,6 +252,7 @@ void resolve(const Pending& pending, Arguments& out) {
       out.command == run_command || out.command == chat_command || out.command == serve_command;
   out.engine.draft = pending.draft.value_or(answers ? "auto" : "off");
   choose_weights(pending.weights, out.engine.weights);
+  out.engine.kv = kv_type_named(pending.kv);
   ExportOptions& shape = out.engine.core_ml.shape;
   const auto& types = ExportOptions::kWeightNames;
   shape.weights = static_cast<ExportOptions::Weights>(
@@ -327,6 +342,7 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
       command.add_option("--trace", out.engine.trace, "Write what each device did, for Perfetto")
           ->type_name("FILE");
       add_drafts(command, out.engine, pending);
+      if (name != "bench") add_saved_prompts(command, out.engine);
     }
     return command;
   };

@@ -29,6 +29,22 @@ void require_features(std::string_view device, const ModelSpec& spec, Features o
   }
 }
 
+std::size_t kv_allowance(const ModelSpec& spec, const RunnerOptions& options, std::size_t memory) {
+  constexpr int kLeastContext = 2048;
+  constexpr int kAgentContext = 32768;
+  constexpr int kCheckpoints = 3;  // with fewer, the scheduler would keep none
+  if (options.kv_bytes > 0) return options.kv_bytes;
+  const Retention retention(spec);
+  const auto bytes_for = [&](int tokens) {
+    const int padded = tokens + 2 * kPageTokens;
+    return retention.bytes({padded}) + retention.lag_bytes(padded, 8192) +
+           kCheckpoints * retention.state_bytes();
+  };
+  if (options.context > 0) return bytes_for(options.context);
+  return std::clamp(memory / 5, bytes_for(std::min(spec.context, kLeastContext)),
+                    bytes_for(std::min(spec.context, kAgentContext)));
+}
+
 MemoryNeed Backend::memory_need(const Model& model, int /*index*/) const {
   // Activations grow with the weights; logits and the tokenizer's tables with the vocabulary.
   const std::size_t working = (std::size_t{48} << 20) + model.bytes() / 16 +

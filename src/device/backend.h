@@ -34,6 +34,10 @@ Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::
 // Throws Error, naming `device` and the features, unless `offered` has all that the model needs.
 void require_features(std::string_view device, const ModelSpec& spec, Features offered);
 
+// What to leave for KV where it takes memory from weights: as the options say, or else enough for
+// an agent's context, unless that is over a fifth of `memory`.
+std::size_t kv_allowance(const ModelSpec& spec, const RunnerOptions& options, std::size_t memory);
+
 inline constexpr const char* kHostMemory = "the machine's memory";
 
 // What a runner would take beside its KV, and from where.
@@ -41,6 +45,15 @@ struct MemoryNeed {
   std::string memory = kHostMemory;  // devices that share one give the same name
   std::size_t bytes = 0;
   std::size_t free = 0;  // now
+};
+
+// What one device holds of a model that lies on several.
+struct Holding {
+  std::string device;
+  std::string what;  // such as "layers 0 to 11"
+  std::size_t weight_bytes = 0;
+  std::size_t kv_bytes = 0;
+  MemoryNeed need;  // with both of those
 };
 
 // A kind of device. Its functions may be called from any thread.
@@ -62,6 +75,12 @@ class Backend {
   virtual std::string limit(const Model& /*model*/, int /*index*/) const { return ""; }
   // For an available device. By default, the weights as they are stored, and room to work in.
   virtual MemoryNeed memory_need(const Model& model, int index) const;
+  // For one that spreads a model over several devices: where `load` would put what, found without
+  // reading the weights. Throws Error, with the sizes, if they do not fit.
+  virtual std::vector<Holding> holdings(const Model& /*model*/,
+                                        const RunnerOptions& /*options*/) const {
+    return {};
+  }
   // The features that it lacks, or else its limit.
   std::string obstacle(const Model& model, int index) const;
   // Call it on the thread that will use the runner. Throws Error.

@@ -104,6 +104,12 @@ bool KvPages::reserve(SeqId seq, Range positions, const Positions& checkpoints) 
   return stock(seq, wanted);
 }
 
+bool KvPages::reserve(const Item& item, Range layers, const Positions& checkpoints) {
+  return stock(item.seq,
+               lacking(item.seq, {item.start, item.end()},
+                       {0, static_cast<int>(page_bytes_.size())}, layers, checkpoints, item.draft));
+}
+
 // All layers get their pages with the first, so that a step in slices cannot run out of them.
 bool KvPages::prepare(const Item& item, Range layers, const Positions& checkpoints) {
   return make_writable(item.seq, {item.start, item.end()},
@@ -167,9 +173,9 @@ KvPages::Block KvPages::take(SeqId seq, std::size_t bytes) {
   return block;
 }
 
-bool KvPages::make_writable(SeqId seq, Range positions, Range groups, Range recurrent_layers,
-                            const Positions& checkpoints, bool keeps_contents, int draft) {
-  Sequence& sequence = sequences_.at(seq);
+KvPages::Counts KvPages::lacking(SeqId seq, Range positions, Range groups, Range recurrent_layers,
+                                 const Positions& checkpoints, int draft) const {
+  const Sequence& sequence = of(seq);
   const Range pages = pages_of(positions);
   Counts wanted;
   for (int group = groups.begin; group < groups.end; ++group) {
@@ -181,8 +187,15 @@ bool KvPages::make_writable(SeqId seq, Range positions, Range groups, Range recu
     if (state_bytes(layer) > 0)
       wanted[state_bytes(layer)] += draft + !may_overwrite(sequence.states[layer], checkpoints);
   }
-  if (!stock(seq, wanted)) return false;
+  return wanted;
+}
 
+bool KvPages::make_writable(SeqId seq, Range positions, Range groups, Range recurrent_layers,
+                            const Positions& checkpoints, bool keeps_contents, int draft) {
+  if (!stock(seq, lacking(seq, positions, groups, recurrent_layers, checkpoints, draft)))
+    return false;
+  Sequence& sequence = sequences_.at(seq);
+  const Range pages = pages_of(positions);
   for (int group = groups.begin; group < groups.end; ++group) {
     Table& table = sequence.tables[group];
     if (pages.end > std::ssize(table)) table.resize(pages.end);

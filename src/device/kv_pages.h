@@ -57,9 +57,10 @@ class KvPages {
   void truncate(SeqId seq, int length);
   void close(SeqId seq);
 
-  // These three return false, and change nothing, if there is no room. The first sets memory aside
-  // for going through `positions`, and the others make writable what an item or a slab will write.
+  // These four return false, and change nothing, if there is no room. Two set memory aside, and the
+  // others make writable what an item or a slab will write.
   bool reserve(SeqId seq, Range positions, const Positions& checkpoints);
+  bool reserve(const Item& item, Range layers, const Positions& checkpoints);
   bool prepare(const Item& item, Range layers, const Positions& checkpoints);
   bool prepare(SeqId seq, const KvSlab& slab, const Positions& checkpoints);
   // Frees what the sequence needs neither at `length` and beyond, nor for a checkpoint.
@@ -71,6 +72,8 @@ class KvPages {
   std::size_t state_bytes(int layer) const;
   bool stock(SeqId seq, const Counts& wanted);
   Block take(SeqId seq, std::size_t bytes);
+  Counts lacking(SeqId seq, Range positions, Range groups, Range recurrent_layers,
+                 const Positions& checkpoints, int draft) const;
   bool make_writable(SeqId seq, Range positions, Range groups, Range recurrent_layers,
                      const Positions& checkpoints, bool keeps_contents, int draft = 0);
 

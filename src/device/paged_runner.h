@@ -17,6 +17,9 @@ class PagedRunner : public Runner {
 
   void open(SeqId seq, std::optional<Prefix> from) final;
   bool reserve(SeqId seq, int length) final;
+  bool reserve_for(const Item& item, Range layers) final {
+    return pages_.reserve(item, layers, progress_.checkpoints(item.seq));
+  }
   int length(SeqId seq) const final { return progress_.length(seq); }
   void set_checkpoints(SeqId seq, const Positions& positions) final;
   int resumable(SeqId seq, int wanted) const final { return progress_.resumable(seq, wanted); }

@@ -126,8 +126,9 @@ std::string Progress::fault(const Item& item, Range layers) const {
       std::ssize(item.history) != item.start) {
     return "a repeat penalty needs the sequence's history";
   }
-  if (item.draft != 0 && (capacity_.drafts.step_tokens == 0 || item.outputs != item.draft + 1 ||
-                          item.draft < 0 || item.tee || layers.begin > 0)) {
+  if (item.draft != 0 && (capacity_.drafts.step_tokens == 0 || item.draft != item.size() - 1 ||
+                          item.draft > capacity_.drafts.longest ||
+                          item.outputs % item.size() != 0 || item.tee || layers.begin > 0)) {
     return "a draft needs a runner that takes one, all the layers, its outputs, and no tee";
   }
   const auto valid = [&](const LogitEdits& edits) { return edits.valid_for(spec_.vocab); };
@@ -135,7 +136,7 @@ std::string Progress::fault(const Item& item, Range layers) const {
       (!item.draft_edits.empty() && std::ssize(item.draft_edits) != item.draft)) {
     return "the logit biases or the token mask are not valid";
   }
-  if (((item.want_hidden || !item.hidden.empty()) && !capacity_.drafts.has_hidden) ||
+  if (((item.want_hidden || !item.hidden.empty()) && capacity_.drafts.step_tokens == 0) ||
       (!item.hidden.empty() && std::ssize(item.hidden) != item.size() * spec_.hidden)) {
     return "hidden states need a runner that takes them, and a row for each token";
   }

@@ -46,18 +46,19 @@ struct Item {
   // Where the tee's reader must be able to go on from, as for Retention::outline. It gets no more
   // than that needs. With recurrent layers, none may lie within the item (but see holds_kv).
   Positions tee_stops;
-  // For a runner that holds no KV: work that has begun, whether to finish each layer first, and
-  // which part of the other machine's cache the item may use.
+  bool by_layer = false;  // the rest of its prompt goes through these layers before any goes on
+  // For a runner that holds no KV: work that has begun, and which part of the other machine's cache
+  // the item may use.
   Ticket ticket;
-  bool by_layer = false;
   std::string cache_salt;
 
-  // The last tokens that are only guesses. The item has an output before each and after the last,
-  // and no tee. Until its next call that adds positions, the sequence can go on from before any
-  // guess.
+  // If not 0, all tokens but the first, which are only guesses. The item has an output after each
+  // token or after none, and no tee. Until its next call that adds positions, the sequence can go
+  // on from before any guess.
   int draft = 0;
   std::vector<LogitEdits> draft_edits;  // if any, they replace `edits` after each guess
-  // These two need Capacity::Drafts::has_hidden. The second is for Model::join: [tokens][hidden].
+  // These two need a runner that takes drafts. The second is [tokens][hidden], for a
+  // Model::join or for a Model::Part that follows another.
   bool want_hidden = false;
   std::vector<float> hidden;
 
@@ -95,7 +96,8 @@ struct ItemResult {
   std::vector<Token> tokens;  // [outputs]
   std::vector<float> logits;  // [outputs][vocab], before any sampling rule, if wanted
   std::optional<RemoteTiming> remote;
-  std::vector<float> hidden;  // [outputs][hidden], after the final norm, if wanted
+  // [outputs][hidden] after the final norm, if wanted; or all tokens', from a part without the head
+  std::vector<float> hidden;
 
   bool ok() const { return status == Status::kOk; }
   static ItemResult failure(std::string error) { return {Status::kFailed, std::move(error)}; }
@@ -120,12 +122,19 @@ struct Capacity {
 
   struct Drafts {
     int step_tokens = 0;    // the most that answers with drafts should have in a step; 0 takes none
+    int longest = 15;       // guesses in one item
     double token_cost = 0;  // what each token after the first adds to such a step, roughly
     bool exact = false;     // no bit of a result depends on how many tokens that step has
-    bool has_hidden = false;
-    bool by_default = true;
   };
   Drafts drafts;
+
+  // For a runner that copies weights to its device for a long prompt. One of `least` tokens or more
+  // should go layer by layer, `most` at a time, so that each layer is copied once for all of those.
+  struct Streaming {
+    int least = 0;  // 0 for any other runner
+    int most = 0;
+  };
+  Streaming streaming;
 };
 
 // A model loaded on a device, and the KV of its sequences.
@@ -149,6 +158,10 @@ class Runner {
   // Sets memory aside for `length` positions, or returns false and changes nothing.
   // Optional: submit and import_kv take what they need.
   virtual bool reserve(SeqId seq, int length) = 0;
+  // Likewise for all that an item needs, which has passed its checks.
+  virtual bool reserve_for(const Item& item, Range /*layers*/) {
+    return reserve(item.seq, item.end());
+  }
   // The positions that every layer holds, counting steps in flight.
   virtual int length(SeqId seq) const = 0;
   // Replaces the sequence's checkpoints. Each must be resumable, or not yet passed by any layer.

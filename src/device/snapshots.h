@@ -12,6 +12,7 @@ template <class State>
 class Snapshots {
  public:
   bool empty() const { return states_.empty(); }
+  bool has(int position) const { return states_.contains(position); }
   const State& at(int position) const { return states_.at(position); }
   // These two need it not to be empty.
   const State& newest() const { return states_.rbegin()->second; }

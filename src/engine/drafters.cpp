@@ -47,11 +47,6 @@ std::shared_ptr<Drafter> load_drafter(const std::shared_ptr<const Model>& model,
   placement.options.context = worker.capacity().context;
   placement.options.kv_bytes = worker.kv_bytes() / 8;
   auto loaded = std::make_unique<Worker>(placement.name, [&] { return placement.load(model); });
-  for (const Worker* one : {&worker, static_cast<const Worker*>(loaded.get())}) {
-    if (model->join && !one->capacity().drafts.has_hidden)
-      fail("{} cannot draft with a prediction head; use --draft lookup or a smaller model",
-           one->name());
-  }
   return make_model_drafter(std::move(loaded), *model, target);
 }
 
@@ -59,12 +54,8 @@ std::shared_ptr<Drafter> load_drafter(const std::shared_ptr<const Model>& model,
 
 Drafters load_drafters(OpenModel& target, const EngineOptions& options, const Placement& decoder,
                        const Worker& worker) {
-  const Capacity::Drafts& can = worker.capacity().drafts;
   const bool is_auto = options.draft == "auto";
   if (options.draft == "off" || target.config.spec.embeds) return {};
-  if (is_auto && (can.step_tokens == 0 || !can.by_default)) return {};
-  if (can.step_tokens == 0)
-    fail("{} cannot check drafts for a model with recurrent layers; use --draft off", decoder.name);
 
   Drafters drafters = {.lookup = is_auto || options.draft == "lookup", .forced = true};
   const std::shared_ptr<const Model> head = prediction_head_of(target.model);
@@ -76,7 +67,7 @@ Drafters load_drafters(OpenModel& target, const EngineOptions& options, const Pl
     load(head);
   } else if (options.has_draft_model()) {
     load(open_draft_model(target, options));
-  } else if (is_auto && head && can.has_hidden) {
+  } else if (is_auto && head) {
     try {
       load(head);
     } catch (const Error& error) {

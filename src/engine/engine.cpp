@@ -29,6 +29,7 @@ OpenModel::OpenModel(const EngineOptions& options, bool needs_text)
   // Before the weights, which can take so long that the folder is replaced meanwhile.
   if (needs_text && text.has_tokenizer()) text.tokenizer();
   config.fit_context(options.context);
+  config.spec.kv_type = options.kv;
   WeightOptions weights = options.weights;
   if (options.draft == "auto") weights.prediction_head = WeightOptions::Head::kIfSound;
   if (options.draft == "mtp") weights.prediction_head = WeightOptions::Head::kWanted;

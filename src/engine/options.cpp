@@ -14,6 +14,12 @@ void choose_weights(const std::string& name, WeightOptions& out) {
   }
 }
 
+KvType kv_type_named(const std::string& name) {
+  if (name != "f16" && name != "q8")
+    fail<UsageError>("--kv {} is not supported; use f16 or q8", name);
+  return name == "q8" ? KvType::kQ8 : KvType::kF16;
+}
+
 HubSettings EngineOptions::hub() const {
   HubSettings settings = HubSettings::from_environment();
   settings.warn = warn;
@@ -33,7 +39,11 @@ EngineOptions engine_options(const std::string& model, const LoadOptions& option
                           .chat_template = options.chat_template,
                           .peers = options.peers,
                           .draft = options.draft,
-                          .draft_device = options.draft_device};
+                          .draft_device = options.draft_device,
+                          .gpu_memory = options.gpu_memory,
+                          .kv = kv_type_named(options.kv),
+                          .cache_dir = options.cache_dir,
+                          .cache_dir_bytes = options.cache_dir_size};
   choose_weights(options.weights, result.weights);
   result.remote.key = options.peer_key;
   result.remote.allow_coarser = options.allow_coarser_peer;

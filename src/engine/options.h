@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "backends/coreml/ane/ane.h"
@@ -19,6 +20,7 @@ using Warn = std::function<void(const std::string& line)>;
 
 // As --weights names them. Throws UsageError.
 void choose_weights(const std::string& name, WeightOptions& out);
+KvType kv_type_named(const std::string& name);  // likewise for --kv
 
 struct EngineOptions {
   std::string model;  // a folder, a GGUF file or a hub id
@@ -38,7 +40,11 @@ struct EngineOptions {
   std::filesystem::path trace;  // if set, written when the engine ends; see TraceLog
   std::string draft = "auto";   // or off, lookup, mtp, or a smaller model
   std::string draft_device = "auto";
-  std::size_t kv_bytes = 0;  // for each runner here; 0 for what its device can spare
+  std::size_t kv_bytes = 0;               // for each runner here; 0 for what its device can spare
+  std::optional<std::size_t> gpu_memory;  // the most that the process takes on each GPU
+  KvType kv = KvType::kF16;
+  std::filesystem::path cache_dir;  // if set, prompts are kept there for later processes
+  std::optional<std::size_t> cache_dir_bytes;
   bool adds_devices = true;  // whether `auto` may load the model on a second device here
 
   // These are called while the model loads, one at a time.

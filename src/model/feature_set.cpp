@@ -12,7 +12,7 @@ class Survey {
  public:
   explicit Survey(const ModelSpec& spec) : spec_(spec) {
     const auto& [vocab, hidden, context, norm_eps, embedding_norm, embedding_scale, layer_input,
-                 ropes, layers, tied_embeddings, logit_cap, embeds] = spec;
+                 ropes, layers, tied_embeddings, logit_cap, embeds, kv_type] = spec;
     note(Feature::kEmbeddingNorm, embedding_norm);
     note(Feature::kEmbeddingScale, embedding_scale != 1);
     note(Feature::kSeveralRopes, ropes.size() > 1);

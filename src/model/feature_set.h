@@ -69,6 +69,10 @@ class Features {
 
   constexpr void add(Feature feature) { bits_ |= bit(feature); }
   constexpr bool has(Feature feature) const { return (bits_ & bit(feature)) != 0; }
+  constexpr Features shared_with(Features other) const {
+    other.bits_ &= bits_;
+    return other;
+  }
 
  private:
   static constexpr std::uint64_t bit(Feature feature) {

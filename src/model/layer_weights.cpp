@@ -34,4 +34,10 @@ std::vector<const std::vector<float>*> LayerWeights::vectors() const {
   return all;
 }
 
+std::size_t LayerWeights::bytes() const {
+  std::size_t total = 0;
+  for (const Matrix* matrix : matrices()) total += matrix->bytes();
+  return total;
+}
+
 }  // namespace pd

@@ -50,6 +50,8 @@ struct MlpWeights {
   Matrix gate, up;                                   // [width, hidden]
   Matrix down;                                       // [hidden, width]
   std::vector<float> gate_bias, up_bias, down_bias;  // only an expert's
+
+  std::size_t bytes() const { return gate.bytes() + up.bytes() + down.bytes(); }
 };
 
 struct ExpertsWeights {
@@ -83,6 +85,7 @@ struct LayerWeights {
 
   // Those that are not empty, in the order that they are loaded.
   std::vector<const Matrix*> matrices() const;
+  std::size_t bytes() const;  // of those
   // All, empty ones too.
   std::vector<const std::vector<float>*> vectors() const;
 };

@@ -35,6 +35,14 @@ struct Model {
   std::optional<Join> join;
   std::shared_ptr<const Model> prediction_head;  // see prediction_head_of
 
+  // Some of a model's layers, for one of several devices; see part_of. Unless they are the first,
+  // they take their input from Item::hidden, and without the head they give theirs back.
+  struct Part {
+    int first_layer = 0;
+    bool has_head = true;
+  };
+  Part part;
+
   // The tensors that KV depends on, by usual_name and before any conversion. A vector is one row.
   // A layer's experts have an entry each, under one name.
   std::vector<std::pair<std::string, Matrix>> stored;
@@ -53,6 +61,7 @@ struct Model {
   std::size_t bytes() const;
   // The weights that decoding one token reads: none of the tables', and only the chosen experts'.
   std::size_t bytes_per_token() const;
+  std::size_t expert_bytes_per_token() const;  // the chosen experts' part of that
 
   // Matrices may lie in mapped files, so whatever was computed from them holds only once this has
   // passed. It throws Error, now and ever after, naming a file that has been written to since the
@@ -75,6 +84,10 @@ std::shared_ptr<const Model> load_model(const std::filesystem::path& folder, con
 // A model of one layer, with the same embedding and head, that guesses the token after next; or
 // null. It keeps `model` alive.
 std::shared_ptr<const Model> prediction_head_of(const std::shared_ptr<const Model>& model);
+
+// Those layers as a model, which keeps `model` alive. It has only the tables that it needs. One of
+// them must have KV, and none may read the KV of a layer outside.
+std::shared_ptr<const Model> part_of(const std::shared_ptr<const Model>& model, Range layers);
 
 // Throws what load_model would for a tensor that is missing, misshapen or of an unusable type.
 // No matrix is read, so the source's files may be stand-ins.

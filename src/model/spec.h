@@ -190,6 +190,9 @@ struct LayerInputSpec {
   float table_scale = 1;
 };
 
+// What keys and values are kept in.
+enum class KvType { kF16, kQ8 };
+
 struct ModelSpec {
   static constexpr int kMaxHeadDim = 1024;
 
@@ -207,6 +210,7 @@ struct ModelSpec {
   // An embedding model's head changes nothing, so its logits are its final hidden state. Its
   // samples mean nothing, and cannot be fed back.
   bool embeds = false;
+  KvType kv_type = KvType::kF16;
 
   int logit_count() const { return embeds ? hidden : vocab; }
   int layer_count() const { return static_cast<int>(layers.size()); }

@@ -106,7 +106,7 @@ Json identity_of(const LayerInputSpec& input) {
 
 Json spec_identity(const ModelSpec& spec) {
   const auto& [vocab, hidden, context, norm_eps, embedding_norm, embedding_scale, layer_input,
-               ropes, layers, tied_embeddings, logit_cap, embeds] = spec;
+               ropes, layers, tied_embeddings, logit_cap, embeds, kv_type] = spec;
   Json identity = {{"vocab", vocab},
                    {"hidden", hidden},
                    {"norm_eps", norm_eps},

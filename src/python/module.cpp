@@ -169,7 +169,11 @@ void define(nb::module_& module) {
       .def_rw("chat_template", &LoadOptions::chat_template)
       .def_rw("random_weights", &LoadOptions::random_weights)
       .def_rw("draft", &LoadOptions::draft)
-      .def_rw("draft_device", &LoadOptions::draft_device);
+      .def_rw("draft_device", &LoadOptions::draft_device)
+      .def_rw("gpu_memory", &LoadOptions::gpu_memory)
+      .def_rw("kv", &LoadOptions::kv)
+      .def_rw("cache_dir", &LoadOptions::cache_dir)
+      .def_rw("cache_dir_size", &LoadOptions::cache_dir_size);
   nb::class_<Answering>(module, "Answering")
       .def("poll", &Answering::poll, Unlocked())
       .def("cancel", &Answering::cancel);

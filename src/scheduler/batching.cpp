@@ -150,7 +150,10 @@ bool Scheduler::send_layer_step(Lane& lane) {
   std::vector<Candidate> queue;
   for (auto& [seq, job] : active_) {
     const Part* part = job.has_room && job.by_layer ? job.part_on(lane) : nullptr;
-    if (part) queue.push_back({seq, &job, part->chunks.work_left()});
+    if (!part) continue;
+    // Such a runner has room for the hidden states of one prompt.
+    const bool goes_first = lane.worker->capacity().streaming.least > 0 && part->chunks.is_midway();
+    queue.push_back({seq, &job, goes_first ? 0 : part->chunks.work_left()});
   }
   std::ranges::stable_sort(queue, {}, &Candidate::prompt_left);
   for (const Candidate& candidate : queue) {

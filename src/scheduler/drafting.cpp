@@ -54,8 +54,9 @@ bool Scheduler::may_draft(const Job& job) const {
 
 int Scheduler::longest_draft(const Job& job) const {
   // Each guess takes a copy of the recurrent states, and GPUs are quickest up to eight tokens.
-  const int most = decode_.worker->capacity().drafts.exact && !retention_.is_recurrent() ? 15 : 7;
-  return std::min(most, job.limit - job.known() - 1);
+  const Capacity::Drafts& can = decode_.worker->capacity().drafts;
+  const int most = can.exact && !retention_.is_recurrent() ? 15 : 7;
+  return std::min({most, can.longest, job.limit - job.known() - 1});
 }
 
 // Where a draft's length changes the rounding, a lone answer must not depend on the clock.

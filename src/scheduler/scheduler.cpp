@@ -194,7 +194,11 @@ void Scheduler::assign(SeqId seq, Job& job) {
   job.plan = planner::choose(job.situation).plan();
   job.times = {std::vector<double>(job.plan.shares.size())};
   job.planned = Clock::now();
-  job.by_layer = job.plan.readers.size() > 1 || (job.request.by_layer && !job.is_frugal);
+  const planner::Share first = job.plan.shares.front();
+  const int streams_from = lanes_[first.device].worker->capacity().streaming.least;
+  const bool streams = streams_from > 0 && first.tokens.size() >= streams_from && !job.is_scoring();
+  job.by_layer =
+      job.plan.readers.size() > 1 || ((job.request.by_layer || streams) && !job.is_frugal);
   job.submitted = job.confirmed;
   job.parts.clear();
   const std::size_t parts = job.plan.readers.size();

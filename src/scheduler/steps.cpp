@@ -47,11 +47,11 @@ Item Scheduler::make_item(const Sent& sent, Job& job, const Lane& lane) {
     item.draft_edits = std::move(job.drafting.edits);
     item.draft_edits.resize(sent.draft);
   }
+  item.by_layer = job.by_layer && !job.parts.empty();
   item.tee = tee_for(sent.seq, job, lane);
   if (item.tee) item.tee_stops = job.stops;
   if (!lane.worker->capacity().holds_kv) {
     item.history.assign(job.tokens.begin(), first);
-    item.by_layer = job.by_layer;
     item.cache_salt = job.request.cache_salt;
     if (job.request.handover) item.ticket = job.request.handover->ticket;
     job.request.handover.reset();

@@ -1,5 +1,7 @@
 #include "conformance/devices.h"
 
+#include <algorithm>
+
 #include "backends/coreml/ane/stand_in.h"
 #include "backends/coreml/coreml.h"
 #include "backends/cpu/cpu.h"
@@ -7,6 +9,7 @@
 #include "backends/mlx/mlx.h"
 #include "backends/reference/reference.h"
 #include "conformance/loopback_worker.h"
+#include "device/spread.h"
 #include "support/support.h"
 
 namespace pd::test {
@@ -43,6 +46,17 @@ std::vector<Device> all_devices() {
        kVariant, kInt8Activations},
       {"remote_cuda", make_loopback_worker(make_cuda_backend()), kBf16Activations, kVariant},
   };
+  const auto spread = [&](const std::string& first, const std::string& second,
+                          Tolerance tolerance) {
+    const auto named = [&](const std::string& name) {
+      return SpreadDevice{name, std::ranges::find(devices, name, &Device::name)->backend};
+    };
+    devices.push_back({first + "_and_" + second, make_spread_backend({named(first), named(second)}),
+                       tolerance, kVariant, kInt8Activations});
+  };
+  spread("cpu", "reference", kF16Kv);
+  spread("cpu", "mlx", std::ranges::max({kF16Kv, kMlx}, {}, &Tolerance::logprob));
+  spread("mlx", "cpu", std::ranges::max({kF16Kv, kMlx}, {}, &Tolerance::logprob));
   const std::vector<std::string> sets = cpu_instruction_sets();
   for (std::size_t i = 1; i < sets.size(); ++i) {
     devices.push_back(

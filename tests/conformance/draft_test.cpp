@@ -16,9 +16,9 @@
 namespace pd::test {
 namespace {
 
-// Plain, windows, shared KV, experts, and each kind of state.
+// Plain, windows, shared KV, experts, each kind of state, and latent attention.
 constexpr std::array kDraftFamilies = {"qwen3", "gemma3",  "gemma4_edge", "qwen3_moe",
-                                       "lfm2",  "qwen3_5", "nemotron_h"};
+                                       "lfm2",  "qwen3_5", "nemotron_h",  "glm4_moe_lite"};
 
 // Knows the answers, and gets every `wrong`th token wrong. With 0 it throws.
 class Cheat : public Drafter {
@@ -87,7 +87,7 @@ class Drafts : public testing::TestWithParam<Device> {
       SCOPED_TRACE(family);
       model = steady_model(family);
       can = device.load(model)->capacity().drafts;
-      if (can.step_tokens > 0) check();
+      check();
     }
   }
 
@@ -178,7 +178,7 @@ TEST_P(Drafts, ASequenceGoesOnFromBeforeAnyGuess) {
   for_each_family([&] {
     constexpr int kDraft = 4;
     // A window gives a page back within the draft.
-    const int window = model->spec.state_bytes() > 0 ? 0 : model->spec.attention(0).window;
+    const int window = Retention(model->spec).window(0);
     const int start = kPageTokens + window - 3;
     const Range layers = {0, model->spec.layer_count()};
     const std::vector<Token> text = random_tokens(1, start + kDraft + 2, model->spec.vocab);
@@ -253,7 +253,6 @@ TEST_P(Drafts, ADraftModelDrawsWithTheSameSeed) {
   for (const char* family : {"gemma3", "qwen3_5"}) {
     model = steady_model(family);
     can = device.load(model)->capacity().drafts;
-    if (can.step_tokens == 0) continue;
     const auto drafted =
         answers({.model = make_model_drafter(load("draft", model), *model, *model)}, {0, 3});
     expect_same(drafted, answers({}, {0, 3}));
@@ -270,7 +269,6 @@ TEST_P(Drafts, APredictionHeadChangesNoToken) {
   model = load_model(folder, read_config(folder),
                      {.random = true, .prediction_head = WeightOptions::Head::kWanted});
   can = device.load(model)->capacity().drafts;
-  if (!can.has_hidden) GTEST_SKIP() << device.name << " runs no prediction head";
   const auto head = prediction_head_of(model);
   const auto drafted =
       answers({.model = make_model_drafter(load("head", head), *head, *model)}, {0, 2});
@@ -281,8 +279,9 @@ TEST_P(Drafts, APredictionHeadChangesNoToken) {
 
 std::vector<Device> drafting_devices() {
   std::vector<Device> devices = decode_devices();
-  std::erase_if(devices,
-                [](const Device& one) { return one.variant && one.name.starts_with("cpu"); });
+  std::erase_if(devices, [](const Device& one) {
+    return one.variant && one.name.starts_with("cpu") && !one.name.starts_with("cpu_and");
+  });
   return devices;
 }
 

@@ -70,8 +70,7 @@ Capacity::Drafts drafts_for(const Model& model, const Kernels& kernels) {
       kernels.matrix && (is_plain(&model.head) || std::ranges::any_of(model.layers, has_plain));
   return {.step_tokens = limited ? kMatrixStreamTokens - 1 : kStepTokens,
           .token_cost = 0.1,
-          .exact = true,
-          .has_hidden = true};
+          .exact = true};
 }
 
 // A step runs within submit: the caller's thread is one of the pool's.
@@ -134,18 +133,15 @@ class CpuRunner : public PagedRunner {
                           .hidden = item.hidden});
     }
     float* hidden = forward_.begin(segments, layers);
-    if (layers.begin > 0) resume(items, hidden);
+    if (layers.begin > 0 || model().part.first_layer > 0) resume(items, layers, hidden);
     for (int layer = layers.begin; layer < layers.end; ++layer) {
       forward_.run_layer(layer);
       for (const Item& item : items) feed_tee(item, layer);
     }
 
     std::span<const float> logits;
-    if (layers.end == spec_.layer_count()) {
-      logits = forward_.logits();
-    } else {
-      pause(items, hidden);
-    }
+    const bool samples = layers.end == spec_.layer_count() && model().part.has_head;
+    if (samples) logits = forward_.logits();
     std::vector<ItemResult> results;
     Range outputs;
     for (const Item& item : items) {
@@ -156,24 +152,23 @@ class CpuRunner : public PagedRunner {
       logits = logits.subspan(count);
       outputs = {outputs.end, outputs.end + item.outputs};
       if (item.want_hidden) results.back().hidden = forward_.normed(outputs);
+      if (!samples) {
+        std::vector<float>& kept = layers.end == spec_.layer_count()
+                                       ? results.back().hidden
+                                       : sequences_[item.seq].paused[item.start];
+        kept.assign(hidden, hidden + item.tokens.size() * spec_.hidden);
+        hidden += kept.size();
+      }
       if (!results.back().tokens.empty())
         sequences_[item.seq].sampled = results.back().tokens.back();
     }
     return results;
   }
 
-  void resume(std::span<const Item> items, float* hidden) {
+  void resume(std::span<const Item> items, Range layers, float* hidden) {
     for (const Item& item : items) {
       const auto paused = sequences_[item.seq].paused.extract(item.start);
-      hidden = std::ranges::copy(paused.mapped(), hidden).out;
-    }
-  }
-
-  void pause(std::span<const Item> items, const float* hidden) {
-    for (const Item& item : items) {
-      const std::size_t count = item.tokens.size() * spec_.hidden;
-      sequences_[item.seq].paused[item.start].assign(hidden, hidden + count);
-      hidden += count;
+      hidden = std::ranges::copy(layers.begin > 0 ? paused.mapped() : item.hidden, hidden).out;
     }
   }
 

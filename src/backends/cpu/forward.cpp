@@ -16,11 +16,13 @@ Forward::Forward(std::shared_ptr<const Weights> weights, const Kernels& kernels,
 
 float* Forward::begin(std::span<const Segment> segments, Range layers) {
   const ModelSpec& spec = batch_.spec;
-  batch_.begin(segments, layers.begin == 0);
+  const Model::Part& part = batch_.model.part;
+  batch_.begin(segments, layers.begin == 0 && part.first_layer == 0);
   attention_.begin();
   if (spec.layer_input) layer_inputs_.begin();
   // A pass that stops earlier does not know yet which rows will need logits.
-  outputs_only_from_ = layers.end == spec.layer_count() ? spec.last_kv_layer() : layers.end;
+  outputs_only_from_ =
+      layers.end == spec.layer_count() && part.has_head ? spec.last_kv_layer() : layers.end;
   return batch_.hidden.data();
 }
 

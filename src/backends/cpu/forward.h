@@ -20,7 +20,8 @@ class Forward {
  public:
   Forward(std::shared_ptr<const Weights> weights, const Kernels& kernels, int threads);
 
-  // Returns the hidden state, [rows][hidden], which the caller fills unless `layers` start at 0.
+  // Returns the hidden state, [rows][hidden], which the caller fills unless `layers` start at the
+  // whole model's first.
   // It is valid until the next begin. A pass that ends with the model's last layer keeps only the
   // rows that need logits.
   float* begin(std::span<const Segment> segments, Range layers);

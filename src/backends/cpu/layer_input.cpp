@@ -25,7 +25,8 @@ void LayerInputs::run(const LayerInputSpec& spec, int layer) {
 
   batch_.for_each_row([&](int row) {
     float* input = input_.row(row);
-    const float* own = looked_up_.row(batch_.rows[row].origin) + layer * width;
+    const float* own =
+        looked_up_.row(batch_.rows[row].origin) + (batch_.model.part.first_layer + layer) * width;
     kernels.rms_norm(input, batch_.model.input_norm.data(), width, spec.projection_eps, input);
     kernels.add_scaled(input, own, spec.table_scale, width);
     kernels.activate(spec.activation, gate_.row(row), input, width);

@@ -9,13 +9,13 @@ AttentionLayers::AttentionLayers(Pass& pass) : pass_(pass) {
     return spec.heads * Heads{.dim = spec.head_dim}.padded_dim();
   });
   const std::size_t blocks = pass.in_order().gpu.multiprocessors;
-  partials_ = device_zeros<float>(blocks * kBlockHeads * (Heads::kMaxDim + 2));
+  partials_ = device_zeros<float>(blocks * 2 * kBlockHeads * (Heads::kMaxDim + 2));
   queries_ = device_zeros(pass.max_rows * queries * size_of(DType::kF16));
   arrivals_ = device_zeros<unsigned>(blocks);
 }
 
-int AttentionLayers::most_splits(const Heads& heads, const Gpu& gpu, int singles) {
-  return std::max(gpu.multiprocessors / (singles * heads.head_blocks()), 1);
+int AttentionLayers::most_splits(const Heads& heads, const Gpu& gpu, Runs runs) {
+  return std::max(gpu.multiprocessors / blocks_per_split(heads, runs), 1);
 }
 
 void AttentionLayers::run(const AttentionSpec& spec, int layer) {
@@ -54,8 +54,8 @@ void AttentionLayers::run(const AttentionSpec& spec, int layer) {
   pass_.project(weights.mixer_in, pass_.normed(weights.mixer_norm), pass_.projected());
   if (grids.singles > 0) {
     const int splits = std::min(ceil_div(grids.context, positions_per_split(heads)),
-                                most_splits(heads, pass_.in_order().gpu, grids.singles));
-    attend_singles(pass_.next_launch(), args, grids.singles, std::max(splits, 1));
+                                most_splits(heads, pass_.in_order().gpu, grids.runs));
+    attend_singles(pass_.next_launch(), args, grids.runs, std::max(splits, 1));
   }
   if (grids.tiles > 0)
     attend_tiles(pass_.next_launch(), args, grids.rows, grids.tiles, grids.short_tiles);

@@ -10,7 +10,7 @@ class AttentionLayers {
   explicit AttentionLayers(Pass& pass);
 
   // A context is split only as far as there are idle SMs, which also bounds the scratch.
-  static int most_splits(const Heads& heads, const Gpu& gpu, int singles);
+  static int most_splits(const Heads& heads, const Gpu& gpu, Runs runs);
 
   void run(const AttentionSpec& spec, int layer);
 

@@ -68,10 +68,11 @@ std::vector<std::byte*> pages_of(const KvPages::Sequence& memory, int positions)
   return pages;
 }
 
-std::vector<float*> states_of(const KvPages::Sequence& memory) {
+// Those that a step leaves after `position` tokens.
+std::vector<float*> states_of(const KvPages::Sequence& memory, int position) {
   std::vector<float*> states(memory.states.size());
   for (int layer = 0; layer < std::ssize(states); ++layer) {
-    if (!memory.states[layer].empty()) states[layer] = memory.state(layer);
+    states[layer] = memory.states[layer].has(position) ? memory.state_at(layer, position) : nullptr;
   }
   return states;
 }
@@ -89,8 +90,9 @@ std::size_t batch_bytes(std::span<const Placed> items) {
     bytes += item.size() * (sizeof(Row) + sizeof(Tile) + sizeof(Token)) +
              item.outputs * (sizeof(Output) + sizeof(Row)) + item.history.size() * sizeof(Token) +
              (ceil_div(item.end(), kPageTokens) * placed.memory->tables.size() +
-              placed.memory->states.size()) *
-                 sizeof(std::byte*);
+              (1 + item.draft) * placed.memory->states.size()) *
+                 sizeof(std::byte*) +
+             std::span(item.hidden).size_bytes() + kAlignment;
     for (int output = 0; output <= std::ssize(item.draft_edits); ++output) {
       const LogitEdits& edits = item.edits_for(output);
       bytes += std::span(edits.biases).size_bytes() + std::span(edits.allowed).size_bytes() +
@@ -104,29 +106,38 @@ std::size_t write_batch(std::span<Placed> items, int vocab, std::byte* host, std
   Writer writer(host, device);
   std::vector<Row> rows;
   std::vector<Tile> tiles;
+  std::vector<Tile> runs;
   std::vector<Output> outputs;
+  std::vector<float> given;
+  const auto is_run = [](const Item& item) { return item.size() == 1 + item.draft; };
   const auto add = [&](Placed& placed) {
     const Item& item = *placed.item;
     std::byte* const* pages = writer.append(pages_of(*placed.memory, item.end()));
-    float* const* states = writer.append(states_of(*placed.memory));
+    const int first_guess = item.end() - item.draft;
+    float* const* states = writer.append(states_of(*placed.memory, first_guess));
 
     placed.first_row = static_cast<int>(rows.size());
+    placed.first_output = static_cast<int>(outputs.size());
+    given.insert(given.end(), item.hidden.begin(), item.hidden.end());
     if (item.tokens.empty()) rows.push_back({0, item.start, placed.last_sample, pages, states});
     int position = item.start;
-    for (const Token token : item.tokens)
+    for (const Token token : item.tokens) {
+      if (position >= first_guess) states = writer.append(states_of(*placed.memory, position + 1));
       rows.push_back({token, position++, nullptr, pages, states});
-    for (int i = 0; item.size() > 1 && i < item.size(); i += kTileTokens) {
+    }
+    if (is_run(item)) runs.push_back({placed.first_row, item.size(), item.size()});
+    for (int i = 0; !is_run(item) && i < item.size(); i += kTileTokens) {
       tiles.push_back(
           {placed.first_row + i, std::min(kTileTokens, item.size() - i), i == 0 ? item.size() : 0});
     }
     add_outputs(placed, vocab, writer, outputs);
   };
   for (Placed& placed : items) {
-    if (placed.item->size() == 1) add(placed);
+    if (is_run(*placed.item)) add(placed);
   }
   const int singles = static_cast<int>(rows.size());
   for (Placed& placed : items) {
-    if (placed.item->size() > 1) add(placed);
+    if (!is_run(*placed.item)) add(placed);
   }
   // The longest contexts start first, so that the GPU does not end on them.
   std::ranges::stable_sort(tiles, std::greater(),
@@ -139,7 +150,9 @@ std::size_t write_batch(std::span<Placed> items, int vocab, std::byte* host, std
       Batch{static_cast<int>(rows.size()), singles, static_cast<int>(tiles.size()), count,
             writer.append(rows), writer.append(tiles), writer.append(outputs),
             longest_of(std::span(rows).first(singles)),
-            longest_of(std::span(rows).subspan(singles))},
+            longest_of(std::span(rows).subspan(singles)), static_cast<int>(runs.size()),
+            runs.empty() ? 1 : std::ranges::max(runs, {}, &Tile::count).count, writer.append(runs),
+            writer.append(given)},
       Batch{.row_count = count,
             .single_count = count,
             .rows = writer.append(output_rows),

@@ -16,7 +16,8 @@ struct Placed {
   Token* last_sample = nullptr;  // on the device
   Token* tokens = nullptr;       // [outputs], in pinned memory
   float* logits = nullptr;       // [outputs][vocab], likewise; null if not wanted
-  int first_row = 0;             // set by write_batch
+  int first_row = 0;             // these two are set by write_batch
+  int first_output = 0;
 };
 
 // At least as much as write_batch writes.

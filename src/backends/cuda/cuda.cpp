@@ -1,5 +1,8 @@
 #include "backends/cuda/cuda.h"
 
+#include <map>
+#include <mutex>
+
 #include "backends/cuda/blas.h"
 #include "backends/cuda/card.h"
 #include "backends/cuda/kernels/latent.h"
@@ -100,10 +103,21 @@ class CudaBackend : public Backend {
     if (const std::string why = limit(*model, options.index); !why.empty()) {
       fail("cuda cannot run this model: {}; use --device cpu", why);
     }
-    return make_runner(model, options, options_);
+    return make_runner(model, options, options_, [&] { return upload(*model, options.index); });
   }
 
  private:
+  std::shared_ptr<const DeviceWeights> upload(const Model& model, int index) const {
+    const std::lock_guard lock(mutex_);
+    const auto weights =
+        std::make_shared<const DeviceWeights>(model, targets_[{&model, index}].lock());
+    if (model.prediction_head) targets_[{model.prediction_head.get(), index}] = weights;
+    return weights;
+  }
+
+  mutable std::mutex mutex_;
+  // By their prediction head and their card.
+  mutable std::map<std::pair<const Model*, int>, std::weak_ptr<const DeviceWeights>> targets_;
   CudaOptions options_;
 };
 

@@ -19,10 +19,11 @@ int bucket(int count) {
 
 }  // namespace
 
-Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOptions& options)
-    : spec_(model.spec),
+Forward::Forward(const ModelSpec& spec, std::shared_ptr<const DeviceWeights> weights, int max_rows,
+                 int max_outputs, const CudaOptions& options)
+    : spec_(spec),
       on_capture_(options.on_capture),
-      weights_(model),
+      shared_weights_(std::move(weights)),
       pass_(spec_, weights_, bucket(max_rows), bucket(max_outputs), stream(), options),
       attention_(pass_),
       latent_(pass_),
@@ -32,6 +33,7 @@ Forward::Forward(const Model& model, int max_rows, int max_outputs, const CudaOp
   const std::size_t logits = static_cast<std::size_t>(bucket(max_outputs)) * weights_.head.rows;
   logits_ = device_zeros<float>(logits);
   scratch_ = device_zeros<float>(logits);
+  joined_ = device_zeros<float>(pass_.max_rows * weights_.join.cols);
 
   // The first use of a kernel loads it, and may make the driver set memory aside. Both belong
   // before the KV pool is sized. Kernels that find no rows end without waiting, so these cannot
@@ -66,7 +68,7 @@ std::size_t Forward::working_bytes(const ModelSpec& spec, int max_rows, int max_
 }
 
 std::byte* Forward::hidden(int row) const {
-  return reinterpret_cast<std::byte*>(pass_.hidden()) + row * hidden_row_bytes();
+  return reinterpret_cast<std::byte*>(pass_.hidden_of(false)) + row * hidden_row_bytes();
 }
 
 Grids Forward::grids_for(const Batch* batch, const Batch* counts) const {
@@ -75,7 +77,8 @@ Grids Forward::grids_for(const Batch* batch, const Batch* counts) const {
   const auto grid = [&](int count) { return count <= pass_.most_fused() ? count : bucket(count); };
   Grids grids = {batch, grid(all.row_count), grid(all.single_count), grid(all.tile_count),
                  grid(all.output_count)};
-  grids.context = context_for(grids.singles, all.longest_single);
+  grids.runs = {grid(all.run_count), all.longest_run};
+  grids.context = context_for(grids.runs.count, all.longest_single);
   grids.short_tiles = all.longest_in_tiles <= kShortContext;
   if (most<AttentionSpec>(spec_, [](const AttentionSpec& one) { return one.kv_from ? 1 : 0; }) >
       0) {
@@ -84,16 +87,16 @@ Grids Forward::grids_for(const Batch* batch, const Batch* counts) const {
   return grids;
 }
 
-int Forward::context_for(int singles, int longest) const {
-  if (singles == 0) return 0;
+int Forward::context_for(int runs, int longest) const {
+  if (runs == 0) return 0;
   const Gpu& gpu = pass_.in_order().gpu;
   int least = INT_MAX;
   int greatest = 0;
   for (const auto& [heads, place, latent] : layout().parts()) {
     if (heads.heads == 0) continue;
     const int each = latent ? kLatentsPerSplit : positions_per_split(heads);
-    const int splits = latent ? LatentLayers::most_splits(heads.heads, gpu, singles)
-                              : AttentionLayers::most_splits(heads, gpu, singles);
+    const int splits = latent ? LatentLayers::most_splits(heads.heads, gpu, runs)
+                              : AttentionLayers::most_splits(heads, gpu, {runs});
     least = std::min(least, each);
     greatest = std::max(greatest, each * splits);
   }
@@ -110,6 +113,7 @@ void Forward::run_whole(const Grids& grids) {
   // A prompt that joins running sequences makes a step of too many possible sizes to keep a graph
   // for each. Its kernels are launched while the step before it runs.
   if (grids.singles > 0 && grids.tiles > 0) return enqueue_whole(grids);
+  if (grids.runs.count > 1 && grids.runs.longest > 1) return enqueue_whole(grids);  // likewise
   if (!graphs_.contains(grids)) {
     if (graphs_.size() == kMaxGraphs) graphs_.clear();  // one that is running ends first
     graphs_.emplace(grids, capture(stream(), [&] { enqueue_whole(grids); }));
@@ -122,10 +126,26 @@ void Forward::begin(const Grids& grids, Range layers) {
   step_ = grids;
   pass_.begin(grids);
   look_up(pass_.hidden());
-  const bool all_are_outputs = pass_.fused() && grids.tiles == 0 && grids.outputs == grids.rows;
+  if (joined_) join_given();
   // A pass that stops earlier does not know yet which rows will need logits.
-  const bool narrows = layers.end == spec_.layer_count() && !all_are_outputs;
-  last_for_all_ = narrows ? std::max(spec_.last_kv_layer(), layers.begin) : layers.end;
+  last_for_all_ = layers.end == spec_.layer_count() && narrows(grids)
+                      ? std::max(spec_.last_kv_layer(), layers.begin)
+                      : layers.end;
+}
+
+bool Forward::narrows(const Grids& grids) const {
+  return grids.rows > pass_.most_fused() || grids.tiles > 0 || grids.outputs < grids.rows;
+}
+
+void Forward::join_given() {
+  const int hidden = spec_.hidden;
+  for (const int half : {0, 1}) {
+    place_rows(pass_.in_order(),
+               {step_.batch, half == 0 ? pass_.hidden() : nullptr, weights_.join_norms[half],
+                spec_.norm_eps, hidden, joined_.get() + half * hidden, hidden, weights_.join.cols},
+               step_.rows);
+  }
+  pass_.project(weights_.join, {joined_.get(), 2 * hidden}, pass_.hidden());
 }
 
 void Forward::look_up(float* embedded) {
@@ -189,6 +209,12 @@ void Forward::sample() {
   }
   cuda::sample(pass_.next_launch(),
                {step_.batch, logits_.get(), scratch_.get(), spec_.logit_count()}, step_.outputs);
+}
+
+void Forward::norm_outputs(const Grids& grids, float* out) {
+  const float* rows = pass_.hidden_of(narrows(grids));
+  rms_norm(pass_.in_order(), {rows, weights_.final_norm, spec_.norm_eps, spec_.hidden, out},
+           grids.outputs);
 }
 
 }  // namespace pd::cuda

@@ -14,7 +14,8 @@ namespace pd::cuda {
 // Queues the forward pass on one stream.
 class Forward {
  public:
-  Forward(const Model& model, int max_rows, int max_outputs, const CudaOptions& options);
+  Forward(const ModelSpec& spec, std::shared_ptr<const DeviceWeights> weights, int max_rows,
+          int max_outputs, const CudaOptions& options);
 
   // Roughly what one needs beside the weights.
   static std::size_t working_bytes(const ModelSpec& spec, int max_rows, int max_outputs);
@@ -34,25 +35,32 @@ class Forward {
   void begin(const Grids& grids, Range layers);
   void run_layer(int layer);
   void sample();
+  // After a step's last layer: its outputs' hidden states through the final norm, as `hidden` has
+  // them. The memory may be pinned.
+  void norm_outputs(const Grids& grids, float* out);
 
  private:
   void enqueue_whole(const Grids& grids);
-  // The Grids::context for `singles` rows of up to `longest` positions.
-  int context_for(int singles, int longest) const;
+  // The Grids::context for so many runs of up to `longest` positions.
+  int context_for(int runs, int longest) const;
+  // Whether a pass through the last layer drops the rows that need no logits.
+  bool narrows(const Grids& grids) const;
+  void join_given();
   // All that depends only on the rows' tokens and positions.
   void look_up(float* embedded);
 
   const ModelSpec& spec_;
   std::function<void()> on_capture_;
   Stream stream_ = make_stream();
-  DeviceWeights weights_;
+  std::shared_ptr<const DeviceWeights> shared_weights_;
+  const DeviceWeights& weights_ = *shared_weights_;
   Pass pass_;
   AttentionLayers attention_;
   LatentLayers latent_;
   RecurrentLayers recurrent_;
   ExpertsLayers experts_;
   LayerInputs layer_inputs_;
-  DeviceArray<float> logits_, scratch_;
+  DeviceArray<float> logits_, scratch_, joined_;
   std::map<Grids, Graph> graphs_;
 
   Grids step_;

@@ -48,8 +48,8 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
   using Layer = DeviceWeights::Layer;
   const std::size_t widest_mixer = widest([](const Layer& w) { return w.mixer_out.cols; });
   const std::size_t widest_mlp = widest([](const Layer& w) { return w.mlp.down.cols; });
-  const std::size_t widest_normed =
-      widest([&](const Layer& w) { return std::max(hidden_width, w.latent.q.cols); });
+  const std::size_t widest_normed = widest(
+      [&](const Layer& w) { return std::max({hidden_width, w.latent.q.cols, weights.join.cols}); });
   const std::size_t outputs = most_outputs;
   all_hidden_ = device_zeros<float>(max_rows * hidden_width);
   output_hidden_ = device_zeros<float>(outputs * hidden_width);

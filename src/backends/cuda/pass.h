@@ -22,6 +22,7 @@ struct Grids {
   int outputs = 0;
   int context = 0;           // of the longest row that attends alone, as far as that matters
   bool short_tiles = false;  // whether their contexts are all short
+  Runs runs = {singles};
 
   auto operator<=>(const Grids&) const = default;
 };
@@ -73,6 +74,9 @@ class Pass {
   const Grids& grids() const { return grids_; }
   int rows() const { return grids_.rows; }
   float* hidden() const { return hidden_; }
+  float* hidden_of(bool only_outputs) const {
+    return (only_outputs ? output_hidden_ : all_hidden_).get();
+  }
   float* spare() const { return result_.get(); }  // as large, and free until the next add
   // For any mixer: its first projection, and what goes into its output matrix, in type().
   float* projected() const { return projected_.get(); }

@@ -28,7 +28,7 @@ void RecurrentLayers::run(const ShortConvSpec& spec, int layer) {
   args.out = pass_.mixed();
   args.out_width = round_up(spec.conv.channels, kPad);
   args.out_type = pass_.type();
-  short_conv(pass_.next_launch(), args, pass_.grids().singles, pass_.grids().tiles);
+  short_conv(pass_.next_launch(), args, pass_.grids().runs.count, pass_.grids().tiles);
 }
 
 void RecurrentLayers::run(const LinearAttentionSpec& spec, int layer) {
@@ -57,7 +57,7 @@ void RecurrentLayers::run(const LinearAttentionSpec& spec, int layer) {
                            .arrivals = arrivals_.get()};
   const GatedNorm norm = {grids.batch, spec,   y_.get(),      gates,
                           conv.width,  w.norm, pass_.mixed(), pass_.type()};
-  if (grids.singles > 0) recur_singles(pass_.next_launch(), conv, args, norm, grids.singles);
+  if (grids.singles > 0) recur_singles(pass_.next_launch(), conv, args, norm, grids.runs);
   if (grids.tiles > 0) {
     convolve_heads(pass_.next_launch(), conv, spec, grids.tiles);
     recur_tiles(pass_.next_launch(), args, grids.tiles);

@@ -17,6 +17,7 @@ constexpr int kStepTokens = 2048;
 
 // Experts get fuller groups from a longer step, which is worth its memory where there is plenty.
 int step_tokens_for(const Model& model) {
+  if (model.join) return kStepTokens / 8;  // a prediction head never reads a prompt
   const bool has_experts = most<ExpertsSpec>(model.spec, &ExpertsSpec::count) > 0;
   return has_experts && free_memory() > 2 * runner_bytes(model) ? 2 * kStepTokens : kStepTokens;
 }
@@ -27,12 +28,11 @@ std::size_t spare_memory() {
   return free - std::min(free / 2, std::size_t{512} << 20);
 }
 
-// The kernels keep no state within a run of tokens. A draft's attention is that of a prompt, whose
-// cost at long contexts has not been measured, so drafts have to be asked for.
-Capacity::Drafts drafts_for(const ModelSpec& spec) {
-  return {.step_tokens = spec.state_bytes() > 0 ? 0 : kStepTokens,
-          .token_cost = 0.07,
-          .by_default = false};
+// A guess shares all weights but its experts'.
+Capacity::Drafts drafts_for(const Model& model) {
+  return {.step_tokens = kStepTokens,
+          .longest = kRunRows - 1,
+          .token_cost = 0.07 + 0.5 * model.expert_bytes_per_token() / model.bytes_per_token()};
 }
 
 // All computing and every write to a page is queued on the forward pass's stream. A second stream
@@ -44,8 +44,7 @@ class CudaRunner : public PagedRunner {
       : PagedRunner(model, options,
                     std::make_unique<BlockPool>(options.index, forward->stream(),
                                                 forward->layout().page_bytes()),
-                    forward->layout().page_bytes(), spare_bytes, step_tokens,
-                    drafts_for(model->spec)),
+                    forward->layout().page_bytes(), spare_bytes, step_tokens, drafts_for(*model)),
         spec_(model->spec),
         device_(options.index),
         forward_(std::move(forward)),
@@ -79,6 +78,11 @@ class CudaRunner : public PagedRunner {
       computed.push_back(ItemResult::sampled(
           {placed.tokens, placed.tokens + outputs},
           {placed.logits, placed.logits + (placed.logits ? outputs * spec_.logit_count() : 0)}));
+      for (std::size_t i = 0; placed.item->want_hidden && i < outputs; ++i) {
+        const auto* row = reinterpret_cast<const float*>(
+            flight.hidden.get() + (placed.first_output + i) * forward_->hidden_row_bytes());
+        computed.back().hidden.insert(computed.back().hidden.end(), row, row + spec_.hidden);
+      }
     }
     merge_results(flight.results, std::move(computed));
     return std::move(flight.results);
@@ -102,6 +106,7 @@ class CudaRunner : public PagedRunner {
     std::vector<Item> items;  // those that were admitted
     std::vector<Placed> placed;
     std::vector<std::shared_ptr<std::byte>> pinned;
+    std::shared_ptr<std::byte> hidden;  // pinned too, if any item wants it
     std::deque<Copy> copies;
     Event done;
   };
@@ -109,13 +114,22 @@ class CudaRunner : public PagedRunner {
   void launch(Step step, std::vector<ItemResult> results) override {
     check(cudaSetDevice(device_));
     InFlight flight = {.results = std::move(results), .items = std::move(step.items)};
-    if (!flight.items.empty()) enqueue(flight, step.layers);
+    for (Item& item : flight.items) {
+      if (model().join) item.hidden.resize(item.size() * static_cast<std::size_t>(spec_.hidden));
+    }
+    if (!flight.items.empty()) {
+      const Grids grids = upload_batch(flight);
+      enqueue(flight, grids, step.layers);
+      if (grids.outputs > 0 && std::ranges::any_of(flight.items, &Item::want_hidden)) {
+        flight.hidden = pinned_->take(grids.outputs * forward_->hidden_row_bytes());
+        forward_->norm_outputs(grids, reinterpret_cast<float*>(flight.hidden.get()));
+      }
+    }
     flight.done = record(stream_);
     in_flight_.push_back(std::move(flight));
   }
 
-  void enqueue(InFlight& flight, Range layers) {
-    const Grids grids = upload_batch(flight);
+  void enqueue(InFlight& flight, const Grids& grids, Range layers) {
     const bool tees =
         std::ranges::any_of(flight.items, [](const Item& item) { return item.tee != nullptr; });
     if (!tees && layers.size() == spec_.layer_count()) return forward_->run_whole(grids);
@@ -276,11 +290,13 @@ std::size_t runner_bytes(const Model& model) {
 }
 
 std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
-                                    const RunnerOptions& options, const CudaOptions& cuda) {
+                                    const RunnerOptions& options, const CudaOptions& cuda,
+                                    const LoadWeights& load_weights) {
   check(cudaSetDevice(options.index));
   const int step_tokens = step_tokens_for(*model);
   const Capacity most = fit_capacity(model->spec, options, SIZE_MAX, step_tokens);
-  auto forward = std::make_unique<Forward>(*model, most.step_tokens, most.step_outputs, cuda);
+  auto forward = std::make_unique<Forward>(model->spec, load_weights(), most.step_tokens,
+                                           most.step_outputs, cuda);
   return std::make_unique<CudaRunner>(model, options, std::move(forward), spare_memory(),
                                       step_tokens);
 }

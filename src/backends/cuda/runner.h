@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "backends/cuda/cuda.h"
+#include "backends/cuda/weights.h"
 #include "device/backend.h"
 
 namespace pd::cuda {
@@ -11,7 +12,9 @@ namespace pd::cuda {
 std::size_t runner_bytes(const Model& model);
 
 // Uploads the model to GPU `options.index`. Throws Error.
+using LoadWeights = std::function<std::shared_ptr<const DeviceWeights>()>;
 std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
-                                    const RunnerOptions& options, const CudaOptions& cuda);
+                                    const RunnerOptions& options, const CudaOptions& cuda,
+                                    const LoadWeights& load_weights);
 
 }  // namespace pd::cuda

@@ -13,6 +13,7 @@ namespace {
 std::vector<const Matrix*> matrices_of(const Model& model) {
   std::vector<const Matrix*> all = {&model.embedding, &model.input_table};
   if (!model.spec.tied_embeddings) all.push_back(&model.head);
+  if (model.join) all.push_back(&model.join->matrix);
   for (const LayerWeights& w : model.layers) {
     for (const Matrix* matrix : w.matrices()) all.push_back(matrix);
   }
@@ -170,11 +171,19 @@ std::vector<const Projection*> DeviceWeights::Layer::projections() const {
           &mlp.down, &experts.router, &input.projection, &input.gate,      &input.out};
 }
 
-DeviceWeights::DeviceWeights(const Model& model)
-    : any_packed(has_quantised(model)), type(plain_type(model)) {
+DeviceWeights::DeviceWeights(const Model& model, std::shared_ptr<const DeviceWeights> target)
+    : any_packed(has_quantised(model)), type(plain_type(model)), target_(std::move(target)) {
   Uploader upload(type, memory_);
-  embedding = upload.stack({&model.embedding});
-  head = model.spec.tied_embeddings ? embedding : upload.stack({&model.head});
+  if (target_ && target_->type != type) target_ = nullptr;
+  embedding = target_ ? target_->embedding : upload.stack({&model.embedding});
+  head = model.spec.tied_embeddings ? embedding
+         : target_                  ? target_->head
+                                    : upload.stack({&model.head});
+  if (model.join) {
+    join = upload.stack({&model.join->matrix});
+    join_norms = {upload.vector(model.join->embedding_norm),
+                  upload.vector(model.join->hidden_norm)};
+  }
   final_norm = upload.vector(model.final_norm);
   if (model.spec.layer_input) input_table = upload.stack({&model.input_table});
   input_norm = upload.vector(model.input_norm);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -84,7 +86,8 @@ class DeviceWeights {
     std::vector<const Projection*> projections() const;
   };
 
-  explicit DeviceWeights(const Model& model);  // Throws Error.
+  // A prediction head shares the embedding and the head of its `target`. Throws Error.
+  explicit DeviceWeights(const Model& model, std::shared_ptr<const DeviceWeights> target = nullptr);
 
   // Why the model's weights cannot be held, or "".
   static std::string obstacle(const Model& model);
@@ -99,12 +102,15 @@ class DeviceWeights {
   std::vector<Layer> layers;
   const float* final_norm = nullptr;
   Projection head;
+  Projection join;
+  std::array<const float*, 2> join_norms = {};  // of the embedding, and of the hidden state
 
   // The pairs of all RoPEs, one after the other: each a frequency and a scale.
   const float* turns = nullptr;
   std::vector<int> first_pair = {0};  // [ropes + 1]
 
  private:
+  std::shared_ptr<const DeviceWeights> target_;
   std::vector<DeviceArray<>> memory_;
 };
 

@@ -20,7 +20,8 @@ Vector layer_input(const Model& model, int layer, const std::vector<Token>& toke
   for (std::size_t t = 0; t < tokens.size(); ++t) {
     model.input_table.read_row(tokens[t], row.data());
     for (int i = 0; i < spec.width; ++i) {
-      input[t * spec.width + i] += spec.table_scale * row[layer * spec.width + i];
+      input[t * spec.width + i] +=
+          spec.table_scale * row[(model.part.first_layer + layer) * spec.width + i];
     }
   }
   return input;

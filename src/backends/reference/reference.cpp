@@ -12,8 +12,7 @@
 namespace pd::reference {
 namespace {
 
-constexpr Capacity::Drafts kDrafts = {
-    .step_tokens = 64, .token_cost = 0.1, .exact = true, .has_hidden = true};
+constexpr Capacity::Drafts kDrafts = {.step_tokens = 64, .token_cost = 0.1, .exact = true};
 
 class ReferenceRunner : public FlatRunner<float, DType::kF32> {
  public:
@@ -50,8 +49,9 @@ class ReferenceRunner : public FlatRunner<float, DType::kF32> {
     Sequence& sequence = sequences_[item.seq];
     const std::vector<Token> tokens =
         item.tokens.empty() ? std::vector{sequence.sampled} : item.tokens;
-    Vector x = layers.begin == 0 ? embed(*model_, tokens)
-                                 : std::move(sequence.paused.extract(item.start).mapped());
+    Vector x = layers.begin > 0 ? std::move(sequence.paused.extract(item.start).mapped())
+               : model_->part.first_layer > 0 ? item.hidden
+                                              : embed(*model_, tokens);
     if (layers.begin == 0 && model_->join)
       x = join(*model_, x, item.hidden.empty() ? Vector(x.size()) : item.hidden);
     progress().advance(item, layers);
@@ -68,7 +68,11 @@ class ReferenceRunner : public FlatRunner<float, DType::kF32> {
       }
       std::ranges::copy(own, rows);
     }
-    if (layers.end < spec().layer_count()) sequence.paused[item.start] = x;
+    if (layers.end < spec().layer_count()) {
+      sequence.paused[item.start] = x;
+    } else if (!model_->part.has_head) {
+      return {.hidden = x};
+    }
     if (item.outputs == 0) return {};
 
     x.erase(x.begin(), x.end() - item.outputs * spec().hidden);

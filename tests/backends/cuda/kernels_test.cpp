@@ -205,10 +205,10 @@ TEST_F(CudaKernels, AttendsToALongContext) {
     const auto all_tiles = to_device(tiles);
     const auto run =
         to_device<Batch>({{kTokens, 0, tile_count, 0, all_rows.get(), all_tiles.get()}});
-    const auto alone = to_device<Batch>({{1, 1, 0, 0, all_rows.get() + kLast}});
     const auto raw = to_device(qkv);
     const auto queries = device_zeros<std::uint16_t>(kTokens * shape.heads * Heads::kMaxDim);
-    const auto partials = device_zeros<float>(kMostSplits * kBlockHeads * (Heads::kMaxDim + 2));
+    const auto partials =
+        device_zeros<float>(kRunRows * kMostSplits * 2 * kBlockHeads * (Heads::kMaxDim + 2));
     const auto arrivals = device_zeros<unsigned>(1);
     Attention args = {.batch = run.get(),
                       .heads = shape,
@@ -234,14 +234,26 @@ TEST_F(CudaKernels, AttendsToALongContext) {
       }
     }
 
-    const std::vector<float> truth = attended(shape, qkv, kLast, window);
-    args.batch = alone.get();
-    args.projected += kLast * qkv_width(shape);
-    for (const int splits : {1, 2, 4, kMostSplits}) {
-      const auto row = device_zeros<float>(shape.q_width());
-      args.out = row.get();
-      attend_singles({}, args, 1, splits);
-      EXPECT_LT(relative_error(to_host(row, shape.q_width()), truth), 2e-3) << splits << " splits";
+    for (const int count : {1, 3, kRunRows}) {
+      const int first = kTokens - count;
+      const auto runs = to_device<Tile>({{0, count, count}});
+      const auto last = to_device<Batch>({{.row_count = count,
+                                           .single_count = count,
+                                           .rows = all_rows.get() + first,
+                                           .run_count = 1,
+                                           .runs = runs.get()}});
+      args.batch = last.get();
+      args.projected = raw.get() + first * qkv_width(shape);
+      std::vector<float> truth;
+      for (int row = first; row < kTokens; ++row)
+        std::ranges::copy(attended(shape, qkv, row, window), std::back_inserter(truth));
+      for (const int splits : {1, 2, 4, kMostSplits}) {
+        const auto out = device_zeros<float>(truth.size());
+        args.out = out.get();
+        attend_singles({}, args, {1, count}, splits);
+        EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 2e-3)
+            << count << " rows, " << splits << " splits";
+      }
     }
   }
 }

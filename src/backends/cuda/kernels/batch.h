@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 
@@ -13,6 +14,7 @@ namespace pd::cuda {
 
 inline constexpr int kTileTokens = 64;  // queries in one block of prefill attention
 inline constexpr int kBlockHeads = 8;   // query heads in one block of decode attention
+inline constexpr int kRunRows = 8;      // a token and the guesses after it
 
 // A layer's part of a page is f16 [kv_head][keys, values][kPageTokens][padded_dim], padded with
 // zeros.
@@ -27,6 +29,10 @@ struct Heads {
   }
   constexpr int group() const { return heads / kv_heads; }
   constexpr int head_blocks() const { return kv_heads * ceil_div(group(), kBlockHeads); }
+  // How many rows of a run fit into the 16 queries of one block.
+  constexpr int block_rows() const {
+    return std::min(2 * kBlockHeads / std::min(group(), +kBlockHeads), +kRunRows);
+  }
   constexpr int q_width() const { return round_up(heads * dim, kPad); }
   // In numbers, from the start of the layer's part. The values follow the keys.
   constexpr std::size_t keys_offset(int kv_head) const {
@@ -46,7 +52,7 @@ struct Row {
   int position = 0;
   const Token* fed_from = nullptr;    // if set, the lookup fetches `token` from here
   std::byte* const* pages = nullptr;  // [pages][groups]
-  float* const* states = nullptr;     // [layers]
+  float* const* states = nullptr;     // [layers]; in a run, each row leaves its own
 };
 
 // Consecutive rows of one sequence.
@@ -68,7 +74,8 @@ struct Output {
   float* logits = nullptr;                 // on the host; may be null
 };
 
-// Rows that are alone in their sequence come first, and need no tile.
+// Single rows come first, and need no tile. They are in runs: a sequence's one token, and any
+// guesses after it.
 // A second Batch follows a step's own. Its rows are the first one's outputs, all counted as alone.
 struct Batch {
   int row_count = 0;
@@ -80,6 +87,18 @@ struct Batch {
   const Output* outputs = nullptr;
   int longest_single = 0;  // in positions
   int longest_in_tiles = 0;
+  int run_count = 0;
+  int longest_run = 1;  // in rows
+  const Tile* runs = nullptr;
+  const float* given = nullptr;  // [rows][hidden], from Item::hidden
+};
+
+// The grid for a Batch's single rows.
+struct Runs {
+  int count = 0;
+  int longest = 1;
+
+  auto operator<=>(const Runs&) const = default;
 };
 
 }  // namespace pd::cuda

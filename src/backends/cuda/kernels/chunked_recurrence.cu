@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(2 * kWarps * 32, 1) walk_kernel(const Recurren
     return;
   }
 
-  float* state = state_of(args, tile.row, head);
+  float* state = matrix_in(args, args.batch->rows[tile.row].states[args.layer], head);
   float s[kDim / 8][4] = {};
   each(s, spec.key_dim, [&](float& one, int i, int j) { one = state[i * spec.value_dim + j]; });
   const float skip = args.skip ? args.skip[head] : 0;

@@ -1,5 +1,5 @@
-// The causal convolution of the recurrent layers. A thread takes one channel through a single row
-// or a tile.
+// The causal convolution of the recurrent layers. A thread takes one channel through a run of
+// single rows, or a tile.
 
 #include "backends/cuda/kernels/recurrent.h"
 #include "backends/cuda/kernels/tf32.cuh"
@@ -10,20 +10,20 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kTaps = ConvSpec::kMaxTaps;
 
-// The grid is [singles, then tiles][columns of the result]. `channel` is negative for padding.
+// The grid is [runs, then tiles][columns of the result]. `channel` is negative for padding.
 // `input(row)` is what enters the convolution, and `finish(row, sum)` what is stored.
 template <class Input, class Finish>
-__device__ void convolve(const Convolve& args, int singles, int channel, const Input& input,
+__device__ void convolve(const Convolve& args, int runs, int channel, const Input& input,
                          const Finish& finish) {
   let_next_start();
   const Batch& batch = *args.batch;
   const int index = blockIdx.x;
-  const bool single = index < singles;
+  const bool single = index < runs;
   const int col = blockIdx.y * kThreads + threadIdx.x;
   if (col >= args.out_width ||
-      (single ? index >= batch.single_count : index - singles >= batch.tile_count))
+      (single ? index >= batch.run_count : index - runs >= batch.tile_count))
     return;
-  const Tile tile = single ? Tile{index, 1, 1} : batch.tiles[index - singles];
+  const Tile tile = single ? batch.runs[index] : batch.tiles[index - runs];
   const auto store = [&](std::size_t row, float value) {
     with_type(args.out_type,
               [&]<class T>(T) { static_cast<T*>(args.out)[row * args.out_width + col] = value; });
@@ -59,6 +59,13 @@ __device__ void convolve(const Convolve& args, int singles, int channel, const I
       kept(j) = input(tile.row + tile.run + from);
     }
   }
+  const auto keep_window = [&](int row) {
+    if (row > tile.row) state = batch.rows[row].states[args.layer] + channel;
+#pragma unroll
+    for (int j = 0; j < kTaps - 1; ++j) {
+      if (j >= unused) kept(j) = window[j];
+    }
+  };
   constexpr int kAtOnce = 8;  // loads in flight
   for (int first = 0; first < tile.count; first += kAtOnce) {
     float inputs[kAtOnce];
@@ -75,22 +82,20 @@ __device__ void convolve(const Convolve& args, int singles, int channel, const I
 #pragma unroll
       for (int j = 0; j < kTaps - 1; ++j) window[j] = window[j + 1];
       store(tile.row + first + i, finish(tile.row + first + i, sum));
+      if (single) keep_window(tile.row + first + i);
     }
   }
-#pragma unroll
-  for (int j = 0; j < kTaps - 1; ++j) {
-    if (j >= unused && tile.run == tile.count) kept(j) = window[j];
-  }
+  if (!single && tile.run == tile.count) keep_window(tile.row);
 }
 
-__global__ void short_conv_kernel(const Convolve args, int singles) {
+__global__ void short_conv_kernel(const Convolve args, int runs) {
   const int channels = args.spec.channels;
   const int col = blockIdx.y * kThreads + threadIdx.x;
   const auto of = [&](std::size_t row, int part) {
     return args.projected[row * args.width + part * channels + col];
   };
   convolve(
-      args, singles, col < channels ? col : -1, [&](int row) { return of(row, 0) * of(row, 1); },
+      args, runs, col < channels ? col : -1, [&](int row) { return of(row, 0) * of(row, 1); },
       [&](int row, float sum) { return sum * of(row, 2); });
 }
 
@@ -110,14 +115,14 @@ __global__ void convolve_heads_kernel(const Convolve args, const LinearAttention
       });
 }
 
-dim3 grid_for(const Convolve& args, int singles, int tiles) {
-  return dim3(singles + tiles, ceil_div(args.out_width, kThreads));
+dim3 grid_for(const Convolve& args, int runs, int tiles) {
+  return dim3(runs + tiles, ceil_div(args.out_width, kThreads));
 }
 
 }  // namespace
 
-void short_conv(const Launch& launch, const Convolve& args, int singles, int tiles) {
-  start_small(launch, short_conv_kernel, grid_for(args, singles, tiles), kThreads, args, singles);
+void short_conv(const Launch& launch, const Convolve& args, int runs, int tiles) {
+  start_small(launch, short_conv_kernel, grid_for(args, runs, tiles), kThreads, args, runs);
 }
 
 void convolve_heads(const Launch& launch, const Convolve& args, const LinearAttentionSpec& spec,

@@ -1,7 +1,7 @@
 // Attention for one new token. A block takes up to eight query heads of one KV head as the rows of
 // a tensor-core product, so each key and value is read once, straight into registers. Its warps
 // share out the context; a long one is also split over blocks. The last to finish joins a few
-// of them, and a second kernel joins many.
+// of them, and a second kernel joins many. Guesses fill the product's other rows, up to 16.
 
 #include "backends/cuda/kernels/attention.cuh"
 
@@ -9,7 +9,9 @@ namespace pd::cuda {
 namespace {
 
 constexpr int kWarps = kBlockHeads;  // one to finish each query
-constexpr int kFewSplits = 8;
+
+// For the last block to join. With a run's queries, that would take longer than a second kernel.
+__host__ __device__ constexpr int few_splits(bool in_runs) { return in_runs ? 1 : 8; }
 
 // How much of a head one warp takes.
 __host__ __device__ constexpr int slice_of(int padded_dim) { return std::min(padded_dim, 128); }
@@ -65,9 +67,10 @@ struct KvChunk {
     prefetch(key + kPageTokens * kDim);
   }
 
-  __device__ void insert(int new_key, const half (&key_and_value)[2][kDim]) {
+  __device__ void insert(int first_new, unsigned count, const half (&new_kv)[kRunRows][2][kDim]) {
     each([&](uint4& to, int is_value, int key, int i) {
-      if (key == new_key) to = *reinterpret_cast<const uint4*>(&key_and_value[is_value][i]);
+      if (const unsigned row = key - first_new; row < count)
+        to = *reinterpret_cast<const uint4*>(&new_kv[row][is_value][i]);
     });
   }
 };
@@ -76,269 +79,352 @@ __device__ inline unsigned word(const uint4& words, int i) {
   return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
-// A warp's running softmax. Lane (g, t) works for head g.
-template <int kDim>
+// A warp's running softmax. Lane (g, t) works for query g of each half of the product's rows.
+template <int kDim, int kHalves>
 struct Running {
   static constexpr int kSlice = slice_of(kDim);
-  float largest = kNoScore;
-  float total = 0;
-  // For e < 2, [n][e] is number n / 8 * 64 + (2t + e) * 8 + n % 8 of the slice.
-  float sums[kSlice / 8][4] = {};
+  float largest[2] = {kNoScore, kNoScore};
+  float total[2] = {};
+  // For e < 2, [n][2 * half + e] is number n / 8 * 64 + (2t + e) * 8 + n % 8 of the slice.
+  float sums[kSlice / 8][2 * kHalves] = {};
 
-  // `visible` counts from the chunk's first key.
-  __device__ void add(const KvChunk<kDim>& kv, const uint4 (&query)[kSlice / 32], Range visible,
-                      float scale) {
+  // `visible` counts from the start of the sequence, and the chunk's first key is at `base`.
+  __device__ void add(const KvChunk<kDim>& kv, const uint4 (&query)[2][kSlice / 32],
+                      const Range (&visible)[kHalves], int base, float scale) {
     constexpr int kTiles = KvChunk<kDim>::kKeys / 8;
     float scores[kTiles][4] = {};
-    float peak = largest;
 #pragma unroll
     for (int j = 0; j < kTiles; ++j) {
 #pragma unroll
       for (int s = 0; s < kSlice / 32; ++s) {
-        mma(scores[j], query[s].x, 0, query[s].y, 0, kv.keys[j][s].x, kv.keys[j][s].y);
-        mma(scores[j], query[s].z, 0, query[s].w, 0, kv.keys[j][s].z, kv.keys[j][s].w);
+        const uint4 upper = query[0][s];
+        const uint4 lower = query[1][s];
+        mma(scores[j], upper.x, lower.x, upper.y, lower.y, kv.keys[j][s].x, kv.keys[j][s].y);
+        mma(scores[j], upper.z, lower.z, upper.w, lower.w, kv.keys[j][s].z, kv.keys[j][s].w);
       }
     }
-    add_up_slices<kDim / kSlice, kWarps, 2 * kTiles>(
-        [&](int i) -> float& { return scores[i / 2][i % 2]; });
+    add_up_slices<kDim / kSlice, kWarps, 2 * kHalves * kTiles>(
+        [&](int i) -> float& { return scores[i / (2 * kHalves)][i % (2 * kHalves)]; });
+    float shrink[kHalves];
+    unsigned weights[2][kTiles] = {};
 #pragma unroll
-    for (int j = 0; j < kTiles; ++j) {
+    for (int h = 0; h < kHalves; ++h) {
+      float peak = largest[h];
 #pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        const int key = j * 8 + threadIdx.x % 4 * 2 + e;
-        scores[j][e] = key >= visible.begin && key < visible.end ? scores[j][e] * scale : -INFINITY;
-        peak = fmaxf(peak, scores[j][e]);
+      for (int at = 0; at < 2 * kTiles; ++at) {
+        const int key = base + at / 2 * 8 + threadIdx.x % 4 * 2 + at % 2;
+        float& score = scores[at / 2][2 * h + at % 2];
+        score = key >= visible[h].begin && key < visible[h].end ? score * scale : -INFINITY;
+        peak = fmaxf(peak, score);
       }
-    }
-    peak = row_max(peak);
-    const float shrink = exp2f(largest - peak);
-    largest = peak;
-    total *= shrink;
-    unsigned weights[kTiles];
+      peak = row_max(peak);
+      shrink[h] = exp2f(largest[h] - peak);
+      largest[h] = peak;
+      total[h] *= shrink[h];
 #pragma unroll
-    for (int j = 0; j < kTiles; ++j) {
-      const float low = exp2f(scores[j][0] - peak);
-      const float high = exp2f(scores[j][1] - peak);
-      total += low + high;
-      weights[j] = pack_pair(low, high);
+      for (int j = 0; j < kTiles; ++j) {
+        const float low = exp2f(scores[j][2 * h] - peak);
+        const float high = exp2f(scores[j][2 * h + 1] - peak);
+        total[h] += low + high;
+        weights[h][j] = pack_pair(low, high);
+      }
     }
 #pragma unroll
     for (int n = 0; n < kSlice / 8; ++n) {
-      float c[4] = {sums[n][0] * shrink, sums[n][1] * shrink};
+      float c[4] = {};
+#pragma unroll
+      for (int e = 0; e < 2 * kHalves; ++e) c[e] = sums[n][e] * shrink[e / 2];
       const auto column = [&](int j) {
         return __byte_perm(word(kv.values[2 * j][n / 8], n % 8 / 2),
                            word(kv.values[2 * j + 1][n / 8], n % 8 / 2), n % 2 ? 0x7632 : 0x5410);
       };
 #pragma unroll
-      for (int j = 0; j < kTiles; j += 2)
-        mma(c, weights[j], 0, weights[j + 1], 0, column(j), column(j + 1));
-      sums[n][0] = c[0];
-      sums[n][1] = c[1];
+      for (int j = 0; j < kTiles; j += 2) {
+        mma(c, weights[0][j], weights[1][j], weights[0][j + 1], weights[1][j + 1], column(j),
+            column(j + 1));
+      }
+#pragma unroll
+      for (int e = 0; e < 2 * kHalves; ++e) sums[n][e] = c[e];
     }
   }
 
   // A partial result is a head's kDim sums, its largest score and its total weight.
-  __device__ void write(float* partial) const {
+  __device__ void write(int h, float* partial) const {
     const int t = threadIdx.x % 4;
     const int first = KvChunk<kDim>::first();
 #pragma unroll
     for (int n = 0; n < kSlice / 8; n += 4) {
 #pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        *reinterpret_cast<float4*>(partial + first + n / 8 * 64 + (2 * t + e) * 8 + n % 8) = {
+      for (int e = 2 * h; e < 2 * h + 2; ++e) {
+        *reinterpret_cast<float4*>(partial + first + n / 8 * 64 + (2 * t + e % 2) * 8 + n % 8) = {
             sums[n][e], sums[n + 1][e], sums[n + 2][e], sums[n + 3][e]};
       }
     }
-    const float all = row_sum(total);
-    if (t == 0 && first == 0) *reinterpret_cast<float2*>(partial + kDim) = {largest, all};
+    const float all = row_sum(total[h]);
+    if (t == 0 && first == 0) *reinterpret_cast<float2*>(partial + kDim) = {largest[h], all};
   }
 };
 
-// How many chunks a row attends to, and how many of `most` splits take part.
+// The heads and the rows of a block. Its queries go through the heads of one row after another.
+template <bool kInRuns>
+struct Queries {
+  int kv_head;
+  int skipped;  // of the heads that share it
+  int heads;
+  int first_row = blockIdx.z;
+  int rows = 0;    // none if the grid is larger than the batch
+  int before = 0;  // rows of their run
+
+  __device__ Queries(const Attention& args, int blocks_per_run) {
+    const Heads& shape = args.heads;
+    const int blocks_per_kv_head = ceil_div(shape.group(), +kBlockHeads);
+    kv_head = blockIdx.y / blocks_per_kv_head;
+    skipped = blockIdx.y % blocks_per_kv_head * kBlockHeads;
+    heads = min(shape.group() - skipped, +kBlockHeads);
+    if (!kInRuns) {
+      rows = blockIdx.z < args.batch->single_count;
+    } else if (blockIdx.z / blocks_per_run < args.batch->run_count) {
+      const Tile run = args.batch->runs[blockIdx.z / blocks_per_run];
+      before = blockIdx.z % blocks_per_run * shape.block_rows();
+      first_row = run.row + before;
+      rows = max(min(run.count - before, shape.block_rows()), 0);
+    }
+  }
+
+  __device__ int count() const { return kInRuns ? rows * heads : heads; }
+  __device__ int row_of(int query) const { return kInRuns ? quotient(query, heads) : 0; }
+  __device__ int head_of(const Heads& shape, int query) const {
+    return kv_head * shape.group() + skipped + query - row_of(query) * heads;
+  }
+
+  __device__ void store(const Attention& args, int query, int i, Joined joined) const {
+    if (i >= args.heads.dim) return;
+    const std::size_t row = first_row + row_of(query);
+    const int head = head_of(args.heads, query);
+    const float share = share_of(args, head, joined.largest, joined.total);
+    const int col = head * args.heads.dim + i;
+    if (args.gates_at >= 0) apply_gates(args, row, col, joined.sums.x, joined.sums.y);
+    store_pair(args.out_type, args.out, row * args.heads.q_width() + col, joined.sums.x * share,
+               joined.sums.y * share);
+  }
+};
+
+// How many chunks some rows attend to, and how many of `most` splits take part.
 template <int kDim>
 struct Context {
   int first;
+  int last;
   int chunks;
   int splits;
 
-  __device__ Context(int position, int window, int most)
+  __device__ Context(int position, int rows, int window, int most)
       : first(first_visible(position, window)),
-        chunks(position / chunk_keys(kDim) - first / chunk_keys(kDim) + 1),
+        last(position + rows - 1),
+        chunks(last / chunk_keys(kDim) - first / chunk_keys(kDim) + 1),
         splits(min(ceil_div(chunks, teams_of(kDim)), most)) {}
-};
-
-// The heads of a block.
-struct BlockHeads {
-  int kv_head;
-  int skipped;  // of those that share it
-  int first;
-  int count;
-
-  __device__ BlockHeads(const Heads& shape, int index) {
-    const int blocks_per_kv_head = ceil_div(shape.group(), +kBlockHeads);
-    kv_head = index / blocks_per_kv_head;
-    skipped = index % blocks_per_kv_head * kBlockHeads;
-    first = kv_head * shape.group() + skipped;
-    count = min(shape.group() - skipped, +kBlockHeads);
-  }
 };
 
 // Numbers i and i + 1 of a partial result. `part` counts the splits of all head blocks and rows.
 template <int kDim>
-__device__ float2* partial_at(const Attention& args, int part, int head, int i) {
-  return reinterpret_cast<float2*>(args.partials + (part * kBlockHeads + head) * (kDim + 2) + i);
+__device__ float2* partial_at(const Attention& args, int part, int query, int i) {
+  return reinterpret_cast<float2*>(args.partials + (part * 2 * kBlockHeads + query) * (kDim + 2) +
+                                   i);
 }
 
-__device__ void store_result(const Attention& args, std::size_t row, int head, int i,
-                             Joined joined) {
-  if (i >= args.heads.dim) return;
-  const float share = share_of(args, head, joined.largest, joined.total);
-  const int col = head * args.heads.dim + i;
-  if (args.gates_at >= 0) apply_gates(args, row, col, joined.sums.x, joined.sums.y);
-  store_pair(args.out_type, args.out, row * args.heads.q_width() + col, joined.sums.x * share,
-             joined.sums.y * share);
-}
-
-// The grid is [splits][head blocks][rows].
-template <int kDim>
-__global__ void __launch_bounds__(kWarps * 32, 1) decode_attention_kernel(const Attention args) {
+// The grid is [splits][head blocks][rows, or the blocks of each run].
+template <int kDim, bool kInRuns>
+__global__ void __launch_bounds__(kWarps * 32, 1)
+    decode_attention_kernel(const Attention args, int blocks_per_run) {
+  constexpr int kHalves = kInRuns ? 2 : 1;
   constexpr int kKeys = KvChunk<kDim>::kKeys;
   constexpr int kTeams = teams_of(kDim);
-  __shared__ alignas(16) half queries[kBlockHeads][kDim + 32];
-  __shared__ alignas(16) half key_and_value[2][kDim];
-  __shared__ alignas(16) float of_teams[kTeams][kBlockHeads][kDim + 4];
+  __shared__ alignas(16) union {
+    struct {
+      half queries[kHalves * kBlockHeads][kDim + 32];
+      half new_kv[kRunRows][2][kDim];
+    } in;
+    float of_teams[kTeams][kBlockHeads][kDim + 4];
+  } shared;
 
   let_next_start();
-  if (blockIdx.z >= args.batch->single_count) return;
-  const Row row = args.batch->rows[blockIdx.z];
+  const Queries<kInRuns> mine(args, blocks_per_run);
+  if (mine.rows == 0) return;
+  const Row row = args.batch->rows[mine.first_row];
   const Heads& shape = args.heads;
   const int warp = threadIdx.x / 32;
   const int team = warp / (kWarps / kTeams);
   const int g = threadIdx.x % 32 / 4;
 
-  const Context<kDim> context(row.position, args.window, gridDim.x);
-  const int first = context.first;
+  const Context<kDim> context(row.position, kInRuns ? mine.rows : 1, args.window, gridDim.x);
   const int splits = context.splits;
   if (blockIdx.x >= splits) return;
-  const auto [kv_head, skipped, first_head, heads] = BlockHeads(shape, blockIdx.y);
+  // The block makes the KV of these positions itself, since other blocks may not have yet.
+  const Range fresh = {row.position - mine.before, context.last + 1};
 
   // Earlier positions are fetched while the projection before this kernel is still running.
   KvChunk<kDim> kv;
-  int base = (first / kKeys + blockIdx.x * kTeams + team) * kKeys;
+  int base = (context.first / kKeys + blockIdx.x * kTeams + team) * kKeys;
   // Teams of several warps keep in step, so one that has no keys left goes on with none.
-  const auto goes_on = [&] { return base - (kTeams == kWarps ? 0 : team * kKeys) <= row.position; };
+  const auto goes_on = [&] { return base - (kTeams == kWarps ? 0 : team * kKeys) <= context.last; };
   const auto fetch = [&] {
     if (!goes_on()) return;
-    const int at = kTeams == kWarps ? base : min(base, row.position);
-    kv.load(key_at(args, row, kv_head, at), row.position - base);
-    if (const int next = base + splits * kTeams * kKeys; next < row.position)
-      kv.look_ahead(key_at(args, row, kv_head, next));
+    const int at = kTeams == kWarps ? base : min(base, context.last);
+    kv.load(key_at(args, row, mine.kv_head, at), fresh.begin - base);
+    if (const int next = base + splits * kTeams * kKeys; next < fresh.begin)
+      kv.look_ahead(key_at(args, row, mine.kv_head, next));
   };
   fetch();
+
+  // In each half, a warp finishes one query, and one new key or value.
   const int is_value = warp % 2;
-  auto* in_page = reinterpret_cast<uint4*>(key_at(args, row, kv_head, row.position) +
-                                           is_value * kPageTokens * kDim);
-  auto* at_hand = reinterpret_cast<uint4*>(key_and_value[is_value]);
-  const int query_head = first_head + min(warp, heads - 1);
-  const int own_head = shape.heads + is_value * shape.kv_heads + kv_head;
-  const HeadFinisher<kDim> of_query(args, blockIdx.z, row.position, query_head);
-  const HeadFinisher<kDim> of_kv(args, blockIdx.z, row.position,
-                                 args.shares_kv ? query_head : own_head);
+  const auto new_row = [&](int h) { return (h * kWarps + warp) / 2; };
+  HeadFinisher<kDim> of_query[kHalves];
+  HeadFinisher<kDim> of_kv[kHalves];
+  uint4* in_page[kHalves];
+  Range visible[kHalves];
+#pragma unroll
+  for (int h = 0; h < kHalves; ++h) {
+    const int query = min(h * kWarps + warp, mine.count() - 1);
+    const int head = mine.head_of(shape, query);
+    of_query[h] = HeadFinisher<kDim>(args, mine.first_row + mine.row_of(query),
+                                     row.position + mine.row_of(query), head);
+    const int position = min(fresh.begin + new_row(h), context.last);
+    of_kv[h] = HeadFinisher<kDim>(
+        args, mine.first_row + position - row.position, position,
+        args.shares_kv ? head : shape.heads + is_value * shape.kv_heads + mine.kv_head);
+    in_page[h] = reinterpret_cast<uint4*>(key_at(args, row, mine.kv_head, position) +
+                                          is_value * kPageTokens * kDim);
+    const int own = row.position + mine.row_of(min(h * kBlockHeads + g, mine.count() - 1));
+    visible[h] = {first_visible(own, args.window), own + 1};
+  }
   wait_for_previous();
 
-  const auto raw_query = of_query.read();
-  const auto raw_kv = of_kv.read();
-  if (warp < 2 && args.shares_kv) {
-    for (int i = threadIdx.x % 32; i < kDim / 8; i += 32) at_hand[i] = __ldcg(in_page + i);
-  } else if (warp < 2) {
-    of_kv.write(raw_kv, key_and_value[is_value]);
-  }
-  of_query.write(raw_query, queries[warp]);
-  __syncthreads();
-  if (warp < 2 && blockIdx.x == 0 && skipped == 0 && !args.shares_kv) {
-    for (int i = threadIdx.x % 32; i < kDim / 8; i += 32) in_page[i] = at_hand[i];
-  }
-  if (threadIdx.x == 64 && blockIdx.x == 0 && blockIdx.y == 0) clear_padding(args, blockIdx.z);
-
-  if (goes_on()) {
-    uint4 query[slice_of(kDim) / 32];
+  typename HeadFinisher<kDim>::Raw raw_query[kHalves];
+  typename HeadFinisher<kDim>::Raw raw_kv[kHalves];
 #pragma unroll
-    for (int s = 0; s < slice_of(kDim) / 32; ++s) {
-      query[s] =
-          *reinterpret_cast<const uint4*>(&queries[g][kv.first() + s * 32 + threadIdx.x % 4 * 8]);
+  for (int h = 0; h < kHalves; ++h) {
+    raw_query[h] = of_query[h].read();
+    raw_kv[h] = of_kv[h].read();
+  }
+  const auto at_hand = [&](int h) {
+    return reinterpret_cast<uint4*>(shared.in.new_kv[new_row(h)][is_value]);
+  };
+#pragma unroll
+  for (int h = 0; h < kHalves; ++h) {
+    if (new_row(h) < fresh.size() && args.shares_kv) {
+      for (int i = threadIdx.x % 32; i < kDim / 8; i += 32) at_hand(h)[i] = __ldcg(in_page[h] + i);
+    } else if (new_row(h) < fresh.size()) {
+      of_kv[h].write(raw_kv[h], shared.in.new_kv[new_row(h)][is_value]);
     }
-    Running<kDim> running;
+    of_query[h].write(raw_query[h], shared.in.queries[h * kWarps + warp]);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int h = 0; h < kHalves; ++h) {
+    if (new_row(h) >= mine.before && new_row(h) < fresh.size() && blockIdx.x == 0 &&
+        mine.skipped == 0 && !args.shares_kv) {
+      for (int i = threadIdx.x % 32; i < kDim / 8; i += 32) in_page[h][i] = at_hand(h)[i];
+    }
+  }
+  if (const unsigned i = threadIdx.x - 64; i < mine.rows && blockIdx.x == 0 && blockIdx.y == 0)
+    clear_padding(args, mine.first_row + i);
+
+  const bool is_busy = goes_on();
+  Running<kDim, kHalves> running;
+  if (is_busy) {
+    uint4 query[2][slice_of(kDim) / 32] = {};
+#pragma unroll
+    for (int at = 0; at < kHalves * slice_of(kDim) / 32; ++at) {
+      query[at % kHalves][at / kHalves] = *reinterpret_cast<const uint4*>(
+          &shared.in.queries[at % kHalves * kBlockHeads + g]
+                            [kv.first() + at / kHalves * 32 + threadIdx.x % 4 * 8]);
+    }
     while (goes_on()) {
-      if (row.position - base < kKeys) kv.insert(row.position - base, key_and_value);
-      running.add(kv, query, {first - base, row.position + 1 - base}, args.scale * kLog2E);
+      if (fresh.begin - base < kKeys) kv.insert(fresh.begin - base, fresh.size(), shared.in.new_kv);
+      running.add(kv, query, visible, base, args.scale * kLog2E);
       base += splits * kTeams * kKeys;
       fetch();
     }
-    running.write(of_teams[team][g]);
   }
-  __syncthreads();
 
-  const auto each_pair = [&](const auto& use) {
-    for (int at = 2 * threadIdx.x; at < heads * kDim; at += 2 * blockDim.x)
+  const auto each_pair = [&](int queries, const auto& use) {
+    for (int at = 2 * threadIdx.x; at < queries * kDim; at += 2 * blockDim.x)
       use(at / kDim, at % kDim);
   };
-  const auto finish = [&](int head, int i, const Joined& joined) {
-    store_result(args, blockIdx.z, first_head + head, i, joined);
-  };
   const int group = blockIdx.z * gridDim.y + blockIdx.y;
-  const auto partial = [&](int split, int head, int i) {
-    return partial_at<kDim>(args, group * gridDim.x + split, head, i);
+  const auto partial = [&](int split, int query, int i) {
+    return partial_at<kDim>(args, group * gridDim.x + split, query, i);
   };
 
   const int busy_teams = min(context.chunks - static_cast<int>(blockIdx.x) * kTeams, +kTeams);
-  each_pair([&](int head, int i) {
-    const Joined joined = Joined::of<kDim>(busy_teams, i, [&](int part, int at) {
-      return *reinterpret_cast<const float2*>(&of_teams[part][head][at]);
+#pragma unroll
+  for (int h = 0; h < kHalves; ++h) {
+    __syncthreads();
+    if (is_busy) running.write(h, shared.of_teams[team][g]);
+    __syncthreads();
+    each_pair(min(mine.count() - h * kBlockHeads, +kBlockHeads), [&](int within, int i) {
+      const Joined joined = Joined::of<kDim>(busy_teams, i, [&](int part, int at) {
+        return *reinterpret_cast<const float2*>(&shared.of_teams[part][within][at]);
+      });
+      const int query = h * kBlockHeads + within;
+      if (splits == 1) return mine.store(args, query, i, joined);
+      *partial(blockIdx.x, query, i) = joined.sums;
+      if (i == 0) *partial(blockIdx.x, query, kDim) = {joined.largest, joined.total};
     });
-    if (splits == 1) return finish(head, i, joined);
-    *partial(blockIdx.x, head, i) = joined.sums;
-    if (i == 0) *partial(blockIdx.x, head, kDim) = {joined.largest, joined.total};
-  });
-  if (splits == 1 || gridDim.x > kFewSplits) return;
+  }
+  if (splits == 1 || gridDim.x > few_splits(kInRuns)) return;
 
   __syncthreads();
   const bool last = threadIdx.x == 0 && arrives_last(args.arrivals + group, splits);
   if (!__syncthreads_or(last)) return;
-  each_pair([&](int head, int i) {
-    finish(head, i, Joined::of<kDim>(splits, i, [&](int part, int at) {
-             return __ldcg(partial(part, head, at));
-           }));
+  each_pair(mine.count(), [&](int query, int i) {
+    mine.store(args, query, i, Joined::of<kDim>(splits, i, [&](int part, int at) {
+                 return __ldcg(partial(part, query, at));
+               }));
   });
 }
 
-// The grid is [runs of 64 numbers of a block's heads][head blocks][rows], and the warps share out
-// the splits.
-template <int kDim>
-__global__ void join_splits_kernel(const Attention args, int most_splits) {
+// The grid is [64 numbers of a block's queries] and then as above. The warps share out the splits.
+template <int kDim, bool kInRuns>
+__global__ void join_splits_kernel(const Attention args, int blocks_per_run, int most_splits) {
   __shared__ float2 of_warps[kWarps][2][32];
   let_next_start();
-  if (blockIdx.z >= args.batch->single_count) return;
+  const Queries<kInRuns> mine(args, blocks_per_run);
+  if (mine.rows == 0) return;
   const int splits =
-      Context<kDim>(args.batch->rows[blockIdx.z].position, args.window, most_splits).splits;
-  const BlockHeads heads(args.heads, blockIdx.y);
-  const int head = blockIdx.x * 64 / kDim;
+      Context<kDim>(args.batch->rows[mine.first_row].position, mine.rows, args.window, most_splits)
+          .splits;
+  const int query = blockIdx.x * 64 / kDim;
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   const int i = blockIdx.x * 64 % kDim + 2 * lane;
   wait_for_previous();
-  if (splits == 1 || head >= heads.count) return;
+  if (splits == 1 || query >= mine.count()) return;
 
   const int first = (blockIdx.z * gridDim.y + blockIdx.y) * most_splits + warp;
   const Joined some = Joined::of<kDim>(ceil_div(splits - warp, +kWarps), i, [&](int part, int at) {
-    return *partial_at<kDim>(args, first + part * kWarps, head, at);
+    return *partial_at<kDim>(args, first + part * kWarps, query, at);
   });
   of_warps[warp][0][lane] = some.sums;
   of_warps[warp][1][lane] = {some.largest, some.total};
   __syncthreads();
   if (warp > 0) return;
-  store_result(args, blockIdx.z, heads.first + head, i,
-               Joined::of<kDim>(
-                   kWarps, i, [&](int part, int at) { return of_warps[part][at == kDim][lane]; }));
+  mine.store(args, query, i, Joined::of<kDim>(kWarps, i, [&](int part, int at) {
+               return of_warps[part][at == kDim][lane];
+             }));
+}
+
+template <int kDim, bool kInRuns>
+void attend(const Launch& launch, const Attention& args, Runs runs, int splits) {
+  const auto kernel = decode_attention_kernel<kDim, kInRuns>;
+  const int blocks_per_run = ceil_div(runs.longest, args.heads.block_rows());
+  dim3 grid(splits, args.heads.head_blocks(), runs.count * blocks_per_run);
+  share_sms(launch, kernel);
+  start(launch, kernel, grid, kWarps * 32, 0, args, blocks_per_run);
+  if (splits <= few_splits(kInRuns)) return;
+  grid.x = (kInRuns ? 2 : 1) * kBlockHeads * kDim / 64;
+  start_small(launch, join_splits_kernel<kDim, kInRuns>, grid, kWarps * 32, args, blocks_per_run,
+              splits);
 }
 
 }  // namespace
@@ -347,15 +433,9 @@ int positions_per_split(const Heads& heads) {
   return teams_of(heads.padded_dim()) * chunk_keys(heads.padded_dim());
 }
 
-void attend_singles(const Launch& launch, const Attention& args, int rows, int splits) {
+void attend_singles(const Launch& launch, const Attention& args, Runs runs, int splits) {
   with_padded_dim(args.heads, [&](auto dim) {
-    const auto kernel = decode_attention_kernel<dim()>;
-    share_sms(launch, kernel);
-    start(launch, kernel, dim3(splits, args.heads.head_blocks(), rows), kWarps * 32, 0, args);
-    if (splits <= kFewSplits) return;
-    start_small(launch, join_splits_kernel<dim()>,
-                dim3(kBlockHeads * dim() / 64, args.heads.head_blocks(), rows), kWarps * 32, args,
-                splits);
+    (runs.longest > 1 ? attend<dim(), true> : attend<dim(), false>)(launch, args, runs, splits);
   });
 }
 

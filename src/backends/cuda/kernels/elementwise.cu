@@ -79,6 +79,19 @@ __global__ void __launch_bounds__(kMostThreads) rms_norm_kernel(const Norm args)
   each_later_chunk(args.size, [&](int i) { store(i, x(i), of_vector(args.weight, i, 1)); });
 }
 
+__global__ void place_kernel(const Place args) {
+  const std::size_t row = blockIdx.x;
+  const int size = row < args.batch->row_count ? args.size : 0;
+  const float* x = args.x ? args.x + row * round_up(size, +kPad) : args.batch->given + row * size;
+  float squares = 0;
+  for (int i = threadIdx.x; i < size; i += kThreads) squares += x[i] * x[i];
+  const float scale = rms_scale(squares, args.size, args.eps);
+  for (int i = threadIdx.x; i < args.width; i += kThreads)
+    args.out[row * args.pitch + i] = i >= size     ? 0
+                                     : args.weight ? x[i] * scale * args.weight[i]
+                                                   : x[i];
+}
+
 __global__ void __launch_bounds__(kMostThreads)
     join_kernel(const float* result, const Joining how, int size, float* x) {
   let_next_start();
@@ -187,6 +200,10 @@ void rms_norm(const Launch& launch, const Norm& args, int rows) {
   with_type(args.out_type, [&]<class T>(T) {
     start_small(launch, rms_norm_kernel<T>, rows, threads_for_row(args.size), args);
   });
+}
+
+void place_rows(const Launch& launch, const Place& args, int rows) {
+  start(launch, place_kernel, rows, kThreads, 0, args);
 }
 
 void join(const Launch& launch, const float* result, const Joining& how, int size, float* x,

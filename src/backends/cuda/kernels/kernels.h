@@ -133,6 +133,19 @@ struct Norm {
 };
 void rms_norm(const Launch& launch, const Norm& args, int rows);
 
+// Like rms_norm, but into `width` columns of wider rows. What it has no numbers for becomes zero.
+struct Place {
+  const Batch* batch = nullptr;
+  const float* x = nullptr;  // null for Batch::given, whose rows have no padding
+  const float* weight = nullptr;
+  float eps = 0;
+  int size = 0;
+  float* out = nullptr;
+  int width = 0;
+  int pitch = 0;
+};
+void place_rows(const Launch& launch, const Place& args, int rows);
+
 // How a branch's result joins the rows: x = (x + norm(result + bias)) * scale.
 struct Joining {
   const float* bias = nullptr;  // both may be null
@@ -195,11 +208,14 @@ struct Attention {
   DType out_type = DType::kF32;
 
   void* queries = nullptr;       // scratch for tiles: f16 [rows][heads][padded_dim]
-  float* partials = nullptr;     // scratch for splits: [blocks][kBlockHeads][padded_dim + 2]
+  float* partials = nullptr;     // scratch for splits: [blocks][2 * kBlockHeads][padded_dim + 2]
   unsigned* arrivals = nullptr;  // [blocks], zero between kernels
 };
 // For the batch's single rows. A long context is cut into up to `splits` parts, a block for each.
-void attend_singles(const Launch& launch, const Attention& args, int rows, int splits);
+void attend_singles(const Launch& launch, const Attention& args, Runs runs, int splits);
+constexpr int blocks_per_split(const Heads& heads, Runs runs) {
+  return heads.head_blocks() * runs.count * ceil_div(runs.longest, heads.block_rows());
+}
 int positions_per_split(const Heads& heads);
 // For the batch's other rows: two kernels. A short context has up to kShortContext positions.
 inline constexpr int kShortContext = 256;

@@ -54,8 +54,9 @@ __device__ inline float unit_scale(const LinearAttentionSpec& spec, float square
   return rsqrtf((squares + LinearAttentionSpec::kUnitEps) * (is_query ? spec.key_dim : 1));
 }
 
-__device__ inline float* state_of(const Recurrence& args, int row, int head) {
-  return args.batch->rows[row].states[args.layer] + args.state_offset +
+// A head's S, in one of Row::states.
+__device__ inline float* matrix_in(const Recurrence& args, float* state, int head) {
+  return state + args.state_offset +
          std::size_t{1} * head * args.spec.key_dim * args.spec.value_dim;
 }
 

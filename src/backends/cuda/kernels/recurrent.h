@@ -3,6 +3,7 @@
 #include "backends/cuda/kernels/kernels.h"
 
 // The kernels of the layers that keep a state. Each reads Row::states[layer] and overwrites it.
+// A guess goes on from the row before it.
 namespace pd::cuda {
 
 // Goes through the batch's single rows and its tiles.
@@ -19,7 +20,7 @@ struct Convolve {
   DType out_type = DType::kF32;
 };
 // As ShortConvSpec says, from its k, v and gate.
-void short_conv(const Launch& launch, const Convolve& args, int singles, int tiles);
+void short_conv(const Launch& launch, const Convolve& args, int runs, int tiles);
 
 // Queries and keys leave the convolution in f32, with each head padded with zeros.
 constexpr int padded_key_dim(const LinearAttentionSpec& spec) {
@@ -49,7 +50,7 @@ struct Recurrence {
   const float* skip = nullptr;   // may be null
   float* y = nullptr;            // [rows][v_dim]
   float* terms = nullptr;        // scratch for tiles: [rows][heads][kChunkTerms]
-  unsigned* arrivals = nullptr;  // [singles][key_heads], zero between kernels
+  unsigned* arrivals = nullptr;  // [runs][key_heads], zero between kernels
 };
 void recur_tiles(const Launch& launch, const Recurrence& args, int tiles);  // two kernels
 
@@ -73,6 +74,6 @@ constexpr bool norms_its_singles(const LinearAttentionSpec& spec) {
   return spec.norm_size == spec.value_dim && spec.value_dim <= kSingleColumns;
 }
 void recur_singles(const Launch& launch, const Convolve& conv, const Recurrence& args,
-                   const GatedNorm& norm, int singles);
+                   const GatedNorm& norm, Runs runs);
 
 }  // namespace pd::cuda

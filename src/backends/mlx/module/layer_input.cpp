@@ -12,7 +12,8 @@ mx::array look_up_table(const Model& model, std::span<const Token> tokens) {
 }
 
 LayerInput::LayerInput(int layer, const Model& model, Loading& loading)
-    : columns_{layer * model.spec.layer_input->width, (layer + 1) * model.spec.layer_input->width},
+    : columns_{(model.part.first_layer + layer) * model.spec.layer_input->width,
+               (model.part.first_layer + layer + 1) * model.spec.layer_input->width},
       projection_({model.layers[layer].input.projection}, loading.inner(), loading.pool),
       gate_({model.layers[layer].input.gate}, loading.inner(), loading.pool),
       out_({model.layers[layer].input.out}, loading.inner(), loading.pool),

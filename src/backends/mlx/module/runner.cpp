@@ -18,7 +18,7 @@ namespace pd::mlx {
 namespace {
 
 // The cost is a cautious guess: MLX's products for a few tokens repeat their arithmetic for each.
-constexpr Capacity::Drafts kDrafts = {.step_tokens = 64, .token_cost = 0.35, .has_hidden = true};
+constexpr Capacity::Drafts kDrafts = {.step_tokens = 64, .token_cost = 0.35};
 
 class MlxRunner : public Runner {
  public:

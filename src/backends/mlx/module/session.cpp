@@ -147,29 +147,37 @@ Session::Outputs Session::queue(const Step& step, std::vector<mx::array>& wanted
   }
 
   // Without outputs, nothing needs the layers after the last that keeps KV.
-  const bool to_the_end = step.layers.end == spec_.layer_count();
+  const bool to_the_end = step.layers.end == spec_.layer_count() && model_.part.has_head;
   const bool sampled = std::ranges::any_of(step.items, &Item::outputs);
   const int last = to_the_end && !sampled ? spec_.last_kv_layer() : spec_.layer_count() - 1;
 
   if (spec_.layer_input && step.layers.begin <= last) batch.tokens = read_tokens(step, tokens);
-  mx::array x = !resumed.empty() ? mx::concatenate(std::move(resumed), 0)
-                : batch.tokens   ? batch.tokens->embedded
-                                 : transformer_.embed(mx::concatenate(tokens));
+  mx::array x = !resumed.empty()              ? mx::concatenate(std::move(resumed), 0)
+                : model_.part.first_layer > 0 ? given_hidden(step)
+                : batch.tokens                ? batch.tokens->embedded
+                                              : transformer_.embed(mx::concatenate(tokens));
   if (model_.join && step.layers.begin == 0) x = transformer_.join(x, given_hidden(step));
   for (int layer = step.layers.begin; layer < step.layers.end; ++layer) {
     if (layer <= last) {
-      x = queue_layer(step, layer, layer == last, x, batch, wanted);
+      x = queue_layer(step, layer, layer == last && model_.part.has_head, x, batch, wanted);
     } else {
       queue_tees(step, layer, {});
     }
   }
   if (to_the_end) return sample(step, x, segments, tokens, wanted);
 
+  Outputs outputs(step.items.size());
   for (std::size_t i = 0; i < segments.size(); ++i) {
     const Item& item = step.items[i];
-    sequences_.at(item.seq).paused.insert_or_assign(item.start, part(x, 0, segments[i].rows));
+    const mx::array own = part(x, 0, segments[i].rows);
+    if (step.layers.end < spec_.layer_count()) {
+      sequences_.at(item.seq).paused.insert_or_assign(item.start, own);
+    } else {
+      outputs[i] = Output{.hidden = wanted.emplace_back(mx::contiguous(own))};
+      mx::async_eval(wanted.back());
+    }
   }
-  return Outputs(step.items.size());
+  return outputs;
 }
 
 mx::array Session::given_hidden(const Step& step) const {
@@ -272,7 +280,7 @@ Session::Outputs Session::sample(const Step& step, const mx::array& x,
     const mx::array own = part(logits, 0, {row, row + item.outputs});
     row += item.outputs;
     Output output = {sampler_(item, tokens[i], own)};
-    const auto& [chosen, finite] = output.samples;
+    const auto& [chosen, finite] = output.samples.value();
     sequences_.at(item.seq).sampled = part(chosen, 0, {item.outputs - 1, item.outputs});
     wanted.insert(wanted.end(), {chosen, finite});
     if (item.want_logits) output.logits = wanted.emplace_back(mx::contiguous(own));
@@ -287,9 +295,12 @@ Session::Outputs Session::sample(const Step& step, const mx::array& x,
 }
 
 ItemResult Session::read(const Output& output) {
-  const auto& [tokens, finite] = output.samples;
-  if (!*finite.data<bool>()) return ItemResult::not_finite();
-  ItemResult result = {.tokens = {tokens.data<Token>(), tokens.data<Token>() + tokens.size()}};
+  ItemResult result;
+  if (output.samples) {
+    const auto& [tokens, finite] = *output.samples;
+    if (!*finite.data<bool>()) return ItemResult::not_finite();
+    result.tokens.assign(tokens.data<Token>(), tokens.data<Token>() + tokens.size());
+  }
   const auto copy = [](const std::optional<mx::array>& from, std::vector<float>& to) {
     if (from) to.assign(from->data<float>(), from->data<float>() + from->size());
   };

@@ -51,7 +51,7 @@ class Session {
     std::optional<mx::array> sampled;
   };
   struct Output {
-    Samples samples;
+    std::optional<Samples> samples;
     std::optional<mx::array> logits, hidden;
   };
   using Outputs = std::vector<std::optional<Output>>;  // [items]

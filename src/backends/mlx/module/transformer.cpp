@@ -11,6 +11,7 @@ namespace {
 
 // A tied head is the embedding, and a prediction head has its model's. Each is held once.
 std::shared_ptr<const Linear> shared_table(const Matrix& matrix, DType type, ThreadPool& pool) {
+  if (matrix.rows == 0) return nullptr;
   using Key = std::tuple<const void*, const void*, int, DType>;
   static auto& held = *new std::map<Key, std::weak_ptr<const Linear>>;
   std::erase_if(held, [](const auto& one) { return one.second.expired(); });
