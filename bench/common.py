@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import time
 from dataclasses import dataclass
@@ -87,6 +88,14 @@ def bench(engine: Path, model: Path, *flags: object) -> dict[str, float]:
     """The one row that `pd-engine bench` gives for a single prompt length."""
     [row] = json_from(engine, "bench", model, "--json", *flags)["results"]
     return dict(row)
+
+
+def build_ceilings(folder: Path) -> Path:
+    """cpu_ceilings, compiled for this very processor."""
+    program = folder / "ceilings"
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-march=native", "-pthread"]
+    subprocess.run([*compiler, str(HERE / "cpu_ceilings.cpp"), "-o", str(program)], check=True)
+    return program
 
 
 def print_table(peer: str, rows: list[tuple[str, float, float]]) -> None:

@@ -6,7 +6,6 @@ Exits with 1 if a target of docs/performance.md is missed.
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from argparse import Namespace
@@ -16,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from common import HERE, Shape, bench, json_from, make_parser, seconds_for
+from common import HERE, Shape, bench, build_ceilings, json_from, make_parser, seconds_for
 from random_gguf import LABELS, OTHER_LABELS, write_gguf
 
 MIB = 1 << 20
@@ -190,9 +189,7 @@ def main() -> int:
     met = True
     print("| File | Case | PD-Engine | llama.cpp | Ratio | Of the ceiling |")
     with tempfile.TemporaryDirectory() as folder:
-        ceilings = Path(folder, "ceilings")
-        compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-march=native", "-pthread"]
-        subprocess.run([*compiler, str(HERE / "cpu_ceilings.cpp"), "-o", str(ceilings)], check=True)
+        ceilings = build_ceilings(Path(folder))
         for label in args.types:
             file = make_file(args, label, Path(folder))
             results[label] = measure(args, file, label, ceilings)

@@ -173,6 +173,30 @@ OrderedJson outlook_json(const Outlook& named, const std::optional<Outlook>& pla
           {"devices", devices}};
 }
 
+void print_holdings(const std::string& name, std::span<const Holding> holdings, bool as_json,
+                    Console& console) {
+  OrderedJson all = OrderedJson::array();
+  std::string text = fmt::format("{:10}  {:>10}  {:>10}  {:>10}  {:>10}\n", "device", "weights",
+                                 "KV", "in all", "free");
+  for (const auto& [device, what, weight_bytes, kv_bytes, need] : holdings) {
+    all.push_back({{"device", device},
+                   {"holds", what},
+                   {"weight_bytes", weight_bytes},
+                   {"kv_bytes", kv_bytes},
+                   {"bytes", need.bytes},
+                   {"free_bytes", need.free}});
+    text += fmt::format("{:10}  {:>10}  {:>10}  {:>10}  {:>10}  {}\n", device,
+                        format_bytes(weight_bytes), format_bytes(kv_bytes),
+                        format_bytes(need.bytes), format_bytes(need.free), what);
+  }
+  if (as_json)
+    return print_json({{"chosen", name}, {"decode_device", name}, {"placement", all}}, console);
+  console.print(
+      text +
+      fmt::format("The model is spread over {}. Nothing was loaded; `pd-engine bench` times it.\n",
+                  name));
+}
+
 }  // namespace
 
 int plan_command(const Arguments& arguments, Console& console) {
@@ -183,6 +207,13 @@ int plan_command(const Arguments& arguments, Console& console) {
   }
   const EngineOptions& engine = arguments.engine;
   const std::shared_ptr<const Model> model = OpenModel(engine, false).model;
+  EngineOptions quiet = engine;
+  quiet.warn = [](const std::string&) {};
+  const Placement decoder = place(quiet, *model).devices.front();
+  if (const auto holdings = decoder.backend->holdings(*model, decoder.options); !holdings.empty()) {
+    print_holdings(decoder.name, holdings, arguments.json, console);
+    return 0;
+  }
   const Outlook named = outlook_for(model, engine, asked, asked.remeasure);
   check_prompt_length(asked.prompt_tokens, named.situation.devices.front().capacity.context);
   const bool flagged = engine.prefill != "auto" || engine.decode != "auto" || !engine.peers.empty();

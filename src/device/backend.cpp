@@ -8,8 +8,10 @@
 namespace pd {
 
 Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::size_t positions,
-                      int step_tokens, const Capacity::Drafts& drafts) {
-  constexpr int kMaxOutputs = 128;  // each costs a row of logits
+                      int step_tokens, const Capacity::Drafts& drafts,
+                      const Capacity::Streaming& streaming) {
+  // Each costs a row of logits, and a runner that streams is short of memory.
+  const int most_outputs = streaming.most > 0 ? 32 : 128;
   if (positions == 0) {
     fail("no memory is left for the KV cache; close other programs or use a smaller model");
   }
@@ -17,7 +19,8 @@ Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::
   const int wanted = options.context > 0 ? options.context : spec.context;
   capacity.context = static_cast<int>(std::min<std::size_t>(wanted, positions));
   capacity.step_tokens = options.step_tokens > 0 ? options.step_tokens : step_tokens;
-  capacity.step_outputs = std::min(capacity.step_tokens, kMaxOutputs);
+  capacity.step_outputs = std::min(capacity.step_tokens, most_outputs);
+  capacity.streaming = streaming;
   capacity.drafts = drafts;
   capacity.drafts.step_tokens = std::min(drafts.step_tokens, capacity.step_outputs);
   return capacity;

@@ -29,7 +29,8 @@ struct RunnerOptions {
 // The capacity of a runner whose KV memory holds `positions`, and which would take steps of
 // `step_tokens` if the options leave that open. Throws Error if it holds nothing.
 Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::size_t positions,
-                      int step_tokens, const Capacity::Drafts& drafts = {});
+                      int step_tokens, const Capacity::Drafts& drafts = {},
+                      const Capacity::Streaming& streaming = {});
 
 // Throws Error, naming `device` and the features, unless `offered` has all that the model needs.
 void require_features(std::string_view device, const ModelSpec& spec, Features offered);

@@ -4,7 +4,8 @@ namespace pd {
 
 PagedRunner::PagedRunner(std::shared_ptr<const Model> model, const RunnerOptions& options,
                          std::unique_ptr<KvMemory> memory, std::vector<std::size_t> page_bytes,
-                         std::size_t spare_bytes, int step_tokens, const Capacity::Drafts& drafts)
+                         std::size_t spare_bytes, int step_tokens, const Capacity::Drafts& drafts,
+                         const Capacity::Streaming& streaming)
     : model_(std::move(model)),
       memory_(std::move(memory)),
       pages_(*memory_, Retention(model_->spec), std::move(page_bytes),
@@ -13,7 +14,7 @@ PagedRunner::PagedRunner(std::shared_ptr<const Model> model, const RunnerOptions
                 fit_capacity(model_->spec, options,
                              pages_.positions_that_fit(options.step_tokens > 0 ? options.step_tokens
                                                                                : step_tokens),
-                             step_tokens, drafts)) {}
+                             step_tokens, drafts, streaming)) {}
 
 void PagedRunner::open(SeqId seq, std::optional<Prefix> from) {
   progress_.open(seq, from);

@@ -35,7 +35,8 @@ class PagedRunner : public Runner {
   // where `options` leave them open.
   PagedRunner(std::shared_ptr<const Model> model, const RunnerOptions& options,
               std::unique_ptr<KvMemory> memory, std::vector<std::size_t> page_bytes,
-              std::size_t spare_bytes, int step_tokens, const Capacity::Drafts& drafts = {});
+              std::size_t spare_bytes, int step_tokens, const Capacity::Drafts& drafts = {},
+              const Capacity::Streaming& streaming = {});
 
   const Model& model() const { return *model_; }
   const Retention& retention() const { return progress_.retention(); }

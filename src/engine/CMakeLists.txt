@@ -12,7 +12,8 @@ add_custom_target(write_version VERBATIM BYPRODUCTS ${version_file} COMMENT "Che
           -P ${PROJECT_SOURCE_DIR}/cmake/WriteVersion.cmake)
 
 pd_library(pd_engine
-  SOURCES device_set.cpp devices.cpp downloads.cpp drafters.cpp end_tokens.cpp engine.cpp generation.cpp
+  SOURCES backends.cpp
+          device_set.cpp devices.cpp downloads.cpp drafters.cpp end_tokens.cpp engine.cpp generation.cpp
           gguf_text.cpp measure.cpp memory_budget.cpp model_text.cpp options.cpp perplexity.cpp
           reply_json.cpp tokenizer_check.cpp trace_file.cpp trace_log.cpp verify.cpp ${version_file}
   PUBLIC pd_chat pd_hub pd_scheduler pd_tokenizer

@@ -50,6 +50,8 @@ std::string profile_key(const Placement& placement, const ExportOptions& package
   std::string key = fmt::format("{}:{}, {}, {} threads, context {}", backend.name(), index,
                                 detail.substr(0, detail.find(',')), placement.host_threads(),
                                 placement.options.context);
+  if (!placement.parts.empty())
+    key += fmt::format(", {} threads beside", placement.options.threads);
   if (!is_core_ml(placement)) return key;
   return key + fmt::format(", packages {} {} {} {} {} {}", packages.chunk, packages.context,
                            packages.layers_per_package, packages.weights_name(), packages.macos,
@@ -71,6 +73,15 @@ planner::Profile calibrate_slice(const Placement& placement,
 }
 
 }  // namespace
+
+std::string holdings_text(std::span<const Holding> holdings) {
+  std::string text;
+  for (const Holding& one : holdings) {
+    text += fmt::format("{}{} holds {} ({})", text.empty() ? "" : "; ", one.device, one.what,
+                        format_bytes(one.weight_bytes));
+  }
+  return text;
+}
 
 DeviceSet::DeviceSet(std::shared_ptr<const Model> model, const EngineOptions& options,
                      Measure measure)
@@ -99,6 +110,17 @@ DeviceSet::~DeviceSet() { save(); }
 
 void DeviceSet::load(Member& member) {
   const Placement& placement = *member.placement;
+  if (const auto holdings = placement.backend->holdings(*model_, placement.options);
+      !holdings.empty())
+    info_(holdings_text(holdings));
+  if (const std::size_t free = available_memory();
+      &member == &members_.front() && placement.backend->name() == "cpu" && model_->source &&
+      model_->converted.empty() && model_->bytes() > free) {
+    warn_(
+        fmt::format("the weights take {} and {} of memory is free, so some will be read from the "
+                    "disk for every token; a smaller model or type would be far faster",
+                    format_bytes(model_->bytes()), format_bytes(free)));
+  }
   const auto start = Clock::now();
   member.worker = std::make_unique<Worker>(placement.name, [&] { return placement.load(model_); });
   member.load_ms = milliseconds(Clock::now() - start);

@@ -13,6 +13,9 @@
 
 namespace pd {
 
+// One line on where a spread model's weights lie.
+std::string holdings_text(std::span<const Holding> holdings);
+
 // The devices that one engine could use: it loads them, measures them if there is a choice to make,
 // and keeps the measurements for next time. For one thread at a time; its functions throw Error.
 class DeviceSet {

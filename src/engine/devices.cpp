@@ -1,45 +1,16 @@
 #include "engine/devices.h"
 
 #include <algorithm>
-#include <charconv>
+#include <ranges>
 
 #include "backends/coreml/ane/ane.h"
-#include "backends/coreml/coreml.h"
-#include "backends/cpu/cpu.h"
-#include "backends/cuda/cuda.h"
-#include "backends/mlx/mlx.h"
-#include "backends/reference/reference.h"
 #include "backends/remote/remote.h"
 #include "base/error.h"
 #include "base/system.h"
+#include "engine/backends.h"
 
 namespace pd {
 namespace {
-
-#ifdef __APPLE__
-constexpr bool kMlxHasGpu = true;
-#else
-constexpr bool kMlxHasGpu = false;
-#endif
-
-using Backends = std::vector<std::shared_ptr<const Backend>>;
-
-// In the order that `auto` tries them. `reference` runs everything.
-Backends all_backends(const EngineOptions& options) {
-  const std::shared_ptr<const Backend> cpu = make_cpu_backend(environment("PD_CPU_KERNELS"));
-  Backends backends = {make_cuda_backend({.kernels = environment("PD_CUDA_KERNELS")}), cpu};
-  backends.insert(backends.end() - (kMlxHasGpu ? 1 : 0), make_mlx_backend());
-  backends.push_back(
-      make_ane_backend(options.core_ml, {.check_against = cpu,
-                                         .placement = options.on_placement,
-                                         .runtime = environment(kAneRuntimeVariable),
-                                         .cpu_only = environment(kAneUnitsVariable) == "cpu"}));
-  backends.push_back(make_ane_sim_backend(options.core_ml));
-  backends.push_back(make_reference_backend());
-  return backends;
-}
-
-bool is_address(const std::string& name) { return name.find("://") != std::string::npos; }
 
 Placement at_address(const std::string& url, PeerOptions options) {
   options.ca_bundle = HubSettings::from_environment().ca_bundle;
@@ -74,75 +45,62 @@ std::vector<std::string> reader_names_in(const std::string& prefill) {
 }
 
 bool same_runner(const Placement& a, const Placement& b) {
-  return a.backend == b.backend && a.options.index == b.options.index;
+  return a.backend->name() == b.backend->name() && a.peer == b.peer &&
+         a.options.index == b.options.index;
 }
 
-Placement named(const std::string& name, bool decodes, const Backends& backends) {
-  if (is_address(name) || name.find('+') != std::string::npos) {
-    fail<UsageError>("{0} only reads prompts; use --prefill {0}, and one device here to decode",
-                     name);
+// What the card cannot hold whole may fit several, or that card and the host.
+std::optional<Placement> best_on_cards(const Model& model, const Backends& backends,
+                                       const EngineOptions& options, std::string& obstacle) {
+  const std::vector<std::string> names = backends.card_spreads();
+  const Placement offloading = backends.named(names.back(), true);
+  obstacle = offloading.backend->obstacle(model, 0);
+  if (!obstacle.empty()) return std::nullopt;
+  std::optional<Placement> found;
+  for (const std::string& name : names | std::views::reverse) {
+    try {
+      const Placement spread = backends.named(name, true);
+      const RunnerOptions wanted = {0, options.thread_count(), options.context, options.kv_bytes};
+      const std::vector<Holding> holdings = spread.backend->holdings(model, wanted);
+      if (holdings.size() == 1) return backends.named(holdings.front().device, true);
+      found = spread;
+    } catch (const Error& error) {
+      if (obstacle.empty()) obstacle = error.what();
+    }
   }
-  const std::size_t colon = std::min(name.find(':'), name.size());
-  Placement placement = {name};
-  std::string known = "auto";
-  for (const auto& backend : backends) {
-    if (backend->name() == name.substr(0, colon)) placement.backend = backend;
-    known += ", " + backend->name();
-  }
-  int& index = placement.options.index;
-  if (colon < name.size()) {
-    const char* end = name.data() + name.size();
-    const auto parsed = std::from_chars(name.data() + colon + 1, end, index);
-    if (parsed.ec != std::errc() || parsed.ptr != end) index = -1;
-  }
-  if (!placement.backend || index < 0) {
-    fail<UsageError>(
-        "{:?} is not a device; use one of {}, a numbered one such as cpu:1, or http://HOST:PORT "
-        "for another machine's prefill",
-        name, known);
-  }
-  if (decodes && !placement.backend->decodes()) {
-    fail<UsageError>("{0} only reads prompts; use --prefill {0}, and another device to decode",
-                     name);
-  }
-
-  const std::vector<DeviceInfo> devices = placement.backend->devices();
-  const std::size_t slot = placement.backend->uses_host_threads() ? 0 : index;
-  const DeviceInfo& device = devices[std::min(slot, devices.size() - 1)];
-  if (!device.available) fail("{} is not available: {}", name, device.detail);
-  if (slot >= devices.size()) {
-    fail("there is no {}; `pd-engine devices` lists what this machine has", name);
-  }
-  return placement;
+  return found;
 }
 
-Placement best(const Model& model, const Backends& backends, const Warn& warn) {
-  for (const auto& backend : backends) {
+Placement best(const Model& model, const Backends& backends, const EngineOptions& options) {
+  for (const auto& backend : backends.all()) {
     if (!backend->decodes()) continue;
     const DeviceInfo device = backend->devices().front();
-    const std::string obstacle = device.available ? backend->obstacle(model, 0) : device.detail;
+    std::string obstacle = device.available ? backend->obstacle(model, 0) : device.detail;
+    if (device.available && backend->name() == "cuda") {
+      if (const auto found = best_on_cards(model, backends, options, obstacle)) return *found;
+    }
     if (obstacle.empty()) return {backend->name(), backend};
     if (device.available || device.wasted) {
-      warn(fmt::format("not using {}: {}", backend->name(), obstacle));
+      options.warn(fmt::format("not using {}: {}", backend->name(), obstacle));
     }
   }
   fail("no device can run this model");
 }
 
 Placement resolve(const std::string& name, bool decodes, const Model& model,
-                  const Backends& backends, const Warn& warn) {
-  if (name == "auto") return best(model, backends, warn);
-  Placement placement = named(name, decodes, backends);
+                  const Backends& backends, const EngineOptions& options) {
+  if (name == "auto") return best(model, backends, options);
+  Placement placement = backends.named(name, decodes);
   require_features(name, model.spec, placement.backend->features());
   const std::string obstacle = placement.backend->obstacle(model, placement.options.index);
-  if (!obstacle.empty()) fail("{} cannot run this model: {}; use --device cpu", name, obstacle);
+  if (!obstacle.empty()) fail("{} cannot run this model: {}; use --device auto", name, obstacle);
   return placement;
 }
 
 // The real devices that could help the decoder: never a simulator or `reference`.
 void add_optional(const Model& model, const Backends& backends, std::vector<Placement>& devices) {
   const Placement decode = devices.front();
-  for (const auto& backend : backends) {
+  for (const auto& backend : backends.all()) {
     const std::string name = backend->name();
     if (name != "cuda" && name != "cpu" && !(name == "mlx" && kMlxHasGpu) &&
         !(name == "ane" && !ane_is_imitated())) {
@@ -206,21 +164,21 @@ bool ane_is_imitated() {
 
 std::vector<DeviceInfo> list_devices() {
   std::vector<DeviceInfo> devices;
-  for (const auto& backend : all_backends({})) {
+  for (const Backends backends({}); const auto& backend : backends.all()) {
     for (DeviceInfo& device : backend->devices()) devices.push_back(std::move(device));
   }
   return devices;
 }
 
 void check_device_names(const EngineOptions& options) {
-  const Backends backends = all_backends(options);
+  const Backends backends(options);
   for (const std::string& name : {options.decode, options.draft_device}) {
-    if (name != "auto") named(name, true, backends);
+    if (name != "auto") backends.named(name, true);
   }
   std::vector<Placement> devices;
   for (const std::string& name : reader_names_in(options.prefill)) {
     devices.push_back(is_address(name) ? at_address(name, options.remote)
-                                       : named(name, false, backends));
+                                       : backends.named(name, false));
   }
   if (devices.size() == 2 && same_runner(devices[0], devices[1])) {
     fail<UsageError>("{} names one device twice; use two, as in cpu:0+cpu:1", options.prefill);
@@ -232,12 +190,12 @@ Placements place(const EngineOptions& options, const Model& model) {
   // `auto` starts no export. The back ends are made once, since runners of one share weights.
   EngineOptions allowed = options;
   allowed.core_ml.may_export = options.prefill != "auto";
-  const Backends backends = all_backends(allowed);
-  Placements result = {{resolve(options.decode, true, model, backends, options.warn)}};
+  const Backends backends(allowed);
+  Placements result = {{resolve(options.decode, true, model, backends, options)}};
   std::vector<Placement>& devices = result.devices;
   for (const std::string& name : reader_names_in(options.prefill)) {
     const Placement reader = is_address(name) ? at_address(name, options.remote)
-                                              : resolve(name, false, model, backends, options.warn);
+                                              : resolve(name, false, model, backends, options);
     if (same_runner(reader, devices.front())) {
       if (options.decode == "auto") devices.front().name = name;
       result.readers.push_back(0);
@@ -246,7 +204,8 @@ Placements place(const EngineOptions& options, const Model& model) {
       devices.push_back(reader);
     }
   }
-  if (result.readers.empty() && options.adds_devices) add_optional(model, backends, devices);
+  if (result.readers.empty() && options.adds_devices && devices.front().parts.empty())
+    add_optional(model, backends, devices);
   add_peers(options, devices);
   share_threads(options.thread_count(), devices);
   for (Placement& device : devices) {
@@ -257,8 +216,9 @@ Placements place(const EngineOptions& options, const Model& model) {
 }
 
 std::vector<Placement> place_when_empty(const EngineOptions& options, const Model& model,
-                                        const std::function<bool(const MemoryNeed&)>& would_fit) {
-  const Backends backends = all_backends(options);
+                                        const std::function<bool(const MemoryNeed&)>& would_fit,
+                                        bool may_spread) {
+  const Backends backends(options);
   const auto could_decode = [&](const std::shared_ptr<const Backend>& backend) {
     if (!backend->decodes() || !backend->devices().front().available ||
         !missing_features(model.spec, backend->features()).empty()) {
@@ -270,16 +230,21 @@ std::vector<Placement> place_when_empty(const EngineOptions& options, const Mode
   };
   std::vector<Placement> devices;
   if (options.decode != "auto") {
-    devices.push_back(named(options.decode, true, backends));
-  } else if (const auto best = std::ranges::find_if(backends, could_decode);
-             best != backends.end()) {
+    devices.push_back(backends.named(options.decode, true));
+  } else if (const auto best = std::ranges::find_if(backends.all(), could_decode);
+             best != backends.all().end()) {
     devices.push_back({(*best)->name(), *best});
+    if (may_spread && (*best)->name() != "cuda" &&
+        backends.all().front()->devices().front().available) {
+      const Placement spread = backends.named(backends.card_spreads().back(), true);
+      if (spread.backend->obstacle(model, 0).empty()) devices.front() = spread;
+    }
   } else {
     fail("no device can run this model");
   }
   for (const std::string& name : reader_names_in(options.prefill)) {
     if (is_address(name)) continue;
-    Placement reader = named(name, false, backends);
+    Placement reader = backends.named(name, false);
     if (!same_runner(reader, devices.front())) devices.push_back(std::move(reader));
   }
   return devices;
@@ -290,8 +255,8 @@ Placement place_drafter(const EngineOptions& options, const Model& model,
   Placement placement = decoder;
   const bool is_auto = options.draft_device == "auto";
   if (!is_auto || !decoder.backend->obstacle(model, decoder.options.index).empty()) {
-    placement = resolve(is_auto ? "cpu" : options.draft_device, true, model, all_backends(options),
-                        options.warn);
+    placement =
+        resolve(is_auto ? "cpu" : options.draft_device, true, model, Backends(options), options);
     if (placement.same_device(decoder)) placement.backend = decoder.backend;
   }
   // The two take turns, so each may use all the threads that the decoder has.
@@ -307,7 +272,7 @@ EngineOptions without_device_flags(EngineOptions options) {
 
 Placement place_unsplit(const Model& model, const std::vector<Placement>& loaded, int threads,
                         int context) {
-  for (const auto& backend : all_backends({})) {
+  for (const Backends backends({}); const auto& backend : backends.all()) {
     if (!backend->decodes()) continue;
     Placement placement = {backend->name(), backend, {.threads = threads, .context = context}};
     // A card that holds the weights already would say that it has no room for them.

@@ -25,6 +25,7 @@ struct Placement {
   RunnerOptions options;
   std::shared_ptr<remote::Peer> peer;  // if it is another machine
   bool optional = false;               // a device here that `auto` may use, if that pays
+  std::vector<Placement> parts;        // the devices of A,B
 
   // How many of this machine's cores it keeps busy.
   int host_threads() const;
@@ -62,9 +63,10 @@ void check_device_names(const EngineOptions& options);
 Placements place(const EngineOptions& options, const Model& model);
 
 // The runners here that `place` would load if other models made way, the decoder first. `auto`
-// takes a GPU only if the model `would_fit` it.
+// takes a GPU alone only if the model `would_fit` it.
 std::vector<Placement> place_when_empty(const EngineOptions& options, const Model& model,
-                                        const std::function<bool(const MemoryNeed&)>& would_fit);
+                                        const std::function<bool(const MemoryNeed&)>& would_fit,
+                                        bool may_spread);
 
 // For a draft model: where --draft-device says, or else beside the decoder if it can run there.
 Placement place_drafter(const EngineOptions& options, const Model& model, const Placement& decoder);

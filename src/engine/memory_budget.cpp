@@ -46,14 +46,31 @@ MemoryClaims MemoryBudget::to_open(const EngineOptions& options, const ModelSpec
   return {{kHostMemory, bytes}};
 }
 
+// A model on several devices is placed by what is free when it loads, so the others make way.
+MemoryBudget::Fit MemoryBudget::take_all(EngineOptions options, const Model& model,
+                                         std::span<const Placement> devices) {
+  if (each_) fail<OverBudget>("--memory cannot count a model on several devices; use --gpu-memory");
+  for (const Placement& device : devices) {
+    for (const Placement& part : device.parts.empty() ? std::vector{device} : device.parts) {
+      const MemoryNeed need = part.backend->memory_need(model, part.options.index);
+      note(need.memory, need.free);
+    }
+  }
+  options.adds_devices = false;
+  return {std::move(options), budgets_};
+}
+
 MemoryBudget::Fit MemoryBudget::fit(EngineOptions options, const Model& model) {
   const ModelSpec& spec = model.spec;
   const int context = options.context > 0 ? options.context : spec.context;
   const std::size_t least_kv =
       kv_for(spec, options.context > 0 ? context : std::min(context, kLeastContext));
-  const std::vector<Placement> devices = place_when_empty(options, model, [&](const auto& need) {
-    return need.bytes + least_kv <= note(need.memory, need.free);
-  });
+  const std::vector<Placement> devices = place_when_empty(
+      options, model,
+      [&](const auto& need) { return need.bytes + least_kv <= note(need.memory, need.free); },
+      !each_);
+  const auto is_spread = [](const Placement& device) { return !device.parts.empty(); };
+  if (std::ranges::any_of(devices, is_spread)) return take_all(std::move(options), model, devices);
 
   MemoryClaims claims;
   std::map<std::string, double> runners;

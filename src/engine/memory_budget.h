@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/error.h"
-#include "engine/options.h"
+#include "engine/devices.h"
 #include "model/model.h"
 
 namespace pd {
@@ -40,6 +40,7 @@ class MemoryBudget {
   std::size_t of(const std::string& memory) const { return budgets_.at(memory); }
 
  private:
+  Fit take_all(EngineOptions options, const Model& model, std::span<const Placement> devices);
   std::size_t note(const std::string& memory, std::size_t free);
   void require(const std::string& memory, std::size_t bytes) const;
 

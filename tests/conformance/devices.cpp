@@ -5,6 +5,7 @@
 #include "backends/coreml/ane/stand_in.h"
 #include "backends/coreml/coreml.h"
 #include "backends/cpu/cpu.h"
+#include "backends/cpu/host_products.h"
 #include "backends/cuda/cuda.h"
 #include "backends/mlx/mlx.h"
 #include "backends/reference/reference.h"
@@ -36,6 +37,8 @@ std::vector<Device> all_devices() {
       {"cpu", make_cpu_backend(), kF16Kv, !kVariant, kInt8Activations},
       {"cuda", make_cuda_backend(), kBf16Activations},
       {"cuda_sm80", make_cuda_backend({.kernels = "sm_80"}), kBf16Activations, kVariant},
+      {"cuda_offloading", make_cuda_backend({.host_products = cpu_products(), .crowded = true}),
+       kBf16Activations, kVariant, kInt8Activations},
       {"mlx", make_mlx_backend(), kMlx},
       {"mlx_16_bit", make_mlx_backend({.narrow_on_cpu = true}), kF16Activations, kVariant},
       {"ane_sim", make_ane_sim_backend(core_ml), kF16Activations},
@@ -44,6 +47,13 @@ std::vector<Device> all_devices() {
       {"remote", make_loopback_worker(make_cpu_backend()), kF16Kv, !kVariant, kInt8Activations},
       {"remote_q8", make_loopback_worker(make_reference_backend(), {.q8 = true}), kInt8Activations,
        kVariant, kInt8Activations},
+      {"remote_spread",
+       make_loopback_worker(make_spread_backend(
+           {{"cpu", make_cpu_backend()}, {"reference", make_reference_backend()}})),
+       kF16Kv, kVariant, kInt8Activations},
+      {"remote_cuda_offloading",
+       make_loopback_worker(make_cuda_backend({.host_products = cpu_products(), .crowded = true})),
+       kBf16Activations, kVariant, kInt8Activations},
       {"remote_cuda", make_loopback_worker(make_cuda_backend()), kBf16Activations, kVariant},
   };
   const auto spread = [&](const std::string& first, const std::string& second,
@@ -54,6 +64,7 @@ std::vector<Device> all_devices() {
     devices.push_back({first + "_and_" + second, make_spread_backend({named(first), named(second)}),
                        tolerance, kVariant, kInt8Activations});
   };
+  spread("cuda", "cuda", kBf16Activations);
   spread("cpu", "reference", kF16Kv);
   spread("cpu", "mlx", std::ranges::max({kF16Kv, kMlx}, {}, &Tolerance::logprob));
   spread("mlx", "cpu", std::ranges::max({kF16Kv, kMlx}, {}, &Tolerance::logprob));

@@ -31,9 +31,12 @@ DEVICES = {
     "mlx_as_stored": (["--device", "mlx"], 1e-3),
     "mlx_shared": (["--prefill", "reference+mlx", "--decode", "mlx"], 1e-3),
     "cpu_to_mlx": (["--prefill", "cpu", "--decode", "mlx", "--weights", "f32"], 0.02),
+    "cpu_and_reference": (["--device", "cpu,reference"], 0.02),
+    "cpu_and_mlx": (["--device", "cpu,mlx", "--weights", "f32"], 0.02),
     "cuda": (["--device", "cuda"], 0.08),
     "cuda_to_cpu": (["--prefill", "cuda", "--decode", "cpu"], 0.08),
     "cpu_to_cuda": (["--prefill", "cpu", "--decode", "cuda"], 0.08),
+    "cuda_and_cuda": (["--device", "cuda:0,cuda:0"], 0.08),
     "cuda_shared": (["--prefill", "cpu+cuda", "--decode", "cuda"], 0.08),
 }
 

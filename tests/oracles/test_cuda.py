@@ -79,6 +79,22 @@ def test_a_long_prompt(answer, tmp_path, monkeypatch, shape, layers):
 
 
 @pytest.mark.parametrize(
+    ("shape", "layers", "weights", "memory"),
+    [("llama-8b", 8, "q8", 2600), ("qwen3.5-27b", 5, "bf16", 4000), ("gemma3-12b", 7, "q8", 2600)],
+)
+def test_a_model_larger_than_the_card(answer, pd, tmp_path, shape, layers, weights, memory):
+    model = write_exact_model(tmp_path, shape, num_hidden_layers=layers, vocab_size=4096)
+    flags = ["--weights", weights, "--gpu-memory", f"{memory}MiB", "--context", 4096]
+    assert pd("plan", tmp_path, *flags)["decode_device"] == "cuda,cpu"
+    for tokens in (10, 3000):
+        worst = worst_difference(
+            model, answer(tmp_path, 4096, *flags, tokens=tokens, device="auto")
+        )
+        print(f"{shape} on cuda,cpu after {tokens} tokens: log-probabilities within {worst:.4f}")
+        assert worst < 0.15  # the CPU rounds a quantised matrix's inputs to 8 bits
+
+
+@pytest.mark.parametrize(
     ("shape", "label", "layers"),
     [
         ("qwen3.5-27b", "Q4_K_M", 4),

@@ -18,6 +18,10 @@ class LoadOptions:
     random_weights: bool
     draft: str
     draft_device: str
+    gpu_memory: int | None
+    kv: str
+    cache_dir: str
+    cache_dir_size: int | None
 
 class Answering:
     def poll(self) -> list[tuple[str, str]]: ...

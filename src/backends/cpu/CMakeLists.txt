@@ -1,5 +1,5 @@
 pd_library(pd_cpu
-  SOURCES attention.cpp batch.cpp cpu.cpp experts.cpp forward.cpp kernels.cpp kv_layout.cpp
+  SOURCES attention.cpp batch.cpp cpu.cpp experts.cpp forward.cpp host_products.cpp kernels.cpp kv_layout.cpp
           latent_attention.cpp layer_input.cpp linear_attention.cpp mlp.cpp panels.cpp projector.cpp
           short_conv.cpp weights.cpp
   PUBLIC pd_device

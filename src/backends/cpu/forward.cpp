@@ -10,7 +10,7 @@ Forward::Forward(std::shared_ptr<const Weights> weights, const Kernels& kernels,
       latent_attention_(batch_, attention_),
       linear_attention_(batch_),
       short_conv_(batch_),
-      mlps_(batch_),
+      mlps_(batch_.kernels, batch_.pool, batch_.projector),
       experts_(batch_, mlps_),
       layer_inputs_(batch_) {}
 
@@ -43,7 +43,7 @@ void Forward::run_layer(int layer) {
   }
 
   std::visit(
-      Overloaded{[&](const MlpSpec& kind) { mlps_.run(kind, layer, out); },
+      Overloaded{[&](const MlpSpec& kind) { run_mlp(kind, layer, out); },
                  [&](const ExpertsSpec& kind) { experts_.run(kind, layer, out); }, [](Absent) {}},
       spec.feed_forward);
   if (spec.output_norm_eps && spec.has_feed_forward()) {
@@ -71,6 +71,13 @@ void Forward::mix(int layer, Projector::Output out) {
         if (outputs_only) batch_.keep_output_rows({});
       }};
   std::visit(run, batch_.spec.layers[layer].mixer);
+}
+
+void Forward::run_mlp(const MlpSpec& spec, int layer, Projector::Output out) {
+  const Projector::Input input = batch_.normed(batch_.model.layers[layer].feed_forward_norm);
+  const Mlps::Call call = {&spec, &batch_.weights->layer(layer).mlp,
+                           batch_.projector.add_input(input), out};
+  mlps_.run({&call, 1});
 }
 
 std::vector<float> Forward::normed(Range outputs) const {

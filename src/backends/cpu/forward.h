@@ -37,6 +37,7 @@ class Forward {
 
  private:
   void mix(int layer, Projector::Output out);
+  void run_mlp(const MlpSpec& spec, int layer, Projector::Output out);
 
   Batch batch_;
   AttentionMixer attention_;

@@ -5,9 +5,8 @@
 namespace pd::cpu {
 
 void Mlps::run(std::span<const Call> calls) {
-  Projector& projector = batch_.projector;
   const auto floats_of = [&](const Call& call) {
-    return static_cast<std::size_t>(projector.tokens(call.input)) * call.spec->width;
+    return static_cast<std::size_t>(projector_.tokens(call.input)) * call.spec->width;
   };
   std::size_t total = 0;
   for (const Call& call : calls) total += floats_of(call);
@@ -18,36 +17,29 @@ void Mlps::run(std::span<const Call> calls) {
   ungated_.clear();
   for (const Call& call : calls) {
     if (call.spec->has_gate()) {
-      projector.add_gated(call.input, *call.weights, call.spec->activation, gate, up);
+      projector_.add_gated(call.input, *call.weights, call.spec->activation, gate, up);
     } else {
       constexpr std::size_t kPiece = 1 << 15;
-      projector.add(call.input, call.weights->up, {gate});
+      projector_.add(call.input, call.weights->up, {gate});
       for (std::size_t at = 0; at < floats_of(call); at += kPiece) {
         ungated_.emplace_back(gate + at, std::min(kPiece, floats_of(call) - at));
       }
     }
-    inputs_.push_back({gate, projector.tokens(call.input)});
+    inputs_.push_back({gate, projector_.tokens(call.input)});
     gate += floats_of(call);
     up += floats_of(call);
   }
-  projector.run();
-  batch_.pool.run(static_cast<int>(ungated_.size()), [&](int task, int /*thread*/) {
+  projector_.run();
+  pool_.run(static_cast<int>(ungated_.size()), [&](int task, int /*thread*/) {
     const std::span<float> piece = ungated_[task];
-    batch_.kernels.activate(Activation::kSquaredRelu, piece.data(), piece.data(),
-                            static_cast<int>(piece.size()));
+    kernels_.activate(Activation::kSquaredRelu, piece.data(), piece.data(),
+                      static_cast<int>(piece.size()));
   });
 
   for (std::size_t i = 0; i < calls.size(); ++i) {
-    projector.add(projector.add_input(inputs_[i]), calls[i].weights->down, calls[i].out);
+    projector_.add(projector_.add_input(inputs_[i]), calls[i].weights->down, calls[i].out);
   }
-  projector.run();
-}
-
-void Mlps::run(const MlpSpec& spec, int layer, Projector::Output out) {
-  const Projector::Input input = batch_.normed(batch_.model.layers[layer].feed_forward_norm);
-  const Call call = {&spec, &batch_.weights->layer(layer).mlp, batch_.projector.add_input(input),
-                     out};
-  run({&call, 1});
+  projector_.run();
 }
 
 }  // namespace pd::cpu

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/cpu/batch.h"
+#include "backends/cpu/projector.h"
 
 namespace pd::cpu {
 
@@ -18,13 +18,15 @@ class Mlps {
     Projector::Output out;
   };
 
-  explicit Mlps(Batch& batch) : batch_(batch) {}
+  Mlps(const Kernels& kernels, ThreadPool& pool, Projector& projector)
+      : kernels_(kernels), pool_(pool), projector_(projector) {}
 
   void run(std::span<const Call> calls);
-  void run(const MlpSpec& spec, int layer, Projector::Output out);  // a layer's only one
 
  private:
-  Batch& batch_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  Projector& projector_;
   Buffer gate_, up_;                       // [calls][its tokens][its width]
   std::vector<std::span<float>> ungated_;  // pieces of gate_ that await their activation
   std::vector<Projector::Input> inputs_;   // [calls], of the down products

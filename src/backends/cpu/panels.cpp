@@ -136,7 +136,7 @@ void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels)
       }
       next[lane] = matrix.quantised->stored(std::min(row + lanes, matrix.rows - 1));
     }
-    std::byte* at = panels + first / lanes * panel_bytes(matrix, lanes);
+    std::byte* at = panels + (first - rows.begin) / lanes * panel_bytes(matrix, lanes);
     for (int lane = 0; scheme.microscaled() && lane < lanes; ++lane, at += sizeof(float)) {
       const float scale = decoded[lane].row_scale() * scheme.book.unit;
       std::memcpy(at, &scale, sizeof(scale));

@@ -5,34 +5,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "model/matrix.h"
+#include "device/panels.h"
 
-// The one layout that the kernels read quantised weights in.
-//
-// A panel interleaves as many rows as a vector has 32-bit lanes, so that each lane sums one output
-// and nothing is ever added across lanes. It is one run of bytes, no larger than its rows' bits:
-//
-//   if microscaled:  f32 row_scales[lanes], times the codebook's unit
-//   for each block:  scales[lanes], mins[lanes]
-//     for each chunk of 32 columns:  group_scales[groups][lanes], group_mins[lanes], planes
-//
-// A part that the scheme lacks is left out. A chunk's codes are eight vectors, of four columns in
-// each lane. Their low bits form one plane and any others a second. A plane that is `w` bits wide
-// takes `w` vectors, and keeps vector j in its vector j % w, from bit j / w * w of each byte.
-// Small factors share a byte, with the min above. FP8 codes are not in planes but [column][lanes].
+// Packs weights into panels, and says how inputs are rounded to meet them.
 namespace pd::cpu {
 
-inline constexpr int kChunk = 32;
-
-constexpr int low_plane_bits(int bits) {
-  return static_cast<int>(std::bit_floor(static_cast<unsigned>(bits)));
-}
-
-inline std::size_t panel_bytes(const Matrix& matrix, int lanes) {
-  return lanes * matrix.row_bytes();
-}
-
-// Writes the panels of `rows`, which start at a multiple of `lanes`, to their place in `panels`.
+// Writes the panels of `rows`, which start at a multiple of `lanes`, to `panels`.
 // The matrix's last panel is filled up with zero weights.
 void pack_panels(const Matrix& matrix, Range rows, int lanes, std::byte* panels);
 

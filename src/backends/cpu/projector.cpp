@@ -69,7 +69,7 @@ Projector::Layout Projector::layout_for(DType type, int tokens) const {
 
 void Projector::note_needs(Operand& operand, const Weight& weight) const {
   operand.cols = weight.matrix.cols;
-  if (weight.panels) {
+  if (weight.matrix.quantised) {
     operand.centres |= centre_bit(centre_of(weight));
     return;
   }
@@ -232,10 +232,17 @@ void Projector::multiply(const Operand& operand, const Weight& weight, Range row
   const int tokens = operand.input.tokens;
   const std::size_t stride = matrix.rows;
   auto* scratch = scratch_[thread].as<float>();
-  if (weight.panels) {
+  if (matrix.quantised) {
+    Buffer own;
+    if (!weight.panels) {
+      own = Buffer(round_up(rows.size(), kernels_.lanes) * matrix.row_bytes());
+      pack_panels(matrix, rows, kernels_.lanes, own.data());
+      out.values += rows.begin;
+      rows = {0, rows.size()};
+    }
     const Int8Product product = {matrix.quantised->scheme(),
                                  matrix.cols,
-                                 weight.panels,
+                                 weight.panels ? weight.panels : own.data(),
                                  panel_bytes(matrix, kernels_.lanes),
                                  rows,
                                  rounded_of(operand, centre_of(weight)),

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backends/cpu/panels.h"
-#include "base/error.h"
 #include "base/system.h"
 #include "base/thread_pool.h"
 
@@ -16,7 +15,7 @@ constexpr std::size_t kTaskBytes = 4 << 20;
 struct Task {
   const Matrix* matrix = nullptr;
   Range rows;
-  std::byte* panels = nullptr;
+  std::byte* place = nullptr;
 };
 
 Weights::Mlp unpacked(const MlpWeights& w) {
@@ -84,40 +83,47 @@ Weights::Weights(std::shared_ptr<const Model> model, int lanes, int threads,
   }
   std::erase_if(packed,
                 [](const Weight* weight) { return !weight->matrix.quantised || weight->panels; });
-  if (packed.empty()) return;
-
-  const auto bytes_of = [&](const Matrix& matrix) {
-    return round_up<std::size_t>(ceil_div(matrix.rows, lanes) * panel_bytes(matrix, lanes), 64);
-  };
+  const std::size_t free = available_memory();
+  const auto bytes = [&](const Weight* weight) { return host_bytes(weight->matrix, lanes); };
   std::size_t total = 0;
-  for (const Weight* weight : packed) total += bytes_of(weight->matrix);
-  if (const std::size_t free = available_memory(); total > free) {
-    fail("the weights need {} of memory, and {} is free; use a smaller model or type",
-         format_bytes(total), format_bytes(free));
+  for (const Weight* weight : packed) total += bytes(weight);
+  if (total > free) {
+    for (; total > free / 2; packed.pop_back()) total -= bytes(packed.back());
   }
+  if (packed.empty()) return;
   panels_ = Buffer(total);
+  pack_weights(packed, lanes, threads, panels_.data());
+}
 
+void pack_weights(std::span<Weight* const> weights, int lanes, int threads, std::byte* block) {
   std::vector<Task> tasks;
-  std::byte* next = panels_.data();
-  for (Weight* weight : packed) {
-    const Matrix& matrix = weight->matrix;
+  std::vector<Matrix> given;
+  given.reserve(weights.size());
+  for (Weight* weight : weights) {
+    const Matrix& matrix = given.emplace_back(weight->matrix);
     const int step = lanes * static_cast<int>(ceil_div(kTaskBytes, panel_bytes(matrix, lanes)));
     for (int row = 0; row < matrix.rows; row += step) {
-      tasks.push_back({&matrix, {row, std::min(row + step, matrix.rows)}, next});
+      tasks.push_back(
+          {&matrix, {row, std::min(row + step, matrix.rows)}, block + row * matrix.row_bytes()});
     }
-    weight->panels = next;
-    next += bytes_of(matrix);
+    (matrix.quantised ? weight->panels : weight->matrix.data) = block;
+    weight->matrix.file = nullptr;
+    block += host_bytes(matrix, lanes);
   }
   // Reading a page brings its neighbours back in, and they add up among many small matrices. So
   // rows are given back again once the tasks around them have ended, and all once more at the end.
   const int lag = 16 + 4 * threads;
   ThreadPool(threads).run(static_cast<int>(tasks.size()), [&](int index, int /*thread*/) {
-    const Task& task = tasks[index];
-    pack_panels(*task.matrix, task.rows, lanes, task.panels);
-    task.matrix->release(task.rows);
+    const auto& [matrix, rows, place] = tasks[index];
+    if (matrix->quantised) {
+      pack_panels(*matrix, rows, lanes, place);
+    } else {
+      std::copy(matrix->row(rows.begin), matrix->row(rows.end), place);
+    }
+    matrix->release(rows);
     if (index >= lag) tasks[index - lag].matrix->release(tasks[index - lag].rows);
   });
-  for (const Weight* weight : packed) weight->matrix.release({0, weight->matrix.rows});
+  for (const Matrix& matrix : given) matrix.release({0, matrix.rows});
 }
 
 }  // namespace pd::cpu

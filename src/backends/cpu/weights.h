@@ -9,12 +9,16 @@
 
 namespace pd::cpu {
 
-// A matrix as the kernels read it: plain numbers where they lie, or a quantised one's panels.
+// A matrix as the kernels read it: plain numbers where they lie, or a quantised one's panels. One
+// that has none is packed anew for each product.
 struct Weight {
   Matrix matrix;
   std::span<const float> bias;  // [matrix.rows], or empty
   const std::byte* panels = nullptr;
 };
+
+// Puts the weights one after the other, as host_bytes says, and gives their files' memory back.
+void pack_weights(std::span<Weight* const> weights, int lanes, int threads, std::byte* block);
 
 // A model's matrices, ready for kernels of one vector width. Immutable, so runners share it.
 // The file's memory is given back as its rows are packed, so only one copy is ever resident.
@@ -41,8 +45,8 @@ class Weights {
     Weight input_projection, input_gate, input_out;
   };
 
-  // A prediction head shares the packed head of its `target`. Throws Error if there is too little
-  // memory.
+  // A prediction head shares the packed head of its `target`. If memory is short, only some
+  // matrices are packed, and the rest are paged from their file.
   Weights(std::shared_ptr<const Model> model, int lanes, int threads,
           std::shared_ptr<const Weights> target = nullptr);
 

@@ -5,8 +5,10 @@ endif()
 
 pd_library(pd_cuda
   SOURCES attention.cpp batch_writer.cpp blas.cpp block_pool.cpp card.cpp cuda.cpp experts.cpp
-          forward.cpp kv_layout.cpp latent_attention.cpp layer_input.cpp packing.cpp pass.cpp
-          products.cpp recurrent.cpp resources.cpp runner.cpp uploader.cpp visits.cpp weights.cpp
+          forward.cpp host_calls.cpp host_weights.cpp kv_layout.cpp latent_attention.cpp
+          layer_input.cpp offload.cpp offloading.cpp packing.cpp pass.cpp products.cpp recurrent.cpp
+          resident_experts.cpp resources.cpp runner.cpp streamer.cpp uploader.cpp visits.cpp
+          weights.cpp kernels/mailbox.cu kernels/repack.cu
           kernels/chunked_recurrence.cu kernels/convolution.cu kernels/decode_attention.cu
           kernels/elementwise.cu kernels/gpu.cu kernels/latent_attention.cu
           kernels/lookup.cu kernels/matvec.cu kernels/matvec_plan.cpp kernels/packed_matvec.cu kernels/packed_product.cu

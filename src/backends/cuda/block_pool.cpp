@@ -4,19 +4,17 @@
 
 namespace pd::cuda {
 
-BlockPool::BlockPool(int device, cudaStream_t stream, const std::vector<std::size_t>& sizes)
-    : device_(device), stream_(stream) {
+BlockPool::BlockPool(int device, cudaStream_t stream, const std::vector<std::size_t>& sizes,
+                     MemoryLimit limit, std::size_t chunk_bytes)
+    : device_(device), stream_(stream), limit_(limit), chunk_bytes_(chunk_bytes) {
   for (const std::size_t bytes : sizes) grow(bytes);
 }
 
 bool BlockPool::grow(std::size_t bytes, std::size_t blocks) {
-  void* memory = nullptr;
   check(cudaSetDevice(device_));
-  if (cudaMalloc(&memory, blocks * bytes) != cudaSuccess) {
-    cudaGetLastError();
-    return false;
-  }
-  auto* first = static_cast<std::byte*>(memory);
+  if (limit_ && blocks * bytes > free_memory(limit_)) return false;
+  auto* first = static_cast<std::byte*>(try_allocate(blocks * bytes));
+  if (!first) return false;
   Chunk& chunk = chunks_[first] = {DeviceArray<>(first), bytes, blocks};
   while (blocks-- > 0) chunk.idle.push_back(first + blocks * bytes);
   with_room_[bytes].insert(first);
@@ -25,7 +23,7 @@ bool BlockPool::grow(std::size_t bytes, std::size_t blocks) {
 
 bool BlockPool::grow(std::size_t bytes) {
   constexpr std::size_t kMostBlocks = 4096;
-  return grow(bytes, std::min(ceil_div(kChunkBytes, bytes), kMostBlocks));
+  return grow(bytes, std::min(ceil_div(chunk_bytes_, bytes), kMostBlocks));
 }
 
 // cudaFree waits for the steps that may still read one.

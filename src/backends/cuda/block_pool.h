@@ -17,7 +17,8 @@ class BlockPool : public KvMemory {
   static constexpr std::size_t kChunkBytes = std::size_t{128} << 20;
 
   // It begins with a chunk of each of `sizes`, so that the first request does not wait for one.
-  BlockPool(int device, cudaStream_t stream, const std::vector<std::size_t>& sizes);
+  BlockPool(int device, cudaStream_t stream, const std::vector<std::size_t>& sizes,
+            MemoryLimit limit = {}, std::size_t chunk_bytes = kChunkBytes);
 
   std::byte* allocate(std::size_t bytes) override;
   void free(std::byte* block, std::size_t bytes) override;
@@ -38,6 +39,8 @@ class BlockPool : public KvMemory {
 
   int device_;
   cudaStream_t stream_;
+  MemoryLimit limit_;
+  std::size_t chunk_bytes_;
   std::map<std::byte*, Chunk> chunks_;
   // By the size of their blocks. The first is used first, so that the last may fall empty.
   std::map<std::size_t, std::set<std::byte*>> with_room_;

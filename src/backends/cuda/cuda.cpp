@@ -1,5 +1,6 @@
 #include "backends/cuda/cuda.h"
 
+#include <array>
 #include <map>
 #include <mutex>
 
@@ -30,8 +31,10 @@ std::string why_none(cudaError_t status) {
   return fmt::format("{}; check `nvidia-smi` and CUDA_VISIBLE_DEVICES", cudaGetErrorString(status));
 }
 
+std::string name_of(int index) { return index == 0 ? "cuda" : fmt::format("cuda:{}", index); }
+
 DeviceInfo describe(int index) {
-  DeviceInfo info = {.name = index == 0 ? "cuda" : fmt::format("cuda:{}", index)};
+  DeviceInfo info = {.name = name_of(index)};
   cudaDeviceProp card = {};
   if (const cudaError_t status = cudaGetDeviceProperties(&card, index); status != cudaSuccess) {
     info.detail = why_none(status);
@@ -54,7 +57,7 @@ class CudaBackend : public Backend {
  public:
   explicit CudaBackend(CudaOptions options) : options_(std::move(options)) {}
 
-  std::string name() const override { return "cuda"; }
+  std::string name() const override { return offloads() ? "cuda,cpu" : "cuda"; }
   bool uses_host_threads() const override { return false; }
   Features features() const override { return Features::up_to(Feature::kLatentAttention); }
 
@@ -82,11 +85,9 @@ class CudaBackend : public Backend {
     if (std::string why = DeviceWeights::obstacle(model); !why.empty()) return why;
     if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess)
       return cudaGetErrorString(status);
-    const std::size_t free = free_memory();
-    const std::size_t needed = runner_bytes(model);
-    if (needed > free) {
-      return fmt::format("it needs {} of GPU memory, and {} is free", format_bytes(needed),
-                         format_bytes(free));
+    if (const MemoryNeed need = memory_need(model, index); need.bytes > need.free && !offloads()) {
+      return fmt::format("it needs {} of GPU memory, and {} is free{}", format_bytes(need.bytes),
+                         format_bytes(need.free), options_.memory ? " within --gpu-memory" : "");
     }
     return "";
   }
@@ -94,23 +95,81 @@ class CudaBackend : public Backend {
   MemoryNeed memory_need(const Model& model, int index) const override {
     if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess)
       fail("cannot use cuda:{}: {}", index, cudaGetErrorString(status));
-    return {fmt::format("the memory of cuda:{}", index), runner_bytes(model), free_memory()};
+    return {is_integrated() ? kHostMemory : fmt::format("the memory of cuda:{}", index),
+            DeviceWeights::bytes_for(model) + working_bytes(model, {}) + model.spec.state_bytes(),
+            free_memory(options_.memory)};
+  }
+
+  std::vector<Holding> holdings(const Model& model, const RunnerOptions& options) const override {
+    if (!offloads()) return {};
+    const std::optional<Offloading> plan = plan_for(model, options, true);
+    if (!plan) return otherwise().holdings(model, options);
+    MemoryNeed need = memory_need(model, options.index);
+    need.bytes = plan->card_weight_bytes + plan->pool_bytes + plan->working_bytes + plan->kv_bytes;
+    std::vector<Holding> all = {{name_of(options.index), plan->any() ? "the rest" : "everything",
+                                 plan->card_weight_bytes, plan->kv_bytes, need}};
+    if (plan->any()) {
+      const std::size_t bytes = plan->host_weight_bytes;
+      all.insert(all.begin(), {"cpu",
+                               plan->describe(model.spec),
+                               bytes,
+                               0,
+                               {.bytes = bytes + kHostWorkingBytes, .free = available_memory()}});
+    }
+    return all;
   }
 
   std::unique_ptr<Runner> load(std::shared_ptr<const Model> model,
                                const RunnerOptions& options) const override {
     require_features(name(), model->spec, features());
     if (const std::string why = limit(*model, options.index); !why.empty()) {
-      fail("cuda cannot run this model: {}; use --device cpu", why);
+      fail("cuda cannot run this model: {}; use --device auto", why);
     }
-    return make_runner(model, options, options_, [&] { return upload(*model, options.index); });
+    std::optional<Offloading> plan = plan_for(*model, options, true);
+    Pinned tables =
+        plan && plan->table_bytes > 0 && options_.pins ? try_pin(plan->table_bytes) : nullptr;
+    if (plan && plan->table_bytes > 0 && !tables) plan = plan_for(*model, options, false);
+    if (!plan) return otherwise().load(std::move(model), options);
+    return make_runner(model, upload(*model, options.index, *plan, std::move(tables)), *plan,
+                       options, options_);
   }
 
  private:
-  std::shared_ptr<const DeviceWeights> upload(const Model& model, int index) const {
+  static constexpr std::size_t kHostWorkingBytes = std::size_t{512} << 20;
+
+  bool offloads() const { return options_.host_products != nullptr; }
+
+  const Backend& otherwise() const {
+    if (!options_.otherwise) check(cudaErrorMemoryAllocation);
+    return *options_.otherwise;
+  }
+
+  std::optional<Offloading> plan_for(const Model& model, const RunnerOptions& options,
+                                     bool pins_tables) const {
+    if (!offloads() || model.join) return Offloading();
+    const MemoryNeed card = memory_need(model, options.index);
+    std::array<char, 32> bus = {};
+    check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), options.index));
+    std::optional<Offloading> plan =
+        plan_offloading(model, options, {card.free, link_rate(bus.data()), pins_tables});
+    if (plan && plan->any() && is_integrated()) return std::nullopt;
+    if (options_.crowded) plan = crowded_plan(model, pins_tables);
+    if (const std::size_t free = available_memory();
+        plan && plan->any() && plan->host_weight_bytes + kHostWorkingBytes > free) {
+      fail(
+          "the model does not fit cuda,cpu: its weights take {}, of which the GPU has room for {}, "
+          "and the machine has {} free for the rest; use a smaller model or type",
+          format_bytes(model.bytes()), format_bytes(plan->card_weight_bytes), format_bytes(free));
+    }
+    return plan;
+  }
+
+  std::shared_ptr<const DeviceWeights> upload(const Model& model, int index, const Offloading& plan,
+                                              Pinned tables) const {
     const std::lock_guard lock(mutex_);
-    const auto weights =
-        std::make_shared<const DeviceWeights>(model, targets_[{&model, index}].lock());
+    std::erase_if(targets_, [](const auto& one) { return one.second.expired(); });
+    const auto weights = std::make_shared<const DeviceWeights>(
+        model, targets_[{&model, index}].lock(), plan, std::move(tables));
     if (model.prediction_head) targets_[{model.prediction_head.get(), index}] = weights;
     return weights;
   }

@@ -42,19 +42,22 @@ void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) 
         {logits_.get(), w.router.rows, w.router_bias, w.scales, w.choice_bias, spec.scale,
          spec.normalised, w.ends_with_shared, spec.shared_gated},
         rows);
-  activate_experts(spec, routing, w);
 
+  const bool on_host = pass_.is_on_host(w.each.down);
   const bool has_mlp = weights.mlp.down.rows > 0;
   const bool direct = !spec.dense && how.only_adds();
-  const bool summed = direct && !has_mlp && pass_.fused() &&
+  const bool summed = direct && !has_mlp && !on_host && pass_.fused() &&
                       routing.chosen * round_up(w.each.down.cols, kPatchCols) <= kMostMatvecCols &&
                       w.each.down.parts.front().packed;
-  visits_.multiply({.weight = w.each.down,
-                    .input = {activated_.get()},
-                    .by_visit = true,
-                    .bias = w.each.down_bias,
-                    .out = summed ? pass_.hidden() : results_.get(),
-                    .summed = summed});
+  if (on_host) {
+    const ResidentExperts& resident = pass_.offload->experts();
+    pass_.ask_host(
+        w.each.down, pass_.normed(w.norm),
+        {.choices = routing.choices, .chosen = spec.chosen, .slots = resident.slots(layer)});
+    if (resident.has_room()) run_chosen(spec, routing, resident.weights(layer), w.norm, false);
+  } else {
+    run_chosen(spec, routing, w.each, w.norm, summed);
+  }
   if (summed) return;
   if (has_mlp) {
     const Activation activation =
@@ -64,6 +67,7 @@ void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) 
                   beside_.get());
   }
 
+  if (on_host) await_answer(pass_.next_launch(), pass_.offload->mailbox());
   combine(pass_.next_launch(), routing,
           {.results = results_.get(),
            .width = pass_.hidden_width,
@@ -71,7 +75,9 @@ void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) 
            .accumulate = direct,
            .shared = spec.shared && has_mlp ? beside_.get() : nullptr,
            .shared_gate = spec.shared_gated ? logits_.get() + spec.count : nullptr,
-           .gate_pitch = w.router.rows},
+           .gate_pitch = w.router.rows,
+           .from_host = on_host ? pass_.offload->mailbox().result : nullptr,
+           .host_width = pass_.spec.hidden},
           rows);
   if (direct) return;
   if (!spec.dense) return pass_.add(sum_.get(), how);
@@ -84,19 +90,26 @@ void ExpertsLayers::run(const ExpertsSpec& spec, int layer, const Joining& how) 
   pass_.add(both, how);
 }
 
-void ExpertsLayers::activate_experts(const ExpertsSpec& spec, const Routing& routing,
-                                     const DeviceWeights::Experts& w) {
-  visits_.begin(routing.experts, routing.chosen, {&w.each.gate_up, &w.each.down});
-  const bool together = w.each.gate_up.parts.size() == 1;
-  visits_.multiply({.weight = w.each.gate_up,
-                    .input = pass_.normed(w.norm),
-                    .bias = w.each.gate_up_bias,
+void ExpertsLayers::run_chosen(const ExpertsSpec& spec, const Routing& routing,
+                               const DeviceWeights::Mlp& each, const float* norm, bool summed) {
+  visits_.begin(routing.experts, routing.chosen, {&each.gate_up, &each.down});
+  const bool together = each.gate_up.parts.size() == 1;
+  visits_.multiply({.weight = each.gate_up,
+                    .input = pass_.normed(norm),
+                    .bias = each.gate_up_bias,
                     .activation = together ? std::optional(spec.each.activation) : std::nullopt,
                     .out = together ? static_cast<void*>(activated_.get()) : gate_up_.get()});
-  if (together) return;
-  activate(pass_.next_launch(), spec.each.activation, gate_up_.get(), DType::kF32, activated_.get(),
-           pass_.type(),
-           static_cast<std::size_t>(pass_.rows()) * routing.chosen * w.each.down.cols);
+  if (!together) {
+    activate(pass_.next_launch(), spec.each.activation, gate_up_.get(), DType::kF32,
+             activated_.get(), pass_.type(),
+             static_cast<std::size_t>(pass_.rows()) * routing.chosen * each.down.cols);
+  }
+  visits_.multiply({.weight = each.down,
+                    .input = {activated_.get()},
+                    .by_visit = true,
+                    .bias = each.down_bias,
+                    .out = summed ? pass_.hidden() : results_.get(),
+                    .summed = summed});
 }
 
 }  // namespace pd::cuda

@@ -13,9 +13,9 @@ class ExpertsLayers {
   void run(const ExpertsSpec& spec, int layer, const Joining& how);
 
  private:
-  // As far as activated_.
-  void activate_experts(const ExpertsSpec& spec, const Routing& routing,
-                        const DeviceWeights::Experts& w);
+  // Into results_, or else `summed` into the hidden state.
+  void run_chosen(const ExpertsSpec& spec, const Routing& routing, const DeviceWeights::Mlp& each,
+                  const float* norm, bool summed);
 
   Pass& pass_;
   Visits visits_;

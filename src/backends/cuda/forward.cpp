@@ -10,6 +10,7 @@ namespace pd::cuda {
 namespace {
 
 constexpr std::size_t kMaxGraphs = 256;
+constexpr std::size_t kFewGraphs = 32;  // each takes megabytes of the card
 
 // Rounds up by at most a quarter, or to eight; 0 and 1 stay as they are.
 int bucket(int count) {
@@ -19,52 +20,85 @@ int bucket(int count) {
 
 }  // namespace
 
-Forward::Forward(const ModelSpec& spec, std::shared_ptr<const DeviceWeights> weights, int max_rows,
-                 int max_outputs, const CudaOptions& options)
-    : spec_(spec),
+Forward::Forward(const Model& model, std::shared_ptr<const DeviceWeights> weights,
+                 const Offloading& plan, const Capacity& most, int threads,
+                 const CudaOptions& options)
+    : spec_(model.spec),
       on_capture_(options.on_capture),
       shared_weights_(std::move(weights)),
-      pass_(spec_, weights_, bucket(max_rows), bucket(max_outputs), stream(), options),
+      pass_(spec_, weights_, bucket(most.step_tokens), bucket(most.step_outputs), stream(),
+            options),
       attention_(pass_),
       latent_(pass_),
       recurrent_(pass_),
       experts_(pass_),
-      layer_inputs_(pass_) {
-  const std::size_t logits = static_cast<std::size_t>(bucket(max_outputs)) * weights_.head.rows;
+      layer_inputs_(pass_),
+      most_graphs_(plan.any() || options.memory ? kFewGraphs : kMaxGraphs) {
+  const std::size_t logits =
+      static_cast<std::size_t>(bucket(most.step_outputs)) * weights_.head.rows;
   logits_ = device_zeros<float>(logits);
   scratch_ = device_zeros<float>(logits);
   joined_ = device_zeros<float>(pass_.max_rows * weights_.join.cols);
+  if (plan.any())
+    offload_ = std::make_unique<Offload>(model, weights_, plan, options, threads, stream());
+  pass_.offload = offload_.get();
+  warm_up(bucket(most.step_tokens));
+}
 
-  // The first use of a kernel loads it, and may make the driver set memory aside. Both belong
-  // before the KV pool is sized. Kernels that find no rows end without waiting, so these cannot
-  // overlap.
+// The first use of a kernel loads it, and may make the driver set memory aside. Both belong before
+// the KV pool is sized. Kernels that find no rows end without waiting, so these cannot overlap.
+void Forward::warm_up(int max_rows) {
   const DeviceArray<Batch> empty = device_zeros<Batch>(2);
-  const int rows = std::min(bucket(max_rows), kManyVisits);
-  enqueue_whole({.batch = empty.get(), .rows = 1, .singles = 1, .outputs = 1});
-  if (rows > 1) enqueue_whole({.batch = empty.get(), .rows = rows, .tiles = 1, .outputs = 1});
+  const int rows = std::min(max_rows, kManyVisits);
+  const int outputs = weights_.part.has_head ? 1 : 0;
+  run(std::vector<Item>(1), [&] {
+    enqueue_whole({.batch = empty.get(), .rows = 1, .singles = 1, .outputs = outputs});
+    if (rows > 1)
+      enqueue_whole({.batch = empty.get(), .rows = rows, .tiles = 1, .outputs = outputs});
+  });
   check(cudaStreamSynchronize(stream()));
   pass_.allow_overlap();
 }
 
-std::size_t Forward::working_bytes(const ModelSpec& spec, int max_rows, int max_outputs) {
-  const std::size_t hidden = spec.hidden;
-  const auto of_mlp = [](const MlpSpec& mlp) { return mlp.width; };
-  const auto beside = [](const ExpertsSpec& experts) {
-    return experts.dense.value_or(experts.shared.value_or(MlpSpec())).width;
+std::size_t Forward::working_bytes(const Model& model, int max_rows, int max_outputs) {
+  const ModelSpec& spec = model.spec;
+  constexpr int kWide = sizeof(float);
+  const auto narrow = static_cast<int>(size_of(DeviceWeights::type_for(model)));
+  const auto is_fused = [](const MlpWeights& w) {
+    return w.up.rows == 0 || (w.up.quantised && stored_alike(w.gate, w.up));
   };
-  const std::size_t mlp = std::max(most<MlpSpec>(spec, of_mlp), most<ExpertsSpec>(spec, beside));
-  // The numbers that each kind of layer holds for a row.
+  const bool all_fused = std::ranges::all_of(model.layers, [&](const LayerWeights& w) {
+    return is_fused(w.mlp) && (w.experts.each.empty() || is_fused(w.experts.each.front()));
+  });
+  const int activated = narrow + (all_fused ? 0 : 2 * kWide);
+  // The bytes that each kind of layer holds for a row.
   const Overloaded held = {
-      [](const AttentionSpec& one) { return 3 * one.q_dim() + 2 * one.kv_dim(); },
-      [](const LatentAttentionSpec& one) { return 4 * one.heads * kMaxLatentRow; },
-      [](const LinearAttentionSpec& one) { return 2 * mixed_width(one) + 3 * one.v_dim(); },
-      [&](const ExpertsSpec& one) { return one.chosen * (3 * one.each.width + spec.hidden); }};
-  const std::size_t rest = most<AttentionSpec>(spec, held) + most<LatentAttentionSpec>(spec, held) +
-                           most<LinearAttentionSpec>(spec, held) + most<ExpertsSpec>(spec, held);
-  const std::size_t inputs = spec.layer_table_parameters() / spec.vocab;
-  constexpr std::size_t kForProducts = 64 << 20;  // SplitScratch, and cuBLASLt's
-  return kForProducts + sizeof(float) * (max_rows * (8 * hidden + 3 * mlp + rest + inputs) +
-                                         std::size_t{2} * max_outputs * spec.logit_count());
+      [&](const AttentionSpec& one) { return (4 * one.q_dim() + 2 * one.kv_dim()) * kWide; },
+      [&](const LatentAttentionSpec& one) { return 4 * one.heads * kMaxLatentRow * kWide; },
+      [&](const LinearAttentionSpec& one) {
+        return (2 * mixed_width(one) + 3 * one.v_dim() + one.heads * kChunkTerms) * kWide;
+      },
+      [&](const ShortConvSpec& one) { return 4 * one.conv.channels * kWide; },
+      [&](const MlpSpec& one) { return one.width * activated; },
+      [&](const ExpertsSpec& one) {
+        const int beside = one.dense.value_or(one.shared.value_or(MlpSpec())).width;
+        return ((one.chosen + 1) * one.each.width + beside) * activated +
+               ((one.chosen + 3) * spec.hidden + one.count) * kWide;
+      }};
+  const std::size_t layers =
+      most<AttentionSpec>(spec, held) + most<LatentAttentionSpec>(spec, held) +
+      most<LinearAttentionSpec>(spec, held) + most<ShortConvSpec>(spec, held) +
+      most<MlpSpec>(spec, held) + most<ExpertsSpec>(spec, held);
+  const bool is_given = model.join || model.part.first_layer > 0;
+  const std::size_t states = (is_given ? 8 : 4) * spec.hidden + model.input_table.cols;
+  constexpr std::size_t kForProducts = 96 << 20;  // SplitScratch, and cuBLASLt's
+  return kForProducts + max_rows * (layers + states * kWide) +
+         std::size_t{2} * kWide * max_outputs * model.head.rows;
+}
+
+void Forward::run(std::span<const Item> items, const std::function<void()>& enqueue) {
+  streams_ = offload_ && offload_->streams(items);
+  offload_ ? offload_->run(items, enqueue) : enqueue();
 }
 
 std::byte* Forward::hidden(int row) const {
@@ -106,16 +140,17 @@ int Forward::context_for(int runs, int longest) const {
 void Forward::enqueue_whole(const Grids& grids) {
   begin(grids, {0, spec_.layer_count()});
   for (int layer = 0; layer < spec_.layer_count(); ++layer) run_layer(layer);
-  sample();
+  end();
 }
 
 void Forward::run_whole(const Grids& grids) {
+  if (streams_) return enqueue_whole(grids);
   // A prompt that joins running sequences makes a step of too many possible sizes to keep a graph
   // for each. Its kernels are launched while the step before it runs.
   if (grids.singles > 0 && grids.tiles > 0) return enqueue_whole(grids);
   if (grids.runs.count > 1 && grids.runs.longest > 1) return enqueue_whole(grids);  // likewise
   if (!graphs_.contains(grids)) {
-    if (graphs_.size() == kMaxGraphs) graphs_.clear();  // one that is running ends first
+    if (graphs_.size() == most_graphs_) graphs_.clear();  // one that is running ends first
     graphs_.emplace(grids, capture(stream(), [&] { enqueue_whole(grids); }));
     on_capture_();
   }
@@ -125,8 +160,18 @@ void Forward::run_whole(const Grids& grids) {
 void Forward::begin(const Grids& grids, Range layers) {
   step_ = grids;
   pass_.begin(grids);
+  if (offload_) offload_->begin_pass(layers);
   look_up(pass_.hidden());
   if (joined_) join_given();
+  if (layers.begin == 0 && weights_.part.first_layer > 0) {
+    place_rows(pass_.in_order(),
+               {.batch = grids.batch,
+                .size = spec_.hidden,
+                .out = pass_.hidden(),
+                .width = pass_.hidden_width,
+                .pitch = pass_.hidden_width},
+               grids.rows);
+  }
   // A pass that stops earlier does not know yet which rows will need logits.
   last_for_all_ = layers.end == spec_.layer_count() && narrows(grids)
                       ? std::max(spec_.last_kv_layer(), layers.begin)
@@ -134,7 +179,8 @@ void Forward::begin(const Grids& grids, Range layers) {
 }
 
 bool Forward::narrows(const Grids& grids) const {
-  return grids.rows > pass_.most_fused() || grids.tiles > 0 || grids.outputs < grids.rows;
+  return weights_.part.has_head &&
+         (grids.rows > pass_.most_fused() || grids.tiles > 0 || grids.outputs < grids.rows);
 }
 
 void Forward::join_given() {
@@ -162,6 +208,12 @@ void Forward::look_up(float* embedded) {
 
 void Forward::run_layer(int layer) {
   if (pass_.rows() == 0) return;
+  pass_.begin_layer(layer);
+  compute_layer(layer);
+  if (offload_) offload_->end_layer(layer);
+}
+
+void Forward::compute_layer(int layer) {
   const LayerSpec& spec = spec_.layers[layer];
   const DeviceWeights::Layer& w = weights_.layers[layer];
   const float eps = spec.output_norm_eps.value_or(0);
@@ -200,7 +252,8 @@ void Forward::run_layer(int layer) {
   if (spec_.layer_input) layer_inputs_.run(*spec_.layer_input, layer);
 }
 
-void Forward::sample() {
+void Forward::end() {
+  if (offload_) offload_->end_pass();
   if (step_.outputs == 0) return;
   pass_.project(weights_.head, pass_.normed(weights_.final_norm), logits_.get());
   if (spec_.logit_cap > 0) {

@@ -14,11 +14,11 @@ namespace pd::cuda {
 // Queues the forward pass on one stream.
 class Forward {
  public:
-  Forward(const ModelSpec& spec, std::shared_ptr<const DeviceWeights> weights, int max_rows,
-          int max_outputs, const CudaOptions& options);
+  Forward(const Model& model, std::shared_ptr<const DeviceWeights> weights, const Offloading& plan,
+          const Capacity& most, int threads, const CudaOptions& options);
 
   // Roughly what one needs beside the weights.
-  static std::size_t working_bytes(const ModelSpec& spec, int max_rows, int max_outputs);
+  static std::size_t working_bytes(const Model& model, int max_rows, int max_outputs);
 
   cudaStream_t stream() const { return stream_.get(); }
   const KvLayout& layout() const { return pass_.layout; }
@@ -29,12 +29,15 @@ class Forward {
   // `counts` is the host's copy of the two at `batch`.
   Grids grids_for(const Batch* batch, const Batch* counts) const;
 
+  // Has `enqueue` queue a step of those items, with the functions below.
+  void run(std::span<const Item> items, const std::function<void()>& enqueue);
+
   // All of the three below, as one graph if steps of its kind recur.
   void run_whole(const Grids& grids);
 
   void begin(const Grids& grids, Range layers);
   void run_layer(int layer);
-  void sample();
+  void end();  // samples any outputs
   // After a step's last layer: its outputs' hidden states through the final norm, as `hidden` has
   // them. The memory may be pinned.
   void norm_outputs(const Grids& grids, float* out);
@@ -46,6 +49,8 @@ class Forward {
   // Whether a pass through the last layer drops the rows that need no logits.
   bool narrows(const Grids& grids) const;
   void join_given();
+  void compute_layer(int layer);
+  void warm_up(int max_rows);
   // All that depends only on the rows' tokens and positions.
   void look_up(float* embedded);
 
@@ -54,6 +59,7 @@ class Forward {
   Stream stream_ = make_stream();
   std::shared_ptr<const DeviceWeights> shared_weights_;
   const DeviceWeights& weights_ = *shared_weights_;
+  std::unique_ptr<Offload> offload_;
   Pass pass_;
   AttentionLayers attention_;
   LatentLayers latent_;
@@ -62,8 +68,10 @@ class Forward {
   LayerInputs layer_inputs_;
   DeviceArray<float> logits_, scratch_, joined_;
   std::map<Grids, Graph> graphs_;
+  std::size_t most_graphs_;
 
   Grids step_;
+  bool streams_ = false;
   int last_for_all_ = 0;  // the layer after whose mixer only the outputs go on
 };
 

@@ -25,8 +25,8 @@ void LayerInputs::run(const LayerInputSpec& spec, int layer) {
   pass_.project(w.input.gate, pass_.normed(nullptr), gate_.get());
   mix_layer_input(pass_.next_launch(),
                   {spec, projected_.get(), gate_.get(), pass_.weights.input_norm,
-                   looked_up_.get() + layer * spec.width, pass_.weights.input_table.cols,
-                   mixed_.get(), pass_.type()},
+                   looked_up_.get() + (pass_.weights.part.first_layer + layer) * spec.width,
+                   pass_.weights.input_table.cols, mixed_.get(), pass_.type()},
                   pass_.rows());
   pass_.add(w.input.out, {mixed_.get()},
             {.norm = w.input.out_norm, .eps = pass_.spec.norm_eps, .scale = w.scale});

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <vector>
 
+#include "backends/cuda/kernels/patch_words.h"
+
 namespace pd::cuda {
 namespace {
 
@@ -13,8 +15,6 @@ namespace {
 using Words = std::uint32_t __attribute__((vector_size(16)));
 using Bytes = std::uint8_t __attribute__((vector_size(16)));
 using Halves = std::uint64_t __attribute__((vector_size(16)));
-
-constexpr std::uint32_t kEachByte = 0x01010101;
 
 // Rows 2g and 2g + 1 of a strip; null where one is padding.
 using RowPair = std::array<const CodedRow*, 2>;
@@ -37,24 +37,6 @@ Words dealt(const std::uint8_t* codes) {
   const auto high = std::bit_cast<Bytes>(Halves{read<std::uint64_t>(codes, 1), 0});
   return std::bit_cast<Words>(
       __builtin_shufflevector(low, high, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
-}
-
-template <int kWidth, bool kWhole>
-void add_quarter(Words stored, std::uint32_t widening, int j, int quarter,
-                 std::array<Words, kWidth>& words) {
-  const Words codes = kWhole ? (stored + widening) ^ (kEachByte << (kWidth - 1)) : stored;
-  if constexpr (kWidth == 8) {
-    words[4 * j + quarter] = codes;
-  } else if constexpr (kWhole) {
-    words[2 * j + quarter % 2] |= (codes >> (kWidth - 4) & 15 * kEachByte) << (quarter < 2 ? 4 : 0);
-    if constexpr (kWidth == 6) words[4 + j] |= (codes & 3 * kEachByte) << 2 * quarter;
-  } else {
-    const Words pairs = (codes | codes >> 4) & 0x00FF00FF;
-    const Words nibbles = ((pairs | pairs >> 8) & 0xFFFF) << quarter / 2 * 16;
-    if constexpr (kWidth == 4) words[2 * j + quarter % 2] |= nibbles;
-    if constexpr (kWidth < 4) words[j] |= (nibbles & 0x33333333) << quarter % 2 * 2;
-    if constexpr (kWidth == 3) words[2] |= (nibbles >> 2 & 0x11111111) << (2 * j + quarter % 2);
-  }
 }
 
 template <int kWidth>
@@ -81,8 +63,7 @@ template <int kWidth, bool kWhole>
 [[gnu::flatten]] void pack_codes(const DeviceMatrix& matrix, const RowPair& rows, int g,
                                  std::byte* strip) {
   const PatchLayout layout = matrix.layout();
-  const std::uint32_t widening =
-      (kEachByte << (kWidth - 1)) - (kEachByte << (matrix.scheme.bits - 1));
+  const int bits = matrix.scheme.bits;
   const std::array codes = {rows[0] ? rows[0]->codes.data() : nullptr,
                             rows[1] ? rows[1]->codes.data() : nullptr};
   const int cols = matrix.cols;
@@ -91,22 +72,12 @@ template <int kWidth, bool kWhole>
 #pragma GCC unroll 8
     for (int at = 0; at < 8; ++at) {
       if (const int col = first + at / 2 * 16; codes[at % 2] && col < cols)
-        add_quarter<kWidth, kWhole>(dealt(codes[at % 2] + col), widening, at / 4, at % 4, words);
+        add_quarter<kWidth, kWhole>(dealt(codes[at % 2] + col), bits, at / 4, at % 4, words);
     }
     const int within = first % kPatchCols / kSpanCols * span_bytes(kWidth);
     store_words<kWidth>(words, g,
                         strip + layout.offset(0, first / kPatchCols) + layout.codes + within);
   }
-}
-
-auto packer_for(const Scheme& scheme) {
-  const int width = code_width(scheme);
-  if (packing_of(scheme) == Packing::kWhole)
-    return width == 4   ? pack_codes<4, true>
-           : width == 6 ? pack_codes<6, true>
-                        : pack_codes<8, true>;
-  if (width < 4) return width == 2 ? pack_codes<2, false> : pack_codes<3, false>;
-  return width == 4 ? pack_codes<4, false> : pack_codes<8, false>;
 }
 
 // For row `row` of the strip, whose factors began as zeros.
@@ -170,7 +141,8 @@ void pack_factors(const DeviceMatrix& matrix, const CodedRow& from, int row, std
 void pack(const DeviceMatrix& matrix, Range strips, const DecodeRow& decode, ThreadPool& pool,
           std::byte* out) {
   const PatchLayout layout = matrix.layout();
-  const auto pack_pair = packer_for(matrix.scheme);
+  const auto pack_pair = with_packing(
+      matrix.scheme, []<int kWidth, bool kWhole>() { return &pack_codes<kWidth, kWhole>; });
   std::vector of_threads(2 * pool.size(), CodedRow(matrix.scheme, matrix.cols));
   pool.run(strips.size(), [&](int index, int thread) {
     std::byte* strip = out + layout.offset(index, 0);

@@ -36,7 +36,7 @@ Pass::Pass(const ModelSpec& model_spec, const DeviceWeights& model_weights, int 
       weights(model_weights),
       layout(spec),
       max_rows(most_rows),
-      hidden_width(weights.embedding.cols),
+      hidden_width(round_up(spec.hidden, kPad)),
       in_order_(make_launch(stream, options, kMostlyCache)),
       overlapped_(make_launch(stream, options, weights.any_packed ? kAllShared : kMostlyCache)),
       products_(stream, in_order_.gpu),
@@ -89,6 +89,11 @@ void Pass::begin(const Grids& grids) {
   grids_ = grids;
   fuse_if_few();
   hidden_ = all_hidden_.get();
+}
+
+void Pass::begin_layer(int layer) {
+  streamed_ = offload && offload->begin_layer(layer);
+  if (streamed_) launched_ = false;  // kernels fetch their weights before they wait
 }
 
 const void* Pass::keep_outputs(int width) {
@@ -183,13 +188,41 @@ void Pass::multiply(const Projection& weight, const Input& input, Product args) 
   products_.multiply(next_launch(), weight, args);
 }
 
+void Pass::ask_host(const Projection& weight, const Input& input, Send args) {
+  args.batch = grids_.batch;
+  args.call = offload->call_for(weight);
+  args.x = input.rows;
+  args.type = input.wide > 0 ? DType::kF32 : type();
+  args.size = input.wide > 0 ? input.wide : weight.host_matrices().front()->cols;
+  args.norm = input.norm;
+  args.eps = spec.norm_eps;
+  send(next_launch(), offload->mailbox(), args, rows());
+}
+
+void Pass::by_host(const Projection& weight, const Input& input, Receive args) {
+  ask_host(weight, input);
+  await_answer(next_launch(), offload->mailbox());
+  args.batch = grids_.batch;
+  std::ranges::transform(weight.host_matrices(), args.widths.begin(), &Matrix::rows);
+  receive(next_launch(), offload->mailbox(), args, rows());
+}
+
 void Pass::project(const Projection& weight, const Input& input, float* out) {
+  if (is_on_host(weight)) return by_host(weight, input, {.out = out, .width = weight.rows});
   if (by_matvec(weight)) return matvec(weight, input, {.out = out});
   if (!Products::goes_to_blas(weight)) return multiply(weight, input, {.out = out});
   by_blas(weight, input, out, DType::kF32, false);
 }
 
 Pass::Input Pass::activate(const Projection& gate_up, Activation activation, const Input& input) {
+  if (is_on_host(gate_up)) {
+    by_host(gate_up, input,
+            {.activation = activation,
+             .out = activated_.get(),
+             .width = gate_up.rows / inputs_of(activation),
+             .out_type = type()});
+    return {activated_.get()};
+  }
   const bool together = gate_up.parts.size() == 1;
   DType between = DType::kF32;
   if (together && by_matvec(gate_up)) {
@@ -215,11 +248,12 @@ Pass::Input Pass::activate(const Projection& gate_up, Activation activation, con
 }
 
 void Pass::add(const Projection& weight, const Input& input, const Joining& how) {
-  if (how.only_adds() && by_matvec(weight)) {
+  const bool adds = how.only_adds() && !is_on_host(weight);
+  if (adds && by_matvec(weight)) {
     matvec(weight, input, {.out = hidden_, .then = Then::kAdd, .bias = how.bias});
-  } else if (how.only_adds() && !Products::goes_to_blas(weight)) {
+  } else if (adds && !Products::goes_to_blas(weight)) {
     multiply(weight, input, {.out = hidden_, .then = Then::kAdd, .bias = how.bias});
-  } else if (how.only_adds() && !how.bias) {
+  } else if (adds && !how.bias) {
     by_blas(weight, input, hidden_, DType::kF32, true);
   } else {
     project(weight, input, result_.get());

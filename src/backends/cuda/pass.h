@@ -7,6 +7,7 @@
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/kernels/kernels.h"
 #include "backends/cuda/kv_layout.h"
+#include "backends/cuda/offload.h"
 #include "backends/cuda/products.h"
 #include "backends/cuda/resources.h"
 #include "backends/cuda/weights.h"
@@ -63,7 +64,14 @@ class Pass {
   const std::size_t max_rows;
   const int hidden_width;  // with its padding
 
+  Offload* offload = nullptr;  // set if some weights lie on the host
+
   void begin(const Grids& grids);
+  void begin_layer(int layer);
+  // Whether the host is to multiply it, in this layer of this step.
+  bool is_on_host(const Projection& weight) const { return !weight.on_host.empty() && !streamed_; }
+  // Has the host start on that call. `args` may have choices.
+  void ask_host(const Projection& weight, const Input& input, Send args = {});
   // Goes on with only the rows that need logits, in the hidden state and in the `width` columns of
   // mixed(). Returns where the latter are now. The Batch is then the one for outputs.
   const void* keep_outputs(int width);
@@ -116,6 +124,7 @@ class Pass {
 
  private:
   const void* narrow(const Input& input, DType type);
+  void by_host(const Projection& weight, const Input& input, Receive args);
   bool by_matvec(const Projection& weight) const;
   void by_blas(const Projection& weight, const Input& input, void* out, DType out_type, bool adds);
 
@@ -129,6 +138,7 @@ class Pass {
   Grids grids_;
   bool fused_ = false;
   bool launched_ = false;
+  bool streamed_ = false;
   float* hidden_ = nullptr;
 
   DeviceArray<float> all_hidden_, output_hidden_, result_, projected_;

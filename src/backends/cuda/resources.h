@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <type_traits>
 
 // Owners of CUDA's resources. Whatever makes one throws Error, and uses the thread's current
@@ -25,8 +26,16 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+using Pinned = Owned<std::byte*, cudaFreeHost>;
+
+// These two count what the process holds on each card. The first gives null if there is no more.
+void* try_allocate(std::size_t bytes);
+void release(void* memory);
 template <class T = std::byte>
-using DeviceArray = Owned<T*, cudaFree>;
+using DeviceArray = Owned<T*, release>;
+
+// Host memory that kernels can address, or null.
+Pinned try_pin(std::size_t bytes);
 
 Stream make_stream();
 // An event for all the work now on `stream`.
@@ -38,8 +47,16 @@ Graph capture(cudaStream_t stream, const std::function<void()>& enqueue);
 // Lets a kernel's blocks have all the shared memory that the card allows.
 void allow_all_shared(const void* kernel);
 
-// What can still be allocated.
-std::size_t free_memory();
+// Until all the work now on `stream` is done, without keeping a core busy.
+void sleep_until_idle(cudaStream_t stream);
+
+// Whether the GPU has no memory but the host's.
+bool is_integrated();
+
+// What can still be allocated, if the process is to hold no more than `limit` of the card, as the
+// driver reports it.
+using MemoryLimit = std::optional<std::size_t>;
+std::size_t free_memory(MemoryLimit limit = {});
 
 // Zeroed before it returns.
 void* allocate_zeros(std::size_t bytes);
@@ -63,8 +80,6 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   std::shared_ptr<std::byte> take(std::size_t bytes);
 
  private:
-  using Pinned = Owned<std::byte*, cudaFreeHost>;
-
   std::mutex mutex_;
   std::multimap<std::size_t, Pinned> idle_;  // by size
   std::size_t idle_bytes_ = 0;

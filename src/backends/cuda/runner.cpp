@@ -15,36 +15,59 @@ namespace {
 
 constexpr int kStepTokens = 2048;
 
-// Experts get fuller groups from a longer step, which is worth its memory where there is plenty.
-int step_tokens_for(const Model& model) {
-  if (model.join) return kStepTokens / 8;  // a prediction head never reads a prompt
-  const bool has_experts = most<ExpertsSpec>(model.spec, &ExpertsSpec::count) > 0;
-  return has_experts && free_memory() > 2 * runner_bytes(model) ? 2 * kStepTokens : kStepTokens;
-}
-
 // Graphs and cuBLASLt's kernels are loaded as they are needed, and want room too.
-std::size_t spare_memory() {
-  const std::size_t free = free_memory();
-  return free - std::min(free / 2, std::size_t{512} << 20);
-}
+constexpr std::size_t kLateBytes = std::size_t{160} << 20;
+// KV comes in chunks, and those of each size may be partly empty. They are small if memory is.
+constexpr std::size_t kSmallChunkBytes = BlockPool::kChunkBytes / 4;
+constexpr std::size_t kSlackBytes = 3 * kSmallChunkBytes;
 
-// A guess shares all weights but its experts'.
-Capacity::Drafts drafts_for(const Model& model) {
+// A guess shares all weights but its experts'. Those on the host are most of a step's time.
+Capacity::Drafts drafts_for(const Model& model, const Offloading& plan) {
+  const double share = 1.0 * model.expert_bytes_per_token() / model.bytes_per_token();
   return {.step_tokens = kStepTokens,
           .longest = kRunRows - 1,
-          .token_cost = 0.07 + 0.5 * model.expert_bytes_per_token() / model.bytes_per_token()};
+          .token_cost = 0.07 + 0.5 * (plan.any() && share > 0 ? 1 : share)};
 }
+
+// With any context.
+Capacity steps_for(const Model& model, const Offloading& plan, const RunnerOptions& options) {
+  constexpr int kHeadTokens = 64;  // a prediction head never reads a prompt
+  const int tokens = plan.step_tokens > 0 ? plan.step_tokens
+                     : model.join         ? kHeadTokens
+                                          : kStepTokens;
+  return fit_capacity(model.spec, options, SIZE_MAX, tokens, drafts_for(model, plan),
+                      plan.streaming);
+}
+
+// What is still to be taken once a runner has been made.
+std::size_t later_bytes(const Model& model, const Offloading& plan) {
+  const std::size_t paused = std::max(plan.streaming.most, steps_for(model, plan, {}).step_tokens);
+  return (model.join ? 0 : kLateBytes) + paused * model.spec.hidden * sizeof(float);
+}
+
+std::size_t head_bytes(const Model& model) {
+  const Model* head = model.prediction_head.get();
+  return head ? DeviceWeights::bytes_for(*head) + working_bytes(*head, {}) : 0;
+}
+
+struct KvRoom {
+  std::size_t bytes = 0;
+  MemoryLimit limit;
+  std::size_t chunk_bytes = 0;
+};
 
 // All computing and every write to a page is queued on the forward pass's stream. A second stream
 // copies KV out while later layers run.
 class CudaRunner : public PagedRunner {
  public:
   CudaRunner(const std::shared_ptr<const Model>& model, const RunnerOptions& options,
-             std::unique_ptr<Forward> forward, std::size_t spare_bytes, int step_tokens)
+             std::unique_ptr<Forward> forward, const KvRoom& room, const Capacity& steps)
       : PagedRunner(model, options,
                     std::make_unique<BlockPool>(options.index, forward->stream(),
-                                                forward->layout().page_bytes()),
-                    forward->layout().page_bytes(), spare_bytes, step_tokens, drafts_for(*model)),
+                                                forward->layout().page_bytes(), room.limit,
+                                                room.chunk_bytes),
+                    forward->layout().page_bytes(), room.bytes, steps.step_tokens, steps.drafts,
+                    steps.streaming),
         spec_(model->spec),
         device_(options.index),
         forward_(std::move(forward)),
@@ -78,11 +101,7 @@ class CudaRunner : public PagedRunner {
       computed.push_back(ItemResult::sampled(
           {placed.tokens, placed.tokens + outputs},
           {placed.logits, placed.logits + (placed.logits ? outputs * spec_.logit_count() : 0)}));
-      for (std::size_t i = 0; placed.item->want_hidden && i < outputs; ++i) {
-        const auto* row = reinterpret_cast<const float*>(
-            flight.hidden.get() + (placed.first_output + i) * forward_->hidden_row_bytes());
-        computed.back().hidden.insert(computed.back().hidden.end(), row, row + spec_.hidden);
-      }
+      if (flight.hidden) computed.back().hidden = hidden_of(placed, flight.hidden.get());
     }
     merge_results(flight.results, std::move(computed));
     return std::move(flight.results);
@@ -119,11 +138,8 @@ class CudaRunner : public PagedRunner {
     }
     if (!flight.items.empty()) {
       const Grids grids = upload_batch(flight);
-      enqueue(flight, grids, step.layers);
-      if (grids.outputs > 0 && std::ranges::any_of(flight.items, &Item::want_hidden)) {
-        flight.hidden = pinned_->take(grids.outputs * forward_->hidden_row_bytes());
-        forward_->norm_outputs(grids, reinterpret_cast<float*>(flight.hidden.get()));
-      }
+      forward_->run(flight.items, [&] { enqueue(flight, grids, step.layers); });
+      if (step.layers.end == spec_.layer_count()) copy_hidden(flight, grids);
     }
     flight.done = record(stream_);
     in_flight_.push_back(std::move(flight));
@@ -135,16 +151,41 @@ class CudaRunner : public PagedRunner {
     if (!tees && layers.size() == spec_.layer_count()) return forward_->run_whole(grids);
 
     forward_->begin(grids, layers);
-    if (layers.begin > 0) move_hidden(flight.placed, false);
+    if (layers.begin > 0) move_hidden(flight.placed, false, layers);
     for (int layer = layers.begin; layer < layers.end; ++layer) {
       forward_->run_layer(layer);
       if (tees) start_tees(flight, layer);
     }
-    if (layers.end < spec_.layer_count()) move_hidden(flight.placed, true);
-    forward_->sample();
+    if (layers.end < spec_.layer_count()) move_hidden(flight.placed, true, layers);
+    forward_->end();
     // Later steps may reuse these pages, and overwrite these states.
     if (!flight.copies.empty())
       check(cudaStreamWaitEvent(stream_, flight.copies.back().done.get()));
+  }
+
+  void copy_hidden(InFlight& flight, const Grids& grids) {
+    if (!model().part.has_head) {
+      const std::size_t bytes = grids.rows * forward_->hidden_row_bytes();
+      flight.hidden = pinned_->take(bytes);
+      check(cudaMemcpyAsync(flight.hidden.get(), forward_->hidden(0), bytes, cudaMemcpyDeviceToHost,
+                            stream_));
+    } else if (grids.outputs > 0 && std::ranges::any_of(flight.items, &Item::want_hidden)) {
+      flight.hidden = pinned_->take(grids.outputs * forward_->hidden_row_bytes());
+      forward_->norm_outputs(grids, reinterpret_cast<float*>(flight.hidden.get()));
+    }
+  }
+
+  std::vector<float> hidden_of(const Placed& placed, const std::byte* copied) const {
+    const Item& item = *placed.item;
+    const bool all_rows = !model().part.has_head;
+    const int first = all_rows ? placed.first_row : placed.first_output;
+    const int count = all_rows ? item.size() : item.want_hidden ? item.outputs : 0;
+    std::vector<float> hidden;
+    for (int i = first; i < first + count; ++i) {
+      const auto* row = reinterpret_cast<const float*>(copied + i * forward_->hidden_row_bytes());
+      hidden.insert(hidden.end(), row, row + spec_.hidden);
+    }
+    return hidden;
   }
 
   Grids upload_batch(InFlight& flight) {
@@ -177,16 +218,16 @@ class CudaRunner : public PagedRunner {
   }
 
   // Between the forward pass's rows and the sequences' own copies.
-  void move_hidden(std::span<const Placed> items, bool pausing) {
+  void move_hidden(std::span<const Placed> items, bool pausing, Range layers) {
     for (const Placed& placed : items) {
       const std::size_t bytes = placed.item->size() * forward_->hidden_row_bytes();
       auto& paused = sequences_[placed.item->seq].paused;
       std::byte* rows = forward_->hidden(placed.first_row);
-      if (pausing) paused[placed.item->start] = allocate_on(stream_, bytes);
+      if (layers.begin == 0) paused[placed.item->start] = allocate_on(stream_, bytes);
       std::byte* kept = paused.at(placed.item->start).get();
       check(cudaMemcpyAsync(pausing ? kept : rows, pausing ? rows : kept, bytes,
                             cudaMemcpyDeviceToDevice, stream_));
-      if (!pausing) paused.erase(placed.item->start);
+      if (layers.end == spec_.layer_count()) paused.erase(placed.item->start);
     }
   }
 
@@ -283,22 +324,37 @@ class CudaRunner : public PagedRunner {
 
 }  // namespace
 
-std::size_t runner_bytes(const Model& model) {
-  const Capacity most = fit_capacity(model.spec, {}, SIZE_MAX, kStepTokens);
-  return DeviceWeights::bytes_for(model) + 2 * BlockPool::kChunkBytes + model.spec.state_bytes() +
-         Forward::working_bytes(model.spec, most.step_tokens, most.step_outputs);
+std::size_t working_bytes(const Model& model, const Offloading& plan) {
+  const Capacity most = steps_for(model, plan, {});
+  return Forward::working_bytes(model, most.step_tokens, most.step_outputs) +
+         later_bytes(model, plan) + kSlackBytes + head_bytes(model);
 }
 
 std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
-                                    const RunnerOptions& options, const CudaOptions& cuda,
-                                    const LoadWeights& load_weights) {
-  check(cudaSetDevice(options.index));
-  const int step_tokens = step_tokens_for(*model);
-  const Capacity most = fit_capacity(model->spec, options, SIZE_MAX, step_tokens);
-  auto forward = std::make_unique<Forward>(model->spec, load_weights(), most.step_tokens,
-                                           most.step_outputs, cuda);
-  return std::make_unique<CudaRunner>(model, options, std::move(forward), spare_memory(),
-                                      step_tokens);
+                                    std::shared_ptr<const DeviceWeights> weights,
+                                    const Offloading& plan, const RunnerOptions& options,
+                                    const CudaOptions& cuda) {
+  Offloading own = plan;
+  // Experts get fuller groups from a longer step, which is worth its memory where there is plenty.
+  if (!plan.any() && !model->join && most<ExpertsSpec>(model->spec, &ExpertsSpec::count) > 0 &&
+      free_memory(cuda.memory) >
+          DeviceWeights::bytes_for(*model) + 4 * working_bytes(*model, plan)) {
+    own.step_tokens = 2 * kStepTokens;
+  }
+  const Capacity steps = steps_for(*model, own, options);
+  auto forward =
+      std::make_unique<Forward>(*model, std::move(weights), own, steps, options.threads, cuda);
+
+  const auto less = [](std::size_t all, std::size_t some) { return all - std::min(all, some); };
+  const std::size_t later = later_bytes(*model, own);
+  const std::size_t free = less(free_memory(cuda.memory), later + kSlackBytes + head_bytes(*model));
+  // Otherwise there may be many more graphs, and larger chunks.
+  const bool is_tight = cuda.memory || plan.any();
+  const std::size_t margin = is_tight ? 0 : std::min(free / 2, 3 * kLateBytes);
+  const KvRoom room = {free - margin,
+                       cuda.memory ? MemoryLimit(less(*cuda.memory, later)) : MemoryLimit(),
+                       is_tight ? kSmallChunkBytes : BlockPool::kChunkBytes};
+  return std::make_unique<CudaRunner>(model, options, std::move(forward), room, steps);
 }
 
 }  // namespace pd::cuda

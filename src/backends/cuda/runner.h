@@ -4,17 +4,17 @@
 
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/weights.h"
-#include "device/backend.h"
 
 namespace pd::cuda {
 
-// Roughly the GPU memory that a runner needs to begin: weights, scratch and its first KV.
-std::size_t runner_bytes(const Model& model);
+// About what a runner takes of its card beside the weights, the pool and KV. It counts that of the
+// model's prediction head too, weights and all.
+std::size_t working_bytes(const Model& model, const Offloading& plan);
 
-// Uploads the model to GPU `options.index`. Throws Error.
-using LoadWeights = std::function<std::shared_ptr<const DeviceWeights>()>;
+// For the current device, which has the weights. Throws Error.
 std::unique_ptr<Runner> make_runner(const std::shared_ptr<const Model>& model,
-                                    const RunnerOptions& options, const CudaOptions& cuda,
-                                    const LoadWeights& load_weights);
+                                    std::shared_ptr<const DeviceWeights> weights,
+                                    const Offloading& plan, const RunnerOptions& options,
+                                    const CudaOptions& cuda);
 
 }  // namespace pd::cuda

@@ -8,7 +8,7 @@ namespace pd::cuda {
 namespace {
 
 void copy_rows(const void* from, std::size_t row_bytes, int rows, void* to, std::size_t pitch) {
-  check(cudaMemcpy2DAsync(to, pitch, from, row_bytes, row_bytes, rows, cudaMemcpyHostToDevice,
+  check(cudaMemcpy2DAsync(to, pitch, from, row_bytes, row_bytes, rows, cudaMemcpyDefault,
                           cudaStreamPerThread));
   check(cudaStreamSynchronize(cudaStreamPerThread));
 }
@@ -24,9 +24,20 @@ int rows_of(const Uploader::Matrices& all) {
   return rows;
 }
 
-Projection whole(const DeviceMatrix& part) { return {part.rows, part.cols, {part}}; }
+Projection::Source alone(const Uploader::Matrices& each) {
+  Projection::Source source;
+  for (const Matrix* matrix : each) source.experts.push_back({matrix});
+  return source;
+}
 
 }  // namespace
+
+std::vector<const Matrix*> Projection::host_matrices() const {
+  std::vector<const Matrix*> all;
+  for (const Source& source : on_host)
+    all.insert(all.end(), source.experts.front().begin(), source.experts.front().end());
+  return all;
+}
 
 bool stored_alike(const Matrix& a, const Matrix& b) {
   if (!a.quantised || !b.quantised) return a.quantised == b.quantised;
@@ -48,7 +59,7 @@ const float* Uploader::vector(std::span<const float> values) {
   return reinterpret_cast<const float*>(data);
 }
 
-Projection Uploader::stack(const Matrices& all) {
+Projection Uploader::stack(const Matrices& all, Where where) {
   Projection result = {round_up(rows_of(all), kPad), round_up(all.front()->cols, kPad)};
   int done = 0;
   for (auto first = all.begin(); first != all.end();) {
@@ -56,7 +67,7 @@ Projection Uploader::stack(const Matrices& all) {
         first, all.end(), [&](const Matrix* next) { return stored_alike(**first, *next); });
     const Matrices alike(first, end);
     const int rows = end == all.end() ? result.rows - done : rows_of(alike);
-    result.parts.emplace_back(join({alike}, false, rows, type_)).first_out = done;
+    add_part(result, {{alike}}, rows, type_, where).first_out = done;
     done += rows;
     first = end;
   }
@@ -64,32 +75,37 @@ Projection Uploader::stack(const Matrices& all) {
 }
 
 Projection Uploader::stack_in_f32(const Matrices& plain) {
-  return whole(join({plain}, false, round_up(rows_of(plain), kPad), DType::kF32));
+  Projection result = {round_up(rows_of(plain), kPad), round_up(plain.front()->cols, kPad)};
+  add_part(result, {{plain}}, result.rows, DType::kF32, Where::kCard);
+  return result;
 }
 
-Projection Uploader::of_experts(const Matrices& each) {
-  std::vector<Matrices> experts;
-  for (const Matrix* matrix : each) experts.push_back({matrix});
-  return whole(join(experts, false, round_up(each.front()->rows, kPad), type_));
+Projection Uploader::of_experts(const Matrices& each, Where where) {
+  Projection result = {round_up(each.front()->rows, kPad), round_up(each.front()->cols, kPad)};
+  add_part(result, alone(each), result.rows, type_, where);
+  return result;
 }
 
-Projection Uploader::interleave(const Matrices& even, const Matrices& odd) {
-  const int rows = 2 * round_up(even.front()->rows, kPad);
+Projection Uploader::interleave(const Matrices& even, const Matrices& odd, Where where) {
+  Projection result = {2 * round_up(even.front()->rows, kPad), round_up(even.front()->cols, kPad)};
   if (stored_alike(*even.front(), *odd.front())) {
     std::vector<Matrices> experts(even.size());
     for (std::size_t i = 0; i < even.size(); ++i) experts[i] = {even[i], odd[i]};
-    return whole(join(experts, true, rows, type_));
+    add_part(result, {experts, true}, result.rows, type_, where);
+    return result;
   }
-  std::vector parts = {of_experts(even).parts.front(), of_experts(odd).parts.front()};
-  parts[0].out_step = parts[1].out_step = 2;
-  parts[1].first_out = 1;
-  return {rows, parts[0].cols, parts};
+  for (const Matrices* each : {&even, &odd}) {
+    DeviceMatrix& part = add_part(result, alone(*each), result.rows / 2, type_, where);
+    part.out_step = 2;
+    part.first_out = each == &odd ? 1 : 0;
+  }
+  return result;
 }
 
 // The driver rounds every allocation up to 2 MiB, so small tensors share blocks.
 std::byte* Uploader::allocate(std::size_t bytes) {
   constexpr std::size_t kBlock = std::size_t{2} << 20;
-  bytes = round_up<std::size_t>(bytes, 256);
+  bytes = round_up(bytes, kAlignment);
   if (bytes > unused_.size()) {
     const std::size_t size = round_up(bytes, kBlock);
     unused_ = {memory_.emplace_back(device_zeros(size)).get(), size};
@@ -99,12 +115,16 @@ std::byte* Uploader::allocate(std::size_t bytes) {
   return memory;
 }
 
-// Each expert's matrices go one below the other or with their rows in turn, and zeros fill up the
-// `rows`.
-DeviceMatrix Uploader::join(const std::vector<Matrices>& experts, bool in_turn, int rows,
-                            DType type) {
-  DeviceMatrix joined = describe(*experts.front().front(), rows, type);
+// Zeros fill up the `rows`.
+DeviceMatrix& Uploader::add_part(Projection& projection, const Projection::Source& source, int rows,
+                                 DType type, Where where) {
+  const auto& [experts, in_turn] = source;
+  DeviceMatrix& joined = projection.parts.emplace_back(describe(*experts[0][0], rows, type));
   joined.expert_bytes = joined.bytes();
+  if (where == Where::kHost) {
+    projection.on_host.push_back(source);
+    return joined;
+  }
   std::byte* data = allocate(experts.size() * joined.expert_bytes);
   joined.data = data;
   if (joined.packed) {
@@ -151,7 +171,7 @@ void Uploader::pack_into(std::byte* data, DeviceMatrix joined, const std::vector
     Piece& piece = pieces_.emplace_back(pinned_->take(bytes));
     pack(joined, strips, decode, pool_, piece.pinned.get());
     check(cudaMemcpyAsync(data + layout.offset(first, 0), piece.pinned.get(), bytes,
-                          cudaMemcpyHostToDevice, stream_.get()));
+                          cudaMemcpyDefault, stream_.get()));
     piece.sent = record(stream_.get());
   }
   for (const Matrices& all : experts) {

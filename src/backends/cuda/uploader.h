@@ -16,12 +16,25 @@ namespace pd::cuda {
 // Matrices with one input, as one. It has several parts only if they are stored differently, and
 // between them they have every row, those of the padding too.
 struct Projection {
+  // What a part is made from: each expert's matrices, one below the other or with their rows in
+  // turn.
+  struct Source {
+    std::vector<std::vector<const Matrix*>> experts;
+    bool in_turn = false;
+  };
+
   int rows = 0;  // both are multiples of kPad
   int cols = 0;
   std::vector<DeviceMatrix> parts;
+  // [parts] if the weights lie on the host. The parts then hold them only while they are streamed.
+  std::vector<Source> on_host;
 
   DType type() const { return parts.front().type; }
+  // Those of its first expert, in the order of their results.
+  std::vector<const Matrix*> host_matrices() const;
 };
+
+inline constexpr std::size_t kAlignment = 256;  // of a matrix
 
 bool stored_alike(const Matrix& a, const Matrix& b);
 
@@ -43,17 +56,23 @@ class Uploader {
   // Null if it is empty. Zeros follow it, to a multiple of kPad.
   const float* vector(std::span<const float> values);
 
+  enum class Where { kCard, kHost };
+
   // One below the other.
-  Projection stack(const Matrices& all);
+  Projection stack(const Matrices& all, Where where = Where::kCard);
   Projection stack_in_f32(const Matrices& plain);
 
   // These two take a matrix for each expert, all stored alike, or just one.
-  Projection of_experts(const Matrices& each);
-  Projection interleave(const Matrices& even, const Matrices& odd);
+  Projection of_experts(const Matrices& each, Where where = Where::kCard);
+  Projection interleave(const Matrices& even, const Matrices& odd, Where where);
+
+  // The next matrices go into that memory, which may be pinned, while it lasts.
+  void use(std::span<std::byte> zeros) { unused_ = zeros; }
 
  private:
   std::byte* allocate(std::size_t bytes);
-  DeviceMatrix join(const std::vector<Matrices>& experts, bool in_turn, int rows, DType type);
+  DeviceMatrix& add_part(Projection& projection, const Projection::Source& source, int rows,
+                         DType type, Where where);
   void pack_into(std::byte* data, DeviceMatrix joined, const std::vector<Matrices>& experts,
                  bool in_turn);
   void copy_into(std::byte* data, const DeviceMatrix& joined, const Matrices& all, bool in_turn);

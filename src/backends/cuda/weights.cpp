@@ -24,15 +24,17 @@ bool has_quantised(const Model& model) {
   return std::ranges::any_of(matrices_of(model), &Matrix::quantised);
 }
 
-DType plain_type(const Model& model) {
-  if (!has_quantised(model)) return model.type();
-  // Training puts no bound on what a norm follows, and a square soon outgrows f16 too.
-  const bool unbounded = features_of(model.spec).has(Feature::kOutputNorms) ||
-                         features_of(model.spec).has(Feature::kSquaredRelu);
-  return unbounded || model.type() == DType::kBF16 ? DType::kBF16 : DType::kF16;
-}
-
 using Layer = DeviceWeights::Layer;
+using Where = Uploader::Where;
+
+Where on_host_if(bool condition) { return condition ? Where::kHost : Where::kCard; }
+
+template <class AnyLayer>
+auto movable_projections(AnyLayer& w) {
+  return std::array{
+      &w.mixer_in,         &w.mixer_out, &w.mlp.gate_up, &w.mlp.down, &w.experts.each.gate_up,
+      &w.experts.each.down};
+}
 
 Uploader::Matrices present(Uploader::Matrices all) {
   std::erase_if(all, [](const Matrix* matrix) { return matrix->rows == 0; });
@@ -40,43 +42,44 @@ Uploader::Matrices present(Uploader::Matrices all) {
 }
 
 void upload_attention(Uploader& upload, const AttentionSpec& spec, const AttentionWeights& w,
-                      Layer& layer) {
+                      Where where, Layer& layer) {
   layer.mixer_in =
       upload.stack(present(spec.v_from_k ? Uploader::Matrices{&w.q, &w.k, &w.gate}
-                                         : Uploader::Matrices{&w.q, &w.k, &w.v, &w.gate}));
+                                         : Uploader::Matrices{&w.q, &w.k, &w.v, &w.gate}),
+                   where);
   std::vector<float> bias = w.q_bias;
   bias.insert(bias.end(), w.k_bias.begin(), w.k_bias.end());
   bias.insert(bias.end(), w.v_bias.begin(), w.v_bias.end());
   layer.attention = {upload.vector(bias), upload.vector(w.q_norm), upload.vector(w.k_norm),
                      upload.vector(w.sinks)};
-  layer.mixer_out = upload.stack({&w.out});
+  layer.mixer_out = upload.stack({&w.out}, where);
   layer.mixer_out_bias = upload.vector(w.out_bias);
 }
 
-void upload_latent(Uploader& upload, const LatentAttentionWeights& w, Layer& layer) {
+void upload_latent(Uploader& upload, const LatentAttentionWeights& w, Where where, Layer& layer) {
   const auto of_heads = [&](const std::vector<Matrix>& each) {
     Uploader::Matrices all;
     for (const Matrix& one : each) all.push_back(&one);
     return upload.of_experts(all);
   };
-  layer.mixer_in = upload.stack({&w.latent, &w.k_rope});
+  layer.mixer_in = upload.stack({&w.latent, &w.k_rope}, where);
   layer.latent = {.q_down = w.q_down.rows > 0 ? upload.stack({&w.q_down}) : Projection(),
                   .q_norm = upload.vector(w.q_norm),
                   .q = upload.stack({&w.q_plain, &w.q_rope}),
                   .latent_norm = upload.vector(w.latent_norm),
                   .k_up = of_heads(w.k_up),
                   .v_up = of_heads(w.v_up)};
-  layer.mixer_out = upload.stack({&w.out});
+  layer.mixer_out = upload.stack({&w.out}, where);
 }
 
 // Files often leave the few rows of the steps plain, and cuBLASLt is faster for those alone.
-void upload_recurrent(Uploader& upload, const RecurrentWeights& w, Layer& layer) {
+void upload_recurrent(Uploader& upload, const RecurrentWeights& w, Where where, Layer& layer) {
   Uploader::Matrices in = present({&w.q, &w.k, &w.v, &w.gate});
   const Uploader::Matrices steps = present({&w.step, &w.strength});
   const bool together =
       std::ranges::all_of(steps, [&](const Matrix* one) { return stored_alike(*one, w.gate); });
   if (together) in.insert(in.end(), steps.begin(), steps.end());
-  layer.mixer_in = upload.stack(in);
+  layer.mixer_in = upload.stack(in, where);
   layer.recurrent = {.steps = together ? Projection() : upload.stack(steps),
                      .conv = upload.vector(w.conv.weights),
                      .conv_bias = upload.vector(w.conv.bias),
@@ -84,19 +87,21 @@ void upload_recurrent(Uploader& upload, const RecurrentWeights& w, Layer& layer)
                      .rate = upload.vector(w.rate),
                      .skip = upload.vector(w.skip),
                      .norm = upload.vector(w.norm)};
-  layer.mixer_out = upload.stack({&w.out});
+  layer.mixer_out = upload.stack({&w.out}, where);
 }
 
-DeviceWeights::Mlp upload_mlps(Uploader& upload, const std::vector<const MlpWeights*>& each) {
+DeviceWeights::Mlp upload_mlps(Uploader& upload, const std::vector<const MlpWeights*>& each,
+                               Where where) {
   const auto all = [&](Matrix MlpWeights::* matrix) {
     Uploader::Matrices matrices;
     for (const MlpWeights* one : each) matrices.push_back(&(one->*matrix));
     return matrices;
   };
-  DeviceWeights::Mlp mlps = {each.front()->gate.rows > 0
-                                 ? upload.interleave(all(&MlpWeights::gate), all(&MlpWeights::up))
-                                 : upload.of_experts(all(&MlpWeights::up)),
-                             upload.of_experts(all(&MlpWeights::down))};
+  DeviceWeights::Mlp mlps = {
+      each.front()->gate.rows > 0
+          ? upload.interleave(all(&MlpWeights::gate), all(&MlpWeights::up), where)
+          : upload.of_experts(all(&MlpWeights::up), where),
+      upload.of_experts(all(&MlpWeights::down), where)};
   if (each.front()->down_bias.empty()) return mlps;
 
   std::vector<float> gate_up;
@@ -118,12 +123,14 @@ bool mlps_alike(const MlpWeights& a, const MlpWeights& b) {
 }
 
 DeviceWeights::Experts upload_experts(Uploader& upload, const ExpertsSpec& spec,
-                                      const LayerWeights& layer, const float* usual_norm) {
+                                      const LayerWeights& layer, const float* usual_norm,
+                                      Where where) {
   const ExpertsWeights& w = layer.experts;
   std::vector<const MlpWeights*> each;
   each.reserve(w.each.size() + 1);
   for (const MlpWeights& one : w.each) each.push_back(&one);
-  const bool ends_with_shared = spec.shared && spec.shared->width == spec.each.width &&
+  const bool ends_with_shared = where == Where::kCard && spec.shared &&
+                                spec.shared->width == spec.each.width &&
                                 spec.shared->activation == spec.each.activation && !spec.bias &&
                                 spec.count < kMaxExperts && mlps_alike(layer.mlp, w.each.front());
   if (ends_with_shared) each.push_back(&layer.mlp);
@@ -132,7 +139,7 @@ DeviceWeights::Experts upload_experts(Uploader& upload, const ExpertsSpec& spec,
   return {.router = upload.stack_in_f32(present({&w.router, &shared_gate})),
           .router_bias = upload.vector(w.router_bias),
           .choice_bias = upload.vector(w.choice_bias),
-          .each = upload_mlps(upload, each),
+          .each = upload_mlps(upload, each, where),
           .ends_with_shared = ends_with_shared,
           .router_norm = w.router_norm.empty() ? usual_norm : upload.vector(w.router_norm),
           .norm = w.norm.empty() ? usual_norm : upload.vector(w.norm),
@@ -141,22 +148,28 @@ DeviceWeights::Experts upload_experts(Uploader& upload, const ExpertsSpec& spec,
           .scales = upload.vector(w.scales)};
 }
 
-Layer upload_layer(Uploader& upload, const LayerSpec& spec, const LayerWeights& w) {
+Layer upload_layer(Uploader& upload, const LayerSpec& spec, const LayerWeights& w,
+                   Offloading::Layer on_host) {
+  const Where where = on_host_if(on_host.mixer);
   Layer layer = {.mixer_norm = upload.vector(w.mixer_norm),
                  .mixer_output_norm = upload.vector(w.mixer_output_norm),
                  .feed_forward_norm = upload.vector(w.feed_forward_norm),
                  .feed_forward_output_norm = upload.vector(w.feed_forward_output_norm),
                  .scale = spec.scaled ? w.scale : 1};
   const Overloaded upload_mixer = {
-      [&](const AttentionSpec& kind) { upload_attention(upload, kind, w.attention, layer); },
-      [&](const LatentAttentionSpec&) { upload_latent(upload, w.latent, layer); },
-      [&](const LinearAttentionSpec&) { upload_recurrent(upload, w.recurrent, layer); },
-      [&](const ShortConvSpec&) { upload_recurrent(upload, w.recurrent, layer); }, [](Absent) {}};
+      [&](const AttentionSpec& kind) { upload_attention(upload, kind, w.attention, where, layer); },
+      [&](const LatentAttentionSpec&) { upload_latent(upload, w.latent, where, layer); },
+      [&](const LinearAttentionSpec&) { upload_recurrent(upload, w.recurrent, where, layer); },
+      [&](const ShortConvSpec&) { upload_recurrent(upload, w.recurrent, where, layer); },
+      [](Absent) {}};
   std::visit(upload_mixer, spec.mixer);
-  if (const auto* experts = std::get_if<ExpertsSpec>(&spec.feed_forward))
-    layer.experts = upload_experts(upload, *experts, w, layer.feed_forward_norm);
+  const auto* experts = std::get_if<ExpertsSpec>(&spec.feed_forward);
+  if (experts) {
+    layer.experts = upload_experts(upload, *experts, w, layer.feed_forward_norm,
+                                   on_host_if(on_host.feed_forward));
+  }
   if (w.mlp.down.rows > 0 && !layer.experts.ends_with_shared)
-    layer.mlp = upload_mlps(upload, {&w.mlp});
+    layer.mlp = upload_mlps(upload, {&w.mlp}, on_host_if(on_host.feed_forward && !experts));
   if (w.input.out.rows > 0) {
     layer.input = {upload.stack({&w.input.projection}), upload.stack({&w.input.gate}),
                    upload.stack({&w.input.out}), upload.vector(w.input.out_norm)};
@@ -171,25 +184,49 @@ std::vector<const Projection*> DeviceWeights::Layer::projections() const {
           &mlp.down, &experts.router, &input.projection, &input.gate,      &input.out};
 }
 
-DeviceWeights::DeviceWeights(const Model& model, std::shared_ptr<const DeviceWeights> target)
-    : any_packed(has_quantised(model)), type(plain_type(model)), target_(std::move(target)) {
+std::vector<const Projection*> DeviceWeights::Layer::on_host() const {
+  std::vector<const Projection*> found;
+  std::ranges::copy_if(movable_projections(*this), std::back_inserter(found),
+                       [](const Projection* one) { return !one->on_host.empty(); });
+  return found;
+}
+
+DeviceWeights::DeviceWeights(const Model& model, std::shared_ptr<const DeviceWeights> target,
+                             const Offloading& offloading, Pinned tables)
+    : any_packed(has_quantised(model)),
+      type(type_for(model)),
+      part(model.part),
+      tables_(std::move(tables)),
+      target_(std::move(target)) {
   Uploader upload(type, memory_);
   if (target_ && target_->type != type) target_ = nullptr;
-  embedding = target_ ? target_->embedding : upload.stack({&model.embedding});
-  head = model.spec.tied_embeddings ? embedding
-         : target_                  ? target_->head
-                                    : upload.stack({&model.head});
+  const auto table = [&](const Matrix& matrix) {
+    return matrix.rows > 0 ? upload.stack({&matrix}) : Projection{.parts = {DeviceMatrix()}};
+  };
+  if (tables_) {
+    std::fill_n(tables_.get(), offloading.table_bytes, std::byte());
+    upload.use({tables_.get(), offloading.table_bytes});
+  }
+  input_table = table(model.input_table);
+  if (model.spec.tied_embeddings) upload.use({});
+  embedding = target_ && target_->embedding.rows > 0 ? target_->embedding : table(model.embedding);
+  if (tables_) upload.use({});
+  if (part.has_head)
+    head = target_ ? target_->head : model.spec.tied_embeddings ? embedding : table(model.head);
   if (model.join) {
     join = upload.stack({&model.join->matrix});
     join_norms = {upload.vector(model.join->embedding_norm),
                   upload.vector(model.join->hidden_norm)};
   }
   final_norm = upload.vector(model.final_norm);
-  if (model.spec.layer_input) input_table = upload.stack({&model.input_table});
   input_norm = upload.vector(model.input_norm);
-  for (int layer = 0; layer < model.spec.layer_count(); ++layer)
-    layers.push_back(upload_layer(upload, model.spec.layers[layer], model.layers[layer]));
+  for (int layer = 0; layer < model.spec.layer_count(); ++layer) {
+    layers.push_back(
+        upload_layer(upload, model.spec.layers[layer], model.layers[layer],
+                     offloading.any() ? offloading.layers[layer] : Offloading::Layer()));
+  }
   upload.finish();
+  if (offloading.any()) make_pool(offloading.pool_bytes);
 
   std::vector<float> all_turns;
   for (const Rope& rope : model.spec.ropes) {
@@ -198,6 +235,31 @@ DeviceWeights::DeviceWeights(const Model& model, std::shared_ptr<const DeviceWei
     first_pair.push_back(first_pair.back() + rope.dim() / 2);
   }
   turns = upload.vector(all_turns);
+}
+
+void DeviceWeights::make_pool(std::size_t bytes) {
+  pool = {memory_.emplace_back(device_zeros(bytes)).get(), bytes};
+  std::size_t most = 0;
+  for (Layer& layer : layers) {
+    std::size_t used = 0;
+    for (Projection* projection : movable_projections(layer)) {
+      for (std::size_t i = 0; i < projection->on_host.size(); ++i) {
+        DeviceMatrix& matrix = projection->parts[i];
+        matrix.data = pool.data() + used;
+        used += round_up(projection->on_host[i].experts.size() * matrix.expert_bytes, kAlignment);
+      }
+    }
+    most = std::max(most, used);
+  }
+  spare = pool.subspan(std::min(most, bytes));
+}
+
+DType DeviceWeights::type_for(const Model& model) {
+  if (!has_quantised(model)) return model.type();
+  // Training puts no bound on what a norm follows, and a square soon outgrows f16 too.
+  const bool unbounded = features_of(model.spec).has(Feature::kOutputNorms) ||
+                         features_of(model.spec).has(Feature::kSquaredRelu);
+  return unbounded || model.type() == DType::kBF16 ? DType::kBF16 : DType::kF16;
 }
 
 std::string DeviceWeights::obstacle(const Model& model) {
@@ -216,10 +278,12 @@ std::string DeviceWeights::obstacle(const Model& model) {
 }
 
 std::size_t DeviceWeights::bytes_for(const Model& model) {
-  const DType type = plain_type(model);
+  const DType type = type_for(model);
   std::size_t bytes = 0;
-  for (const Matrix* matrix : matrices_of(model))
-    bytes += describe(*matrix, matrix->rows, type).bytes();
+  for (const Matrix* matrix : matrices_of(model)) {
+    const bool is_shared = model.join && (matrix == &model.embedding || matrix == &model.head);
+    bytes += is_shared ? 0 : describe(*matrix, matrix->rows, type).bytes();
+  }
   return bytes;
 }
 

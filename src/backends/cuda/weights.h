@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/cuda/offloading.h"
 #include "backends/cuda/uploader.h"
 #include "model/model.h"
 
@@ -84,18 +85,24 @@ class DeviceWeights {
 
     // Those that all of a step's tokens meet, empty ones too.
     std::vector<const Projection*> projections() const;
+    std::vector<const Projection*> on_host() const;
   };
 
-  // A prediction head shares the embedding and the head of its `target`. Throws Error.
-  explicit DeviceWeights(const Model& model, std::shared_ptr<const DeviceWeights> target = nullptr);
+  // A prediction head shares the embedding and the head of its `target`. `tables` is null, or has
+  // Offloading::table_bytes. Throws Error.
+  DeviceWeights(const Model& model, std::shared_ptr<const DeviceWeights> target,
+                const Offloading& offloading, Pinned tables);
 
   // Why the model's weights cannot be held, or "".
   static std::string obstacle(const Model& model);
   // About what the matrices will take on the device.
   static std::size_t bytes_for(const Model& model);
+  // Model::type(), but 16 bits wide if anything is packed.
+  static DType type_for(const Model& model);
 
   bool any_packed = false;
-  DType type;  // Model::type(), but 16 bits wide if anything is packed
+  DType type;
+  Model::Part part;
   Projection embedding;
   Projection input_table;
   const float* input_norm = nullptr;
@@ -109,7 +116,14 @@ class DeviceWeights {
   const float* turns = nullptr;
   std::vector<int> first_pair = {0};  // [ropes + 1]
 
+  // With weights on the host. A streamed layer's parts lie at its start, and `spare` follows them.
+  std::span<std::byte> pool;
+  std::span<std::byte> spare;
+
  private:
+  void make_pool(std::size_t bytes);
+
+  Pinned tables_;
   std::shared_ptr<const DeviceWeights> target_;
   std::vector<DeviceArray<>> memory_;
 };

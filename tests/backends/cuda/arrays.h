@@ -22,7 +22,7 @@ DeviceArray<T> to_device(const std::vector<T>& values) {
 }
 
 template <class T>
-std::vector<T> to_host(const std::unique_ptr<T, Destroy<cudaFree>>& values, std::size_t count) {
+std::vector<T> to_host(const std::unique_ptr<T, Destroy<release>>& values, std::size_t count) {
   std::vector<T> copy(count);
   check(cudaMemcpy(copy.data(), values.get(), count * sizeof(T), cudaMemcpyDeviceToHost));
   return copy;

@@ -44,6 +44,9 @@ struct Combine {
   const float* shared = nullptr;       // [rows][width]
   const float* shared_gate = nullptr;  // rows lie `gate_pitch` apart
   int gate_pitch = 0;
+  // If set, it is added too, and visits with a weight of 0 are left out.
+  const float* from_host = nullptr;  // [rows][host_width], in pinned memory
+  int host_width = 0;
 };
 void combine(const Launch& launch, const Routing& routing, const Combine& args, int rows);
 

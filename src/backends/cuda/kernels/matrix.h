@@ -92,7 +92,13 @@ struct DeviceMatrix {
   int out_step = 1;
   // If this is the first of a layer's experts, the others follow, this many bytes apart.
   std::size_t expert_bytes = 0;
+  // If set, only some experts are here: [experts], each one's place. One with a negative place
+  // gives a result that means nothing.
+  const int* slots = nullptr;
 
+  constexpr const std::byte* of_expert(int expert) const {
+    return data + (slots ? std::max(slots[expert], 0) : expert) * expert_bytes;
+  }
   constexpr int out_of(int row) const { return first_out + row * out_step; }
   constexpr int strips() const { return ceil_div(rows, +kStripRows); }
   constexpr int patches_across() const { return ceil_div(cols, +kPatchCols); }

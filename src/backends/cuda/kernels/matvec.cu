@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 4 ? 2
   if (args.chosen.fresh) wait_for_previous();
   let_next_start();
   const int expert = choice_at(args, blockIdx.y).expert;
-  const W* rows = reinterpret_cast<const W*>(weight.data + expert * weight.expert_bytes) +
-                  std::size_t{blockIdx.x} * kRows * cols;
+  const W* rows =
+      reinterpret_cast<const W*>(weight.of_expert(expert)) + std::size_t{blockIdx.x} * kRows * cols;
   std::uint64_t evict_first = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
 

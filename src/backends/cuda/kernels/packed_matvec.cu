@@ -222,8 +222,7 @@ __launch_bounds__(kWarps * 32, 1)
   const auto start_fetching = [&] {
     let_next_start();
     const Choice choice = choice_at(args, blockIdx.y + patches.term);
-    queue.start(patches, weight.data + choice.expert * weight.expert_bytes +
-                             part.layout.offset(first_strip, 0));
+    queue.start(patches, weight.of_expert(choice.expert) + part.layout.offset(first_strip, 0));
     if (args.chosen.summed) patches.weight = choice.weight;
   };
   if (!args.chosen.fresh) start_fetching();

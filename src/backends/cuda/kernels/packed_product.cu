@@ -71,7 +71,7 @@ struct Stages {
     const DeviceMatrix& weight = args.weight;
     Cursor at;
     each_job(args, plan, [&](const Job& job) {
-      const std::byte* expert = weight.data + job.group.expert * weight.expert_bytes;
+      const std::byte* expert = weight.of_expert(job.group.expert);
       const int strips = min(weight.strips() - job.first_strip, kWarps);
       for (int across = job.across.begin; across < job.across.end; ++across) {
         patches.wait_for_room(at);

@@ -16,7 +16,7 @@ constexpr int kStageCols = 256;
 
 template <class T>
 __device__ const T* row_of(const DeviceMatrix& weight, int expert, int row) {
-  return reinterpret_cast<const T*>(weight.data + expert * weight.expert_bytes) +
+  return reinterpret_cast<const T*>(weight.of_expert(expert)) +
          std::size_t{1} * min(row, weight.rows - 1) * weight.cols;
 }
 

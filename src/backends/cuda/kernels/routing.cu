@@ -141,7 +141,14 @@ __global__ void combine_kernel(const Routing routing, const Combine args) {
 #pragma unroll 4
   for (int k = 0; k < routing.chosen; ++k) {
     const std::size_t visit = std::size_t{blockIdx.x} * routing.chosen + k;
-    add(routing.choices[visit].weight, args.results + visit * args.width);
+    const float weight = routing.choices[visit].weight;
+    if (!args.from_host || weight != 0) add(weight, args.results + visit * args.width);
+  }
+  if (args.from_host) {
+    const auto host = [&](int i) {
+      return i < args.host_width ? __ldcv(args.from_host + blockIdx.x * args.host_width + i) : 0;
+    };
+    sum = {sum.x + host(col), sum.y + host(col + 1), sum.z + host(col + 2), sum.w + host(col + 3)};
   }
   if (args.shared) {
     add(args.shared_gate ? sigmoid(args.shared_gate[blockIdx.x * args.gate_pitch]) : 1,
