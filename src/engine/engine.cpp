@@ -4,6 +4,7 @@
 #include "engine/device_set.h"
 #include "engine/drafters.h"
 #include "engine/end_tokens.h"
+#include "engine/saved_prompts.h"
 #include "engine/tokenizer_check.h"
 #include "engine/trace_file.h"
 #include "engine/trace_log.h"
@@ -13,6 +14,7 @@ namespace pd {
 std::filesystem::path find_files(const EngineOptions& options, bool needs_text) {
   check_device_names(options);
   if (!options.trace.empty()) check_trace_file(options.trace);
+  check_cache_dir(options);
   const bool reads_text = needs_text && !options.weights.random;
   return find_model(options.model, options.weights.random ? ModelFiles::kConfig : ModelFiles::kAll,
                     options.hub(), options.on_download,
@@ -56,6 +58,11 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
                              spec.context));
   }
   if (!options.trace.empty()) trace_ = std::make_unique<TraceLog>(options.trace, options.warn);
+  // Before the devices, which may give back the pages that this reads.
+  const saved::Options saving = saving_for(*open_->model, options);
+  SchedulerLimits limits = options.limits;
+  // Another process's prompt follows, so even an only one is worth its checkpoints.
+  if (options.only_prompt > 0 && !saving.folder.empty()) limits.cache_bytes.reset();
   device_set_ = std::make_unique<DeviceSet>(open_->model, options);
   DeviceSet::Loaded loaded = device_set_->take_workers();
   const Placements& placements = device_set_->placements();
@@ -73,8 +80,8 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
   Drafters drafters =
       load_drafters(*open_, options, placements.devices.front(), *loaded.workers.front());
   scheduler_ = std::make_unique<Scheduler>(
-      std::move(loaded.workers), std::move(loaded.planner), options.limits,
-      [model = open_->model] { model->check_files(); }, std::move(drafters));
+      std::move(loaded.workers), std::move(loaded.planner), limits,
+      [model = open_->model] { model->check_files(); }, std::move(drafters), saving);
 }
 
 Engine::~Engine() = default;

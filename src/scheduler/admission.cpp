@@ -41,7 +41,8 @@ void Scheduler::admit() {
       waiting_.push_front(release(youngest_of_largest, keep_kv));
     }
     for (auto& [seq, job] : active_) job.alone = false;
-    admitted.alone = active_.empty() && ending_.empty();
+    admitted.alone =
+        active_.empty() && ending_.empty() && restores_ == 0 && !(saver_ && saver_->holds_memory());
     const SeqId seq = next_seq_++;
     start(seq, active_[seq] = std::move(admitted));
   }
@@ -76,6 +77,10 @@ bool Scheduler::should_wait(const Job& job) const {
   return std::ranges::any_of(active_, [&](const auto& entry) {
     const Job& other = entry.second;
     if (!other.shares_kv_with(job) || other.confirmed >= other.prompt_length()) return false;
+    // Its checkpoints are not planned yet.
+    if (other.restoring) {
+      return common_length(other.tokens, job.tokens) - longest_held(job).length >= kPageTokens;
+    }
     Positions planned(other.checkpoints.begin(), other.checkpoints.end());
     const bool rewinds = retention_.keeps_all(other.known());
     if (rewinds) planned.insert(other.known());
@@ -96,11 +101,16 @@ void Scheduler::start(SeqId seq, Job& job) {
   decode_.worker->open(seq, cached.length > 0 ? std::optional<Prefix>(cached) : std::nullopt);
   if (!job.has_answered()) job.outcome.plan.clear();
   job.confirm(kCache, {0, cached.length});
+  if (!restore(seq, job, cached.held)) go_on(seq, job, cached.held);
+}
+
+// From what the job's sequence has been given, which can also go on from `held`.
+void Scheduler::go_on(SeqId seq, Job& job, const Positions& held) {
   for (int at = job.request.tee_from; job.request.tee && at < job.confirmed;) {
     const int stop = chunk_end(at, job.confirmed, job.request.tee_stops);
     decode_.worker->export_kv(seq, {std::exchange(at, stop), stop}, job.request.tee);
   }
-  plan_checkpoints(seq, job, cached.held);
+  plan_checkpoints(seq, job, held);
   assign(seq, job);
 }
 

@@ -45,6 +45,14 @@ std::vector<int> checkpoint_places(int length, std::span<const int> hints) {
   return places;
 }
 
+std::vector<int> guessed_hints(int length) {
+  std::vector<int> hints;
+  for (const int question : {128, 512, 2048}) {
+    if (2 * question <= length) hints.push_back(length - question);
+  }
+  return hints;
+}
+
 // Where the decode runner is sure to be able to go on from, whatever steps are in flight.
 Positions Scheduler::held_by(const Job& job) const {
   Positions held;

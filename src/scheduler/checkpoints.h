@@ -18,4 +18,7 @@ bool is_in_checkpoint_series(int position);
 // earlier one. It depends on nothing else, so that two machines choose alike.
 std::vector<int> checkpoint_places(int length, std::span<const int> hints);
 
+// Hints for a saved prompt that has none: a short question often follows a long, fixed text.
+std::vector<int> guessed_hints(int length);
+
 }  // namespace pd

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <vector>
@@ -76,6 +77,8 @@ struct Job {
   std::shared_ptr<Timeline> timeline;
   std::vector<const Lane*> failed;  // these are not tried again
   bool is_frugal = false;  // for want of memory: with no checkpoints, on the decode runner alone
+  bool is_saved = false;   // it may go on from the disk, and goes there when it ends
+  std::shared_ptr<std::atomic<bool>> restoring;  // while the disk is read for it; true stops that
 
   // The current attempt. The parts come first, and the decode runner goes on where they end.
   planner::Situation situation;

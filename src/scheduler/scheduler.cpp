@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "scheduler/checkpoints.h"
+
 namespace pd {
 namespace {
 
@@ -30,7 +32,7 @@ void check_prompt_length(std::size_t tokens, int context, std::string_view remed
 
 Scheduler::Scheduler(std::vector<std::unique_ptr<Worker>> workers, planner::Planner planner,
                      const SchedulerLimits& limits, std::function<void()> check_weights,
-                     Drafters drafters)
+                     Drafters drafters, const saved::Options& saving)
     : planner_(std::move(planner)),
       layers_(planner_.situation(1).layers),
       retention_(planner_.situation(1).retention),
@@ -42,12 +44,18 @@ Scheduler::Scheduler(std::vector<std::unique_ptr<Worker>> workers, planner::Plan
       step_times_(decode_.worker->capacity().drafts.token_cost),
       round_times_(decode_.worker->capacity().drafts.token_cost) {
   limits_.parallel = std::min(limits_.parallel, decode_.worker->capacity().step_outputs);
+  if (!saving.folder.empty()) {
+    saver_.emplace(saving, retention_, *decode_.worker, [this] { return unfinished_ > 0; });
+    restorer_.emplace(saving, retention_, *decode_.worker);
+  }
   thread_ = std::thread([this] { serve(); });
 }
 
 Scheduler::~Scheduler() {
   inbox_.push(nullptr);
   thread_.join();
+  restorer_.reset();
+  saver_.reset();
   // Workers hold sinks into one another, so all stop before any is destroyed.
   for (Lane& lane : lanes_) lane.worker->stop();
 }
@@ -66,6 +74,10 @@ Scheduler::Events Scheduler::submit(Request request) {
   const int length = static_cast<int>(request.prompt.size());
   if (request.max_tokens < 1) fail<UsageError>("ask for at least one token");
   check_sampling(request.sampling);
+  const bool is_saved = saver_ && request.keep_kv;
+  if (is_saved && request.checkpoint_hints.empty() && !request.handover && !request.tee) {
+    request.checkpoint_hints = guessed_hints(length);
+  }
   if (limits_.cache_bytes == 0) request.keep_kv = false;
 
   Job job = {.events = std::make_shared<Channel<Event>>(),
@@ -73,7 +85,8 @@ Scheduler::Events Scheduler::submit(Request request) {
              .limit = length + std::clamp(context() - length, 1, request.max_tokens),
              .editor = std::make_shared<LogitEditor>(request),
              .arrived = Clock::now(),
-             .timeline = std::make_shared<Timeline>()};
+             .timeline = std::make_shared<Timeline>(),
+             .is_saved = is_saved};
   job.edits = job.editor->edits();
   if (++unfinished_ - limits_.parallel > limits_.waiting) {
     --unfinished_;
@@ -100,7 +113,10 @@ void Scheduler::serve() {
       }
       for (Job& job : waiting_) report(job, Finish::kCancelled);
       while (!active_.empty()) finish(active_.begin()->first, Finish::kCancelled);
-      for (const auto& [seq, job] : ending_) decode_.worker->close(seq);
+      for (const auto& [seq, job] : ending_) {
+        save(seq, job);
+        decode_.worker->close(seq);
+      }
       return;
     }
     admit();
@@ -257,15 +273,21 @@ void Scheduler::replan(SeqId seq, Lane& culprit, const std::string& reason) {
 
 // Drops as much of the lane's cache as the request lacks. Entries may share their pages, so this
 // can take several rounds. Returns false if the cache was empty.
-bool Scheduler::evict_and_retry(SeqId seq, Lane& lane) {
-  const Job& job = active_.at(seq);
+bool Scheduler::evict(const Job& job, Lane& lane) {
+  // What waits to be saved shares the cache's pages, which could not be freed before it.
+  if (&lane == &decode_ && saver_ && saver_->give_up()) return true;
   const std::size_t wanted = retention_.bytes({job.known()}, job.confirmed);
   const std::size_t free = lane.worker->free_kv_bytes();
   const std::size_t lacking = std::min(wanted > free ? wanted - free : 1, lane.cache.bytes());
   const std::vector<SeqId> dropped = lane.cache.shrink_to(lane.cache.bytes() - lacking);
   for (const SeqId entry : dropped) lane.worker->close(entry);
-  if (!dropped.empty()) retry(seq);
   return !dropped.empty();
+}
+
+bool Scheduler::evict_and_retry(SeqId seq, Lane& lane) {
+  if (!evict(active_.at(seq), lane)) return false;
+  retry(seq);
+  return true;
 }
 
 // Out of memory with nothing cached, a request gives its KV back and is recomputed when there is
@@ -308,6 +330,7 @@ void Scheduler::finish(SeqId seq, Finish reason, const std::string& error) {
     ending_.insert(active_.extract(seq));
     return;
   }
+  if (reason != Finish::kFailed) save(seq, running);
   Job job = release(seq, running.request.keep_kv && reason != Finish::kFailed);
   report(job, reason, error);
 }
@@ -326,7 +349,8 @@ Job Scheduler::release(SeqId seq, bool keep_kv) {
   for (const Part& part : job.parts) {
     if (part.lane != &decode_) part.lane->worker->close(seq);
   }
-  retire(decode_, seq, job, keep_kv);
+  retire(decode_, seq, job, keep_kv && !job.restoring);
+  if (job.restoring) *std::exchange(job.restoring, nullptr) = true;
   job.checkpoint_bytes = 0;
   job.drafting.is_ready = false;
   job.drafting.length = 0;

@@ -17,6 +17,8 @@
 #include "scheduler/drafts/step_times.h"
 #include "scheduler/job.h"
 #include "scheduler/limits.h"
+#include "scheduler/saved/restorer.h"
+#include "scheduler/saved/saver.h"
 
 namespace pd {
 
@@ -55,7 +57,7 @@ struct SchedulerLoad {
 // Takes requests through the runners that the planner chooses for each. It batches them, keeps two
 // steps in flight on each runner, and hands KV over layer by layer.
 //
-// One thread owns all its state and never waits on a device. Any thread may call it.
+// One thread owns all its state and never waits on a device or a disk. Any thread may call it.
 class Scheduler {
  public:
   using Events = std::shared_ptr<Channel<Event>>;
@@ -65,8 +67,9 @@ class Scheduler {
   Scheduler(
       std::vector<std::unique_ptr<Worker>> workers, planner::Planner planner,
       const SchedulerLimits& limits = {}, std::function<void()> check_weights = [] {},
-      Drafters drafters = {});
-  ~Scheduler();  // Cancels what is left, and waits for the steps that have begun.
+      Drafters drafters = {}, const saved::Options& saving = {});
+  // Cancels what is left, and waits for the steps that have begun and for prompts to be saved.
+  ~Scheduler();
 
   int context() const { return decode_.worker->capacity().context; }
 
@@ -96,6 +99,7 @@ class Scheduler {
   void assign(SeqId seq, Job& job);
   Job& retry(SeqId seq, const Lane* culprit = nullptr);
   void replan(SeqId seq, Lane& culprit, const std::string& reason);
+  bool evict(const Job& job, Lane& lane);
   bool evict_and_retry(SeqId seq, Lane& lane);
   void on_decode_failure(SeqId seq, const ItemResult& result);
   void end(const Events& events, Finish reason, const std::string& error = "");
@@ -109,6 +113,13 @@ class Scheduler {
   PrefixCache::Found longest_held(const Job& job) const;
   bool should_wait(const Job& job) const;
   void start(SeqId seq, Job& job);
+  void go_on(SeqId seq, Job& job, const Positions& held);
+
+  // saving.cpp: prompts on the disk.
+  bool restore(SeqId seq, Job& job, Positions held);
+  void on_restored(SeqId seq, SeqId filled, const Positions& held,
+                   const saved::Restorer::Result& result);
+  void save(SeqId seq, const Job& job);
 
   // checkpoints.cpp: where sequences can go back to.
   Positions held_by(const Job& job) const;
@@ -198,6 +209,11 @@ class Scheduler {
   std::atomic<int> running_ = 0;
   std::atomic<std::size_t> cache_bytes_ = 0;
   std::atomic<std::uint64_t> computed_tokens_ = 0;
+
+  // Both or neither.
+  std::optional<saved::Saver> saver_;
+  std::optional<saved::Restorer> restorer_;
+  int restores_ = 0;  // under way, and holding memory even if their requests have ended
 
   Background background_;  // makes masks and drafts; after inbox_, which it writes to
   std::thread thread_;

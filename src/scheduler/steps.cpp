@@ -129,6 +129,7 @@ void Scheduler::on_step(Lane& lane, const std::vector<Sent>& sent,
     const auto [tokens, layers] = sent[i].piece;
     if (const auto ended = ending_.extract(seq)) {
       if (stale.empty() && result.items[i].ok()) ended.mapped().confirmed = tokens.end;
+      if (stale.empty()) save(seq, ended.mapped());
       retire(decode_, seq, ended.mapped(), stale.empty());
     }
     Job* job = find(seq);

@@ -98,6 +98,12 @@ void Worker::borrow(const std::function<void(Runner&)>& use) {
   done.get();
 }
 
+ItemResult Worker::wait(SeqId seq, int length) {
+  const auto state = std::make_shared<Channel<ItemResult>>();
+  sync(seq, length, [state](ItemResult result) { state->push(std::move(result)); });
+  return state->pop();
+}
+
 void Worker::open(SeqId seq, std::optional<Prefix> from) {
   queue_.push([this, seq] { sequences_[seq] = {}; });
   call(seq, [this, seq, from] {

@@ -45,6 +45,8 @@ class Worker {
 
   // Unlike the rest, this waits, and throws what `use` throws. The runner must be idle.
   void borrow(const std::function<void(Runner&)>& use);
+  // So does this, for what sync reports. The worker must not be stopped meanwhile.
+  ItemResult wait(SeqId seq, int length);
 
   void open(SeqId seq, std::optional<Prefix> from);
   void reserve(SeqId seq, int length);
