@@ -88,7 +88,8 @@ void Saver::save(const Task& task) {
     for (const Link& link : chain) folder.keep(link.name.stem());
     return chain.empty() ? 0 : chain.back().used.end;
   };
-  for (const int end : task.ends) keep_up_to(end);
+  int saved_up_to = 0;
+  for (const int end : task.ends) saved_up_to = std::max(saved_up_to, keep_up_to(end));
 
   // A small folder should still hold the start of a long prompt.
   const std::size_t piece_bytes = std::min(options_.piece_bytes, options_.limit / 8);
@@ -97,6 +98,7 @@ void Saver::save(const Task& task) {
   const int stride =
       kPageTokens * static_cast<int>(std::max<std::size_t>(piece_bytes / page_bytes, 1));
   for (const int end : task.ends) {
+    if (end < saved_up_to) continue;  // it would repeat part of a piece
     for (int at = keep_up_to(end); end - at >= kLeastTokens; at = keep_up_to(end)) {
       const bool is_cut = retention_.keeps_all(end) && end - at >= stride + kLeastTokens;
       const Range piece = {at, is_cut ? at + stride : end};
