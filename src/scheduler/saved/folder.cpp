@@ -204,7 +204,8 @@ void Folder::make_room(std::size_t bytes) const {
     return std::tie(b.used, a.name) < std::tie(a.used, b.name);
   });
   for (const Old& file : old) {
-    if ((staying += file.size) > limit_) ::unlinkat(folder_.get(), file.name.c_str(), 0);
+    staying += file.size;
+    if (staying > limit_) ::unlinkat(folder_.get(), file.name.c_str(), 0);
   }
 }
 
@@ -214,8 +215,9 @@ Folder::Writer::~Writer() {
 
 // The file gets its size under the lock, so that other processes count it.
 void Folder::Writer::grow(std::size_t bytes) {
+  size_ += bytes;
   // Passing this limit would raise a signal that ends the process.
-  if (rlimit most = {}; ::getrlimit(RLIMIT_FSIZE, &most) == 0 && size_ + bytes > most.rlim_cur) {
+  if (rlimit most = {}; ::getrlimit(RLIMIT_FSIZE, &most) == 0 && size_ > most.rlim_cur) {
     errno = EFBIG;
     folder_.fail_to_write();
   }
@@ -227,8 +229,7 @@ void Folder::Writer::grow(std::size_t bytes) {
     file_ = Descriptor(::openat(folder_.folder_.get(), name_.c_str(),
                                 O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
   }
-  if (!file_ || !try_lock(file_) ||
-      ::ftruncate(file_.get(), static_cast<off_t>(size_ += bytes)) != 0) {
+  if (!file_ || !try_lock(file_) || ::ftruncate(file_.get(), static_cast<off_t>(size_)) != 0) {
     folder_.fail_to_write();
   }
 }

@@ -75,7 +75,8 @@ const Link* Restorer::import(const Folder& folder, const KeyedPrompt& prompt, co
         std::optional<KvSlab> slab = outline.is_blank() ? outline : piece->read(outline);
         if (!slab) return damaged();
         // The disk may be faster than the runner.
-        if ((queued += slab->bytes()) > options_.piece_bytes) {
+        queued += slab->bytes();
+        if (queued > options_.piece_bytes) {
           if (!worker_.wait(task.seq, 0).ok()) return nullptr;
           queued = slab->bytes();
         }
