@@ -41,8 +41,8 @@ void Scheduler::admit() {
       waiting_.push_front(release(youngest_of_largest, keep_kv));
     }
     for (auto& [seq, job] : active_) job.alone = false;
-    admitted.alone =
-        active_.empty() && ending_.empty() && restores_ == 0 && !(saver_ && saver_->holds_memory());
+    admitted.alone = active_.empty() && ending_.empty() && filling_.empty() &&
+                     !(saver_ && saver_->holds_memory());
     const SeqId seq = next_seq_++;
     start(seq, active_[seq] = std::move(admitted));
   }

@@ -26,7 +26,7 @@ bool Scheduler::restore(SeqId seq, Job& job, Positions held) {
   job.restoring = std::make_shared<std::atomic<bool>>(false);
 
   const SeqId filled = next_seq_++;
-  ++restores_;
+  filling_.insert(filled);
   restorer_->start({.seq = filled,
                     .from = {seq, job.confirmed},
                     .checkpoints = retention_.keeps_all(job.limit) ? Positions() : held,
@@ -42,7 +42,7 @@ bool Scheduler::restore(SeqId seq, Job& job, Positions held) {
 
 void Scheduler::on_restored(SeqId seq, SeqId filled, const Positions& held,
                             const saved::Restorer::Result& result) {
-  --restores_;
+  filling_.erase(filled);
   Job* job = find(seq);
   if (!job) return decode_.worker->close(filled);
   job->restoring.reset();

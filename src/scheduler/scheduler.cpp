@@ -55,6 +55,7 @@ Scheduler::~Scheduler() {
   inbox_.push(nullptr);
   thread_.join();
   restorer_.reset();
+  for (const SeqId seq : filling_) decode_.worker->close(seq);
   saver_.reset();
   // Workers hold sinks into one another, so all stop before any is destroyed.
   for (Lane& lane : lanes_) lane.worker->stop();

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <thread>
 
 #include "base/channel.h"
@@ -213,7 +214,7 @@ class Scheduler {
   // Both or neither.
   std::optional<saved::Saver> saver_;
   std::optional<saved::Restorer> restorer_;
-  int restores_ = 0;  // under way, and holding memory even if their requests have ended
+  std::set<SeqId> filling_;  // the restorer has them, even if their requests have ended
 
   Background background_;  // makes masks and drafts; after inbox_, which it writes to
   std::thread thread_;

@@ -200,7 +200,7 @@ TEST_P(Saved, ChoicesReadTheirPromptOnceOrNotAtAll) {
     std::vector<Scheduler::Events> running(4);
     for (Scheduler::Events& events : running) events = scheduler.submit(request_of(text(1, 3000)));
     for (const Scheduler::Events& events : running) collect(events);
-    EXPECT_LE(scheduler.load().computed_tokens, computed + 4 * 20);
+    EXPECT_LE(scheduler.load().computed_tokens, computed + 4 * kPageTokens);
   }
 }
 
