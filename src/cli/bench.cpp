@@ -23,9 +23,10 @@ double keys_seen(const ModelSpec& spec, Range positions,
   return total;
 }
 
-int width_read(const ModelSpec& spec, int layer) {
+int bytes_read(const ModelSpec& spec, int layer) {
   const auto* attention = std::get_if<AttentionSpec>(&spec.layers[layer].mixer);
-  return spec.kv_width(attention ? attention->kv_from.value_or(layer) : layer);
+  const int owner = attention ? attention->kv_from.value_or(layer) : layer;
+  return static_cast<int>(Retention(spec).layers()[owner].position_bytes);
 }
 
 int width_computed(const ModelSpec& spec, int layer) { return spec.attention_work(layer); }
@@ -40,10 +41,9 @@ OrderedJson measure_row(Engine& engine, const Arguments& arguments, int length) 
   if (!outcome.notes.empty()) fail("the run cannot be timed: {}", outcome.notes.front());
 
   const int midway = length + bench.output_tokens / 2;
-  const double bytes_per_token =
-      static_cast<double>(model.bytes_per_token()) / bench.batch +
-      keys_seen(spec, {midway, midway + 1}, width_read) * 2 * size_of(DType::kF16) +
-      2.0 * static_cast<double>(spec.state_bytes());
+  const double bytes_per_token = static_cast<double>(model.bytes_per_token()) / bench.batch +
+                                 keys_seen(spec, {midway, midway + 1}, bytes_read) +
+                                 2.0 * static_cast<double>(spec.state_bytes());
   const double flops =
       2.0 * static_cast<double>(spec.active_parameters()) * (length - bench.cached) +
       4 * keys_seen(spec, {bench.cached, length}, width_computed);

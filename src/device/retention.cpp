@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "device/kv_q8.h"
+
 namespace pd {
 namespace {
 
@@ -19,6 +21,14 @@ int widest_window_on(const ModelSpec& spec, int owner) {
     widest = std::max(widest, attention->window);
   }
   return widest;
+}
+
+std::size_t bytes_in_layer(const ModelSpec& spec, int layer, std::size_t number_bytes) {
+  const int width = spec.kv_width(layer);
+  if (spec.kv_type != KvType::kQ8 || width == 0) return 2 * number_bytes * width;
+  const auto* attention = std::get_if<AttentionSpec>(&spec.layers[layer].mixer);
+  return attention ? 2 * attention->kv_heads * q8::bytes_for(attention->head_dim)
+                   : q8::bytes_for(2 * width);
 }
 
 Range overlap_of(Range a, Range b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
@@ -43,13 +53,15 @@ Retention::Retention(const ModelSpec& spec, std::size_t number_bytes)
     : groups_(0), layers_(spec.layer_count()), state_bytes_(spec.state_bytes()) {
   for (int index = 0; index < spec.layer_count(); ++index) {
     Layer& layer = layers_[index];
-    layer = {spec.kv_width(index), spec.state_size(index), layers_[owner_of_kv(spec, index)].group};
+    layer = {spec.kv_width(index), spec.state_size(index), layers_[owner_of_kv(spec, index)].group,
+             bytes_in_layer(spec, index, number_bytes)};
     if (layer.width == 0) continue;
     const int window = widest_window_on(spec, index);
     layer.group =
         static_cast<int>(std::ranges::find(groups_, window, &Group::window) - groups_.begin());
     if (layer.group == std::ssize(groups_)) groups_.push_back({window});
-    groups_[layer.group].position_bytes += 2 * number_bytes * layer.width;
+    groups_[layer.group].position_bytes += layer.position_bytes;
+    groups_[layer.group].slab_bytes += 2 * number_bytes * layer.width;
   }
 }
 
@@ -79,15 +91,24 @@ int Retention::full_attention_before(int position) const {
   return most;
 }
 
-std::size_t Retention::bytes(const Positions& held, int from, int granule) const {
-  std::size_t total = state_bytes_ * std::distance(held.upper_bound(from), held.end());
+std::size_t Retention::bytes_by(std::size_t Group::* each, const Positions& held, int from,
+                                int granule) const {
+  std::size_t sum = state_bytes_ * std::distance(held.upper_bound(from), held.end());
   for (const Group& group : groups_) {
     for (const Range kept : kept_ranges(group.window, held)) {
       const std::size_t count = std::max(kept.end - std::max(kept.begin, from), 0);
-      total += group.position_bytes * round_up<std::size_t>(count, granule);
+      sum += group.*each * round_up<std::size_t>(count, granule);
     }
   }
-  return total;
+  return sum;
+}
+
+std::size_t Retention::bytes(const Positions& held, int from, int granule) const {
+  return bytes_by(&Group::position_bytes, held, from, granule);
+}
+
+std::size_t Retention::slab_bytes(const Positions& held, int from) const {
+  return bytes_by(&Group::slab_bytes, held, from, 1);
 }
 
 std::size_t Retention::position_bytes() const {
@@ -111,7 +132,7 @@ std::size_t Retention::lag_bytes(int length, int lag) const {
 
 std::vector<KvSlab> Retention::outline(int layer, Range tokens, Positions stops) const {
   if (stops.empty() || *stops.rbegin() < tokens.end) stops.insert(tokens.end);
-  const auto [width, state_size, group] = layers_[layer];
+  const auto [width, state_size, group, position_bytes] = layers_[layer];
   std::vector<KvSlab> slabs;
   int at = tokens.begin;
   const auto add = [&](int end, KvSlab slab) {

@@ -39,14 +39,17 @@ class Retention {
   struct Group {
     int window = 0;
     std::size_t position_bytes = 0;
+    std::size_t slab_bytes = 0;  // of a position too
   };
   struct Layer {
     int width = 0;               // ModelSpec::kv_width
     std::size_t state_size = 0;  // ModelSpec::state_size
     int group = 0;               // 0 too for a layer without attention
+    std::size_t position_bytes = 0;
   };
 
   Retention() = default;  // of full attention, with a byte for each position
+  // Sizes follow ModelSpec::kv_type. `number_bytes` is for a device whose plain KV is not f16.
   explicit Retention(const ModelSpec& spec, std::size_t number_bytes = 2);
 
   const std::vector<Group>& groups() const { return groups_; }
@@ -63,6 +66,8 @@ class Retention {
 
   // What is kept for `held`, leaving out all before `from`. KV counts in multiples of `granule`.
   std::size_t bytes(const Positions& held, int from = 0, int granule = 1) const;
+  // The same on its way to another runner, where q8 is f16 again.
+  std::size_t slab_bytes(const Positions& held, int from = 0) const;
   // For one position: in all layers, and in those without a window.
   std::size_t position_bytes() const;
   std::size_t full_position_bytes() const;
@@ -78,7 +83,10 @@ class Retention {
   bool suffices(const KvSlab& slab, const Positions& stops) const;
 
  private:
-  std::vector<Group> groups_ = {{0, 1}};
+  std::size_t bytes_by(std::size_t Group::* each, const Positions& held, int from,
+                       int granule) const;
+
+  std::vector<Group> groups_ = {{0, 1, 1}};
   std::vector<Layer> layers_;
   std::size_t state_bytes_ = 0;
 };

@@ -129,6 +129,8 @@ Json spec_identity(const ModelSpec& spec) {
   return identity;
 }
 
-std::string spec_identity_text(const ModelSpec& spec) { return spec_identity(spec).dump(); }
+std::string spec_identity_text(const ModelSpec& spec) {
+  return spec_identity(spec).dump() + (spec.kv_type == KvType::kQ8 ? " q8" : "");
+}
 
 }  // namespace pd

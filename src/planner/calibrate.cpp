@@ -89,7 +89,7 @@ class Calibrator {
   };
 
   double bytes_of(const std::vector<Token>& prompt) const {
-    return static_cast<double>(retention_.bytes({static_cast<int>(prompt.size())}));
+    return static_cast<double>(retention_.slab_bytes({static_cast<int>(prompt.size())}));
   }
   double left_ms() const { return milliseconds(deadline_ - Clock::now()); }
 

@@ -60,7 +60,7 @@ class Forecast {
   double wait_ms(int index) const {
     const Device& one = device(index);
     const double lacking =
-        one.capacity.holds_kv ? 1.0 * situation_.retention.bytes({cached_}, one.held) : 0;
+        one.capacity.holds_kv ? 1.0 * situation_.retention.slab_bytes({cached_}, one.held) : 0;
     return one.load_ms + one.rates.read.of({0, one.queued_tokens}, one.capacity) +
            lacking / one.rates.link_bytes_a_ms;
   }
@@ -234,7 +234,7 @@ Choice choose(const Situation& situation) {
 double handed_bytes(const Situation& situation, Range tokens) {
   Positions stops(situation.checkpoints.begin(), situation.checkpoints.lower_bound(tokens.end));
   stops.insert(tokens.end);
-  return static_cast<double>(situation.retention.bytes(stops, tokens.begin));
+  return static_cast<double>(situation.retention.slab_bytes(stops, tokens.begin));
 }
 
 double crowding(const Situation& situation, int first, int second) {

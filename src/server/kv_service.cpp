@@ -170,7 +170,7 @@ std::shared_ptr<KvService::Transfer> KvService::begin(std::vector<Token> tokens,
   if (from == transfer->tokens.size()) return transfer;
   check_prompt_length(transfer->tokens.size(), context_);
   transfer->stops = stops_for(checkpoints, from, static_cast<int>(transfer->tokens.size()));
-  const std::size_t bytes = retention_.bytes(transfer->stops, from);
+  const std::size_t bytes = retention_.slab_bytes(transfer->stops, from);
   const std::size_t total = held_bytes_ += bytes;
   transfer->reservation = {nullptr, [this, bytes](void*) { held_bytes_ -= bytes; }};
   if (total > budget_) {

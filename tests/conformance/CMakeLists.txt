@@ -1,6 +1,6 @@
 pd_test(conformance_test
-  SOURCES devices.cpp draft_test.cpp exact_test.cpp feature_test.cpp loopback_worker.cpp
-          pair_test.cpp quantised_test.cpp reference_test.cpp runner_test.cpp
+  SOURCES devices.cpp draft_test.cpp exact_test.cpp feature_test.cpp kv_q8_test.cpp
+          loopback_worker.cpp pair_test.cpp quantised_test.cpp reference_test.cpp runner_test.cpp
   LIBRARIES pd_cpu pd_cuda pd_mlx pd_remote pd_server pd_test_ane pd_test_models)
 
 add_executable(prediction_head prediction_head.cpp)

@@ -1,5 +1,6 @@
 #include <xxhash.h>
 
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "backends/coreml/export.h"
@@ -12,6 +13,9 @@
 
 namespace pd::coreml {
 namespace {
+
+// Packages keep KV in f16 whatever the decoder does, so both types share them.
+std::string shape_key(const ModelSpec& spec) { return spec_identity(spec).dump(); }
 
 std::uint64_t hash_codes(const Matrix& matrix) {
   CodedRow row(matrix.quantised->scheme(), matrix.cols);
@@ -92,7 +96,7 @@ std::string hash_weights(const Model& model) {
 std::string weights_key(const Model& model, const fs::path& notes) {
   std::string stamp = model.source ? model.source->stamp() : "";
   if (stamp.empty()) return hash_weights(model);
-  stamp += spec_identity_text(model.spec);
+  stamp += shape_key(model.spec);
   for (const LayerWeights& w : model.layers) {
     for (const Matrix* matrix : w.matrices()) stamp += matrix->type_name();
   }
@@ -153,8 +157,8 @@ Export cached_export(const Model& model, const CoreMlOptions& options) {
   try {
     const fs::path entries = folder_of(kExportVersion, fs::absolute(cache));
     const std::string weights = weights_key(model, entries / "hashes");
-    Export entry = exporter.at(
-        entries / digest(exporter.settings() + spec_identity_text(model.spec) + weights));
+    Export entry =
+        exporter.at(entries / digest(exporter.settings() + shape_key(model.spec) + weights));
     model.check_files();
     if (!is_whole(exporter, entry.folder)) {
       if (!options.may_export) fail("the model has not been exported; run once with --prefill ane");

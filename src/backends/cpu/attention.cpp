@@ -153,7 +153,8 @@ void AttentionMixer::attend(const AttentionSpec& spec, int layer, const Activati
                           .keys_offset = layout_.keys_offset(layer, kv_head),
                           .values_offset = layout_.values_offset(layer, kv_head),
                           .value_stride = layout_.value_stride(layer),
-                          .latent = latent});
+                          .latent = latent,
+                          .coded = layout_.is_coded()});
       }
     }
     end = row;

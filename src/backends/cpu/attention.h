@@ -7,7 +7,7 @@
 
 namespace pd::cpu {
 
-// A layer's attention, from the hidden state to the output matrix, on paged f16 KV.
+// A layer's attention, from the hidden state to the output matrix, on paged KV.
 class AttentionMixer {
  public:
   explicit AttentionMixer(Batch& batch);

@@ -9,6 +9,7 @@
 
 #include "backends/cpu/panels.h"
 #include "base/types.h"
+#include "device/kv_q8.h"
 #include "device/retention.h"
 #include "model/matrix.h"
 #include "model/spec.h"
@@ -58,6 +59,7 @@ struct Attention {
   // If above 0, a position has only a row among the values. All of it is the key, and so many of
   // its first numbers are the value, and fill the start of a head's `out`.
   int latent = 0;
+  bool coded = false;  // the pages are q8
 };
 
 // Takes some channels of a convolution through one sequence's tokens. Pointers are at the first.
@@ -102,9 +104,11 @@ inline constexpr int kStreams = 4;  // rows or panels that are read at once for 
 inline constexpr int kAttentionRows = 48;
 inline constexpr int kConvChannels = LinearAttentionSpec::kMaxDim;  // the most in a task
 
-// Queries, sums and scores, and then the f16 keys of a tile of latent rows.
+// Queries, sums and scores; then a tile of latent rows in f16, as keys and as rows; then the steps
+// of a page in q8.
 constexpr std::size_t attention_scratch_floats(std::size_t value_stride) {
-  return kAttentionRows * (2 * value_stride + kPageTokens) + value_stride * kPageTokens / 2;
+  return kAttentionRows * (2 * value_stride + kPageTokens) + value_stride * kPageTokens / 2 +
+         2 * kPageTokens * value_stride / q8::kBlock;
 }
 
 inline constexpr int kMatrixStreamTokens = 7;  // the fewest for a matrix unit's stream

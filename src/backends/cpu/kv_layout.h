@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "device/kv_pages.h"
+#include "device/kv_q8.h"
 #include "device/kv_slab.h"
 #include "model/spec.h"
 
@@ -15,10 +16,14 @@ namespace pd::cpu {
 // [kPageTokens][value_stride]. Each layer has its own sizes. One that reads another's KV takes no
 // room, and has its offsets. A latent row is a key and a value in one, so it is kept once, as the
 // value of a head without keys. To store and load, its halves are the key and the value.
+//
+// In q8 those are codes. The keys' scales follow them as [blocks][kPageTokens], and the values' as
+// [kPageTokens][blocks].
 class KvLayout {
  public:
   explicit KvLayout(const ModelSpec& spec);
 
+  bool is_coded() const { return coded_; }
   // Whole tiles of the widest vectors.
   int value_stride(int layer) const { return round_up(layers_[layer].value_dim, 32); }
   const std::vector<std::size_t>& page_bytes() const { return page_bytes_; }  // [groups]
@@ -26,13 +31,13 @@ class KvLayout {
     return sequence.tables[retention_.layers()[layer].group];
   }
 
-  // Both count f16 numbers from the start of a page.
+  // Both count pairs of bytes from the start of a page.
   std::size_t keys_offset(int layer, int kv_head) const {
-    const std::size_t block = kPageTokens * (layers_[layer].key_dim + value_stride(layer));
+    const std::size_t block = room_for(layers_[layer].key_dim) + room_for(value_stride(layer));
     return layers_[layer].offset + kv_head * block;
   }
   std::size_t values_offset(int layer, int kv_head) const {
-    return keys_offset(layer, kv_head) + kPageTokens * layers_[layer].key_dim;
+    return keys_offset(layer, kv_head) + room_for(layers_[layer].key_dim);
   }
 
   // Stores one position's key and value, each [kv_head][head_dim] of `type`. Returns false if a
@@ -50,6 +55,16 @@ class KvLayout {
     int value_dim = 0;
   };
 
+  std::size_t room_for(int dim) const {
+    return coded_ ? kPageTokens / 2 * q8::bytes_for(dim) : kPageTokens * dim;
+  }
+  // One position of one head in a page, from or into f16. The first says whether all is finite.
+  bool put_key(std::uint16_t* keys, int slot, int dim, const std::uint16_t* halves) const;
+  void get_key(const std::uint16_t* keys, int slot, int dim, std::uint16_t* halves) const;
+  bool put_value(std::uint16_t* values, int slot, int layer, const std::uint16_t* halves) const;
+  void get_value(const std::uint16_t* values, int slot, int layer, std::uint16_t* halves) const;
+
+  bool coded_;
   Retention retention_;
   std::vector<Layer> layers_;
   std::vector<std::size_t> page_bytes_;

@@ -157,12 +157,18 @@ class TileSums {
       for (int v = 0; v < kVectors; ++v) {
         columns[v] = widen<kTypeOfB>(from + v * kLanes * size_of(kTypeOfB));
       }
-      HWY_UNROLL(12)
-      for (int r = 0; r < kRows; ++r) {
-        const Vec factor = splat(a[r * a_stride + k]);
-        HWY_UNROLL(4)
-        for (int v = 0; v < kVectors; ++v) add_product(factor, columns[v], sums_[r][v]);
-      }
+      add_row(a, a_stride, k, columns);
+    }
+  }
+
+  // One step of that: `columns` is row k of b.
+  HWY_INLINE void add_row(const float* a, std::size_t a_stride, int k,
+                          const Vec (&columns)[kVectors]) {
+    HWY_UNROLL(12)
+    for (int r = 0; r < kRows; ++r) {
+      const Vec factor = splat(a[r * a_stride + k]);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) add_product(factor, columns[v], sums_[r][v]);
     }
   }
 

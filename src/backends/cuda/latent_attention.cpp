@@ -47,6 +47,7 @@ void LatentLayers::run(const Spec& spec, int layer) {
   const LatentAttention args = {.batch = grids.batch,
                                 .spec = spec,
                                 .place = pass_.layout.parts()[layer].place,
+                                .coded = pass_.layout.parts()[layer].heads.coded,
                                 .eps = pass_.spec.norm_eps,
                                 .angles = pass_.angles(spec.rope),
                                 .all_pairs = pass_.weights.first_pair.back(),

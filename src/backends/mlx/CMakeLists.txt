@@ -8,7 +8,7 @@ endif()
 # their default visibility: that is what lets the program catch the module's Error by its type.
 pd_library(pd_mlx_device
   SOURCES module/attention.cpp module/block_kernel.cpp module/blocks.cpp module/convolution.cpp
-          module/elementwise.cpp module/experts.cpp module/kv_cache.cpp module/latent_attention.cpp
+          module/elementwise.cpp module/experts.cpp module/kv_cache.cpp module/kv_coder.cpp module/latent_attention.cpp
           module/layer_input.cpp module/linear.cpp module/linear_attention.cpp module/mlp.cpp
           module/mlx_thread.cpp module/packed.cpp module/products.cpp module/recurrence.cpp
           module/rotation.cpp module/runner.cpp module/sampler.cpp module/session.cpp

@@ -61,7 +61,9 @@ bool one_lacks_last_rows(const Json& our_vocab, const Json& their_vocab) {
 Json describe_model(const Model& model, int threads) {
   Json spec = spec_identity(model.spec);
   spec.erase("head");
-  return {{"spec", std::move(spec)}, {"weights", describe_weights(model, threads)}};
+  Json description = {{"spec", std::move(spec)}, {"weights", describe_weights(model, threads)}};
+  if (model.spec.kv_type == KvType::kQ8) description["kv"] = "q8";
+  return description;
 }
 
 std::string machine_id() {
@@ -80,6 +82,10 @@ std::string find_mismatch(const Json& ours, const Json& theirs, bool allow_coars
     if (!found.empty()) return found + "; load the same model on both sides";
     found = find_other_weights(ours.at("weights"), theirs.at("weights"));
     if (!found.empty() || allow_coarser) return found;
+    if (theirs.contains("kv") && !ours.contains("kv")) {
+      return "it runs with --kv q8, which changes answers; use the same --kv on both sides, or add "
+             "--allow-coarser-peer here";
+    }
     return find_coarser_weights(ours.at("weights"), theirs.at("weights"));
   } catch (const Json::exception&) {
     return "its description of the model is malformed; run the same release on both sides";

@@ -17,7 +17,8 @@ Json describe_model(const Model& model, int threads = usable_cores());
 std::string machine_id();
 
 // Why their KV will not do for us, and the remedy; or "". Their weights must be ours but for the
-// rounding to another type, and no coarser unless that is allowed. `theirs` may be any JSON.
+// rounding to another type, and neither they nor their KV coarser unless that is allowed. `theirs`
+// may be any JSON.
 std::string find_mismatch(const Json& ours, const Json& theirs, bool allow_coarser = false);
 
 }  // namespace pd::remote

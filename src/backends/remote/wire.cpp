@@ -186,7 +186,7 @@ std::size_t FrameReader::payload_size() const {
     if (header.layer < 0 || header.layer >= std::ssize(layers_)) {
       fail("it sent KV that was not asked for");
     }
-    const auto [width, state_size, group] = layers_[header.layer];
+    const auto [width, state_size, group, position_bytes] = layers_[header.layer];
     if (header.tokens.begin < 0 || header.tokens.empty()) {
       sound = false;
     } else if (header.kind == FrameKind::kState) {
@@ -211,7 +211,7 @@ Frame FrameReader::decode() const {
 
   KvSlab slab = {header.layer, header.tokens};
   if (header.numbers == Numbers::kNone) return {header.kind, "", slab, frame_.size()};
-  const auto [width, state_size, group] = layers_[header.layer];
+  const auto [width, state_size, group, position_bytes] = layers_[header.layer];
   slab.width = width;
   slab.state_size = state_size;
   slab = slab.allocated(type_of(header.numbers));

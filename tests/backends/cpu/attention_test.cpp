@@ -6,21 +6,23 @@
 #include "backends/cpu/kernel_checks.h"
 #include "backends/cpu/kv_layout.h"
 #include "base/buffer.h"
+#include "support/q8_numbers.h"
 #include "support/specs.h"
 
 namespace pd::cpu {
 namespace {
 
 // With a `latent`, so many numbers of a key are also its value.
-void check_attention(int head_dim, int heads, Range positions, int window, bool with_sinks = false,
-                     int latent = 0) {
+void check_in(KvType type, int head_dim, int heads, Range positions, int window, bool with_sinks,
+              int latent) {
   ModelSpec spec = test::plain_spec({.layers = 1, .kv_heads = 1, .head_dim = head_dim});
+  spec.kv_type = type;
   if (latent > 0) {
     spec.layers[0].mixer = LatentAttentionSpec{.latent = latent, .rope_dim = head_dim - latent};
   }
   const KvLayout layout(spec);
-  const std::vector<float> keys = random_numbers(4, positions.end * head_dim, DType::kF16);
-  const std::vector<float> values = latent > 0 ? keys : random_numbers(5, keys.size(), DType::kF16);
+  std::vector<float> keys = random_numbers(4, positions.end * head_dim, DType::kF16);
+  std::vector<float> values = latent > 0 ? keys : random_numbers(5, keys.size(), DType::kF16);
   KvPages::Table pages;
   for (int position = 0; position < positions.end; ++position) {
     if (position % kPageTokens == 0) {
@@ -33,6 +35,11 @@ void check_attention(int head_dim, int heads, Range positions, int window, bool 
     const int second_half = latent > 0 ? head_dim / 2 : 0;
     ASSERT_TRUE(
         layout.store(pages, 0, position, &keys[at], &values[at + second_half], DType::kF32));
+  }
+
+  if (type == KvType::kQ8) {
+    keys = test::rounded_to_q8(keys, head_dim);
+    values = test::rounded_to_q8(values, head_dim);
   }
 
   const std::size_t stride = (heads + 1) * head_dim;
@@ -72,9 +79,11 @@ void check_attention(int head_dim, int heads, Range positions, int window, bool 
                          .keys_offset = layout.keys_offset(0, 0),
                          .values_offset = layout.values_offset(0, 0),
                          .value_stride = layout.value_stride(0),
-                         .latent = latent};
+                         .latent = latent,
+                         .coded = layout.is_coded()};
   SCOPED_TRACE(testing::Message() << heads << " heads of " << head_dim << " from position "
-                                  << positions.begin << ", window " << window);
+                                  << positions.begin << ", window " << window
+                                  << (all.coded ? " in q8" : ""));
   CpuKernels::GetParam().attend(all, scratch.as<float>());
   EXPECT_TRUE(close(out, expected));
 
@@ -90,6 +99,12 @@ void check_attention(int head_dim, int heads, Range positions, int window, bool 
     CpuKernels::GetParam().attend(one, scratch.as<float>());
   }
   EXPECT_EQ(out, alone);
+}
+
+void check_attention(int head_dim, int heads, Range positions, int window, bool with_sinks = false,
+                     int latent = 0) {
+  for (const KvType type : {KvType::kF16, KvType::kQ8})
+    check_in(type, head_dim, heads, positions, window, with_sinks, latent);
 }
 
 TEST_P(CpuKernels, AttentionCrossesPagesAndWindows) {

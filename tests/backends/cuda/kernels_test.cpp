@@ -9,6 +9,8 @@
 #include <numeric>
 
 #include "backends/cuda/arrays.h"
+#include "backends/cuda/kernels/latent.h"
+#include "support/q8_numbers.h"
 
 namespace pd::cuda {
 namespace {
@@ -44,6 +46,22 @@ std::vector<float> attended(const Heads& shape, const std::vector<float>& qkv, i
   }
   return out;
 }
+
+// Pages of NaN, since a fresh one may hold anything.
+struct Pages {
+  Pages(int positions, std::size_t bytes) {
+    std::vector<std::uintptr_t> addresses;
+    for (int first = 0; first < positions; first += kPageTokens) {
+      each.push_back(to_device(std::vector(bytes, std::byte{0xFF})));
+      addresses.push_back(reinterpret_cast<std::uintptr_t>(each.back().get()));
+    }
+    table = to_device(addresses);
+  }
+  std::byte* const* get() const { return reinterpret_cast<std::byte* const*>(table.get()); }
+
+  std::vector<DeviceArray<>> each;
+  DeviceArray<std::uintptr_t> table;
+};
 
 // The widths take one, two and three slices, and then a second round.
 TEST_F(CudaKernels, OneTokenTimesPlainWeights) {
@@ -170,42 +188,44 @@ TEST_F(CudaKernels, ANanOrInfiniteInputReachesEveryResult) {
 }
 
 // Tokens are read as part of a run, and the last then alone, by one block and by several.
-TEST_F(CudaKernels, AttendsToALongContext) {
+void attend_to_a_long_context(bool coded) {
   constexpr int kTokens = 1300;
   constexpr int kLast = kTokens - 1;
   constexpr int kMostSplits = 20;
-  for (const auto& [shape, window] : {std::pair{Heads{3, 1, 48}, 0},
-                                      {{2, 1, 64}, 100},
-                                      {{1, 1, 128}, 0},
-                                      {{2, 1, 256}, 0},
-                                      {{3, 1, 200}, 700},
-                                      {{5, 1, 360}, 0},
-                                      {{1, 1, 512}, 0}}) {
+  for (auto [shape, window] : {std::pair{Heads{3, 1, 48}, 0},
+                               {{2, 1, 64}, 100},
+                               {{1, 1, 128}, 0},
+                               {{2, 1, 256}, 0},
+                               {{3, 1, 200}, 700},
+                               {{5, 1, 360}, 0},
+                               {{1, 1, 512}, 0}}) {
     SCOPED_TRACE(shape.dim);
+    shape.coded = coded;
     std::vector<float> qkv = random_numbers(1, kTokens * qkv_width(shape), 4);
     // One key outgrows those before it, for some queries.
     for (int i = 0; i < shape.dim; ++i)
       qkv[1000 * qkv_width(shape) + shape.heads * shape.dim + i] *= 8;
     qkv = widened(narrowed(qkv));
-
-    std::vector<DeviceArray<>> pages;
-    std::vector<std::uintptr_t> addresses;
-    std::vector<Tile> tiles;
-    for (int row = 0; row < kTokens; row += kPageTokens) {
-      pages.push_back(device_zeros(2 * shape.keys_offset(1)));
-      addresses.push_back(reinterpret_cast<std::uintptr_t>(pages.back().get()));
-      tiles.push_back({row, std::min(kTileTokens, kTokens - row)});
+    const auto raw = to_device(qkv);
+    if (coded) {
+      const std::vector<float> rounded = test::rounded_to_q8(qkv, shape.dim);
+      for (int i = 0; i < std::ssize(qkv); ++i) {
+        if (i % qkv_width(shape) >= shape.heads * shape.dim) qkv[i] = rounded[i];
+      }
     }
+
+    const Pages pages(kTokens, shape.part_bytes());
+    std::vector<Tile> tiles;
+    for (int row = 0; row < kTokens; row += kPageTokens)
+      tiles.push_back({row, std::min(kTileTokens, kTokens - row)});
     const int tile_count = static_cast<int>(tiles.size());
-    const auto table = to_device(addresses);
-    std::vector<Row> rows(kTokens, {.pages = reinterpret_cast<std::byte* const*>(table.get())});
+    std::vector<Row> rows(kTokens, {.pages = pages.get()});
     for (int i = 0; i < kTokens; ++i) rows[i].position = i;
 
     const auto all_rows = to_device(rows);
     const auto all_tiles = to_device(tiles);
     const auto run =
         to_device<Batch>({{kTokens, 0, tile_count, 0, all_rows.get(), all_tiles.get()}});
-    const auto raw = to_device(qkv);
     const auto queries = device_zeros<std::uint16_t>(kTokens * shape.heads * Heads::kMaxDim);
     const auto partials =
         device_zeros<float>(kRunRows * kMostSplits * 2 * kBlockHeads * (Heads::kMaxDim + 2));
@@ -255,6 +275,44 @@ TEST_F(CudaKernels, AttendsToALongContext) {
             << count << " rows, " << splits << " splits";
       }
     }
+  }
+}
+
+TEST_F(CudaKernels, AttendsToALongContext) { attend_to_a_long_context(false); }
+
+TEST_F(CudaKernels, AttendsToALongContextInQ8) { attend_to_a_long_context(true); }
+
+// Through pages and back, for heads and for latent rows.
+TEST_F(CudaKernels, RoundsToQ8AsTheHostDoes) {
+  constexpr Range kTokens = {5, 140};
+  constexpr std::size_t kOffset = 64;
+  for (const auto& [heads, latent] : {std::pair{Heads{6, 3, 10, true}, false},
+                                      {{2, 2, 128, true}, false},
+                                      {{1, 1, 360, true}, false},
+                                      {{1, 1, 34, true}, true},
+                                      {{1, 1, 576, true}, true}}) {
+    SCOPED_TRACE(heads.dim);
+    const int rows = kTokens.size() * (latent ? 1 : 2 * heads.kv_heads);
+    const std::vector<float> numbers = test::numbers_of_every_size(rows * heads.dim);
+    // A slab has the first half of every latent row, and then the second.
+    const auto as_slab = [&, is_latent = latent,
+                          half = heads.dim / 2](const std::vector<float>& in_rows) {
+      std::vector<float> slab = in_rows;
+      for (int i = 0; is_latent && i < std::ssize(slab); ++i)
+        slab[(i / half % 2 * rows + i / half / 2) * half + i % half] = in_rows[i];
+      return slab;
+    };
+    const Pages pages(kTokens.end, 2 * kOffset + (latent ? coded_bytes(coded_pitch(heads.dim))
+                                                         : heads.part_bytes()));
+    const auto in = to_device(narrowed(as_slab(numbers)));
+    const auto out = device_zeros<std::uint16_t>(numbers.size());
+    for (std::uint16_t* slab : {in.get(), out.get()}) {
+      (latent ? copy_latents : copy_kv)({}, {heads, kOffset, kTokens, pages.get(),
+                                             reinterpret_cast<std::byte*>(slab), slab == in.get()});
+    }
+    EXPECT_EQ(test::count_unequal(widened(to_host(out, numbers.size())),
+                                  as_slab(test::rounded_to_q8(numbers, heads.dim))),
+              0);
   }
 }
 

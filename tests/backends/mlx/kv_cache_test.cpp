@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 #include <mlx/transforms.h>
 
+#include "support/q8_numbers.h"
+
 namespace pd::mlx {
 namespace {
 
@@ -57,6 +59,28 @@ TEST(MlxKvCache, ACopySharesMemoryUntilItIsWritten) {
   EXPECT_NE(fill(copy, {5, 6}, 2), memory);
   EXPECT_EQ(key_at(cache, 5), 1);
   EXPECT_EQ(key_at(copy, 5), 2);
+}
+
+TEST(MlxKvCache, HoldsQ8AndRoundsAsTheHostDoes) {
+  constexpr int kCount = KvCache::kGrowth;
+  for (const DType type : {DType::kF32, DType::kF16}) {
+    for (const int dim : {10, 64, 72}) {
+      const std::vector<float> numbers = test::numbers_of_every_size(2 * kCount * dim);
+      const mx::array fresh(numbers.data(), {1, 2, kCount, dim});
+      KvCache cache({.kv_heads = 2, .head_dim = dim}, type, std::make_shared<KvCoder>(type));
+      cache.write(0, {fresh, fresh});
+      std::size_t bytes = 0;
+      for (const mx::array& held : cache.arrays()) bytes += held.nbytes();
+      EXPECT_EQ(bytes, 4 * kCount * q8::bytes_for(dim));
+
+      const mx::array found = mx::contiguous(mx::astype(cache.values({0, kCount}), mx::float32));
+      mx::eval(found);
+      EXPECT_EQ(test::count_unequal({found.data<float>(), found.data<float>() + found.size()},
+                                    test::rounded_to_q8(numbers, dim)),
+                0)
+          << dim;
+    }
+  }
 }
 
 }  // namespace

@@ -34,6 +34,16 @@ TEST(Identity, EachDifferenceIsNamed) {
   EXPECT_EQ(mismatch([](Config& c) { c.spec.context *= 2; }), "");
 }
 
+TEST(Identity, AWorkerWithQ8KvIsACoarserPeer) {
+  Config config = sound_config();
+  config.spec.kv_type = KvType::kQ8;
+  const Json q8 = described(config);
+  EXPECT_EQ(find_mismatch(q8, q8), "");
+  EXPECT_EQ(find_mismatch(q8, described()), "");
+  EXPECT_THAT(find_mismatch(described(), q8), HasSubstr("--kv q8"));
+  EXPECT_EQ(find_mismatch(described(), q8, /*allow_coarser=*/true), "");
+}
+
 // Random rows do not depend on how many there are.
 TEST(Identity, OneSideMayLackTheLastRowsOfTheEmbedding) {
   const auto with = [](int vocab) {

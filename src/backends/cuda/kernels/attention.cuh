@@ -2,7 +2,7 @@
 
 // What the attention kernels share.
 
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/coded_kv.cuh"
 
 namespace pd::cuda {
 
@@ -35,6 +35,13 @@ __device__ inline half* page_part(const KvPlace& place, const Row& row, int posi
 __device__ inline half* key_at(const Attention& args, const Row& row, int kv_head, int position) {
   return page_part(args.place, row, position) + args.heads.keys_offset(kv_head) +
          position % kPageTokens * args.heads.padded_dim();
+}
+
+// The same in q8, where CodedRows::values leads to the value.
+template <int kDim>
+__device__ CodedRows coded_key_at(const Attention& args, const Row& row, int kv_head,
+                                  int position) {
+  return CodedRows::at(page_part(args.place, row, position), 2 * kv_head, kDim, position);
 }
 
 // An overflow becomes NaN, which reaches the logits; an infinite key might just be ignored.

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/kernels/matrix.h"
+#include "device/kv_q8.h"
 #include "device/retention.h"
 #include "device/sampling.h"
 
@@ -16,12 +17,15 @@ inline constexpr int kTileTokens = 64;  // queries in one block of prefill atten
 inline constexpr int kBlockHeads = 8;   // query heads in one block of decode attention
 inline constexpr int kRunRows = 8;      // a token and the guesses after it
 
-// A layer's part of a page is f16 [kv_head][keys, values][kPageTokens][padded_dim], padded with
-// zeros.
+// A page's rows of `pitch` numbers in q8: all their codes, and then all their scales.
+constexpr int coded_bytes(int pitch) { return kPageTokens * q8::bytes_for(pitch); }
+
+// A layer's part of a page is [kv_head][keys, values][kPageTokens][padded_dim], padded with zeros.
 struct Heads {
   int heads = 0;
   int kv_heads = 0;
   int dim = 0;
+  bool coded = false;  // q8 instead of f16
 
   static constexpr int kMaxDim = 512;
   constexpr int padded_dim() const {
@@ -34,7 +38,11 @@ struct Heads {
     return std::min(2 * kBlockHeads / std::min(group(), +kBlockHeads), +kRunRows);
   }
   constexpr int q_width() const { return round_up(heads * dim, kPad); }
-  // In numbers, from the start of the layer's part. The values follow the keys.
+  constexpr std::size_t part_bytes() const {
+    return coded ? std::size_t{2} * kv_heads * coded_bytes(padded_dim())
+                 : 2 * keys_offset(kv_heads);
+  }
+  // In f16 numbers, from the start of the layer's part. The values follow the keys.
   constexpr std::size_t keys_offset(int kv_head) const {
     return static_cast<std::size_t>(kv_head) * 2 * kPageTokens * padded_dim();
   }
@@ -44,7 +52,7 @@ struct Heads {
 struct KvPlace {
   int group = 0;
   int groups = 1;
-  std::size_t offset = 0;  // within a page, in numbers
+  std::size_t offset = 0;  // within a page, in pairs of bytes
 };
 
 struct Row {

@@ -2,6 +2,7 @@
 // a tensor-core product, so each key and value is read once, straight into registers. Its warps
 // share out the context; a long one is also split over blocks. The last to finish joins a few
 // of them, and a second kernel joins many. Guesses fill the product's other rows, up to 16.
+// In q8 the codes are read instead, a chunk ahead, and become f16 in those same registers.
 
 #include "backends/cuda/kernels/attention.cuh"
 
@@ -72,6 +73,53 @@ struct KvChunk {
       if (const unsigned row = key - first_new; row < count)
         to = *reinterpret_cast<const uint4*>(&new_kv[row][is_value][i]);
     });
+  }
+};
+
+// What a KvChunk is made from in q8. Whole warps call its functions.
+template <int kDim>
+struct CodedChunk {
+  using Plain = KvChunk<kDim>;
+  static constexpr int kWordNumbers = 4 * q8::kBlock;  // that a word of scales serves
+  static constexpr int kKeyWords = Plain::kSlice / kWordNumbers;
+  static_assert(Plain::kKeys * kKeyWords == 32);
+
+  uint2 codes[2 * Plain::kKeys * Plain::kSlice / (32 * 8)];  // for each register of the KvChunk
+  unsigned scales[2];  // the keys' and the values', dealt out to the lanes to save registers
+
+  // `kv` only says which numbers a lane takes.
+  __device__ void load(Plain& kv, const CodedRows& keys, int stored) {
+    const CodedRows from[2] = {keys, keys.values(kDim)};
+    const int own_key = threadIdx.x % 32 / kKeyWords;
+    const int word = (own_key * kDim + Plain::first()) / kWordNumbers + threadIdx.x % kKeyWords;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      scales[side] =
+          own_key < stored ? reinterpret_cast<const unsigned*>(from[side].scales)[word] : 0;
+    }
+    int piece = 0;
+    kv.each([&](uint4& /*to*/, int is_value, int key, int i) {
+      const auto* eight = reinterpret_cast<const uint2*>(from[is_value].codes + key * kDim + i);
+      codes[piece++] = key < stored ? *eight : uint2();
+    });
+  }
+
+  __device__ void decode(Plain& kv) const {
+    int piece = 0;
+    kv.each([&](uint4& to, int is_value, int key, int i) {
+      const unsigned block = static_cast<unsigned>(i - Plain::first()) / q8::kBlock;
+      const unsigned four = __shfl_sync(kAllLanes, scales[is_value], key * kKeyWords + block / 4);
+      to = decode_eight(codes[piece++], __byte_perm(four, 0, 0x4440 + block % 4));
+    });
+  }
+
+  // Half of the warp asks for the keys' lines, and half for the values'.
+  __device__ static void look_ahead(const CodedRows& keys) {
+    constexpr int kLine = 128;
+    const CodedRows from = threadIdx.x % 32 < 16 ? keys : keys.values(kDim);
+    const int at = threadIdx.x % 16 * kLine;
+    prefetch(from.codes + at / Plain::kSlice * kDim + Plain::first() + at % Plain::kSlice);
+    if (at < Plain::kKeys * kDim / q8::kBlock) prefetch(from.scales + at);
   }
 };
 
@@ -232,7 +280,7 @@ __device__ float2* partial_at(const Attention& args, int part, int query, int i)
 }
 
 // The grid is [splits][head blocks][rows, or the blocks of each run].
-template <int kDim, bool kInRuns>
+template <int kDim, bool kInRuns, bool kCoded>
 __global__ void __launch_bounds__(kWarps * 32, 1)
     decode_attention_kernel(const Attention args, int blocks_per_run) {
   constexpr int kHalves = kInRuns ? 2 : 1;
@@ -263,15 +311,21 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
 
   // Earlier positions are fetched while the projection before this kernel is still running.
   KvChunk<kDim> kv;
+  [[maybe_unused]] CodedChunk<kDim> coded;
   int base = (context.first / kKeys + blockIdx.x * kTeams + team) * kKeys;
   // Teams of several warps keep in step, so one that has no keys left goes on with none.
   const auto goes_on = [&] { return base - (kTeams == kWarps ? 0 : team * kKeys) <= context.last; };
   const auto fetch = [&] {
     if (!goes_on()) return;
     const int at = kTeams == kWarps ? base : min(base, context.last);
-    kv.load(key_at(args, row, mine.kv_head, at), fresh.begin - base);
-    if (const int next = base + splits * kTeams * kKeys; next < fresh.begin)
-      kv.look_ahead(key_at(args, row, mine.kv_head, next));
+    const int next = base + splits * kTeams * kKeys;
+    if constexpr (kCoded) {
+      coded.load(kv, coded_key_at<kDim>(args, row, mine.kv_head, at), fresh.begin - base);
+      if (next < fresh.begin) coded.look_ahead(coded_key_at<kDim>(args, row, mine.kv_head, next));
+    } else {
+      kv.load(key_at(args, row, mine.kv_head, at), fresh.begin - base);
+      if (next < fresh.begin) kv.look_ahead(key_at(args, row, mine.kv_head, next));
+    }
   };
   fetch();
 
@@ -280,7 +334,8 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
   const auto new_row = [&](int h) { return (h * kWarps + warp) / 2; };
   HeadFinisher<kDim> of_query[kHalves];
   HeadFinisher<kDim> of_kv[kHalves];
-  uint4* in_page[kHalves];
+  [[maybe_unused]] uint4* in_page[kHalves];
+  [[maybe_unused]] CodedRows coded_in_page[kHalves];
   Range visible[kHalves];
 #pragma unroll
   for (int h = 0; h < kHalves; ++h) {
@@ -292,10 +347,18 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
     of_kv[h] = HeadFinisher<kDim>(
         args, mine.first_row + position - row.position, position,
         args.shares_kv ? head : shape.heads + is_value * shape.kv_heads + mine.kv_head);
-    in_page[h] = reinterpret_cast<uint4*>(key_at(args, row, mine.kv_head, position) +
-                                          is_value * kPageTokens * kDim);
+    if constexpr (kCoded) {
+      const CodedRows key = coded_key_at<kDim>(args, row, mine.kv_head, position);
+      coded_in_page[h] = is_value ? key.values(kDim) : key;
+    } else {
+      in_page[h] = reinterpret_cast<uint4*>(key_at(args, row, mine.kv_head, position) +
+                                            is_value * kPageTokens * kDim);
+    }
     const int own = row.position + mine.row_of(min(h * kBlockHeads + g, mine.count() - 1));
     visible[h] = {first_visible(own, args.window), own + 1};
+  }
+  if constexpr (kCoded) {
+    if (goes_on()) coded.decode(kv);
   }
   wait_for_previous();
 
@@ -309,20 +372,34 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
   const auto at_hand = [&](int h) {
     return reinterpret_cast<uint4*>(shared.in.new_kv[new_row(h)][is_value]);
   };
+  const auto stores = [&](int h) {
+    return new_row(h) >= mine.before && new_row(h) < fresh.size() && blockIdx.x == 0 &&
+           mine.skipped == 0 && !args.shares_kv;
+  };
 #pragma unroll
   for (int h = 0; h < kHalves; ++h) {
     if (new_row(h) < fresh.size() && args.shares_kv) {
-      for (int i = threadIdx.x % 32; i < kDim / 8; i += 32) at_hand(h)[i] = __ldcg(in_page[h] + i);
+      for (int i = threadIdx.x % 32; i < kDim / 8; i += 32) {
+        if constexpr (kCoded) {
+          const auto [codes, scales] = coded_in_page[h];
+          at_hand(h)[i] = decode_eight(__ldcg(reinterpret_cast<const uint2*>(codes) + i),
+                                       __ldcg(scales + i * 8 / q8::kBlock));
+        } else {
+          at_hand(h)[i] = __ldcg(in_page[h] + i);
+        }
+      }
     } else if (new_row(h) < fresh.size()) {
-      of_kv[h].write(raw_kv[h], shared.in.new_kv[new_row(h)][is_value]);
+      half* head = shared.in.new_kv[new_row(h)][is_value];
+      of_kv[h].write(raw_kv[h], head);
+      if constexpr (kCoded) code_head<kDim>(head, coded_in_page[h], stores(h));
     }
     of_query[h].write(raw_query[h], shared.in.queries[h * kWarps + warp]);
   }
   __syncthreads();
+  if constexpr (!kCoded) {
 #pragma unroll
-  for (int h = 0; h < kHalves; ++h) {
-    if (new_row(h) >= mine.before && new_row(h) < fresh.size() && blockIdx.x == 0 &&
-        mine.skipped == 0 && !args.shares_kv) {
+    for (int h = 0; h < kHalves; ++h) {
+      if (!stores(h)) continue;
       for (int i = threadIdx.x % 32; i < kDim / 8; i += 32) in_page[h][i] = at_hand(h)[i];
     }
   }
@@ -341,9 +418,15 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
     }
     while (goes_on()) {
       if (fresh.begin - base < kKeys) kv.insert(fresh.begin - base, fresh.size(), shared.in.new_kv);
-      running.add(kv, query, visible, base, args.scale * kLog2E);
+      const int now = base;
       base += splits * kTeams * kKeys;
-      fetch();
+      if constexpr (kCoded) fetch();
+      running.add(kv, query, visible, now, args.scale * kLog2E);
+      if constexpr (kCoded) {
+        if (goes_on()) coded.decode(kv);
+      } else {
+        fetch();
+      }
     }
   }
 
@@ -416,7 +499,8 @@ __global__ void join_splits_kernel(const Attention args, int blocks_per_run, int
 
 template <int kDim, bool kInRuns>
 void attend(const Launch& launch, const Attention& args, Runs runs, int splits) {
-  const auto kernel = decode_attention_kernel<kDim, kInRuns>;
+  const auto kernel = args.heads.coded ? decode_attention_kernel<kDim, kInRuns, true>
+                                       : decode_attention_kernel<kDim, kInRuns, false>;
   const int blocks_per_run = ceil_div(runs.longest, args.heads.block_rows());
   dim3 grid(splits, args.heads.head_blocks(), runs.count * blocks_per_run);
   share_sms(launch, kernel);

@@ -1,6 +1,6 @@
 // The small kernels around the products: norms, activations and copies.
 
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/coded_kv.cuh"
 
 namespace pd::cuda {
 namespace {
@@ -164,13 +164,13 @@ __global__ void soft_cap_kernel(float cap, float* x, std::size_t count) {
   if (i < count) x[i] = isinf(x[i]) ? NAN : cap * tanhf(x[i] / cap);
 }
 
-// The grid is [pages][kv_heads][keys, values].
+// The grid is [pages][kv_heads][keys, values]. All lanes of a warp are on the same token.
 __global__ void copy_kv_kernel(const KvCopy args) {
   const Heads& shape = args.heads;
   const int pairs = shape.padded_dim() / 2;
-  auto* page = reinterpret_cast<half2*>(args.pages[blockIdx.x]) +
-               (args.kv_offset + shape.keys_offset(blockIdx.y)) / 2 +
-               blockIdx.z * kPageTokens * pairs;
+  half2* part = reinterpret_cast<half2*>(args.pages[blockIdx.x]) + args.kv_offset / 2;
+  half2* page = part + shape.keys_offset(blockIdx.y) / 2 + blockIdx.z * kPageTokens * pairs;
+  const CodedRows rows = CodedRows::at(part, 2 * blockIdx.y + blockIdx.z, 2 * pairs, 0);
   const int base = (args.tokens.begin / kPageTokens + blockIdx.x) * kPageTokens;
   for (int at = threadIdx.x; at < kPageTokens * pairs; at += blockDim.x) {
     const int token = base + at / pairs - args.tokens.begin;
@@ -179,12 +179,14 @@ __global__ void copy_kv_kernel(const KvCopy args) {
         (std::size_t{blockIdx.z} * args.tokens.size() + token) * shape.kv_heads + blockIdx.y;
     half2* slot = reinterpret_cast<half2*>(args.slab) + head * (shape.dim / 2) + at % pairs;
     const bool real = at % pairs < shape.dim / 2;
-    if (args.into_pages) {
+    if (args.into_pages && shape.coded) {
+      CodedPair::of(real ? *slot : __float2half2_rn(0)).store(rows, 2 * at);
+    } else if (args.into_pages) {
       const half2 value = real ? *slot : __float2half2_rn(0);
       page[at] =
           __hadd2(value, __hsub2(value, value));  // infinity becomes NaN, as when computed here
     } else if (real) {
-      *slot = page[at];
+      *slot = shape.coded ? CodedPair::load(rows, 2 * at).decoded() : page[at];
     }
   }
 }

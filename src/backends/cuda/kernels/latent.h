@@ -8,15 +8,19 @@ namespace pd::cuda {
 
 inline constexpr int kMaxLatentRow = 576;
 
-// A layer's part of a page is f16 [kPageTokens][latent_pitch], padded with zeros.
+// A layer's part of a page is f16 [kPageTokens][latent_pitch], padded with zeros, or in q8 has rows
+// of coded_pitch.
 constexpr int latent_pitch(const LatentAttentionSpec& spec) {
   return round_up(spec.latent + spec.rope_dim, +kPad);
 }
+
+constexpr int coded_pitch(int row_dim) { return round_up(row_dim, +q8::kBlock); }
 
 struct LatentAttention {
   const Batch* batch = nullptr;
   LatentAttentionSpec spec;
   KvPlace place;
+  bool coded = false;
   float eps = 0;
   const float2* angles = nullptr;  // as for Attention
   int all_pairs = 0;

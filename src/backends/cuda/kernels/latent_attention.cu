@@ -14,9 +14,26 @@ constexpr int kSlices = kThreads / 32 / (kLatentBlockVisits / 16);
 constexpr int kKeys = 32;
 constexpr int kPartial = kMaxLatentRow + 2;  // the sums, the largest score and the total weight
 using Queries = QueryTile<kMaxLatentRow, kSlices, kThreads / 32, kKeys>;
+using Coded = CodedRun<kKeys, kMaxLatentRow, kThreads>;  // takes the place of the second Keys
+static_assert(sizeof(Coded) <= sizeof(Queries::Keys));
 
 __device__ half* latent_at(const LatentAttention& args, const Row& row, int position) {
   return page_part(args.place, row, position) + position % kPageTokens * latent_pitch(args.spec);
+}
+
+__device__ CodedRows coded_latent_at(const LatentAttention& args, const Row& row, int position) {
+  return CodedRows::at(page_part(args.place, row, position), 0,
+                       coded_pitch(latent_pitch(args.spec)), position);
+}
+
+// The whole block stores a row in q8. `number(i)` gives it in f16, and zeros beyond its end.
+template <class Number>
+__device__ void store_coded(const CodedRows& row, int pitch, const Number& number) {
+  for (int first = 0; first < pitch; first += 2 * kThreads) {
+    const int i = first + 2 * threadIdx.x;
+    const CodedPair pair = CodedPair::of(__halves2half2(number(i), number(i + 1)));
+    if (i < pitch) pair.store(row, i);
+  }
 }
 
 // Number i of a row's raw rotary part, after RoPE.
@@ -41,18 +58,21 @@ __global__ void store_latents_kernel(const LatentAttention args, Choice* choices
   for (int i = threadIdx.x; i < spec.latent; i += kThreads) squares += raw[i] * raw[i];
   const float scale = rsqrtf(block_sum(squares) / spec.latent + args.eps);
   const Row row = args.batch->rows[index];
-  half* out = latent_at(args, row, row.position);
-  for (int i = threadIdx.x; i < latent_pitch(spec); i += kThreads) {
+  const auto number = [&](int i) {
     const int rotary = i - spec.latent;
-    out[i] =
-        to_checked_half(rotary < 0               ? raw[i] * scale * args.latent_norm[i]
-                        : rotary < spec.rope_dim ? turned(args, index, raw + spec.latent, rotary)
-                                                 : 0);
-  }
+    return to_checked_half(rotary < 0               ? raw[i] * scale * args.latent_norm[i]
+                           : rotary < spec.rope_dim ? turned(args, index, raw + spec.latent, rotary)
+                                                    : 0);
+  };
+  if (args.coded)
+    return store_coded(coded_latent_at(args, row, row.position), coded_pitch(latent_pitch(spec)),
+                       number);
+  half* out = latent_at(args, row, row.position);
+  for (int i = threadIdx.x; i < latent_pitch(spec); i += kThreads) out[i] = number(i);
 }
 
 // The grid is [blocks of visits][singles or tiles][splits]. Splits take turns with the context.
-template <bool kSingles>
+template <bool kSingles, bool kCoded>
 __global__ void __launch_bounds__(kThreads) latent_attention_kernel(const LatentAttention args) {
   extern __shared__ uint4 shared[];
   auto* runs = reinterpret_cast<Queries::Keys*>(shared);
@@ -65,21 +85,26 @@ __global__ void __launch_bounds__(kThreads) latent_attention_kernel(const Latent
   const int first_visit = blockIdx.x * kLatentBlockVisits;
   if (first_visit >= visits) return;
   const Row row = batch.rows[tile.row];
-  const int pitch = latent_pitch(spec);
+  const int pitch = kCoded ? coded_pitch(latent_pitch(spec)) : latent_pitch(spec);
   const int width = round_up(spec.latent, +kPad);
   const int end =
       row.position + (min(first_visit + kLatentBlockVisits, visits) - 1) / spec.heads + 1;
   const auto visit_of = [&](int r) { return min(first_visit + Queries::index(r), visits - 1); };
   const int tokens[2] = {visit_of(0) / spec.heads, visit_of(1) / spec.heads};
 
-  const auto fetch = [&](Queries::Keys& to, int base) {
+  [[maybe_unused]] auto* coded = reinterpret_cast<Coded*>(runs + 1);
+  const auto fetch = [&]([[maybe_unused]] Queries::Keys& to, int base) {
     if (base >= end) return;
-    const half* from = latent_at(args, row, base);
-    for (int at = threadIdx.x * kPad; at < kKeys * kMaxLatentRow; at += kThreads * kPad) {
-      const int key = at / kMaxLatentRow;
-      const int i = at % kMaxLatentRow;
-      fetch_or_zero(&to[key][i], from + key * pitch + min(i, pitch - kPad),
-                    base + key < end && i < pitch);
+    if constexpr (kCoded) {
+      coded->fetch(coded_latent_at(args, row, base), pitch);
+    } else {
+      const half* from = latent_at(args, row, base);
+      for (int at = threadIdx.x * kPad; at < kKeys * kMaxLatentRow; at += kThreads * kPad) {
+        const int key = at / kMaxLatentRow;
+        const int i = at % kMaxLatentRow;
+        fetch_or_zero(&to[key][i], from + key * pitch + min(i, pitch - kPad),
+                      base + key < end && i < pitch);
+      }
     }
     __pipeline_commit();
   };
@@ -101,8 +126,13 @@ __global__ void __launch_bounds__(kThreads) latent_attention_kernel(const Latent
   for (int turn = 0; base < end; base += gridDim.z * kKeys, turn ^= 1) {
     __pipeline_wait_prior(0);
     __syncthreads();
+    Queries::Keys& run = runs[kCoded ? 0 : turn];
+    if constexpr (kCoded) {
+      coded->decode(run, pitch, end - base);
+      __syncthreads();
+    }
     fetch(runs[turn ^ 1], base + gridDim.z * kKeys);
-    queries.add(runs[turn], runs[turn], spec.score_scale * kLog2E, base + kKeys > row.position + 1,
+    queries.add(run, run, spec.score_scale * kLog2E, base + kKeys > row.position + 1,
                 [&](int r, int key) { return base + key <= row.position + tokens[r]; });
   }
 
@@ -167,17 +197,32 @@ __global__ void copy_latents_kernel(const KvCopy args) {
   const int size = args.heads.dim;
   const int pitch = round_up(size, +kPad);
   const int position = args.tokens.begin + blockIdx.x;
-  half* row = reinterpret_cast<half*>(
-                  args.pages[position / kPageTokens - args.tokens.begin / kPageTokens]) +
-              args.kv_offset + position % kPageTokens * pitch;
+  half* part = reinterpret_cast<half*>(
+                   args.pages[position / kPageTokens - args.tokens.begin / kPageTokens]) +
+               args.kv_offset;
+  const auto slot = [&](int i) {
+    return reinterpret_cast<half*>(args.slab) +
+           (std::size_t{i >= size / 2} * args.tokens.size() + blockIdx.x) * (size / 2) +
+           i % (size / 2);
+  };
+  const auto imported = [&](int i) {
+    return to_checked_half(i < size ? static_cast<float>(*slot(i)) : 0);
+  };
+  if (args.heads.coded) {
+    const CodedRows row = CodedRows::at(part, 0, coded_pitch(size), position);
+    if (args.into_pages) return store_coded(row, coded_pitch(size), imported);
+    for (int i = threadIdx.x; i < size; i += kThreads) {
+      const half2 pair = CodedPair::load(row, i - i % 2).decoded();
+      *slot(i) = i % 2 ? __high2half(pair) : __low2half(pair);
+    }
+    return;
+  }
+  half* row = part + position % kPageTokens * pitch;
   for (int i = threadIdx.x; i < pitch; i += kThreads) {
-    half* slot = reinterpret_cast<half*>(args.slab) +
-                 (std::size_t{i >= size / 2} * args.tokens.size() + blockIdx.x) * (size / 2) +
-                 i % (size / 2);
     if (args.into_pages) {
-      row[i] = to_checked_half(i < size ? static_cast<float>(*slot) : 0);
+      row[i] = imported(i);
     } else if (i < size) {
-      *slot = row[i];
+      *slot(i) = row[i];
     }
   }
 }
@@ -185,7 +230,9 @@ __global__ void copy_latents_kernel(const KvCopy args) {
 template <bool kSingles>
 void start_attention(const Launch& launch, const LatentAttention& args, int count, int splits) {
   const int visits = args.spec.heads * (kSingles ? 1 : kTileTokens);
-  start_large(launch, latent_attention_kernel<kSingles>,
+  start_large(launch,
+              args.coded ? latent_attention_kernel<kSingles, true>
+                         : latent_attention_kernel<kSingles, false>,
               dim3(ceil_div(visits, kLatentBlockVisits), count, splits), kThreads,
               2 * sizeof(Queries::Keys), args);
 }

@@ -1,6 +1,7 @@
 // Attention for runs of tokens. One kernel finishes the heads and stores the KV. In the next, a
 // block takes 64 queries of one head through the context a page or less at a time, with a running
-// softmax, while the following keys and values are on their way into shared memory.
+// softmax, while the following keys and values are on their way into shared memory. In q8 their
+// codes are, and the block turns them into f16 there.
 
 #include <cuda_pipeline_primitives.h>
 
@@ -16,15 +17,19 @@ struct Tiling {
   // Two such runs fit the shared memory of every card.
   static constexpr int kKeys = std::min(+kPageTokens, 8192 / kDim);
   using Queries = QueryTile<kDim, kSlices, kWarps, kKeys>;
-  using Run = typename Queries::Keys[2];  // keys, then values
+  using Run = typename Queries::Keys[2];             // keys, then values
+  using Coded = CodedRun<kKeys, kDim, kWarps * 32>;  // two of these take a second Run's place
+  static_assert(2 * sizeof(Coded) <= sizeof(Run));
 };
+
+constexpr int kMostFinishingWarps = 4;
 
 __host__ __device__ int heads_to_finish(const Attention& args) {
   return args.heads.heads + (args.shares_kv ? 0 : 2 * args.heads.kv_heads);
 }
 
 // The grid is [rows][heads of all three kinds, a warp for each kWarpHeads].
-template <int kDim, int kWarpHeads>
+template <int kDim, int kWarpHeads, bool kCoded>
 __global__ void finish_heads_kernel(const Attention args) {
   const Heads& shape = args.heads;
   const int index = blockIdx.x;
@@ -40,7 +45,8 @@ __global__ void finish_heads_kernel(const Attention args) {
   for (int i = 0; i < kWarpHeads; ++i)
     finishers[i] = HeadFinisher<kDim>(args, index, row.position, min(first + i, last));
   half* queries = static_cast<half*>(args.queries) + std::size_t{1} * index * shape.heads * kDim;
-  half* keys = key_at(args, row, 0, row.position);
+  half* keys =
+      kCoded ? page_part(args.place, row, row.position) : key_at(args, row, 0, row.position);
   wait_for_previous();
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) raws[i] = finishers[i].read();
@@ -50,23 +56,33 @@ __global__ void finish_heads_kernel(const Attention args) {
     const int kv = head - shape.heads;
     const int is_value = kv >= shape.kv_heads;
     if (head > last) break;
-    finishers[i].write(raws[i], kv < 0 ? queries + head * kDim
-                                       : keys + shape.keys_offset(kv - is_value * shape.kv_heads) +
-                                             is_value * kPageTokens * kDim);
+    const int kv_head = kv - is_value * shape.kv_heads;
+    if constexpr (kCoded) {
+      __shared__ alignas(16) half of_warps[kMostFinishingWarps][kDim];
+      half* own = of_warps[threadIdx.x / 32];
+      finishers[i].write(raws[i], kv < 0 ? queries + head * kDim : own);
+      if (kv >= 0)
+        code_head<kDim>(own, CodedRows::at(keys, 2 * kv_head + is_value, kDim, row.position), true);
+    } else {
+      finishers[i].write(
+          raws[i], kv < 0 ? queries + head * kDim
+                          : keys + shape.keys_offset(kv_head) + is_value * kPageTokens * kDim);
+    }
   }
   if (blockIdx.y == 0 && threadIdx.x == 0) clear_padding(args, index);
 }
 
 // Several heads to a warp keep enough loads in flight to fill the bus, but a few rows are done
 // sooner with one.
-template <int kDim>
+template <int kDim, bool kCoded>
 void finish_heads(const Launch& launch, const Attention& args, int rows) {
   constexpr int kMany = std::min(4, 512 / kDim);
   constexpr int kWarpsPerSm = 64;
   const int heads = heads_to_finish(args);
   const bool few = rows * heads <= kWarpsPerSm * launch.gpu.multiprocessors;
-  const int warps = few ? 4 : 2;
-  start_small(launch, few ? finish_heads_kernel<kDim, 1> : finish_heads_kernel<kDim, kMany>,
+  const int warps = few ? kMostFinishingWarps : 2;
+  start_small(launch,
+              few ? finish_heads_kernel<kDim, 1, kCoded> : finish_heads_kernel<kDim, kMany, kCoded>,
               dim3(rows, ceil_div(heads, warps * (few ? 1 : kMany))), warps * 32, args);
 }
 
@@ -87,7 +103,7 @@ __device__ void fetch_run(typename Tiling<kDim>::Run& to, const half* from, int 
 }
 
 // The grid is [heads][tiles].
-template <int kDim>
+template <int kDim, bool kCoded>
 __global__ void __launch_bounds__(Tiling<kDim>::kWarps * 32)
     prefill_attention_kernel(const Attention args) {
   constexpr int kKeys = Tiling<kDim>::kKeys;
@@ -103,8 +119,20 @@ __global__ void __launch_bounds__(Tiling<kDim>::kWarps * 32)
   const int end = row.position + tile.count;
   const TileView view = {row.position, end, args.window};
 
+  [[maybe_unused]] auto* coded = reinterpret_cast<typename Tiling<kDim>::Coded*>(runs + 1);
+  const auto fetch = [&](int turn, int position) {
+    if constexpr (kCoded) {
+      const CodedRows keys = coded_key_at<kDim>(args, row, kv_head, position);
+      coded[0].fetch(keys, kDim);
+      coded[1].fetch(keys.values(kDim), kDim);
+      __pipeline_commit();
+    } else {
+      fetch_run<kDim>(runs[turn], key_at(args, row, kv_head, position), end - position);
+    }
+  };
+
   int base = view.first_key() / kKeys * kKeys;
-  fetch_run<kDim>(runs[0], key_at(args, row, kv_head, base), end - base);
+  fetch(0, base);
   typename Tiling<kDim>::Queries queries;
   queries.load([&](int r, int i) {
     const std::size_t index = tile.row + min(queries.index(r), tile.count - 1);
@@ -115,10 +143,14 @@ __global__ void __launch_bounds__(Tiling<kDim>::kWarps * 32)
   for (int turn = 0; base < end; base += kKeys, turn ^= 1) {
     __pipeline_wait_prior(0);
     __syncthreads();
-    if (const int next = base + kKeys; next < end) {
-      fetch_run<kDim>(runs[turn ^ 1], key_at(args, row, kv_head, next), end - next);
+    auto& run = runs[kCoded ? 0 : turn];
+    if constexpr (kCoded) {
+      coded[0].decode(run[0], kDim, end - base);
+      coded[1].decode(run[1], kDim, end - base);
+      __syncthreads();
     }
-    queries.add(runs[turn][0], runs[turn][1], args.scale * kLog2E, view.hides_any(base, kKeys),
+    if (const int next = base + kKeys; next < end) fetch(turn ^ 1, next);
+    queries.add(run[0], run[1], args.scale * kLog2E, view.hides_any(base, kKeys),
                 [&](int r, int key) { return view.sees(queries.index(r), base + key); });
   }
 
@@ -135,12 +167,15 @@ void attend_tiles(const Launch& launch, const Attention& args, int rows, int til
                   bool short_context) {
   with_padded_dim(args.heads, [&](auto dim) {
     using Tiles = Tiling<dim()>;
-    finish_heads<dim()>(launch, args, rows);
-    // That kernel takes longer to get going.
-    if (launch.gpu.warpgroups && !short_context && dim() <= kMostWarpgroupDim)
+    const bool coded = args.heads.coded;
+    (coded ? finish_heads<dim(), true> : finish_heads<dim(), false>)(launch, args, rows);
+    // That kernel takes longer to get going, and reads only f16.
+    if (launch.gpu.warpgroups && !coded && !short_context && dim() <= kMostWarpgroupDim)
       return attend_with_warpgroups(launch, args, tiles);
-    start_large(launch, prefill_attention_kernel<dim()>, dim3(args.heads.heads, tiles),
-                Tiles::kWarps * 32, 2 * sizeof(typename Tiles::Run), args);
+    start_large(
+        launch,
+        coded ? prefill_attention_kernel<dim(), true> : prefill_attention_kernel<dim(), false>,
+        dim3(args.heads.heads, tiles), Tiles::kWarps * 32, 2 * sizeof(typename Tiles::Run), args);
   });
 }
 

@@ -6,14 +6,29 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "device/kv_q8.h"
 
 namespace pd::mlx {
 
-KvCache::KvCache(const AttentionSpec& spec, DType type)
-    : type_(type), arrays_(2, mx::zeros({1, spec.kv_heads, 0, spec.head_dim}, dtype_of(type))) {}
+KvCache::KvCache(int sides, int heads, int dim, DType type, std::shared_ptr<const KvCoder> coder)
+    : sides_(sides),
+      type_(type),
+      coder_(std::move(coder)),
+      arrays_(sides, mx::zeros({1, heads, 0, dim}, coder_ ? mx::int8 : dtype_of(type))) {
+  if (coder_)
+    arrays_.insert(arrays_.end(), sides, mx::zeros({1, heads, 0, q8::blocks_in(dim)}, mx::uint8));
+}
 
-KvCache::KvCache(const LatentAttentionSpec& spec, DType type)
-    : type_(type), arrays_(1, mx::zeros({1, 1, 0, spec.row_dim()}, dtype_of(type))) {}
+KvCache::KvCache(const AttentionSpec& spec, DType type, std::shared_ptr<const KvCoder> coder)
+    : KvCache(2, spec.kv_heads, spec.head_dim, type, std::move(coder)) {}
+
+KvCache::KvCache(const LatentAttentionSpec& spec, DType type, std::shared_ptr<const KvCoder> coder)
+    : KvCache(1, 1, spec.row_dim(), type, std::move(coder)) {}
+
+mx::array KvCache::read(int side, Range positions) const {
+  const mx::array stored = held(arrays_[side], positions);
+  return coder_ ? coder_->decode({stored, held(arrays_[sides_ + side], positions)}) : stored;
+}
 
 Range KvCache::slots(Range positions) const {
   int first = 0;
@@ -38,6 +53,12 @@ void KvCache::write(int start, const std::vector<mx::array>& fresh) {
   const int end = first + fresh.front().shape(kPositionAxis);
   if (runs_.empty() || runs_.back().end < start) runs_.push_back({start, start});
   runs_.back().end += end - first;
+  std::vector<mx::array> stored = fresh;
+  for (int side = 0; coder_ && side < sides_; ++side) {
+    const auto [codes, scales] = coder_->encode(fresh[side]);
+    stored[side] = codes;
+    stored.push_back(scales);
+  }
   for (std::size_t i = 0; i < arrays_.size(); ++i) {
     mx::array& whole = arrays_[i];
     mx::Shape shape = whole.shape();
@@ -47,7 +68,7 @@ void KvCache::write(int start, const std::vector<mx::array>& fresh) {
       whole = room == 0 ? more : mx::concatenate({whole, more}, kPositionAxis);
     }
     shape[kPositionAxis] = end;
-    whole = mx::slice_update(whole, fresh[i], {0, 0, first, 0}, shape);
+    whole = mx::slice_update(whole, stored[i], {0, 0, first, 0}, shape);
   }
 }
 

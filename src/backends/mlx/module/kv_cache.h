@@ -1,13 +1,17 @@
 #pragma once
 
+#include <memory>
+
 #include "backends/mlx/module/arrays.h"
+#include "backends/mlx/module/kv_coder.h"
 #include "device/kv_slab.h"
 #include "model/spec.h"
 
 namespace pd::mlx {
 
 // One layer's keys and values for one sequence, each [1, kv_heads, positions, head_dim]. Latent
-// attention has only keys: its rows, as one head.
+// attention has only keys: its rows, as one head. With a coder it holds their codes and scales, and
+// decodes what is read.
 //
 // MLX writes into an array's own memory if nothing else holds it, and into a copy otherwise. So a
 // copy of this object shares the memory until one of the two is written to. Positions that a
@@ -16,11 +20,12 @@ class KvCache {
  public:
   static constexpr int kGrowth = 256;  // positions added at a time
 
-  KvCache(const AttentionSpec& spec, DType type);
-  KvCache(const LatentAttentionSpec& spec, DType type);
+  KvCache(const AttentionSpec& spec, DType type, std::shared_ptr<const KvCoder> coder = nullptr);
+  KvCache(const LatentAttentionSpec& spec, DType type,
+          std::shared_ptr<const KvCoder> coder = nullptr);
 
-  mx::array keys(Range positions) const { return held(arrays_.front(), positions); }
-  mx::array values(Range positions) const { return held(arrays_.back(), positions); }
+  mx::array keys(Range positions) const { return read(0, positions); }
+  mx::array values(Range positions) const { return read(sides_ - 1, positions); }
   // What to evaluate for the writes so far to happen.
   std::vector<mx::array> arrays() const { return arrays_; }
 
@@ -38,16 +43,21 @@ class KvCache {
  private:
   static constexpr int kPositionAxis = 2;
 
-  bool is_latent() const { return arrays_.size() == 1; }
+  KvCache(int sides, int heads, int dim, DType type, std::shared_ptr<const KvCoder> coder);
+
+  bool is_latent() const { return sides_ == 1; }
+  mx::array read(int side, Range positions) const;
   mx::array held(const mx::array& whole, Range positions) const {
     return part(whole, kPositionAxis, slots(positions));
   }
   Range slots(Range positions) const;  // which must lie in one run
   int cut_runs(int length);            // returns how many positions are left
 
+  int sides_;  // the keys, and any values
   DType type_;
+  std::shared_ptr<const KvCoder> coder_;
   std::vector<Range> runs_;
-  std::vector<mx::array> arrays_;  // the keys, and any values
+  std::vector<mx::array> arrays_;  // [sides], and then any scales likewise
 };
 
 KvSlab unpack(const mx::array& packed, int layer, Range positions, DType type);

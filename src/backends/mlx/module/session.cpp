@@ -23,6 +23,7 @@ Session::Session(const Model& model, DType type, int load_threads, MlxThread& th
       spec_(model.spec),
       retention_(spec_),
       kv_type_(inner_type(type)),
+      coder_(spec_.kv_type == KvType::kQ8 ? std::make_shared<KvCoder>(kv_type_) : nullptr),
       thread_(thread),
       transformer_(model, type, ThreadPool(load_threads)),
       kv_free_after_(spec_.layer_count()) {}
@@ -41,8 +42,8 @@ void Session::open(SeqId seq, std::optional<Prefix> from) {
   sequence.states.resize(spec_.layer_count());
   for (int layer = 0; layer < spec_.layer_count(); ++layer) {
     const Overloaded cache = {
-        [&](const AttentionSpec& kind) { return KvCache(kind, kv_type_); },
-        [&](const LatentAttentionSpec& kind) { return KvCache(kind, kv_type_); },
+        [&](const AttentionSpec& kind) { return KvCache(kind, kv_type_, coder_); },
+        [&](const LatentAttentionSpec& kind) { return KvCache(kind, kv_type_, coder_); },
         [&](const auto& /*without KV*/) { return KvCache(AttentionSpec(), kv_type_); }};
     sequence.kv.push_back(std::visit(cache, spec_.layers[layer].mixer));
     if (!from) continue;

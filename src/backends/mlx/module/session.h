@@ -78,6 +78,7 @@ class Session {
   const ModelSpec& spec_;
   Retention retention_;
   DType kv_type_;
+  std::shared_ptr<const KvCoder> coder_;  // null unless KV is q8
   MlxThread& thread_;
   Transformer transformer_;
   Sampler sampler_;
