@@ -1,10 +1,9 @@
-// draft_steps MODEL DEVICE CONTEXT...: what a step that checks 2, 4 or 8 tokens costs, as JSON.
+// draft_steps MODEL DEVICE CONTEXT...: what a step that has 1, 4 or 8 tokens takes, in ms.
 //
-// Whole answers go through the scheduler, so a step's time includes its wait for the one before,
-// and taking a wrong guess back. A bias makes every token the same, which the drafter knows.
+// Whole answers go through the scheduler, so a step's time includes its wait for the one before.
+// A bias makes every token the same, so that `lookup` always has a draft.
 
 #include <algorithm>
-#include <atomic>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -16,21 +15,7 @@ namespace {
 
 constexpr Token kSame = 100;
 constexpr int kSteps = 48;
-constexpr int kRounds = 5;
-
-// All of its guesses but the last are right.
-class FixedDrafter : public Drafter {
- public:
-  bool wants_hidden() const override { return false; }
-  double round_cost() const override { return 0; }
-  std::vector<Draft> propose(std::span<const DraftRequest> requests) override {
-    Draft draft(guesses, {kSame, Ground::kForced});
-    if (guesses > 1) draft.back().token = kSame + 1;
-    return {requests.size(), draft};
-  }
-
-  std::atomic<int> guesses = 0;
-};
+constexpr int kRounds = 3;
 
 // The median time between two steps of an answer.
 double step_ms(Scheduler& scheduler, int context, int tokens) {
@@ -52,23 +37,21 @@ double step_ms(Scheduler& scheduler, int context, int tokens) {
   return times[times.size() / 2];
 }
 
-nlohmann::json measure(const EngineOptions& options, const OpenModel& open, int context,
-                       bool drafts) {
+nlohmann::json measure(const EngineOptions& options, const OpenModel& open,
+                       std::span<char*> contexts, int tokens) {
   const Placement placement = place(options, *open.model).devices.front();
   std::vector<std::unique_ptr<Worker>> workers;
   workers.push_back(
       std::make_unique<Worker>(placement.name, [&] { return placement.load(open.model); }));
   planner::Planner planner(open.model->spec, {{placement.name, workers[0]->capacity()}}, {0});
-  const auto drafter = std::make_shared<FixedDrafter>();
   Scheduler scheduler(std::move(workers), std::move(planner), {}, [] {},
-                      {.model = drafts ? drafter : nullptr, .as_if_free = true});
+                      {.lookup = tokens > 1, .as_if_free = true, .longest = tokens - 1});
   nlohmann::json found;
-  for (const int tokens : drafts ? std::vector{2, 4, 8} : std::vector{1}) {
-    drafter->guesses = tokens - 1;
+  for (const char* context : contexts) {
     std::vector<double> rounds(kRounds);
-    for (double& ms : rounds) ms = step_ms(scheduler, context, tokens);
+    for (double& ms : rounds) ms = step_ms(scheduler, std::stoi(context), tokens);
     std::ranges::sort(rounds);
-    found[std::to_string(tokens)] = rounds[kRounds / 2];
+    found[context] = rounds[kRounds / 2];
   }
   return found;
 }
@@ -82,10 +65,8 @@ int main(int argc, char** argv) try {
       .model = argv[1], .prefill = argv[2], .decode = argv[2], .draft = "off"};
   const pd::OpenModel open(options, false);
   nlohmann::json all;
-  for (const char* context : std::span(argv + 3, argv + argc)) {
-    for (const bool drafts : {false, true})
-      all[context].update(pd::measure(options, open, std::stoi(context), drafts));
-  }
+  for (const int tokens : {1, 4, 8})
+    all[std::to_string(tokens)] = pd::measure(options, open, {argv + 3, argv + argc}, tokens);
   std::cout << all << '\n';
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

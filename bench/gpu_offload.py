@@ -50,6 +50,8 @@ def time_ours(args: argparse.Namespace, file: Path) -> dict[str, Any]:
     flags = [file, "--json", "--gpu-memory", f"{args.memory}MiB", "--threads", args.threads]
     flags += ["--context", CONTEXT]
     lengths = ["-p", f"{SHORT},{LONG}", "-n", OUTPUT_TOKENS, "--repeat", args.repeat]
+    # Any token may come, as in llama-bench. An answer that repeats itself would flatter the cache.
+    lengths += ["--temperature", 100, "--top-k", 0, "--top-p", 1]
     out, card = watched(args.engine, "bench", *flags, *lengths)
     short, long = json.loads(out)["results"]
     return {

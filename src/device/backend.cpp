@@ -11,7 +11,8 @@ Capacity fit_capacity(const ModelSpec& spec, const RunnerOptions& options, std::
                       int step_tokens, const Capacity::Drafts& drafts,
                       const Capacity::Streaming& streaming) {
   // Each costs a row of logits, and a runner that streams is short of memory.
-  const int most_outputs = streaming.most > 0 ? 32 : 128;
+  const int most_outputs =
+      streaming.most > 0 ? std::clamp((4 << 20) / spec.logit_count(), 32, 128) : 128;
   if (positions == 0) {
     fail("no memory is left for the KV cache; close other programs or use a smaller model");
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bit>
 #include <cstddef>
 
 #include "model/matrix.h"
@@ -24,9 +23,7 @@ namespace pd {
 inline constexpr int kChunk = 32;
 inline constexpr int kMostLanes = 16;
 
-constexpr int low_plane_bits(int bits) {
-  return static_cast<int>(std::bit_floor(static_cast<unsigned>(bits)));
-}
+constexpr int low_plane_bits(int bits) { return bits >= 8 ? 8 : bits >= 4 ? 4 : 2; }
 
 inline std::size_t panel_bytes(const Matrix& matrix, int lanes) {
   return lanes * matrix.row_bytes();

@@ -129,10 +129,10 @@ class SpreadBackend : public Backend {
                                            own);  // beside the head that it shares
     }
     std::vector<Link> links;
-    for (const auto& [device, layers, holding, shares_a_card] : share_out(*model, options)) {
+    for (const auto& [device, layers, holding, kv_limit] : share_out(*model, options)) {
       RunnerOptions own = options;
       own.index = device->index;
-      own.kv_bytes = options.kv_bytes > 0 || shares_a_card ? holding.kv_bytes : 0;
+      own.kv_bytes = options.kv_bytes > 0 ? holding.kv_bytes : kv_limit;
       links.push_back({layers, device->backend->load(part_of(model, layers), own)});
     }
     return make_chained_runner(std::move(model), std::move(links));
@@ -143,7 +143,7 @@ class SpreadBackend : public Backend {
     const SpreadDevice* device = nullptr;
     Range layers;
     Holding holding;
-    bool shares_a_card = false;
+    std::size_t kv_limit = 0;  // if it shares a card
   };
 
   std::vector<Share> share_out(const Model& model, const RunnerOptions& options) const {
@@ -194,7 +194,9 @@ class SpreadBackend : public Backend {
            runs[i],
            {devices_[i].name, fmt::format("layers {} to {}", runs[i].begin, runs[i].end - 1),
             part->bytes(), sizes.kv(runs[i]), need},
-           need.memory != kHostMemory && users[need.memory] > 1});
+           need.memory != kHostMemory && users[need.memory] > 1
+               ? static_cast<std::size_t>(rooms[i]) - sizes.all(runs[i]) + sizes.kv(runs[i])
+               : 0});
     }
     const auto is_over = [&](const auto& one) { return one.second > free[one.first]; };
     if (!shares.empty() && std::ranges::none_of(taken, is_over)) return shares;

@@ -55,8 +55,8 @@ bool Scheduler::may_draft(const Job& job) const {
 int Scheduler::longest_draft(const Job& job) const {
   // Each guess takes a copy of the recurrent states, and GPUs are quickest up to eight tokens.
   const Capacity::Drafts& can = decode_.worker->capacity().drafts;
-  const int most = can.exact && !retention_.is_recurrent() ? 15 : 7;
-  return std::min({most, can.longest, job.limit - job.known() - 1});
+  const int most = can.exact && !retention_.is_recurrent() ? can.longest : 7;
+  return std::min({most, can.longest, drafters_.longest, job.limit - job.known() - 1});
 }
 
 // Where a draft's length changes the rounding, a lone answer must not depend on the clock.

@@ -12,6 +12,9 @@ using namespace std::chrono_literals;
 
 namespace {
 
+// A step with drafts comes this soon after the last has ended, and a thread is slow to wake.
+constexpr auto kTurnaround = 300us;
+
 // Naps delay a step's end by about a hundredth, and leave the core to other runners.
 std::chrono::microseconds nap_after(Clock::duration quiet) {
 #ifdef __APPLE__
@@ -57,9 +60,9 @@ void Worker::serve() {
   auto last_event = Clock::now();
   while (true) {
     std::optional<std::function<void()>> next;
-    if (in_flight_.empty()) {
+    if (in_flight_.empty() && Clock::now() - last_finished_ > kTurnaround) {
       next = queue_.pop();
-    } else if (step_is_finished()) {
+    } else if (!in_flight_.empty() && step_is_finished()) {
       finish_step(runner_->overtaken());
     } else if (next = queue_.pop_within(nap_after(Clock::now() - last_event)); !next) {
       std::this_thread::yield();

@@ -161,7 +161,7 @@ void Forward::begin(const Grids& grids, Range layers) {
   step_ = grids;
   pass_.begin(grids);
   if (offload_) offload_->begin_pass(layers);
-  look_up(pass_.hidden());
+  look_up(pass_.hidden(), layers.begin == 0);
   if (joined_) join_given();
   if (layers.begin == 0 && weights_.part.first_layer > 0) {
     place_rows(pass_.in_order(),
@@ -194,7 +194,7 @@ void Forward::join_given() {
   pass_.project(weights_.join, {joined_.get(), 2 * hidden}, pass_.hidden());
 }
 
-void Forward::look_up(float* embedded) {
+void Forward::look_up(float* embedded, bool embeds) {
   Lookup embedding = {.out = embedded,
                       .scale = spec_.embedding_scale,
                       .eps = spec_.embedding_norm ? spec_.norm_eps : -1,
@@ -203,7 +203,7 @@ void Forward::look_up(float* embedded) {
   embedding.pairs = weights_.first_pair.back();
   embedding.turns = reinterpret_cast<const float2*>(weights_.turns);
   embedding.angles = pass_.angles(0);
-  pass_.look_up(weights_.embedding, embedding);
+  pass_.look_up(embeds ? weights_.embedding : Projection{.parts = {DeviceMatrix()}}, embedding);
 }
 
 void Forward::run_layer(int layer) {
@@ -228,7 +228,7 @@ void Forward::compute_layer(int layer) {
   if (layer == last_for_all_) {
     mixed = pass_.keep_outputs(w.mixer_out.cols);
     if (pass_.rows() == 0) return;
-    if (layer < spec_.layer_count() - 1 || spec_.layer_input) look_up(pass_.spare());
+    if (layer < spec_.layer_count() - 1 || spec_.layer_input) look_up(pass_.spare(), false);
   }
   // The layer's last branch brings its scale.
   const float scale = spec_.layer_input ? 1 : w.scale;

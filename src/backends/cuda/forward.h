@@ -52,7 +52,7 @@ class Forward {
   void compute_layer(int layer);
   void warm_up(int max_rows);
   // All that depends only on the rows' tokens and positions.
-  void look_up(float* embedded);
+  void look_up(float* embedded, bool embeds);
 
   const ModelSpec& spec_;
   std::function<void()> on_capture_;

@@ -42,6 +42,7 @@ struct Drafters {
   bool forced = false;  // tokens that a request's guide leaves no choice about
   std::shared_ptr<Drafter> model;
   bool as_if_free = false;  // for tests, whose models are too small for a draft to pay
+  int longest = 15;         // for benchmarks
 };
 
 }  // namespace pd

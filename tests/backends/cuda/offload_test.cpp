@@ -1,6 +1,7 @@
 // Weights that stay on the host. The first tests need no GPU.
 
 #include "backends/cpu/host_products.h"
+#include "backends/cuda/arrays.h"
 #include "backends/cuda/host_weights.h"
 #include "backends/cuda/on_gpu.h"
 #include "backends/cuda/packing.h"
@@ -64,6 +65,19 @@ TEST(CudaRepacking, PanelsBecomeThePatchesThatTheHostWouldPack) {
       }
       EXPECT_TRUE(found == two.wanted) << test::describe(scheme) << (in_turn ? " in turn" : "");
     }
+  }
+}
+
+TEST_F(CudaOffloading, TheKernelRepacksLikewise) {
+  for (const Scheme& scheme : test::sample_schemes()) {
+    TwoMatrices two(scheme, true);
+    const auto panels =
+        to_device(std::vector(two.recipe.from, two.recipe.from + two.recipe.from_step));
+    const auto found = device_zeros(two.wanted.size());
+    two.recipe.from = panels.get();
+    two.recipe.out = found.get();
+    repack({}, two.recipe, 1);
+    EXPECT_TRUE(to_host(found, two.wanted.size()) == two.wanted) << test::describe(scheme);
   }
 }
 

@@ -4,6 +4,12 @@
 #include "backends/cuda/kernels/patch_words.h"
 #include "device/panels.h"
 
+#ifdef __CUDA_ARCH__
+#define PD_UNROLL _Pragma("unroll")
+#else
+#define PD_UNROLL
+#endif
+
 // Turns a copy of the host's weights into the device's layout, so that the host needs only its own.
 // What a lane does is plain C++, which is tested without a GPU.
 namespace pd::cuda {
@@ -46,6 +52,7 @@ class PanelRow {
  public:
   constexpr PanelRow(const Repack& args, int expert, int row)
       : scheme_(args.to.scheme), lanes_(args.lanes) {
+    while (1 << block_shift_ < scheme_.block) ++block_shift_;  // nvcc miscompiles countr_zero
     const Repack::Row found = args.find(row);
     if (found.source < 0) return;
     lane_ = found.row % lanes_;
@@ -101,7 +108,7 @@ class PanelRow {
     return head_bytes() + scheme_.block / kChunk * chunk_bytes();
   }
   constexpr int chunk_at(int col) const {
-    const int blocks_begun = (col >> std::countr_zero<unsigned>(scheme_.block)) + 1;
+    const int blocks_begun = (col >> block_shift_) + 1;
     return first_block() + blocks_begun * head_bytes() + col / kChunk * chunk_bytes();
   }
 
@@ -113,6 +120,7 @@ class PanelRow {
   const Scheme& scheme_;
   int lanes_;
   int lane_ = 0;
+  int block_shift_ = 5;
   const std::byte* panel_ = nullptr;
 };
 
@@ -127,6 +135,7 @@ constexpr void repack_factors(const Repack& args, const std::array<PanelRow, 2>&
   const Scheme& scheme = args.to.scheme;
   const int parts = scheme.scale_type == DType::kF32 ? 2 : 1;
   const int kinds = scheme.affine ? 2 : 1;
+  PD_UNROLL
   for (int odd = 0; odd < 2; ++odd) {
     const PanelRow& row = rows[odd];
     for (int j = 0; j < 2; ++j) {
@@ -169,6 +178,7 @@ constexpr void repack_patch(const Repack& args, int expert, int strip, int acros
   auto* span = array_at<std::uint32_t>(patch + layout.codes);
   for (int begin = first; begin < std::min(first + kPatchCols, args.cols); begin += kSpanCols) {
     std::array<std::uint32_t, kWidth> words = {};
+    PD_UNROLL
     for (int at = 0; at < 8; ++at) {
       const PanelRow& row = rows[at % 2];
       const int col = begin + at / 2 * 16 + lane % 4 / 2 * 4;
@@ -180,6 +190,7 @@ constexpr void repack_patch(const Repack& args, int expert, int strip, int acros
       add_quarter<kWidth, kWhole>(spread(col) | spread(col + 8) << 8, args.to.scheme.bits, at / 4,
                                   at % 4, words);
     }
+    PD_UNROLL
     for (int i = 0; i < kWidth; ++i) {
       const int together = i < kWidth / 4 * 4 ? 4 : i < kWidth / 2 * 2 ? 2 : 1;
       span[i / together * together * 32 + lane * together + i % together] = words[i];
