@@ -8,7 +8,7 @@ pd_library(pd_cuda
           forward.cpp host_calls.cpp host_weights.cpp kv_layout.cpp latent_attention.cpp
           layer_input.cpp offload.cpp offloading.cpp packing.cpp pass.cpp products.cpp recurrent.cpp
           resident_experts.cpp resources.cpp runner.cpp streamer.cpp uploader.cpp visits.cpp
-          weights.cpp kernels/mailbox.cu kernels/repack.cu
+          weights.cpp kernels/copy.cu kernels/mailbox.cu kernels/repack.cu
           kernels/chunked_recurrence.cu kernels/convolution.cu kernels/decode_attention.cu
           kernels/elementwise.cu kernels/gpu.cu kernels/latent_attention.cu
           kernels/lookup.cu kernels/matvec.cu kernels/matvec_plan.cpp kernels/packed_matvec.cu kernels/packed_product.cu

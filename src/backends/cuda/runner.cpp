@@ -7,6 +7,7 @@
 #include "backends/cuda/batch_writer.h"
 #include "backends/cuda/block_pool.h"
 #include "backends/cuda/forward.h"
+#include "backends/cuda/kernels/copy.h"
 #include "base/error.h"
 #include "device/paged_runner.h"
 
@@ -212,7 +213,7 @@ class CudaRunner : public PagedRunner {
     }
     std::byte* host = take(room);
     const std::size_t bytes = write_batch(flight.placed, spec_.logit_count(), host, batch_.get());
-    check(cudaMemcpyAsync(batch_.get(), host, bytes, cudaMemcpyHostToDevice, stream_));
+    copy_by_kernel(stream_, host, batch_.get(), bytes);
     return forward_->grids_for(reinterpret_cast<const Batch*>(batch_.get()),
                                reinterpret_cast<const Batch*>(host));
   }
@@ -225,8 +226,7 @@ class CudaRunner : public PagedRunner {
       std::byte* rows = forward_->hidden(placed.first_row);
       if (layers.begin == 0) paused[placed.item->start] = allocate_on(stream_, bytes);
       std::byte* kept = paused.at(placed.item->start).get();
-      check(cudaMemcpyAsync(pausing ? kept : rows, pausing ? rows : kept, bytes,
-                            cudaMemcpyDeviceToDevice, stream_));
+      copy_by_kernel(stream_, pausing ? rows : kept, pausing ? kept : rows, bytes);
       if (layers.end == spec_.layer_count()) paused.erase(placed.item->start);
     }
   }
