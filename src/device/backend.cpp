@@ -36,7 +36,7 @@ void require_features(std::string_view device, const ModelSpec& spec, Features o
 std::size_t kv_allowance(const ModelSpec& spec, const RunnerOptions& options, std::size_t memory) {
   constexpr int kLeastContext = 2048;
   constexpr int kAgentContext = 32768;
-  constexpr int kCheckpoints = 3;  // with fewer, the scheduler would keep none
+  constexpr int kCheckpoints = 2;
   if (options.kv_bytes > 0) return options.kv_bytes;
   const Retention retention(spec);
   const auto bytes_for = [&](int tokens) {

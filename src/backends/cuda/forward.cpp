@@ -140,7 +140,7 @@ int Forward::context_for(int runs, int longest) const {
 void Forward::enqueue_whole(const Grids& grids) {
   begin(grids, {0, spec_.layer_count()});
   for (int layer = 0; layer < spec_.layer_count(); ++layer) run_layer(layer);
-  end();
+  sample();
 }
 
 void Forward::run_whole(const Grids& grids) {
@@ -160,7 +160,6 @@ void Forward::run_whole(const Grids& grids) {
 void Forward::begin(const Grids& grids, Range layers) {
   step_ = grids;
   pass_.begin(grids);
-  if (offload_) offload_->begin_pass(layers);
   look_up(pass_.hidden(), layers.begin == 0);
   if (joined_) join_given();
   if (layers.begin == 0 && weights_.part.first_layer > 0) {
@@ -252,8 +251,7 @@ void Forward::compute_layer(int layer) {
   if (spec_.layer_input) layer_inputs_.run(*spec_.layer_input, layer);
 }
 
-void Forward::end() {
-  if (offload_) offload_->end_pass();
+void Forward::sample() {
   if (step_.outputs == 0) return;
   pass_.project(weights_.head, pass_.normed(weights_.final_norm), logits_.get());
   if (spec_.logit_cap > 0) {

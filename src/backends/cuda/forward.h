@@ -37,7 +37,7 @@ class Forward {
 
   void begin(const Grids& grids, Range layers);
   void run_layer(int layer);
-  void end();  // samples any outputs
+  void sample();
   // After a step's last layer: its outputs' hidden states through the final norm, as `hidden` has
   // them. The memory may be pinned.
   void norm_outputs(const Grids& grids, float* out);

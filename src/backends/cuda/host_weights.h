@@ -14,8 +14,6 @@ class HostWeights {
   HostWeights(const DeviceWeights& weights, const MakeHostProducts& make, int threads, bool pins);
 
   HostProducts& products() const { return *products_; }
-  // If not, a copy is several times slower, and holds up the thread that asks for it.
-  bool is_pinned() const { return pinned_ != nullptr; }
 
   // Those experts of a projection's part, and how to make the part from a copy of them. That lacks
   // only `from` and `out`.
@@ -24,6 +22,7 @@ class HostWeights {
 
  private:
   std::unique_ptr<HostProducts> products_;
+  // Without that, a copy is several times slower, and holds up the thread that asks for it.
   Owned<void*, cudaHostUnregister> pinned_;
 };
 

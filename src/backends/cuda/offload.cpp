@@ -1,7 +1,6 @@
 #include "backends/cuda/offload.h"
 
 #include <algorithm>
-#include <climits>
 #include <utility>
 
 namespace pd::cuda {
@@ -14,16 +13,8 @@ Offload::Offload(const Model& model, const DeviceWeights& weights, const Offload
       streamer_(weights, host_, stream, copies_.get()),
       experts_(model.spec, weights, host_, stream, copies_.get()),
       calls_(list_calls(model, weights), least_streamed_) {
-  // Each follows enough of the others to be copied while they are computed.
-  const double share = host_.is_pinned() && !experts_.has_room() ? plan.streamed_share : 0;
-  double earned = 0;
   for (int layer = 0; layer < model.spec.layer_count(); ++layer) {
-    if (weights.layers[layer].on_host().empty()) continue;
-    on_host_.insert(layer);
-    earned += share;
-    if (earned < 1) continue;
-    always_streamed_.insert(layer);
-    earned -= 1;
+    if (!weights.layers[layer].on_host().empty()) on_host_.insert(layer);
   }
 }
 
@@ -90,28 +81,16 @@ void Offload::run(std::span<const Item> items, const std::function<void()>& enqu
   });
 }
 
-// A prompt that goes layer by layer will soon be back for the next.
-void Offload::begin_pass(Range layers) {
-  end_ = streams_ ? INT_MAX : layers.end;
-  if (!streams_) fetch_from(layers.begin);
-}
-
-void Offload::fetch_from(int layer) {
-  const std::set<int>& streamed = streams_ ? on_host_ : always_streamed_;
-  const auto next = streamed.lower_bound(layer);
-  if (next != streamed.end() && *next < end_) streamer_.fetch(*next);
-}
-
 bool Offload::begin_layer(int layer) {
-  if (!(streams_ ? on_host_ : always_streamed_).contains(layer)) return false;
-  streamer_.require(layer);
-  return true;
+  if (!streams_) return false;
+  if (on_host_.contains(layer)) streamer_.require(layer);
+  return on_host_.contains(layer);
 }
 
-void Offload::end_layer(int layer) { fetch_from(layer + 1); }
-
-void Offload::end_pass() {
-  if (!streams_) streamer_.forget();
+// Even past the step's last layer: a prompt that goes layer by layer will soon be back.
+void Offload::end_layer(int layer) {
+  if (const auto next = on_host_.upper_bound(layer); streams_ && next != on_host_.end())
+    streamer_.fetch(*next);
 }
 
 }  // namespace pd::cuda

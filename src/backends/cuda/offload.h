@@ -24,12 +24,9 @@ class Offload {
   // Has `enqueue` queue the step. Unless it is streamed, it is done when this returns.
   void run(std::span<const Item> items, const std::function<void()>& enqueue);
 
-  // The rest is for `enqueue`. These go around a pass and its layers; the second says whether that
-  // layer's weights are now on the card.
-  void begin_pass(Range layers);
+  // The rest is for `enqueue`. These go around a layer; the first says whether it has been brought.
   bool begin_layer(int layer);
   void end_layer(int layer);
-  void end_pass();
 
   const Mailbox& mailbox() const { return calls_.mailbox(); }
   // For a projection, or for the `down` of a layer's experts.
@@ -39,7 +36,6 @@ class Offload {
  private:
   std::vector<HostCalls::Call> list_calls(const Model& model, const DeviceWeights& weights);
   HostCalls::Call experts_call(const Model& model, int layer);
-  void fetch_from(int layer);
 
   cudaStream_t stream_;
   int least_streamed_;
@@ -50,11 +46,9 @@ class Offload {
   std::map<const Projection*, int> numbers_;
   HostCalls calls_;
 
-  std::set<int> on_host_;          // layers
-  std::set<int> always_streamed_;  // some of those
-  bool streams_ = false;           // this step
-  int end_ = 0;                    // no layer from here on is fetched
-  std::set<SeqId> answering_;      // in the last step that was not streamed
+  std::set<int> on_host_;      // layers
+  bool streams_ = false;       // this step
+  std::set<SeqId> answering_;  // in the last step that was not streamed
 };
 
 }  // namespace pd::cuda

@@ -13,9 +13,7 @@ namespace {
 
 // A larger cache would serve more choices, but all of its layers are copied for each prompt.
 constexpr double kMostCached = 0.4;
-// Round figures for one core, in a second.
-constexpr double kCoreBytes = 10e9;
-constexpr double kCoreOperations = 200e9;
+constexpr double kCoreOperations = 200e9;  // in a second, roughly
 
 enum class Kind { kExperts, kMlp, kMixer };  // in the order in which they leave the card
 
@@ -115,10 +113,6 @@ void settle(Offloading& plan, std::span<const Group> groups, int threads, const 
       static_cast<double>(plan.host_weight_bytes) / room.link_bytes_a_second;
   const double token_seconds = operations / (threads * kCoreOperations);
   plan.streaming.least = static_cast<int>(std::clamp(copy_seconds / token_seconds, 16.0, 512.0));
-  if (groups.front().kind != Kind::kExperts) {
-    plan.streamed_share =
-        room.link_bytes_a_second / (room.link_bytes_a_second + threads * kCoreBytes);
-  }
   plan.host_weight_bytes += plan.table_bytes;
 }
 
@@ -127,8 +121,7 @@ void settle(Offloading& plan, std::span<const Group> groups, int threads, const 
 Offloading crowded_plan(const Model& model, bool pins_tables) {
   Offloading plan = {.layers = std::vector<Offloading::Layer>(model.layers.size()),
                      .table_bytes = pins_tables ? table_bytes(model) : 0,
-                     .streaming = {24, 200},
-                     .streamed_share = 0.4};
+                     .streaming = {24, 200}};
   std::vector<Group> groups;
   for (const Kind kind : {Kind::kExperts, Kind::kMlp, Kind::kMixer}) {
     for (const Group& group : groups_of(model, kind)) {

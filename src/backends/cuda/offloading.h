@@ -24,9 +24,6 @@ struct Offloading {
   std::size_t pool_bytes = 0;
   int step_tokens = 0;
   Capacity::Streaming streaming;
-  // Of the dense layers on the host, so many are streamed even for one token. The link then reads
-  // the host's memory while its cores do.
-  double streamed_share = 0;
 
   // About what it comes to.
   std::size_t card_weight_bytes = 0;

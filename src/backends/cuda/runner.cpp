@@ -158,7 +158,7 @@ class CudaRunner : public PagedRunner {
       if (tees) start_tees(flight, layer);
     }
     if (layers.end < spec_.layer_count()) move_hidden(flight.placed, true, layers);
-    forward_->end();
+    forward_->sample();
     // Later steps may reuse these pages, and overwrite these states.
     if (!flight.copies.empty())
       check(cudaStreamWaitEvent(stream_, flight.copies.back().done.get()));

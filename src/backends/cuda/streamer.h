@@ -18,7 +18,7 @@ class Streamer {
   void fetch(int layer);
   // Work that is queued after this finds the layer's weights in their parts.
   void require(int layer);
-  // Before the pool is put to another use, and after.
+  // Before the pool is put to another use.
   void forget();
 
  private:
