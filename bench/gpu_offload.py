@@ -22,9 +22,11 @@ SHARE_OF_THE_MEMORIES = 0.85  # meets a dense model's decode too
 LONG, SHORT, OUTPUT_TOKENS = 8192, 128, 128
 CONTEXT = LONG + 2 * OUTPUT_TOKENS
 MIB = 1 << 20
-# Without a mapping its weights are pinned. Without that buffer they are repacked for the CPU.
-PEER_PREFILLS = [["-lm", "none", "-ub", size] for size in (2048, 4096, 8192)]
-PEER_DECODES = [["-lm", "none"], ["--no-host", 1]]
+# Without a mapping its weights are pinned. Micro-batches of 2,048 and 8,192 are slower.
+PEER_PREFILLS: list[list[object]] = [["-lm", "none", "-ub", 4096]]
+PEER_DECODES: list[list[object]] = [["-lm", "none"], ["-lm", "mmap"]]
+# By itself it leaves whole layers of a dense model on the host. This is our placement instead.
+ONLY_MLPS: list[object] = ["-ngl", 999, "-ot", r"blk\.([0-9]|[1-5][0-9])\.ffn_(gate|up|down)=CPU"]
 
 
 def card_mib(what: str) -> int:
@@ -42,7 +44,7 @@ def watched(*command: object) -> tuple[str, int]:
         watcher.terminate()
         seen = watcher.communicate()[0].split()
     if done.returncode != 0:
-        raise RuntimeError(f"{command[0]} failed: {done.stderr[-1000:]}")
+        raise RuntimeError(f"{command[0]} failed with {done.returncode}: {done.stderr[-1000:]}")
     return done.stdout, max(map(int, seen)) - before
 
 
@@ -65,19 +67,24 @@ def time_ours(args: argparse.Namespace, file: Path) -> dict[str, Any]:
     }
 
 
-def time_peer(args: argparse.Namespace, file: Path) -> dict[str, Any]:
+def time_peer(args: argparse.Namespace, file: Path, dense: bool) -> dict[str, Any]:
     common = [args.llama / "llama-bench", "-m", file, "-o", "jsonl", "-fa", "on", "-b", LONG]
-    common += ["-t", args.threads, "-r", args.repeat, "-fitc", CONTEXT]
-    common += ["-fitt", card_mib("free") - args.memory]
+    common += ["-t", args.threads, "-r", args.repeat]
+    fit = ["-fitc", CONTEXT, "-fitt", card_mib("free") - args.memory]
     phases = {
         "prefill": (["-p", LONG, "-n", 0], PEER_PREFILLS),
-        "decode": (["-p", 0, "-n", OUTPUT_TOKENS // 2, "-d", SHORT], PEER_DECODES),
+        "decode": (
+            ["-p", 0, "-n", 32 if dense else 64, "-d", SHORT],
+            PEER_DECODES + [ONLY_MLPS] * dense,
+        ),
     }
     found: dict[str, Any] = {"runs": []}
     for phase, (work, settings) in phases.items():
         for setting in settings:
             try:
-                out, card = watched(*common, *work, *setting)
+                out, card = watched(
+                    *common, *work, *setting, *([] if setting is ONLY_MLPS else fit)
+                )
             except RuntimeError as error:
                 print(error, file=sys.stderr)
                 continue
@@ -140,7 +147,8 @@ def main() -> None:
             if not file.exists():
                 write_gguf(file, Shape.named(name), "Q4_K_M")
             os.sync()
-            ours, peer = time_ours(args, file), time_peer(args, file) if args.llama else {}
+            ours = time_ours(args, file)
+            peer = time_peer(args, file, not Shape.named(name).experts) if args.llama else {}
             met.append(report(name, file.stat().st_size, ours, peer, rates, args.memory))
     sys.exit(not all(met))
 

@@ -66,6 +66,7 @@ kernels=($tests/cuda_test --gtest_filter='CudaKernels.*')
 mixed='*MixedInOneModel/cuda'
 models="$mixed:*ObeysBiases*/cuda:*LongContext*/cuda:*MixesChunks*/cuda:*LayerByLayer/cuda_to_cuda"
 models+=':*WithEachFeature/cuda:*GateAndUpDiffer/cuda:*LayerByLayer/cuda_to_cuda_on_gemma4*'
+models+=':*WithEachFeature/cuda_offloading:*MixesChunks*/cuda_and_cuda:*Q8Kv.Drafts*/cuda'
 models+=':*BeforeAnyGuess/cuda:*APredictionHead*/cuda'
 models+=':*LayerByLayer/cuda_to_cuda_on_qwen3_5:*LayerByLayer/cuda_to_cuda_on_glm4*'
 timed=

@@ -32,7 +32,7 @@ compile() {
 
 objects=()
 compile -O2 src/backends/cpu/*.cpp src/base/numbers.cpp src/model/{matrix,quantised}.cpp
-compile -O0 src/base/{buffer,proc_files,system}.cpp src/model/{rope,spec}.cpp \
+compile -O0 src/base/{buffer,fault_guard,mapped_file,proc_files,system,thread_pool}.cpp src/model/{rope,spec}.cpp \
   src/device/retention.cpp tests/backends/cpu/*.cpp \
   tests/support/quantised_models.cpp "$gtest/src/gtest-all.cc" "$gtest/src/gtest_main.cc"
 # The runner is compiled but not called, so the linker drops it, and with it its need of the rest.

@@ -74,7 +74,7 @@ void add_peers(CLI::App& command, EngineOptions& engine, Pending& pending) {
       ->type_name("URL");
   group.add_option("--peer-key", engine.remote.key, "Their API key")->envname("PD_PEER_KEY");
   group.add_flag("--allow-coarser-peer", engine.remote.allow_coarser,
-                 "Use one with fewer bits a weight than ours, which changes answers");
+                 "Use one with coarser weights or KV than ours, which changes answers");
   add_seconds(group, "--peer-timeout", engine.remote.timeout,
               "Silence after which one is given up (10)");
   group.add_option("--kv-wire", pending.wire, "q8 halves the KV that they send (auto)")

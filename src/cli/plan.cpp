@@ -189,12 +189,18 @@ void print_holdings(const std::string& name, std::span<const Holding> holdings, 
                         format_bytes(weight_bytes), format_bytes(kv_bytes),
                         format_bytes(need.bytes), format_bytes(need.free), what);
   }
-  if (as_json)
-    return print_json({{"chosen", name}, {"decode_device", name}, {"placement", all}}, console);
-  console.print(
-      text +
-      fmt::format("The model is spread over {}. Nothing was loaded; `pd-engine bench` times it.\n",
-                  name));
+  if (!as_json) {
+    return console.print(fmt::format(
+        "{}{} is chosen. Nothing was loaded; `pd-engine bench` times it.\n", text, name));
+  }
+  print_json({{"chosen", name},
+              {"why", "the model is spread over those devices"},
+              {"decode_device", name},
+              {"options", OrderedJson::array()},
+              {"no_flags", nullptr},
+              {"devices", OrderedJson::array()},
+              {"placement", all}},
+             console);
 }
 
 }  // namespace

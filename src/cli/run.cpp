@@ -22,7 +22,8 @@ int run_command(const Arguments& arguments, Console& console) {
   Prompt prompt = make_prompt(std::move(text), arguments.prompt, prompter,
                               {open->config.spec, engine_options}, console);
   engine_options.only_prompt = std::max(static_cast<int>(prompt.ids.size()), 1);
-  engine_options.limits.cache_bytes = 0;  // no prompt follows, so none is worth a checkpoint
+  // Unless another process's prompt follows, none is worth a checkpoint.
+  if (engine_options.cache_dir.empty()) engine_options.limits.cache_bytes = 0;
   Responder responder(open, std::move(prompter), engine_options);
   meter.take();  // what loading ran
   const double load_ms = milliseconds(Clock::now() - start);

@@ -11,6 +11,7 @@
 #include "cli/report.h"
 #include "engine/devices.h"
 #include "engine/downloads.h"
+#include "engine/saved_prompts.h"
 #include "model/hub/model_name.h"
 #include "server/guard.h"
 #include "server/server.h"
@@ -93,6 +94,7 @@ class DownloadedOffers {
 
 server::PoolOptions pool_options(const Arguments& arguments, ServerLog& log) {
   check_device_names(arguments.engine);
+  check_cache_dir(arguments.engine);
   server::PoolOptions pool = {DownloadedOffers(arguments.engine.hub()), arguments.engine,
                               arguments.memory};
   if (!arguments.models.empty()) pool.offers = [all = named_offers(arguments)] { return all; };

@@ -102,7 +102,7 @@ class ChainedRunner : public Runner {
       // No link may run out once an earlier one has moved on.
       const auto has_room = [&](Link& link) {
         const Range own = own_layers(link, step.layers);
-        return own.size() <= 0 || link.runner->reserve_for(item, own);
+        return own.empty() || link.runner->reserve_for(item, own);
       };
       if (!std::ranges::all_of(links_, has_room)) {
         results[i] = ItemResult::out_of_memory();
@@ -115,8 +115,7 @@ class ChainedRunner : public Runner {
 
     std::vector<ItemResult> computed(step.items.size());
     for (Link& link : links_) {
-      if (!step.items.empty() && own_layers(link, step.layers).size() > 0)
-        run(link, step, computed);
+      if (!step.items.empty() && !own_layers(link, step.layers).empty()) run(link, step, computed);
     }
     merge_results(results, std::move(computed));
     done_.push(std::move(results));

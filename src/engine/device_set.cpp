@@ -114,7 +114,7 @@ void DeviceSet::load(Member& member) {
       !holdings.empty())
     info_(holdings_text(holdings));
   if (const std::size_t free = available_memory();
-      &member == &members_.front() && placement.backend->name() == "cpu" && model_->source &&
+      &member == &members_.front() && placement.backend->name() == "cpu" &&
       model_->converted.empty() && model_->bytes() > free) {
     warn_(
         fmt::format("the weights take {} and {} of memory is free, so some will be read from the "

@@ -60,9 +60,6 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
   if (!options.trace.empty()) trace_ = std::make_unique<TraceLog>(options.trace, options.warn);
   // Before the devices, which may give back the pages that this reads.
   const saved::Options saving = saving_for(*open_->model, options);
-  SchedulerLimits limits = options.limits;
-  // Another process's prompt follows, so even an only one is worth its checkpoints.
-  if (options.only_prompt > 0 && !saving.folder.empty()) limits.cache_bytes.reset();
   device_set_ = std::make_unique<DeviceSet>(open_->model, options);
   DeviceSet::Loaded loaded = device_set_->take_workers();
   const Placements& placements = device_set_->placements();
@@ -80,7 +77,7 @@ Engine::Engine(std::shared_ptr<OpenModel> open, const EngineOptions& options)
   Drafters drafters =
       load_drafters(*open_, options, placements.devices.front(), *loaded.workers.front());
   scheduler_ = std::make_unique<Scheduler>(
-      std::move(loaded.workers), std::move(loaded.planner), limits,
+      std::move(loaded.workers), std::move(loaded.planner), options.limits,
       [model = open_->model] { model->check_files(); }, std::move(drafters), saving);
 }
 

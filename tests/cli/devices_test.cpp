@@ -54,6 +54,26 @@ TEST_F(Cli, PlanComparesWithAllTheThreads) {
               HasSubstr("no flags (decode on "));
 }
 
+TEST_F(Cli, AModelIsSpreadOverTheDevicesThatAreNamed) {
+  const Words run = {"--ids", "5,6,7,5,6,7,5,6", "-n", "12"};
+  const Words spread = {"--device", "cpu:0,cpu:1"};
+  const Json answer = json("run", run + spread);
+  EXPECT_EQ(answer["output_ids"], json("run", run + Words{"--device", "cpu"})["output_ids"]);
+  EXPECT_EQ(answer["decode_device"], "cpu:0,cpu:1");
+  EXPECT_EQ(answer["timings"]["kv_bytes"], 0);
+  EXPECT_THAT(spawn(command("run") + run + spread).err,
+              testing::ContainsRegex("cpu:0 holds layers 0 to .*; cpu:1 holds layers"));
+  EXPECT_GT(json("run", run + Words{"--prefill", "cpu,reference"})["timings"]["kv_bytes"], 0);
+
+  const Json placement = json("plan", spread)["placement"];
+  ASSERT_EQ(placement.size(), 2);
+  EXPECT_GT(placement[1]["bytes"], placement[1]["weight_bytes"]);
+  expect_error(command("plan") + spread + Words{"-c", "1000000000"}, 1, "does not fit cpu:0,cpu:1");
+  for (const char* name : {"cpu,", "cpu,auto", "cpu,ane-sim"})
+    expect_error(command("run") + run + Words{"--device", name}, 2, "cannot hold a part");
+  expect_error(command("run") + run + Words{"--device", "cuda,cpu"}, 1, "cuda is not available");
+}
+
 TEST_F(Cli, BenchVerifyAndDevices) {
   const Json rows =
       json("bench", split + Words{"-p", "9,70", "-n", "12", "--batch", "2", "--cached", "4",

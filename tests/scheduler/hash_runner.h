@@ -28,6 +28,7 @@ inline ModelSpec hash_spec(const std::vector<int>& windows) {
 struct HashDevice {
   std::size_t kv_bytes = 1 << 30;
   int step_tokens = 100;
+  Capacity::Streaming streaming;
   // Asked before each step and each slab sent; true makes it fail.
   std::function<bool()> step_fails = [] { return false; };
   std::function<bool()> loses_slab = [] { return false; };
@@ -44,7 +45,7 @@ class HashRunner : public PagedRunner {
   HashRunner(const ModelSpec& spec, HashDevice& device)
       : PagedRunner(std::make_shared<Model>(Model{.spec = spec}), {.context = 1 << 20},
                     std::make_unique<Memory>(device), page_bytes(spec), device.kv_bytes,
-                    device.step_tokens),
+                    device.step_tokens, {}, device.streaming),
         device_(device) {}
   ~HashRunner() override { device_.bytes_left_held = device_.used_bytes.load(); }
 

@@ -167,6 +167,28 @@ TEST_P(Stateful, AnEditInTheMiddleOfALongPromptReusesHalfOfWhatComesBefore) {
   }
 }
 
+// Checkpoints cut the prompt into more chunks than its length would.
+TEST_P(Stateful, ARunnerThatStreamsMeetsEachLayerOnceForManyChunks) {
+  decode.streaming = prefill.streaming = {.least = 50, .most = 600};
+  for (const int reader : {0, 1}) {
+    Scheduler scheduler = scheduler_with({reader});
+    for (const auto& [length, passes] : {std::pair(1100, 2), {600, 1}}) {
+      const std::vector<Span> spans = ask(scheduler, text(length, length)).outcome.spans;
+      std::vector<int> layers;
+      for (const Span& span : spans) {
+        if (span.kv_bytes == 0 && span.layers.size() == 1) layers.push_back(span.layers.begin);
+      }
+      layers.erase(std::unique(layers.begin(), layers.end()), layers.end());
+      EXPECT_EQ(layers.size(), passes * spec.layer_count()) << length;
+    }
+    for (const Span& span : ask(scheduler, text(2, 40)).outcome.spans)
+      EXPECT_TRUE(span.kv_bytes > 0 || span.layers.size() == spec.layer_count());
+    Conversations(reader, spec.vocab, 1500, [&](const Request& request) {
+      return fresh(request);
+    }).run(scheduler, 40, SIZE_MAX);
+  }
+}
+
 // The step for the last token was queued before anyone knew that the answer would end there.
 TEST_P(Stateful, TheNextTurnGoesOnFromTheEndOfTheAnswer) {
   Scheduler scheduler = scheduler_with();

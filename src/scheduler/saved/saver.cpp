@@ -93,8 +93,7 @@ void Saver::save(const Task& task) {
 
   // A small folder should still hold the start of a long prompt.
   const std::size_t piece_bytes = std::min(options_.piece_bytes, options_.limit / 8);
-  const std::size_t page_bytes =
-      kPageTokens * std::max<std::size_t>(retention_.position_bytes(), 1);
+  const std::size_t page_bytes = std::max<std::size_t>(retention_.slab_bytes({kPageTokens}), 1);
   const int stride =
       kPageTokens * static_cast<int>(std::max<std::size_t>(piece_bytes / page_bytes, 1));
   for (const int end : task.ends) {
@@ -113,7 +112,7 @@ void Saver::save(const Task& task) {
 bool Saver::write(Folder& folder, SeqId seq, const KeyedPrompt& prompt, Range tokens) {
   PieceWriter writer(folder, retention_, prompt, tokens);
   for (int first_layer = 0; !writer.is_whole();) {
-    if (!wait_for_turn(retention_.bytes({tokens.end}, tokens.begin))) return false;
+    if (!wait_for_turn(retention_.slab_bytes({tokens.end}, tokens.begin))) return false;
     std::vector<KvSlab> slabs;
     std::size_t held = 0;
     worker_.export_kv(seq, tokens, [&](KvSlab slab) {
