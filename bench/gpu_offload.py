@@ -7,6 +7,7 @@ the processor. llama.cpp gets its best setting for each row. Exits with 1 if a t
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -67,6 +68,16 @@ def time_ours(args: argparse.Namespace, file: Path) -> dict[str, Any]:
     }
 
 
+def fill_context(args: argparse.Namespace, file: Path) -> dict[str, int]:
+    """With no --context: the longest that it accepts, and what the card then holds."""
+    command = [args.engine, "bench", file, "--gpu-memory", f"{args.memory}MiB", "--repeat", 1]
+    words = list(map(str, [*command, "-p", 1 << 29]))
+    refusal = subprocess.run(words, capture_output=True, text=True, check=False).stderr
+    [longest] = map(int, re.findall(r"the context holds (\d+)", refusal))
+    _, card = watched(*command, "-p", longest - 16, "-n", 16, "--draft", "auto")
+    return {"longest": longest, "full_card_mib": card}
+
+
 def time_peer(args: argparse.Namespace, file: Path, dense: bool) -> dict[str, Any]:
     common = [args.llama / "llama-bench", "-m", file, "-o", "jsonl", "-fa", "on", "-b", LONG]
     common += ["-t", args.threads, "-r", args.repeat]
@@ -104,7 +115,8 @@ def report(name: str, size: int, ours: Any, peer: Any, rates: dict[str, float], 
     shape = Shape.named(name)
     held["cpu"] -= shape.vocab * shape.hidden * 4.625 / 8
     allowed = 1 / sum(held[device] / 1e9 / rate for device, rate in rates.items())
-    met = ours["card_mib"] <= limit and ours["host_mib"] * MIB <= 1.15 * size
+    card = max(ours["card_mib"], ours["full_card_mib"])
+    met = card <= limit and ours["host_mib"] * MIB <= 1.15 * size
     for phase, target in zip(("prefill", "decode"), TARGETS[name], strict=True):
         theirs = peer.get(phase, float("nan"))
         is_met = ours[phase] >= target * theirs
@@ -117,10 +129,8 @@ def report(name: str, size: int, ours: Any, peer: Any, rates: dict[str, float], 
         print(f"Reading each weight where it lies would allow {allowed:.1f} tok/s.")
     print(f"Decode after {LONG} tokens: {ours['decode_after_long']:.1f} tok/s.")
     print(f"The first token after {SHORT} takes {ours['short_ms']:.0f} ms.")
-    print(
-        f"The card held {ours['card_mib']} MiB, and the host {ours['host_mib'] * MIB / size:.2f}x"
-    )
-    print(f"the file. {ours['placement']}", flush=True)
+    print(f"The card held at most {card} MiB, with up to {ours['longest']} tokens of context.")
+    print(f"The host held {ours['host_mib'] * MIB / size:.2f} times the file.", flush=True)
     return bool(met)
 
 
@@ -147,7 +157,7 @@ def main() -> None:
             if not file.exists():
                 write_gguf(file, Shape.named(name), "Q4_K_M")
             os.sync()
-            ours = time_ours(args, file)
+            ours = time_ours(args, file) | fill_context(args, file)
             peer = time_peer(args, file, not Shape.named(name).experts) if args.llama else {}
             met.append(report(name, file.stat().st_size, ours, peer, rates, args.memory))
     sys.exit(not all(met))

@@ -215,8 +215,10 @@ int plan_command(const Arguments& arguments, Console& console) {
   const std::shared_ptr<const Model> model = OpenModel(engine, false).model;
   EngineOptions quiet = engine;
   quiet.warn = [](const std::string&) {};
-  const Placement decoder = place(quiet, *model).devices.front();
-  if (const auto holdings = decoder.backend->holdings(*model, decoder.options); !holdings.empty()) {
+  const Placements placements = place(quiet, *model);
+  const Placement& decoder = placements.devices.front();
+  if (const auto holdings = decoder.backend->holdings(*model, decoder.options);
+      !holdings.empty() && placements.devices.size() == 1) {
     print_holdings(decoder.name, holdings, arguments.json, console);
     return 0;
   }

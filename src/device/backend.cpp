@@ -41,7 +41,7 @@ std::size_t kv_allowance(const ModelSpec& spec, const RunnerOptions& options, st
   const Retention retention(spec);
   const auto bytes_for = [&](int tokens) {
     const int padded = tokens + 2 * kPageTokens;
-    return retention.bytes({padded}) + retention.lag_bytes(padded, 8192) +
+    return retention.bytes({padded}) + retention.lag_bytes(padded, 4096) +
            kCheckpoints * retention.state_bytes();
   };
   if (options.context > 0) return bytes_for(options.context);

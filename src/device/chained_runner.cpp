@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "base/error.h"
 #include "device/finished_steps.h"
 #include "device/progress.h"
 
@@ -156,7 +157,9 @@ class ChainedRunner : public Runner {
       if (!is_last) item.outputs = 0;
       item.want_hidden &= is_last;
       if (link.layers.begin == 0 || own.layers.begin > 0) continue;
-      item.hidden = std::move(sequences_[item.seq].between.extract(item.start).mapped());
+      auto held = sequences_[item.seq].between.extract(item.start);
+      if (!held) fail("an earlier device failed on these tokens");
+      item.hidden = std::move(held.mapped());
       item.hidden.resize(item.tokens.size() * model_->spec.hidden);
     }
     link.runner->submit(std::move(own));

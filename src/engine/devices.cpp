@@ -62,6 +62,8 @@ std::optional<Placement> best_on_cards(const Model& model, const Backends& backe
       const Placement spread = backends.named(name, true);
       const RunnerOptions wanted = {0, options.thread_count(), options.context, options.kv_bytes};
       const std::vector<Holding> holdings = spread.backend->holdings(model, wanted);
+      if (holdings.size() == 1 && holdings.front().device == "cpu")
+        fail("too little of its memory is free");
       if (holdings.size() == 1) return backends.named(holdings.front().device, true);
       found = spread;
     } catch (const Error& error) {
@@ -254,7 +256,9 @@ Placement place_drafter(const EngineOptions& options, const Model& model,
                         const Placement& decoder) {
   Placement placement = decoder;
   const bool is_auto = options.draft_device == "auto";
-  if (!is_auto || !decoder.backend->obstacle(model, decoder.options.index).empty()) {
+  // A spread model has filled its cards, and left room only for its own prediction head.
+  const bool has_no_room = !decoder.parts.empty() && !model.join;
+  if (!is_auto || has_no_room || !decoder.backend->obstacle(model, decoder.options.index).empty()) {
     placement =
         resolve(is_auto ? "cpu" : options.draft_device, true, model, Backends(options), options);
     if (placement.same_device(decoder)) placement.backend = decoder.backend;

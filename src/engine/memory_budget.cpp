@@ -56,6 +56,13 @@ MemoryBudget::Fit MemoryBudget::take_all(EngineOptions options, const Model& mod
       note(need.memory, need.free);
     }
   }
+  std::size_t all = 0;
+  for (const auto& [memory, bytes] : budgets_) all += bytes;
+  if (model.bytes() > all) {
+    fail<OverBudget>(
+        "the model needs {}, and its devices have {} between them; use a smaller model",
+        format_bytes(model.bytes()), format_bytes(all));
+  }
   options.adds_devices = false;
   return {std::move(options), budgets_};
 }

@@ -54,6 +54,7 @@ std::shared_ptr<const Model> part_of(const std::shared_ptr<const Model>& model, 
           .layers = {model->layers.begin() + layers.begin, model->layers.begin() + layers.end},
           .final_norm = model->final_norm,
           .head = has_head ? model->head : Matrix(),
+          .prediction_head = has_head ? model->prediction_head : nullptr,
           .part = {layers.begin, has_head}};
   part.spec.tied_embeddings &= has_embedding && has_head;
   part.spec.layers = {model->spec.layers.begin() + layers.begin,

@@ -202,6 +202,18 @@ Prefix Scheduler::held_on(const Lane& helper, const Job& job) const {
   return start;
 }
 
+// Windows give nothing back until the last layer has passed, so memory may allow fewer than usual.
+int Scheduler::streamed_at_once(const Lane& lane, const Job& job) const {
+  const Capacity& capacity = lane.worker->capacity();
+  const std::size_t own = retention_.bytes({job.known()}, job.confirmed, kPageTokens);
+  const auto fit = [&](int tokens) {
+    const std::size_t lag = retention_.lag_bytes(job.known(), tokens + 2 * kPageTokens);
+    return lag == 0 || own + job.checkpoint_bytes + lag <= lane.worker->free_kv_bytes();
+  };
+  const int most = capacity.streaming.most;
+  return most_that_fits({std::min(capacity.step_tokens, most), most + 1}, fit);
+}
+
 // Shares out what is not yet confirmed. The decode runner always has the last token, so that it is
 // the only one that samples.
 void Scheduler::assign(SeqId seq, Job& job) {
@@ -226,7 +238,8 @@ void Scheduler::assign(SeqId seq, Job& job) {
   for (const auto [index, tokens] : std::span(job.plan.shares).first(parts)) {
     Lane& lane = lanes_[index];
     if (&lane == &decode_ && !job.by_layer) break;
-    const Capacity& capacity = lane.worker->capacity();
+    Capacity capacity = lane.worker->capacity();
+    if (capacity.streaming.most > 0) capacity.streaming.most = streamed_at_once(lane, job);
     const bool is_cut = retention_.is_recurrent() && capacity.holds_kv;
     job.parts.push_back(
         {&lane, ChunkedPrefill(tokens, layers_, capacity, is_cut ? job.stops : Positions())});

@@ -97,6 +97,7 @@ class Scheduler {
   Job* find(const Events& events);  // waiting or active
   planner::Situation situation_for(Job& job);
   Prefix held_on(const Lane& helper, const Job& job) const;
+  int streamed_at_once(const Lane& lane, const Job& job) const;
   void assign(SeqId seq, Job& job);
   Job& retry(SeqId seq, const Lane* culprit = nullptr);
   void replan(SeqId seq, Lane& culprit, const std::string& reason);

@@ -1,5 +1,6 @@
 """The cuda device at full size, on long prompts and on real weights, against fp32."""
 
+import gc
 import subprocess
 import sys
 from functools import partial
@@ -33,6 +34,14 @@ def answer(pd):
         return pd("run", model, *flags, env={"PD_CUDA_KERNELS": kernels})
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def leave_the_card_to_others():
+    """Tests run side by side, and PyTorch would keep all that it ever took."""
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def write_exact_model(folder, shape, **changes):

@@ -189,6 +189,15 @@ TEST_P(Stateful, ARunnerThatStreamsMeetsEachLayerOnceForManyChunks) {
   }
 }
 
+TEST_P(Stateful, ARunnerThatStreamsTakesFewerTokensAtOnceIfItsWindowsWouldNotFit) {
+  decode.streaming = {.least = 50, .most = 8000};
+  decode.kv_bytes = 4 * retention.bytes({8000}, 0, kPageTokens) + retention.lag_bytes(8000, 1000);
+  Scheduler scheduler = scheduler_with();
+  std::vector<Token> prompt = text(1, 8000);
+  ask(scheduler, prompt);
+  EXPECT_EQ(scheduler.load().computed_tokens, 8002);  // and so in one try
+}
+
 // The step for the last token was queued before anyone knew that the answer would end there.
 TEST_P(Stateful, TheNextTurnGoesOnFromTheEndOfTheAnswer) {
   Scheduler scheduler = scheduler_with();

@@ -106,9 +106,10 @@ class CudaBackend : public Backend {
     if (!plan) return otherwise().holdings(model, options);
     MemoryNeed need = memory_need(model, options.index);
     need.bytes = plan->card_weight_bytes + plan->pool_bytes + plan->working_bytes + plan->kv_bytes;
-    std::vector<Holding> all = {{name_of(options.index), plan->any() ? "the rest" : "everything",
+    std::vector<Holding> all = {{name_of(options.index),
+                                 plan->host_weight_bytes > 0 ? "the rest" : "everything",
                                  plan->card_weight_bytes, plan->kv_bytes, need}};
-    if (plan->any()) {
+    if (plan->host_weight_bytes > 0) {
       const std::size_t bytes = plan->host_weight_bytes;
       all.insert(all.begin(), {"cpu",
                                plan->describe(model.spec),
@@ -124,6 +125,12 @@ class CudaBackend : public Backend {
     require_features(name(), model->spec, features());
     if (const std::string why = limit(*model, options.index); !why.empty()) {
       fail("cuda cannot run this model: {}; use --device auto", why);
+    }
+    if (model->join && !target_of(*model, options.index)) {
+      if (options_.otherwise) return otherwise().load(std::move(model), options);
+      const MemoryNeed need = memory_need(*model, options.index);
+      if (need.bytes + model->embedding.bytes() + model->head.bytes() > need.free)
+        check(cudaErrorMemoryAllocation);
     }
     std::optional<Offloading> plan = plan_for(*model, options, true);
     Pinned tables =
@@ -152,7 +159,7 @@ class CudaBackend : public Backend {
     check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), options.index));
     std::optional<Offloading> plan =
         plan_offloading(model, options, {card.free, link_rate(bus.data()), pins_tables});
-    if (plan && plan->any() && is_integrated()) return std::nullopt;
+    if (plan && plan->host_weight_bytes > 0 && is_integrated()) return std::nullopt;
     if (options_.crowded) plan = crowded_plan(model, pins_tables);
     if (const std::size_t free = available_memory();
         plan && plan->any() && plan->host_weight_bytes + kHostWorkingBytes > free) {
@@ -164,12 +171,17 @@ class CudaBackend : public Backend {
     return plan;
   }
 
-  std::shared_ptr<const DeviceWeights> upload(const Model& model, int index, const Offloading& plan,
-                                              Pinned tables) const {
+  std::shared_ptr<const DeviceWeights> target_of(const Model& head, int index) const {
     const std::lock_guard lock(mutex_);
     std::erase_if(targets_, [](const auto& one) { return one.second.expired(); });
-    const auto weights = std::make_shared<const DeviceWeights>(
-        model, targets_[{&model, index}].lock(), plan, std::move(tables));
+    return targets_[{&head, index}].lock();
+  }
+
+  std::shared_ptr<const DeviceWeights> upload(const Model& model, int index, const Offloading& plan,
+                                              Pinned tables) const {
+    const auto weights = std::make_shared<const DeviceWeights>(model, target_of(model, index), plan,
+                                                               std::move(tables));
+    const std::lock_guard lock(mutex_);
     if (model.prediction_head) targets_[{model.prediction_head.get(), index}] = weights;
     return weights;
   }

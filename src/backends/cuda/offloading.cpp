@@ -67,7 +67,9 @@ std::vector<Group> groups_of(const Model& model, Kind kind) {
       const Matrix& matrix = *matrices[i];
       if (matrix.rows == 0) continue;
       is_even &= kind != Kind::kExperts || matrix.type == matrices[i % 3]->type;
-      group.on_card += describe(matrix, matrix.rows, type).bytes();
+      const RecurrentWeights& recurrent = model.layers[layer].recurrent;
+      const bool may_stay = &matrix == &recurrent.step || &matrix == &recurrent.strength;
+      group.on_card += may_stay ? 0 : describe(matrix, matrix.rows, type).bytes();
       group.on_host += host_bytes(matrix, kMostLanes);
       const int padding = kind == Kind::kMixer ? 2 * kPad : 0;
       group.streamed += describe(matrix, matrix.rows + padding, type).bytes() + 2 * kAlignment;
@@ -110,10 +112,9 @@ void settle(Offloading& plan, std::span<const Group> groups, int threads, const 
     operations += group.operations;
   }
   const double copy_seconds =
-      static_cast<double>(plan.host_weight_bytes) / room.link_bytes_a_second;
+      static_cast<double>(plan.host_weight_bytes - plan.table_bytes) / room.link_bytes_a_second;
   const double token_seconds = operations / (threads * kCoreOperations);
   plan.streaming.least = static_cast<int>(std::clamp(copy_seconds / token_seconds, 16.0, 512.0));
-  plan.host_weight_bytes += plan.table_bytes;
 }
 
 }  // namespace
@@ -142,13 +143,17 @@ std::optional<Offloading> plan_offloading(const Model& model, const RunnerOption
                      .working_bytes = working_bytes(model, {})};
   // Being on the card is worth a shorter context, unless a long one was asked for.
   plan.kv_bytes = kv_allowance(spec, options, room.card_bytes / 4);
-  if (plan.card_weight_bytes + plan.working_bytes + plan.kv_bytes <= room.card_bytes) return plan;
+  const auto fits_whole = [&] {
+    return plan.card_weight_bytes + plan.working_bytes + plan.kv_bytes <= room.card_bytes;
+  };
+  if (fits_whole()) return plan;
 
-  const std::vector<Group> experts = groups_of(model, Kind::kExperts);
-  plan.layers.resize(spec.layer_count());
-  plan.table_bytes = room.pins_tables ? table_bytes(model) : 0;
+  plan.host_weight_bytes = plan.table_bytes = room.pins_tables ? table_bytes(model) : 0;
   plan.card_weight_bytes -= std::min(plan.table_bytes, plan.card_weight_bytes);
-  plan.step_tokens = experts.empty() ? 1024 : 2048;
+  if (fits_whole()) return plan;
+
+  plan.layers.resize(spec.layer_count());
+  plan.step_tokens = model.expert_bytes_per_token() > 0 ? 2048 : 1024;
   plan.streaming.most = room.card_bytes < std::size_t{12} << 30 ? 8192 : 16384;
   plan.working_bytes = working_bytes(model, plan);
   plan.kv_bytes = kv_allowance(spec, options, room.card_bytes);
@@ -190,7 +195,7 @@ std::string Offloading::describe(const ModelSpec& spec) const {
       parts.push_back(
           fmt::format("the {} of {} of {} layers", kNames[i], counts[i], layers.size()));
   }
-  return fmt::to_string(fmt::join(parts, " and "));
+  return parts.empty() ? "the embeddings" : fmt::to_string(fmt::join(parts, " and "));
 }
 
 }  // namespace pd::cuda

@@ -48,7 +48,9 @@ std::size_t later_bytes(const Model& model, const Offloading& plan) {
 
 std::size_t head_bytes(const Model& model) {
   const Model* head = model.prediction_head.get();
-  return head ? DeviceWeights::bytes_for(*head) + working_bytes(*head, {}) : 0;
+  if (!head) return 0;
+  const std::size_t embedding = model.embedding.rows > 0 ? 0 : head->embedding.bytes() / 8 * 9;
+  return DeviceWeights::bytes_for(*head) + embedding + working_bytes(*head, {});
 }
 
 struct KvRoom {

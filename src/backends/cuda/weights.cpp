@@ -24,6 +24,8 @@ bool has_quantised(const Model& model) {
   return std::ranges::any_of(matrices_of(model), &Matrix::quantised);
 }
 
+constexpr std::size_t kLayerPadding = 64 << 10;
+
 using Layer = DeviceWeights::Layer;
 using Where = Uploader::Where;
 
@@ -207,10 +209,16 @@ DeviceWeights::DeviceWeights(const Model& model, std::shared_ptr<const DeviceWei
     std::fill_n(tables_.get(), offloading.table_bytes, std::byte());
     upload.use({tables_.get(), offloading.table_bytes});
   }
-  input_table = table(model.input_table);
-  if (model.spec.tied_embeddings) upload.use({});
+  if (tables_) input_table = table(model.input_table);
+  // One block wastes nothing on the driver's rounding, which the plan has not counted.
+  std::span<std::byte> block;
+  if (const std::size_t bytes = offloading.card_weight_bytes; offloading.any() && bytes > 0)
+    block = {memory_.emplace_back(device_zeros(bytes)).get(), bytes};
+  const bool pins_embedding = tables_ && !model.spec.tied_embeddings;
+  if (!pins_embedding) upload.use(block);
   embedding = target_ && target_->embedding.rows > 0 ? target_->embedding : table(model.embedding);
-  if (tables_) upload.use({});
+  if (pins_embedding) upload.use(block);
+  if (!tables_) input_table = table(model.input_table);
   if (part.has_head)
     head = target_ ? target_->head : model.spec.tied_embeddings ? embedding : table(model.head);
   if (model.join) {
@@ -283,6 +291,11 @@ std::size_t DeviceWeights::bytes_for(const Model& model) {
   for (const Matrix* matrix : matrices_of(model)) {
     const bool is_shared = model.join && (matrix == &model.embedding || matrix == &model.head);
     bytes += is_shared ? 0 : describe(*matrix, matrix->rows, type).bytes();
+  }
+  for (const LayerWeights& w : model.layers) {
+    bytes += sizeof(float) * w.experts.router.cols * (w.experts.router.rows + kPad);
+    for (const std::vector<float>* vector : w.vectors()) bytes += sizeof(float) * vector->size();
+    bytes += kLayerPadding;
   }
   return bytes;
 }
