@@ -22,7 +22,8 @@ Capacity least_of(const std::vector<Link>& links) {
     all.drafts = {std::min(all.drafts.step_tokens, one.drafts.step_tokens),
                   std::min(all.drafts.longest, one.drafts.longest),
                   std::max(all.drafts.token_cost, one.drafts.token_cost),
-                  all.drafts.exact && one.drafts.exact};
+                  all.drafts.exact && one.drafts.exact,
+                  std::max(all.drafts.first_cost, one.drafts.first_cost)};
   }
   return all;
 }

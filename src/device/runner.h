@@ -125,6 +125,7 @@ struct Capacity {
     int longest = 15;       // guesses in one item
     double token_cost = 0;  // what each token after the first adds to such a step, roughly
     bool exact = false;     // no bit of a result depends on how many tokens that step has
+    double first_cost = 0;  // what having several tokens adds, once
   };
   Drafts drafts;
 

@@ -41,7 +41,8 @@ Scheduler::Scheduler(std::vector<std::unique_ptr<Worker>> workers, planner::Plan
       lanes_(make_lanes(std::move(workers), planner_.situation(1), limits)),
       decode_(lanes_[planner::kDecoder]),
       drafters_(std::move(drafters)),
-      step_times_(decode_.worker->capacity().drafts.token_cost),
+      step_times_(decode_.worker->capacity().drafts.token_cost,
+                  decode_.worker->capacity().drafts.first_cost),
       round_times_(decode_.worker->capacity().drafts.token_cost) {
   limits_.parallel = std::min(limits_.parallel, decode_.worker->capacity().step_outputs);
   if (!saving.folder.empty()) {

@@ -53,10 +53,8 @@ void AttentionLayers::run(const AttentionSpec& spec, int layer) {
 
   pass_.project(weights.mixer_in, pass_.normed(weights.mixer_norm), pass_.projected());
   if (grids.singles > 0) {
-    int splits = std::min(ceil_div(grids.context, positions_per_split(heads)),
-                          most_splits(heads, pass_.in_order().gpu, grids.runs));
-    // Joining a run's two halves would take longer than going through both.
-    if (grids.runs.longest > 1 && grids.context <= 2 * positions_per_split(heads)) splits = 1;
+    const int splits = std::min(ceil_div(grids.context, positions_per_split(heads)),
+                                most_splits(heads, pass_.in_order().gpu, grids.runs));
     attend_singles(pass_.next_launch(), args, grids.runs, std::max(splits, 1));
   }
   if (grids.tiles > 0)

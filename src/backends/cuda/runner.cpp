@@ -22,12 +22,20 @@ constexpr std::size_t kLateBytes = std::size_t{160} << 20;
 constexpr std::size_t kSmallChunkBytes = BlockPool::kChunkBytes / 4;
 constexpr std::size_t kSlackBytes = 3 * kSmallChunkBytes;
 
-// A guess shares all weights but its experts'. Those on the host are most of a step's time.
+// A guess shares all weights but its experts'. Several tokens take more kernels for each layer,
+// most of all with plain weights; that is counted as the bytes that an H100 reads meanwhile.
 Capacity::Drafts drafts_for(const Model& model, const Offloading& plan) {
-  const double share = 1.0 * model.expert_bytes_per_token() / model.bytes_per_token();
-  return {.step_tokens = kStepTokens,
-          .longest = kRunRows - 1,
-          .token_cost = 0.07 + 0.5 * (plan.any() && share > 0 ? 1 : share)};
+  const auto bytes = static_cast<double>(model.bytes_per_token());
+  const double of_experts = static_cast<double>(model.expert_bytes_per_token()) / bytes;
+  Capacity::Drafts drafts = {.step_tokens = kStepTokens, .longest = kRunRows - 1};
+  if (plan.any()) {
+    drafts.token_cost = of_experts > 0 ? 0.6 : 0.1;  // the host takes most of the time
+    return drafts;
+  }
+  const bool packed = std::ranges::any_of(model.layers.front().matrices(), &Matrix::quantised);
+  drafts.token_cost = (packed ? 0.03 : 0.01) + 0.4 * of_experts;
+  drafts.first_cost = std::min((packed ? 18e6 : 72e6) * model.spec.layer_count() / bytes, 1.0);
+  return drafts;
 }
 
 // With any context.

@@ -9,13 +9,16 @@ namespace pd {
 // What a runner's steps of answers have lately taken, by how many tokens they had.
 class StepTimes {
  public:
-  // Each token after the first is expected to add this share to a step.
-  explicit StepTimes(double token_cost = 0) : token_cost_(token_cost) {}
+  // Each token after the first is expected to add this share to a step, and the second more.
+  explicit StepTimes(double token_cost = 0, double first_cost = 0)
+      : token_cost_(token_cost), first_cost_(first_cost) {}
 
   void add(int tokens, double ms);
 
   // In steps of one token, and without a look at any clock.
-  double expected(int tokens) const { return 1 + token_cost_ * (tokens - 1); }
+  double expected(int tokens) const {
+    return 1 + (tokens > 1 ? first_cost_ : 0) + token_cost_ * (tokens - 1);
+  }
   // From the nearest size that has been timed; 0 if none has.
   double ms(int tokens) const;
 
@@ -27,6 +30,7 @@ class StepTimes {
   };
 
   double token_cost_;
+  double first_cost_;
   std::map<int, Times> times_;
   std::int64_t steps_ = 0;
 };

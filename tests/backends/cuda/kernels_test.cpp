@@ -229,7 +229,7 @@ void attend_to_a_long_context(bool coded) {
     const auto queries = device_zeros<std::uint16_t>(kTokens * shape.heads * Heads::kMaxDim);
     const auto partials =
         device_zeros<float>(kRunRows * kMostSplits * 2 * kBlockHeads * (Heads::kMaxDim + 2));
-    const auto arrivals = device_zeros<unsigned>(1);
+    const auto arrivals = device_zeros<unsigned>(kRunRows * shape.head_blocks());
     Attention args = {.batch = run.get(),
                       .heads = shape,
                       .window = window,
@@ -270,7 +270,8 @@ void attend_to_a_long_context(bool coded) {
       for (const int splits : {1, 2, 4, kMostSplits}) {
         const auto out = device_zeros<float>(truth.size());
         args.out = out.get();
-        attend_singles({}, args, {1, count}, splits);
+        // On few SMs, a block takes as many rows as it can.
+        attend_singles({nullptr, {splits == 4 ? 1 : 64}}, args, {1, count}, splits);
         EXPECT_LT(relative_error(to_host(out, truth.size()), truth), 2e-3)
             << count << " rows, " << splits << " splits";
       }

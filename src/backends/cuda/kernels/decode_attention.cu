@@ -11,8 +11,12 @@ namespace {
 
 constexpr int kWarps = kBlockHeads;  // one to finish each query
 
-// For the last block to join. With a run's queries, that would take longer than a second kernel.
-__host__ __device__ constexpr int few_splits(bool in_runs) { return in_runs ? 1 : 8; }
+// How a run's rows are dealt to blocks, and who joins a context's splits.
+struct Dealing {
+  int block_rows = 1;
+  int blocks_per_run = 1;
+  bool last_block_joins = true;
+};
 
 // How much of a head one warp takes.
 __host__ __device__ constexpr int slice_of(int padded_dim) { return std::min(padded_dim, 128); }
@@ -223,7 +227,7 @@ struct Queries {
   int rows = 0;    // none if the grid is larger than the batch
   int before = 0;  // rows of their run
 
-  __device__ Queries(const Attention& args, int blocks_per_run) {
+  __device__ Queries(const Attention& args, const Dealing dealing) {
     const Heads& shape = args.heads;
     const int blocks_per_kv_head = ceil_div(shape.group(), +kBlockHeads);
     kv_head = blockIdx.y / blocks_per_kv_head;
@@ -231,11 +235,11 @@ struct Queries {
     heads = min(shape.group() - skipped, +kBlockHeads);
     if (!kInRuns) {
       rows = blockIdx.z < args.batch->single_count;
-    } else if (blockIdx.z / blocks_per_run < args.batch->run_count) {
-      const Tile run = args.batch->runs[blockIdx.z / blocks_per_run];
-      before = blockIdx.z % blocks_per_run * shape.block_rows();
+    } else if (blockIdx.z / dealing.blocks_per_run < args.batch->run_count) {
+      const Tile run = args.batch->runs[blockIdx.z / dealing.blocks_per_run];
+      before = blockIdx.z % dealing.blocks_per_run * dealing.block_rows;
       first_row = run.row + before;
-      rows = max(min(run.count - before, shape.block_rows()), 0);
+      rows = max(min(run.count - before, dealing.block_rows), 0);
     }
   }
 
@@ -282,7 +286,7 @@ __device__ float2* partial_at(const Attention& args, int part, int query, int i)
 // The grid is [splits][head blocks][rows, or the blocks of each run].
 template <int kDim, bool kInRuns, bool kCoded>
 __global__ void __launch_bounds__(kWarps * 32, 1)
-    decode_attention_kernel(const Attention args, int blocks_per_run) {
+    decode_attention_kernel(const Attention args, const Dealing dealing) {
   constexpr int kHalves = kInRuns ? 2 : 1;
   constexpr int kKeys = KvChunk<kDim>::kKeys;
   constexpr int kTeams = teams_of(kDim);
@@ -295,7 +299,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
   } shared;
 
   let_next_start();
-  const Queries<kInRuns> mine(args, blocks_per_run);
+  const Queries<kInRuns> mine(args, dealing);
   if (mine.rows == 0) return;
   const Row row = args.batch->rows[mine.first_row];
   const Heads& shape = args.heads;
@@ -442,6 +446,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
   const int busy_teams = min(context.chunks - static_cast<int>(blockIdx.x) * kTeams, +kTeams);
 #pragma unroll
   for (int h = 0; h < kHalves; ++h) {
+    if (h > 0 && mine.count() <= kBlockHeads) break;
     __syncthreads();
     if (is_busy) running.write(h, shared.of_teams[team][g]);
     __syncthreads();
@@ -455,7 +460,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
       if (i == 0) *partial(blockIdx.x, query, kDim) = {joined.largest, joined.total};
     });
   }
-  if (splits == 1 || gridDim.x > few_splits(kInRuns)) return;
+  if (splits == 1 || !dealing.last_block_joins) return;
 
   __syncthreads();
   const bool last = threadIdx.x == 0 && arrives_last(args.arrivals + group, splits);
@@ -469,10 +474,10 @@ __global__ void __launch_bounds__(kWarps * 32, 1)
 
 // The grid is [64 numbers of a block's queries] and then as above. The warps share out the splits.
 template <int kDim, bool kInRuns>
-__global__ void join_splits_kernel(const Attention args, int blocks_per_run, int most_splits) {
+__global__ void join_splits_kernel(const Attention args, const Dealing dealing, int most_splits) {
   __shared__ float2 of_warps[kWarps][2][32];
   let_next_start();
-  const Queries<kInRuns> mine(args, blocks_per_run);
+  const Queries<kInRuns> mine(args, dealing);
   if (mine.rows == 0) return;
   const int splits =
       Context<kDim>(args.batch->rows[mine.first_row].position, mine.rows, args.window, most_splits)
@@ -497,18 +502,30 @@ __global__ void join_splits_kernel(const Attention args, int blocks_per_run, int
              }));
 }
 
+// Spare SMs take some of a run's rows, since a block is quicker with fewer queries.
+Dealing deal(const Gpu& gpu, const Heads& heads, Runs runs, int splits) {
+  constexpr int kFewSplits = 8;
+  const auto blocks = [&](int rows) {
+    return splits * heads.head_blocks() * runs.count * ceil_div(runs.longest, rows);
+  };
+  int rows = 1;
+  while (rows < std::min(heads.block_rows(), runs.longest) && blocks(rows) > gpu.multiprocessors)
+    ++rows;
+  const bool is_few = rows * std::min(heads.group(), kBlockHeads) <= kBlockHeads;
+  return {rows, ceil_div(runs.longest, rows), splits <= (is_few ? kFewSplits : 1)};
+}
+
 template <int kDim, bool kInRuns>
 void attend(const Launch& launch, const Attention& args, Runs runs, int splits) {
   const auto kernel = args.heads.coded ? decode_attention_kernel<kDim, kInRuns, true>
                                        : decode_attention_kernel<kDim, kInRuns, false>;
-  const int blocks_per_run = ceil_div(runs.longest, args.heads.block_rows());
-  dim3 grid(splits, args.heads.head_blocks(), runs.count * blocks_per_run);
+  const Dealing dealing = deal(launch.gpu, args.heads, runs, splits);
+  dim3 grid(splits, args.heads.head_blocks(), runs.count * dealing.blocks_per_run);
   share_sms(launch, kernel);
-  start(launch, kernel, grid, kWarps * 32, 0, args, blocks_per_run);
-  if (splits <= few_splits(kInRuns)) return;
+  start(launch, kernel, grid, kWarps * 32, 0, args, dealing);
+  if (dealing.last_block_joins) return;
   grid.x = (kInRuns ? 2 : 1) * kBlockHeads * kDim / 64;
-  start_small(launch, join_splits_kernel<kDim, kInRuns>, grid, kWarps * 32, args, blocks_per_run,
-              splits);
+  start_small(launch, join_splits_kernel<kDim, kInRuns>, grid, kWarps * 32, args, dealing, splits);
 }
 
 }  // namespace
