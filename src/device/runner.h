@@ -126,6 +126,7 @@ struct Capacity {
     double token_cost = 0;  // what each token after the first adds to such a step, roughly
     bool exact = false;     // no bit of a result depends on how many tokens that step has
     double first_cost = 0;  // what having several tokens adds, once
+    bool is_urgent = false;  // its steps are so short that it pays to keep a core watching for them
   };
   Drafts drafts;
 

@@ -104,10 +104,19 @@ void Scheduler::cancel(const Events& events) {
   inbox_.push([this, events] { end(events, Finish::kCancelled); });
 }
 
+// A GPU rests between two steps with drafts, for as long as this thread takes to wake.
+std::function<void()> Scheduler::next_message() {
+  while (Clock::now() < watch_until_) {
+    if (auto message = inbox_.pop_within({})) return std::move(*message);
+    std::this_thread::yield();
+  }
+  return inbox_.pop();
+}
+
 void Scheduler::serve() {
   while (true) {
     // Take in all that has happened before planning, so that requests batch.
-    for (std::optional message = inbox_.pop(); message;
+    for (std::optional message = next_message(); message;
          message = inbox_.pop_within(patience_for_edits())) {
       if (*message) {
         (*message)();

@@ -93,6 +93,7 @@ class Scheduler {
 
   // scheduler.cpp: a request's life.
   void serve();
+  std::function<void()> next_message();
   Job* find(SeqId seq);
   Job* find(const Events& events);  // waiting or active
   planner::Situation situation_for(Job& job);
@@ -205,6 +206,7 @@ class Scheduler {
   StepTimes step_times_;   // of the decode runner
   StepTimes round_times_;  // of the drafter
   bool awaits_drafts_ = false;
+  Clock::time_point watch_until_;
 
   // For other threads to read.
   std::atomic<int> unfinished_ = 0;

@@ -12,6 +12,7 @@ using namespace std::chrono_literals;
 
 // Most masks take microseconds. Waiting this long for them keeps their requests in one batch.
 constexpr auto kEditsPatience = 2ms;
+constexpr auto kMostWatched = 10ms;  // in a longer step, waking up is no matter
 
 // `logits` are those that the token was, or might have been, drawn from.
 OutputToken reported(Token id, std::span<const float> logits, const Request& request) {
@@ -110,6 +111,9 @@ void Scheduler::submit_step(Lane& lane, const std::vector<Sent>& sent) {
     step.items.push_back(make_item(one, active_.at(one.seq), lane));
     if (step.layers.begin == 0) computed_tokens_ += one.piece.tokens.size();
   }
+  const Capacity::Drafts& drafts = lane.worker->capacity().drafts;
+  if (drafts.is_urgent && std::ranges::any_of(sent, &Sent::draft))
+    watch_until_ = Clock::now() + kMostWatched;
   ++lane.steps_in_flight;
   lane.worker->submit(std::move(step),
                       here<Worker::StepResult>([this, &lane, sent](const auto& result) {

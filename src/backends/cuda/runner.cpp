@@ -33,6 +33,7 @@ Capacity::Drafts drafts_for(const Model& model, const Offloading& plan) {
     return drafts;
   }
   const bool packed = std::ranges::any_of(model.layers.front().matrices(), &Matrix::quantised);
+  drafts.is_urgent = true;
   drafts.token_cost = (packed ? 0.03 : 0.01) + 0.4 * of_experts;
   drafts.first_cost = std::min((packed ? 18e6 : 72e6) * model.spec.layer_count() / bytes, 1.0);
   return drafts;

@@ -236,7 +236,10 @@ struct Queries {
     if (!kInRuns) {
       rows = blockIdx.z < args.batch->single_count;
     } else if (blockIdx.z / dealing.blocks_per_run < args.batch->run_count) {
-      const Tile run = args.batch->runs[blockIdx.z / dealing.blocks_per_run];
+      // A lone run is known without a further trip to memory.
+      const Tile run = args.batch->run_count == 1
+                           ? Tile{0, args.batch->single_count}
+                           : args.batch->runs[blockIdx.z / dealing.blocks_per_run];
       before = blockIdx.z % dealing.blocks_per_run * dealing.block_rows;
       first_row = run.row + before;
       rows = max(min(run.count - before, dealing.block_rows), 0);
