@@ -120,14 +120,31 @@ def test_a_file_at_full_width_against_reference(answer, tmp_path, shape, label, 
     greedy = partial(answer, file, 100_000, "--temperature", 0, tokens=70, outputs=3)
     truth = greedy(best=20, device="reference")
     for kernels in KERNELS:
-        result = greedy(kernels=kernels)
-        worst = 0.0
-        for ours, theirs in zip(result["top_logprobs"], truth["top_logprobs"], strict=True):
-            known = {one["id"]: one["logprob"] for one in theirs}
-            worst = max(worst, *(abs(one["logprob"] - known[one["id"]]) for one in ours))
-            if ours[0]["id"] != theirs[0]["id"]:
-                break  # a near tie, after which the two read different tokens
+        worst = difference(greedy(kernels=kernels), truth)
         print(f"{shape} {kernels}: log-probabilities within {worst:.4f} of reference")
+        assert worst < 0.08
+
+
+def difference(result, truth):
+    worst = 0.0
+    for ours, theirs in zip(result["top_logprobs"], truth["top_logprobs"], strict=True):
+        known = {one["id"]: one["logprob"] for one in theirs}
+        worst = max(worst, *(abs(one["logprob"] - known[one["id"]]) for one in ours))
+        if ours[0]["id"] != theirs[0]["id"]:
+            break  # a near tie, after which the two read different tokens
+    return worst
+
+
+def test_a_mixture_larger_than_the_card(answer, tmp_path):
+    file = tmp_path / "model.gguf"
+    writer = [sys.executable, ROOT / "bench/random_gguf.py", "qwen3.5-35b-a3b", "Q4_K_M", file]
+    subprocess.run([*writer, "--layers", "5"], check=True)
+    for tokens, oracle in ((20, "reference"), (700, "cuda")):
+        greedy = partial(answer, file, 100_000, "--temperature", 0, tokens=tokens, outputs=8)
+        result = greedy("--gpu-memory", "3400MiB", "--context", 1024, device="auto")
+        assert result["decode_device"] == "cuda,cpu"
+        worst = difference(result, greedy(best=20, device=oracle))
+        print(f"a mixture on cuda,cpu: log-probabilities within {worst:.4f} of {oracle}")
         assert worst < 0.08
 
 
