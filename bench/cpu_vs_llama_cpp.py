@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from common import HERE, Shape, bench, build_ceilings, json_from, make_parser, seconds_for
+from common import Shape, bench, build_ceilings, json_from, make_parser, seconds_for
 from random_gguf import LABELS, OTHER_LABELS, write_gguf
 
 MIB = 1 << 20

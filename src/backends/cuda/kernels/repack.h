@@ -114,7 +114,7 @@ class PanelRow {
 
   template <class T>
   constexpr T number(int at) const {
-    return static_cast<const T*>(static_cast<const void*>(panel_ + at * lanes_))[lane_];
+    return reinterpret_cast<const T*>(panel_ + at * lanes_)[lane_];
   }
 
   const Scheme& scheme_;
@@ -126,7 +126,7 @@ class PanelRow {
 
 template <class T>
 constexpr T* array_at(std::byte* bytes) {
-  return static_cast<T*>(static_cast<void*>(bytes));
+  return reinterpret_cast<T*>(bytes);
 }
 
 // A lane's share of the factors of the patch that begins at column `first`.
