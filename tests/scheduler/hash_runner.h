@@ -8,6 +8,8 @@
 #include "base/error.h"
 #include "device/finished_steps.h"
 #include "device/paged_runner.h"
+#include "scheduler/request.h"
+#include "support/models.h"
 #include "support/specs.h"
 
 namespace pd::test {
@@ -172,5 +174,21 @@ class HashRunner : public PagedRunner {
   FinishedSteps done_;
   int polls_ = 0;
 };
+
+// Straight on a runner of its own, with no scheduler.
+inline std::vector<Token> fresh_answer(const ModelSpec& spec, const Request& request) {
+  HashDevice device = {.step_tokens = 1 << 20};
+  HashRunner runner(spec, device);
+  runner.open(1, std::nullopt);
+  std::vector<Token> answer;
+  Item item = {.seq = 1, .tokens = request.prompt, .outputs = 1, .sampling = request.sampling};
+  while (std::ssize(answer) < request.max_tokens &&
+         (answer.empty() || std::ranges::count(request.eos, answer.back()) == 0)) {
+    answer.push_back(run_item(runner, {0, spec.layer_count()}, item).tokens.at(0));
+    item.start = item.end();
+    item.tokens = {answer.back()};
+  }
+  return answer;
+}
 
 }  // namespace pd::test

@@ -67,20 +67,7 @@ class Saved : public testing::TestWithParam<const char*> {
             options};
   }
 
-  Tokens fresh(const Request& request) const {
-    HashDevice device = {.step_tokens = 1 << 20};
-    HashRunner runner(spec, device);
-    runner.open(1, std::nullopt);
-    Tokens answer;
-    Item item = {.seq = 1, .tokens = request.prompt, .outputs = 1, .sampling = request.sampling};
-    while (std::ssize(answer) < request.max_tokens &&
-           (answer.empty() || std::ranges::count(request.eos, answer.back()) == 0)) {
-      answer.push_back(run_item(runner, {0, spec.layer_count()}, item).tokens.at(0));
-      item.start = item.end();
-      item.tokens = {answer.back()};
-    }
-    return answer;
-  }
+  Tokens fresh(const Request& request) const { return fresh_answer(spec, request); }
 
   static Request request_of(Tokens prompt) {
     return {.prompt = std::move(prompt), .max_tokens = 3, .keep_kv = true};

@@ -115,21 +115,7 @@ class Stateful : public testing::TestWithParam<const char*> {
                         hashing_worker("third", spec, &third));
   }
 
-  // Straight on a runner of its own, with no scheduler.
-  std::vector<Token> fresh(const Request& request) const {
-    HashDevice device = {.step_tokens = 1 << 20};
-    HashRunner runner(spec, device);
-    runner.open(1, std::nullopt);
-    std::vector<Token> answer;
-    Item item = {.seq = 1, .tokens = request.prompt, .outputs = 1, .sampling = request.sampling};
-    while (std::ssize(answer) < request.max_tokens &&
-           (answer.empty() || std::ranges::count(request.eos, answer.back()) == 0)) {
-      answer.push_back(run_item(runner, {0, spec.layer_count()}, item).tokens.at(0));
-      item.start = item.end();
-      item.tokens = {answer.back()};
-    }
-    return answer;
-  }
+  std::vector<Token> fresh(const Request& request) const { return fresh_answer(spec, request); }
 
   Collected ask(Scheduler& scheduler, std::vector<Token> prompt, int max_tokens = 3,
                 std::vector<Token> eos = {}) const {
